@@ -1,0 +1,27 @@
+PYTHON ?= python3
+PORT ?= 8080
+BIN := .venv/bin
+DEMO := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: install run test lint
+
+install: .venv/.installed
+
+.venv/.installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[cpu,dev]'
+	touch $@
+
+run: install
+	$(BIN)/modelbay serve $(DEMO) --port $(PORT)
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,1 @@
+"""Plugins, and what runs inside a worker. Internal: import from `modelbay`."""

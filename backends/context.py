@@ -1,0 +1,55 @@
+"""What handlers and runners are told about their model and their request."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from backends import media
+from backends.bundle_code import import_from_bundle
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+@dataclass(kw_only=True)
+class Context:
+    path: Path
+    """The bundle's folder. Read-only."""
+    scratch: Path
+    """A folder that this worker may write to. It is removed with the worker."""
+    device: str = "cpu"
+    threads: int = 1
+    impl: str = ""
+    task: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    labels: list[str] = field(default_factory=list)
+    threshold: Any = field(default_factory=list)
+    """One number per label, 0.0 where none is set. Just a number if the model has no labels."""
+    mapping: list[str] = field(default_factory=list)
+    """One name per label, the label itself where none is set."""
+    request_id: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    passby: dict[str, Any] = field(default_factory=dict)
+    """Carries values from `preprocess` to `postprocess`."""
+
+    def image(self, item: Any) -> Image:
+        """The upright RGB picture in bytes, base64 or a data: URL."""
+        return media.decode_image(item)
+
+    def module(self, name: str) -> ModuleType | None:
+        """Import the bundle's own `name`.py, if it has one."""
+        return import_from_bundle(self.path, name) if (self.path / f"{name}.py").is_file() else None
+
+
+def apply_distro(
+    context: Context, threshold: Sequence[float] | float | None, mapping: Sequence[str] | None
+) -> None:
+    if context.labels:
+        context.threshold = list(threshold) if isinstance(threshold, Sequence) else [0.0] * len(context.labels)
+    else:
+        context.threshold = threshold or 0.0
+    context.mapping = list(mapping or context.labels)

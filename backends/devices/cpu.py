@@ -1,0 +1,20 @@
+"""The CPU: always there, and taken by `device: auto` when nothing else is."""
+
+from backends.errors import BundleError
+from backends.hookspecs import hookimpl
+from backends.plugin import Device, Placement
+
+
+class Cpu(Device):
+    name = "cpu"
+    priority = -1
+
+    def prepare(self, placement: Placement) -> str:
+        if placement.index:
+            raise BundleError('the cpu device has no index; use "cpu", and `threads` to share the cores')
+        return "cpu"
+
+
+@hookimpl
+def modelbay_devices() -> list[Device]:
+    return [Cpu()]

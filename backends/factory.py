@@ -1,0 +1,60 @@
+"""Build a model inside a worker, from the plugins and an assignment."""
+
+import dataclasses
+import importlib.metadata
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+from packaging.requirements import Requirement
+
+from backends.catalog import Catalog
+from backends.context import Context, apply_distro
+from backends.errors import BundleError
+from backends.messages import Assignment, Description
+from backends.options import checked_options
+from backends.pipeline import Pipeline
+from backends.plugin import Bundle, Placement
+
+
+def build(assignment: Assignment, catalog: Catalog, scratch: Path) -> Pipeline:
+    _check_requirements(assignment.requires)
+    runtime = catalog.runtime(assignment.impl)
+    device_name, _, index = assignment.device.partition(":")
+    device = catalog.device(device_name)
+    for kind, provider in (("runtime", runtime), ("device", device)):
+        if reason := provider.unavailable():
+            raise BundleError(f"the {provider.name} {kind} is not available: {reason}")
+    placement = Placement(index=int(index) if index else None, worker=assignment.worker, runtime=runtime.name)
+    context = Context(
+        path=Path(assignment.path),
+        scratch=scratch,
+        device=device.prepare(placement),
+        threads=assignment.threads,
+        impl=assignment.impl,
+        task=assignment.task,
+        options=checked_options(runtime, msgspec.json.decode(assignment.options)),
+        labels=list(assignment.labels),
+    )
+    apply_distro(context, assignment.tuning.threshold, assignment.tuning.mapping)
+    runner = runtime.load(Bundle(path=context.path, files=assignment.files, options=context.options), context)
+    return Pipeline(runner, context.module("handler"), context)
+
+
+def describe(pipeline: Pipeline) -> Description:
+    runner = pipeline.runner
+    inputs, outputs = ([*map(dataclasses.asdict, specs)] for specs in (runner.inputs, runner.outputs))
+    return Description(runner.task, pipeline.context.device, runner.batchable, inputs, outputs)
+
+
+def _check_requirements(requires: Iterable[str]) -> None:
+    for requirement in map(Requirement, requires):
+        if requirement.marker and not requirement.marker.evaluate():
+            continue
+        try:
+            installed = importlib.metadata.version(requirement.name)
+        except importlib.metadata.PackageNotFoundError:
+            installed = None
+        if installed is None or not requirement.specifier.contains(installed, prereleases=True):
+            found = f"version {installed} is installed" if installed else "it is not installed"
+            raise BundleError(f"the bundle requires {requirement}, but {found}: pip install '{requirement}'")

@@ -1,0 +1,20 @@
+"""The hooks that a plugin may implement. A plugin is a module in the entry-point group `modelbay`."""
+
+from collections.abc import Iterable
+
+import pluggy
+
+from backends.plugin import Device, Runtime
+
+hookspec = pluggy.HookspecMarker("modelbay")
+hookimpl = pluggy.HookimplMarker("modelbay")
+
+
+@hookspec
+def modelbay_runtimes() -> Iterable[Runtime]:  # type: ignore[empty-body]
+    """The kinds of model that this plugin loads."""
+
+
+@hookspec
+def modelbay_devices() -> Iterable[Device]:  # type: ignore[empty-body]
+    """The kinds of hardware that this plugin finds and prepares."""

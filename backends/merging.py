@@ -1,0 +1,83 @@
+"""Run several requests' tensors as one, where that changes no answer."""
+
+import sys
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from backends.runner import TensorSpec
+from backends.tensors import Tensors
+
+Run = Callable[[Tensors], dict[str, Any]]
+
+
+def has_batch_axis(specs: Sequence[TensorSpec]) -> bool:
+    """Whether every tensor is declared with a first axis of any size."""
+    return bool(specs) and all(spec.shape and isinstance(spec.shape[0], str) for spec in specs)
+
+
+def groups(feeds: Sequence[Tensors]) -> list[list[int]]:
+    """The positions of feeds that agree in everything but their number of rows."""
+    by_form: dict[Any, list[int]] = {}
+    for position, feed in enumerate(feeds):
+        rows = {array.shape[0] if array.ndim else 0 for array in feed.values()}
+        form = tuple((name, array.dtype, array.shape[1:]) for name, array in feed.items())
+        by_form.setdefault(form if len(rows) == 1 and 0 not in rows else position, []).append(position)
+    return list(by_form.values())
+
+
+class Merger:
+    """A free first axis does not prove that rows are independent: the model may normalise over it, or it may
+    be time. So unless the bundle vouches for it, merged answers are compared with separate ones: for the
+    first few batches, then ever more rarely. One difference ends merging.
+    """
+
+    def __init__(self, run: Run, *, enabled: bool, vouched: bool) -> None:
+        self.enabled = enabled
+        self._run = run
+        self._vouched = vouched
+        self._merges = 0
+
+    def run(self, feeds: list[Tensors]) -> list[dict[str, Any]]:
+        merged = self._together(feeds) if self.enabled and len(feeds) > 1 else None
+        if merged is not None and not self._check_is_due():
+            return merged
+        separate = [self._run(feed) for feed in feeds]
+        if merged is not None and not all(map(_alike, merged, separate)):
+            self._give_up("its answers depend on the other rows in the batch")
+        elif merged is not None and not all(_alike(feeds[0], feed) for feed in feeds[1:]):
+            self._merges += 1  # Copies of one input agree even where rows do mix, so they prove nothing.
+        return separate
+
+    def _check_is_due(self) -> bool:
+        due = not self._vouched and (self._merges < 8 or self._merges.bit_count() == 1)
+        self._merges += not due
+        return due
+
+    def _together(self, feeds: list[Tensors]) -> list[dict[str, Any]] | None:
+        ends = [0, *accumulate(len(next(iter(feed.values()))) for feed in feeds)]
+        outputs = self._run({name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
+        if not all(isinstance(each, np.ndarray) and each.shape[:1] == (ends[-1],) for each in outputs.values()):
+            self._give_up("an output does not have one row per input row")
+            return None
+        return [{name: rows[start:end] for name, rows in outputs.items()} for start, end in pairwise(ends)]
+
+    def _give_up(self, reason: str) -> None:
+        self.enabled = False
+        print(f"Requests to this model are not merged from now on: {reason}.", file=sys.stderr)
+
+
+def _alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(_close(first[name], second[name]) for name in first)
+
+
+def _close(first: Any, second: Any) -> bool:
+    if np.shape(first) != np.shape(second):
+        return False
+    if first.dtype.kind != "f":
+        return bool(np.array_equal(first, second))
+    tolerance = max(1e-4, 4 * float(np.finfo(first.dtype).eps))
+    scale = np.abs(second[np.isfinite(second)]).max(initial=0)
+    return bool(np.allclose(first, second, rtol=0, atol=tolerance * scale, equal_nan=True))

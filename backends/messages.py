@@ -1,0 +1,70 @@
+"""The plain records that a worker is given and gives back. They hold nothing but msgpack values."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Tuning(Struct, frozen=True):
+    """A distro."""
+
+    threshold: tuple[float, ...] | float | None = None
+    mapping: tuple[str, ...] | None = None
+
+
+class Assignment(Struct, frozen=True):
+    """What to load, and where."""
+
+    path: str
+    files: tuple[str, ...]
+    impl: str
+    task: str | None
+    labels: tuple[str, ...]
+    requires: tuple[str, ...]
+    options: bytes
+    """JSON, like `examples`: msgpack cannot hold every number that JSON can."""
+    examples: bytes
+    tolerance: float | None
+    examples_tuning: Tuning
+    tuning: Tuning
+    device: str
+    threads: int
+    worker: int = 0
+
+
+class Description(Struct, frozen=True):
+    """What a loaded model says of itself."""
+
+    task: str
+    device: str
+    batchable: bool
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+
+
+class Item(Struct, frozen=True, array_like=True):
+    """One input as the client sent it. Only the worker parses it."""
+
+    content: bytes
+    is_json: bool
+
+
+class Call(Struct, frozen=True, array_like=True):
+    id: int
+    request_id: str
+    item: Item
+    parameters: bytes
+    """A JSON object."""
+
+
+class Outcome(Struct, array_like=True):
+    """The answer to the call with this id, as JSON, or its error. Times are in seconds."""
+
+    id: int
+    output: bytes = b""
+    error: str | None = None
+    callers_fault: bool = False
+    preprocess: float = 0.0
+    inference: float = 0.0
+    postprocess: float = 0.0
+    batch_size: int = 1

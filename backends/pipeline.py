@@ -1,0 +1,152 @@
+"""Take a batch of requests through the handler and the runner, so that none can harm another."""
+
+import copy
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import msgspec
+import numpy as np
+import orjson
+
+from backends import media
+from backends.context import Context
+from backends.errors import BundleError, InputError
+from backends.messages import Call, Outcome
+from backends.options import unknown
+from backends.runner import Runner
+from backends.tensors import to_numpy
+
+_FAILURES = (Exception, SystemExit, KeyboardInterrupt)  # A handler's `sys.exit` fails its request only.
+
+
+class Pipeline:
+    def __init__(self, runner: Runner, handler: ModuleType | None, context: Context) -> None:
+        self.runner = runner
+        self.context = context
+        self._preprocess: Callable[..., Any] | None = getattr(handler, "preprocess", None)
+        self._postprocess: Callable[..., Any] = getattr(handler, "postprocess", runner.finish)
+        self._parameters = None if handler else runner.parameters
+
+    def run(self, calls: Sequence[Call]) -> Iterator[list[Outcome]]:
+        """Gives one outcome per call, in parts as they become known."""
+        refused, accepted, items, contexts = [], [], [], []
+        for call in calls:
+            outcome, started = Outcome(call.id), time.perf_counter()
+            try:
+                item, context = self._prepare(call)
+            except _FAILURES as error:
+                refused.append(_failed(outcome, call, error))
+                continue
+            outcome.preprocess = time.perf_counter() - started
+            accepted.append((call, outcome))
+            items.append(item)
+            contexts.append(context)
+        if refused:
+            yield refused
+        if not accepted:
+            return
+        started = time.perf_counter()
+        try:
+            outputs = self._predict(items, contexts)
+        except _FAILURES as error:
+            outputs = [error] if len(accepted) == 1 else []
+        if not outputs:
+            # Halve until the call at fault is alone. Each try starts from the request's own bytes,
+            # because the failed one may have changed its items.
+            del items, contexts
+            for half in (accepted[: len(accepted) // 2], accepted[len(accepted) // 2 :]):
+                yield from self.run([call for call, _ in half])
+            return
+        elapsed = time.perf_counter() - started
+        for (call, outcome), output, context in zip(accepted, outputs, contexts, strict=True):
+            outcome.inference, outcome.batch_size = elapsed, len(accepted)
+            self._finish(outcome, call, output, context)
+        yield [outcome for _, outcome in accepted]
+
+    def _prepare(self, call: Call) -> tuple[Any, Context]:
+        context = copy.copy(self.context)
+        context.request_id, context.parameters, context.passby = call.request_id, _parse(call.parameters), {}
+        for name in context.parameters:
+            if self._parameters is not None and name not in self._parameters:
+                raise InputError(unknown("parameter", name, self._parameters))
+        item = media.unwrap(_parse(call.item.content)) if call.item.is_json else call.item.content
+        if self._preprocess:
+            try:
+                item = self._preprocess(item, context)
+            except ValueError as error:
+                raise InputError(str(error) or type(error).__name__) from error
+        return self.runner.prepare(item, context), context
+
+    def _predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
+        returned = self.runner.predict(items, list(contexts))
+        if returned is None or isinstance(returned, str | bytes | Mapping):
+            raise BundleError(f"predict must return a list of results, not {type(returned).__name__}")
+        outputs = list(returned)
+        if len(outputs) != len(contexts):
+            raise BundleError(f"predict returned {len(outputs)} results for {len(contexts)} items")
+        return outputs
+
+    def _finish(self, outcome: Outcome, call: Call, output: Any, context: Context) -> None:
+        started = time.perf_counter()
+        try:
+            if isinstance(output, BaseException):
+                raise output
+            outcome.output = to_json(self._postprocess(output, context))
+        except _FAILURES as error:
+            _failed(outcome, call, error)
+        outcome.postprocess = time.perf_counter() - started
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return msgspec.json.decode(content)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InputError(f"the request is not valid UTF-8 JSON: {error}") from None
+
+
+def explain(error: BaseException) -> str:
+    """An exception in one sentence, without a traceback."""
+    if isinstance(error, InputError | BundleError):
+        text = str(error)
+    elif isinstance(error, SystemExit):
+        text = f"the model's code called sys.exit({error.code!r})"
+    elif isinstance(error, ModuleNotFoundError) and error.name:
+        text = f'the Python package "{error.name}" is not installed; install it where the server runs'
+    else:
+        text = f"{type(error).__name__}: {error}"
+    return " ".join(text.split())[:4000].encode(errors="replace").decode()
+
+
+def _failed(outcome: Outcome, call: Call, error: BaseException) -> Outcome:
+    outcome.error, outcome.callers_fault = explain(error), isinstance(error, InputError)
+    if not outcome.callers_fault:
+        lines = "".join(traceback.format_exception(error)).splitlines()
+        print(*(f"[{call.request_id}] {line}" for line in lines), sep="\n", file=sys.stderr)
+    return outcome
+
+
+def to_json(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value, _plain, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+    except orjson.JSONEncodeError as error:
+        raise BundleError(f"the model's output cannot be written as JSON: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "detach"):
+        return to_numpy(value)
+    if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
+        return np.ascontiguousarray(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, bytes):
+        return {"b64": msgspec.to_builtins(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | set | frozenset | range):
+        return list(value)
+    raise TypeError

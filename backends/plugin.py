@@ -1,0 +1,106 @@
+"""What a plugin provides. Everything here but `load` and `prepare` runs in the server: no ML imports."""
+
+from __future__ import annotations
+
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from backends.errors import BundleError
+
+if TYPE_CHECKING:
+    from backends.context import Context
+    from backends.runner import Runner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bundle:
+    """A version's files, and the options that it is loaded with."""
+
+    path: Path
+    files: Sequence[str]
+    """Sorted, relative to `path`, with forward slashes."""
+    options: dict[str, Any]
+
+    def having(self, *suffixes: str) -> list[str]:
+        return [file for file in self.files if file.lower().endswith(suffixes)]
+
+    def pick(self, *suffixes: str) -> str:
+        """The model file: `options.file`, else the only one with such a suffix, else the one named `model`."""
+        if chosen := self.options.get("file"):
+            if chosen not in self.files:
+                raise BundleError(f'options.file names "{chosen}", which is not in the bundle')
+            return str(chosen)
+        found = self.having(*suffixes)
+        if not found:
+            raise BundleError(f"the bundle has no {' or '.join(suffixes)} file")
+        on_top = [file for file in found if "/" not in file] or found
+        best = [file for file in on_top if Path(file).stem == "model"] or on_top
+        if len(best) > 1:
+            raise BundleError(f"there are several model files ({', '.join(best[:10])}); set options.file to one")
+        return best[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """What one worker asks of a device."""
+
+    index: int | None
+    """The N of `device: name:N`."""
+    worker: int
+    """Counts the pool's workers from 0."""
+    runtime: str
+
+
+class _Provider:
+    name: str
+    modules: Sequence[str] = ()
+    """Top-level modules that must be installed."""
+    install: str = ""
+    """What to `pip install` to get them."""
+
+    def unavailable(self) -> str | None:
+        """Why this cannot be used here, or None if it can."""
+        missing = [module for module in self.modules if importlib.util.find_spec(module) is None]
+        if not missing:
+            return None
+        return f"{' and '.join(missing)} must be installed: pip install '{self.install or ' '.join(missing)}'"
+
+
+class Runtime(_Provider, ABC):
+    """Loads and runs one kind of model."""
+
+    aliases: Sequence[str] = ()
+    variants: Sequence[str] = ()
+    """What may follow the dot in `impl: name.variant`."""
+    options: type[Any] | None = None
+    """A dataclass of the valid options and their defaults. None lets any options through."""
+
+    def recognise(self, bundle: Bundle) -> bool:
+        """Whether these files are this runtime's, for a bundle without `impl`."""
+        return False
+
+    def check(self, bundle: Bundle) -> None:
+        """Raise `BundleError` to refuse an import that could never load."""
+
+    def labels(self, bundle: Bundle) -> Sequence[str]:
+        """The labels that the files themselves name, for a bundle that declares none."""
+        return ()
+
+    @abstractmethod
+    def load(self, bundle: Bundle, context: Context) -> Runner:
+        """Load the model. This runs in a worker; import the ML library here."""
+
+
+class Device(_Provider, ABC):
+    """Finds and prepares one kind of hardware."""
+
+    priority: int = 0
+    """`device: auto` takes the available device with the highest."""
+
+    @abstractmethod
+    def prepare(self, placement: Placement) -> str:
+        """Set the worker up, before the runtime loads. Gives the value of `context.device`."""

@@ -1,0 +1,44 @@
+"""ONNX models, on ONNX Runtime."""
+
+import posixpath
+
+from backends.context import Context
+from backends.errors import BundleError
+from backends.hookspecs import hookimpl
+from backends.plugin import Bundle, Runtime
+from backends.runner import Runner, TensorOptions
+from backends.runtimes import huggingface, onnx_graph
+
+
+class Onnx(Runtime):
+    name = "onnx"
+    modules = ("onnxruntime",)
+    install = "modelbay[onnx]"
+    options = TensorOptions
+
+    def recognise(self, bundle: Bundle) -> bool:
+        models = bundle.having(".onnx")
+        # Hub repositories keep converted copies in subfolders, beside the checkpoint itself.
+        return any("/" not in file for file in models) or bool(models and not huggingface.is_checkpoint(bundle))
+
+    def check(self, bundle: Bundle) -> None:
+        model = bundle.pick(".onnx")
+        for location, size in onnx_graph.scan(bundle.path / model).external_data.items():
+            file = posixpath.normpath(posixpath.join(posixpath.dirname(model), location))
+            if file not in bundle.files:
+                raise BundleError(
+                    f'"{model}" keeps its weights in "{location}", which is missing; import a folder or an '
+                    "archive that holds both"
+                )
+            if (bundle.path / file).stat().st_size < size:
+                raise BundleError(f'"{file}" is cut short: "{model}" reads {size:,} bytes from it')
+
+    def load(self, bundle: Bundle, context: Context) -> Runner:
+        from backends.runtimes.onnx_runner import OnnxRunner
+
+        return OnnxRunner(bundle.path / bundle.pick(".onnx"), context)
+
+
+@hookimpl
+def modelbay_runtimes() -> list[Runtime]:
+    return [Onnx()]

@@ -1,0 +1,90 @@
+"""Learn what an ONNX file needs by walking its protobuf fields, seeking past the weights.
+
+The `onnx` package would load the whole model, and the server imports no ML library.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from backends.errors import BundleError
+
+# From onnx.proto: the fields of each message that lead to nodes or tensors, by number.
+_CHILDREN = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+    "tensor": {},
+}
+_OP_TYPE, _EXTERNAL_DATA = ("node", 4), ("tensor", 13)
+_VARINT, _LENGTH_PREFIXED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+
+
+@dataclass
+class Graph:
+    operators: set[str] = field(default_factory=set)
+    external_data: dict[str, int] = field(default_factory=dict)
+    """Each file that holds weights, relative to the model, and the size that it must reach."""
+    found: bool = False
+
+
+def scan(path: Path) -> Graph:
+    graph = Graph()
+    try:
+        with path.open("rb") as file:
+            _walk(file, "model", path.stat().st_size, graph)
+    except (ValueError, RecursionError):
+        graph.found = False
+    if not graph.found:
+        raise BundleError(f'"{path.name}" is cut short, or is not an ONNX model')
+    return graph
+
+
+def _walk(file: BinaryIO, message: str, end: int, graph: Graph) -> None:
+    graph.found |= message == "graph"
+    external: dict[str, str] = {}
+    for number, stop in _fields(file, end):
+        if (message, number) == _OP_TYPE:
+            graph.operators.add(_text(file, stop))
+        elif (message, number) == _EXTERNAL_DATA:
+            pair = {side: _text(file, side_end) for side, side_end in _fields(file, stop)}
+            external[pair.get(1, "")] = pair.get(2, "")
+        elif child := _CHILDREN[message].get(number):
+            _walk(file, child, stop, graph)
+    if location := external.get("location"):
+        reach = int(external.get("offset", 0)) + int(external.get("length", 0))
+        graph.external_data[location] = max(reach, graph.external_data.get(location, 0))
+
+
+def _fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int]]:
+    """Each length-prefixed field's number and end, with the file at its start."""
+    while file.tell() < end:
+        number, kind = divmod(_varint(file), 8)
+        if kind not in (_VARINT, _LENGTH_PREFIXED, *_FIXED_SIZES) or number == 0:
+            raise ValueError
+        value = _FIXED_SIZES.get(kind) or _varint(file)
+        stop = file.tell() + (0 if kind == _VARINT else value)
+        if stop > end:
+            raise ValueError
+        if kind == _LENGTH_PREFIXED:
+            yield number, stop
+        file.seek(stop)
+
+
+def _text(file: BinaryIO, stop: int) -> str:
+    return file.read(min(stop - file.tell(), 4096)).decode()
+
+
+def _varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            break
+        value |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return value
+    raise ValueError

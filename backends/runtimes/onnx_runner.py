@@ -1,0 +1,67 @@
+"""An ONNX Runtime session as a runner."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from backends.context import Context
+from backends.errors import BundleError
+from backends.runner import TensorSpec
+from backends.runtimes import onnx_graph
+from backends.tensor_runner import TensorRunner
+from backends.tensors import Tensors
+
+_DTYPES = {"float": "float32", "double": "float64"}
+_BFLOAT16 = 16  # TensorProto.BFLOAT16
+
+
+class OnnxRunner(TensorRunner):
+    def __init__(self, file: Path, context: Context) -> None:
+        if context.device != "cpu":
+            raise BundleError(f'the onnx runtime cannot use the device "{context.device}"; use "cpu"')
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = context.threads
+        self._session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        inputs = [*map(_spec, self._session.get_inputs())]
+        outputs = [*map(_spec, self._session.get_outputs())]
+        self._has_bfloat16 = any(spec.dtype == "bfloat16" for spec in (*inputs, *outputs))
+        # Dynamic quantisation takes its scale from the whole batch.
+        quantised = any(name.startswith("DynamicQuantize") for name in onnx_graph.scan(file).operators)
+        only_tensors = all(spec.dtype for spec in outputs)
+        super().__init__(context, inputs, outputs, batchable=only_tensors and not quantised)
+
+    def run(self, feed: Tensors) -> dict[str, Any]:
+        if self._has_bfloat16:  # NumPy has no such type, so these go around the usual conversion.
+            values = {spec.name: _to_value(feed[spec.name], spec) for spec in self.inputs}
+            results = [*map(_from_value, self._session.run_with_ort_values(None, values))]
+        else:
+            results = self._session.run(None, feed)
+        return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
+
+
+def _spec(node: Any) -> TensorSpec:
+    if not node.type.startswith("tensor("):
+        return TensorSpec(node.name)
+    element = node.type.removeprefix("tensor(").removesuffix(")")
+    shape = tuple("any" if size is None else size for size in node.shape)
+    # ONNX Runtime reports a scalar and an unknown rank alike.
+    return TensorSpec(node.name, _DTYPES.get(element, element), shape or None)
+
+
+def _to_value(array: NDArray[Any], spec: TensorSpec) -> Any:
+    if spec.dtype != "bfloat16":
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array.copy(order="C"))
+    bits = array.copy(order="C").view(np.uint32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # To nearest, ties to even.
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(np.array(rounded, np.uint16), _BFLOAT16)
+
+
+def _from_value(value: Any) -> Any:
+    if value.element_type() != _BFLOAT16:
+        return value.numpy()
+    bits = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint16)
+    return (bits.astype(np.uint32) << 16).view(np.float32).reshape(value.shape())

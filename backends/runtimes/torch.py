@@ -1,0 +1,65 @@
+"""PyTorch models: exported programs, TorchScript, a structure with its weights, or a pickled module."""
+
+import zipfile
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from backends.context import Context
+from backends.errors import BundleError
+from backends.hookspecs import hookimpl
+from backends.plugin import Bundle, Runtime
+from backends.runner import Runner, TensorOptions
+from backends.runtimes import huggingface
+
+SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".torchscript", ".ts", ".jit")
+WEIGHTS_SUFFIXES = (".safetensors", ".pth.tar", "pytorch_model.bin")
+
+Dtype = Literal["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
+
+
+class Input(msgspec.Struct, forbid_unknown_fields=True):
+    dtype: Dtype | None = None
+    shape: list[int | str] | None = None
+
+
+@dataclass(kw_only=True)
+class TorchOptions(TensorOptions):
+    allow_pickle: bool = False
+    partial_weights: bool = False
+    weights_key: str | None = None
+    inputs: dict[str, Input] = field(default_factory=dict)
+
+
+def model_file(bundle: Bundle) -> str:
+    return bundle.pick(*SUFFIXES, *(WEIGHTS_SUFFIXES if "model.py" in bundle.files else ()))
+
+
+class Torch(Runtime):
+    name = "torch"
+    aliases = ("pytorch",)
+    modules = ("torch",)
+    install = "modelbay[cpu]"
+    options = TorchOptions
+
+    def recognise(self, bundle: Bundle) -> bool:
+        if huggingface.is_checkpoint(bundle):  # Its optimizer.pt and the like are no models.
+            return False
+        return bool(bundle.having(*SUFFIXES) or ("model.py" in bundle.files and bundle.having(*WEIGHTS_SUFFIXES)))
+
+    def check(self, bundle: Bundle) -> None:
+        name = model_file(bundle)
+        with (bundle.path / name).open("rb") as file:
+            if file.read(4) == b"PK\3\4" and not zipfile.is_zipfile(file):
+                raise BundleError(f'"{name}" is cut short; copy it again')
+
+    def load(self, bundle: Bundle, context: Context) -> Runner:
+        from backends.runtimes.torch_runner import load
+
+        return load(bundle.path / model_file(bundle), context)
+
+
+@hookimpl
+def modelbay_runtimes() -> list[Runtime]:
+    return [Torch()]

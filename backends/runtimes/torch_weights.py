@@ -1,0 +1,141 @@
+"""Find a model's weights in a checkpoint, however the training code wrapped them."""
+
+import argparse
+import pickle
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import torch
+
+from backends.errors import BundleError
+from backends.options import unknown
+
+Weights = dict[str, torch.Tensor]
+
+# Plain data that training scripts save beside the weights. Rebuilding it runs nothing of the file's choosing.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    PosixPath,
+    np.dtype,
+    np.ndarray,
+    *{type(np.dtype(code)) for code in "?bBhiIlLefd"},
+    *(
+        (sample.__reduce__()[0], f"numpy.{core}.multiarray.{name}")
+        for sample, name in ((np.float64(0), "scalar"), (np.zeros(1), "_reconstruct"))
+        for core in ("core", "_core")
+    ),
+]
+
+
+def read_checkpoint(file: Path, *, allow_pickle: bool) -> Any:
+    if file.suffix == ".safetensors":
+        from safetensors.torch import load_file
+
+        return load_file(file)
+    try:
+        with torch.serialization.safe_globals(_HARMLESS):
+            return torch.load(file, map_location="cpu", weights_only=not allow_pickle)
+    except pickle.UnpicklingError as error:
+        if allow_pickle or not (found := re.search(r"GLOBAL (\S+)", str(error))):
+            raise BundleError(f'"{file.name}" is not a file that torch can load') from error
+        raise BundleError(
+            f'"{file.name}" holds pickled objects ({found[1]}), and loading those runs code; save only the '
+            "state_dict, or set `options.allow_pickle: true` if you trust the file"
+        ) from None
+
+
+@dataclass
+class _Match:
+    """How one part of a checkpoint, with one prefix taken off its names, fits the model."""
+
+    place: str
+    weights: Weights
+    differences: list[str]
+
+
+def load_weights(model: torch.nn.Module, checkpoint: Any, *, key: str | None, partial: bool) -> None:
+    wanted = model.state_dict()
+    matches = [
+        _match(place, table, prefix, wanted)
+        for place, table in _tables(checkpoint)
+        for prefix in sorted(_prefixes(table, wanted))
+    ]
+    if not matches:
+        raise BundleError("the checkpoint holds no weights")
+    if key is not None:
+        places = [match.place for match in matches]
+        matches = [match for match in matches if f"{match.place}.".startswith(f"{key}.")]
+        if not matches:
+            raise BundleError(unknown("options.weights_key", key, places))
+    best = min(matches, key=_rank)
+    rivals = [each for each in matches if _rank(each) == _rank(best) and not _equal(each.weights, best.weights)]
+    if rivals:
+        places = ", ".join(f'"{each.place}"' for each in (best, *rivals))
+        raise BundleError(f"the checkpoint has several sets of weights that fit ({places}); set options.weights_key")
+    if best.differences and not (partial and best.weights):
+        more = f"; and {len(best.differences) - 20} more" if len(best.differences) > 20 else ""
+        raise BundleError(
+            f"the weights do not fit the model: {'; '.join(best.differences[:20])}{more}. Mend model.py, or "
+            "set `options.partial_weights: true` to keep the initial values where some differ"
+        )
+    for difference in best.differences:
+        print(f"partial_weights: {difference}", file=sys.stderr)
+    model.load_state_dict(best.weights, strict=False)
+
+
+def _rank(match: _Match) -> tuple[int, int]:
+    return -len(match.weights), len(match.differences)
+
+
+def _equal(first: Weights, second: Weights) -> bool:
+    return first.keys() == second.keys() and all(_same(first[name], second[name]) for name in first)
+
+
+def _same(first: Any, second: Any) -> bool:
+    return not isinstance(first, torch.Tensor) or torch.equal(first, second)
+
+
+def _tables(checkpoint: Any, place: str = "", depth: int = 0) -> Iterator[tuple[str, Weights]]:
+    """Every table of tensors in the checkpoint, with the keys that lead to it."""
+    if isinstance(checkpoint, torch.nn.Module):
+        checkpoint = checkpoint.state_dict()
+    if not isinstance(checkpoint, Mapping) or depth > 3:
+        return
+    # torch.compile adds this step to the names at any depth.
+    table = {str(name).replace("_orig_mod.", ""): value for name, value in checkpoint.items()}
+    if any(isinstance(value, torch.Tensor) for value in table.values()):
+        yield place, table
+    for name, value in table.items():
+        yield from _tables(value, f"{place}{name}.", depth + 1)
+
+
+def _prefixes(table: Weights, wanted: Weights) -> set[str]:
+    """Whatever stands before one of the model's own names: `module.`, `model.`, `ema.module.`, ..."""
+    starts = ((name, dot.end()) for name in table for dot in re.finditer(r"\.", name))
+    return {""} | {name[:start] for name, start in starts if name[start:] in wanted}
+
+
+def _match(place: str, table: Weights, prefix: str, wanted: Weights) -> _Match:
+    offered = {name.removeprefix(prefix): value for name, value in table.items() if name.startswith(prefix)}
+    fitting = {name: offered[name] for name in wanted if name in offered and _shape(offered[name]) == _shape(wanted[name])}
+    # safetensors stores tied weights under one name only.
+    filled = {wanted[name].data_ptr() for name in fitting if isinstance(wanted[name], torch.Tensor)}
+    differences = [
+        f'"{name}" has shape {_shape(offered[name])}, not {_shape(value)}' if name in offered else f'"{name}" is missing'
+        for name, value in wanted.items()
+        if name not in fitting
+        and not name.endswith("num_batches_tracked")
+        and not (isinstance(value, torch.Tensor) and value.data_ptr() in filled)
+    ]
+    unused = (name for name, value in offered.items() if name not in wanted and isinstance(value, torch.Tensor))
+    differences += [f'"{prefix}{name}" is not in the model' for name in unused]
+    return _Match((place + prefix).removesuffix("."), fitting, differences)
+
+
+def _shape(value: Any) -> list[int] | None:
+    return list(value.shape) if isinstance(value, torch.Tensor) else None

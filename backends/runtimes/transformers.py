@@ -1,0 +1,58 @@
+"""Hugging Face folders, on transformers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from backends.context import Context
+from backends.errors import BundleError
+from backends.hookspecs import hookimpl
+from backends.plugin import Bundle, Runtime
+from backends.runner import Activation, Runner
+from backends.runtimes import huggingface
+
+_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+
+
+@dataclass(kw_only=True)
+class TransformersOptions:
+    activation: Activation | None = None
+    batchable: bool | None = None
+    aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = "none"
+    trust_remote_code: bool = False
+
+
+class Transformers(Runtime):
+    name = "transformers"
+    modules = ("transformers", "torch")
+    install = "modelbay[cpu]"
+    options = TransformersOptions
+
+    def recognise(self, bundle: Bundle) -> bool:
+        return huggingface.is_checkpoint(bundle)
+
+    def check(self, bundle: Bundle) -> None:
+        if not huggingface.is_checkpoint(bundle):
+            raise BundleError(
+                "a Hugging Face folder needs a config.json with a model_type, and model.safetensors or "
+                "pytorch_model.bin, as `save_pretrained` writes them"
+            )
+        if index := next((name for name in _INDEXES if name in bundle.files), None):
+            shards = huggingface.read_json(bundle, index).get("weight_map", {}).values()
+            if missing := sorted(set(shards) - set(bundle.files)):
+                raise BundleError(f"{index} names weights that are missing: {', '.join(missing[:10])}")
+
+    def labels(self, bundle: Bundle) -> Sequence[str]:
+        names = huggingface.read_json(bundle, "config.json").get("id2label") or {}
+        count = max(map(int, names), default=-1) + 1
+        return [str(names.get(str(index)) or f"LABEL_{index}") for index in range(min(count, 1_000_000))]
+
+    def load(self, bundle: Bundle, context: Context) -> Runner:
+        from backends.runtimes.transformers_runner import load
+
+        return load(context)
+
+
+@hookimpl
+def modelbay_runtimes() -> list[Runtime]:
+    return [Transformers()]

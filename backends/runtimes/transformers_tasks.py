@@ -1,0 +1,255 @@
+"""One runner for each pipeline task. Pipelines only ever get decoded input: they would open a string."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar
+
+import numpy as np
+import PIL.Image
+
+from backends import media, scores
+from backends.context import Context
+from backends.errors import InputError
+from backends.runner import Runner
+
+# Padding is known not to change these models' answers. Others share a batch only at equal lengths.
+_PADDING_IS_SAFE = {"albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}
+_PADDING_STEP = 16
+
+
+class PipelineRunner(Runner):
+    architectures: ClassVar[dict[str, str]]
+    """How an architecture's name ends, and the Auto class that loads it."""
+    parts: ClassVar[tuple[str, ...]]
+    """What the pipeline loads beside the model."""
+
+    def __init__(self, pipeline: Any, context: Context) -> None:
+        self._pipeline = pipeline
+        self.batchable = self.batchable and context.options["batchable"] is not False
+
+    @classmethod
+    def auto_class(cls, architecture: str) -> str | None:
+        return next((auto for ending, auto in cls.architectures.items() if architecture.endswith(ending)), None)
+
+    @abstractmethod
+    def sample(self) -> Any:
+        """Any valid item, to warm up with."""
+
+
+def _in_groups(
+    items: list[tuple[Hashable, Any]], run: Callable[[list[Any]], list[Any]]
+) -> list[Any]:
+    """Run (group, value) pairs one group at a time, and give the results in the items' order."""
+    groups: dict[Hashable, list[int]] = {}
+    for position, (group, _) in enumerate(items):
+        groups.setdefault(group, []).append(position)
+    results: dict[int, Any] = {}
+    for positions in groups.values():
+        results.update(zip(positions, run([items[i][1] for i in positions]), strict=True))
+    return [results[position] for position in range(len(items))]
+
+
+def _parameter(context: Context, name: str, kind: Any, wanted: str, default: Any = None) -> Any:
+    value = context.parameters.get(name)
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"parameters.{name} must be {wanted}, not {value!r}")
+    return default if value is None else value
+
+
+class _TextRunner(PipelineRunner):
+    parts = ("tokenizer",)
+
+    def __init__(self, pipeline: Any, context: Context) -> None:
+        super().__init__(pipeline, context)
+        config, self._tokenizer = pipeline.model.config, pipeline.tokenizer
+        if self._tokenizer.model_max_length > 1e9:  # The tokenizer names no limit.
+            self._tokenizer.model_max_length = getattr(config, "max_position_embeddings", 10**9)
+        can_pad = self._tokenizer.pad_token_id is not None and getattr(config, "pad_token_id", None) is not None
+        self.batchable = self.batchable and can_pad
+        pads_safely = config.model_type in _PADDING_IS_SAFE and self._tokenizer.padding_side == "right"
+        self._step = _PADDING_STEP if pads_safely else 1
+
+    def sample(self) -> str:
+        return "Hello."
+
+    def _group(self, texts: dict[str, str], context: Context) -> int:
+        """Texts of about one length share a batch: padding costs more than batching gains."""
+        length = len(self._tokenizer(**texts, verbose=False)["input_ids"])
+        limit = self._tokenizer.model_max_length
+        if length > limit and not _parameter(context, "truncate", bool, "true or false"):
+            raise InputError(
+                f"the text has {length} tokens and this model takes {limit}; shorten it, or set "
+                "parameters.truncate to true"
+            )
+        if length == 0:
+            raise InputError("the text is empty")
+        return math.ceil(min(length, limit) / self._step)
+
+
+def _text(item: Any, usage: str = "a string") -> str:
+    if isinstance(item, bytes):
+        try:
+            return item.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise InputError("this model takes text, and the data is not UTF-8") from None
+    if not isinstance(item, str):
+        hint = '; send several as "inputs"' if isinstance(item, list) else ""
+        raise InputError(f"this model takes text: {usage}{hint}")
+    return item
+
+
+class _Classifier(PipelineRunner):
+    """Its results are every label with its score, in the labels' order."""
+
+    def _classify(self, batch: list[Any], context: Context, **arguments: Any) -> list[Any]:
+        # With indexes for names, labels that share a name stay apart.
+        self._pipeline.model.config.id2label = {index: str(index) for index in range(len(context.labels))}
+        results = self._pipeline(
+            batch,
+            top_k=len(context.labels),
+            function_to_apply=context.options["activation"],
+            batch_size=len(batch),
+            **arguments,
+        )
+        by_index = ({int(each["label"]): each["score"] for each in result} for result in results)
+        return [
+            [{"label": label, "score": found[index]} for index, label in enumerate(context.labels)]
+            for found in by_index
+        ]
+
+    def finish(self, output: Any, context: Context) -> Any:
+        return scores.classify((each["score"] for each in output), context)
+
+
+class TextClassifier(_TextRunner, _Classifier):
+    task = "text-classification"
+    architectures: ClassVar = {"ForSequenceClassification": "AutoModelForSequenceClassification"}
+    parameters = ("top_k", "truncate")
+
+    def prepare(self, item: Any, context: Context) -> tuple[int, dict[str, str]]:
+        is_pair = isinstance(item, dict) and item.keys() in ({"text"}, {"text", "text_pair"})
+        usage = 'a string, or {"text": ..., "text_pair": ...}'
+        texts = {key: _text(value, usage) for key, value in (item if is_pair else {"text": item}).items()}
+        return self._group(texts, context), texts
+
+    def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
+        return _in_groups(items, lambda batch: self._classify(batch, contexts[0], truncation=True))
+
+
+class TokenClassifier(_TextRunner):
+    task = "token-classification"
+    architectures: ClassVar = {"ForTokenClassification": "AutoModelForTokenClassification"}
+    parameters = ("truncate",)
+
+    def prepare(self, item: Any, context: Context) -> tuple[int, str]:
+        text = _text(item)
+        return self._group({"text": text}, context), text
+
+    def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
+        strategy = contexts[0].options["aggregation_strategy"]
+        return _in_groups(
+            items, lambda batch: self._pipeline(batch, aggregation_strategy=strategy, batch_size=len(batch))
+        )
+
+    def finish(self, output: Any, context: Context) -> Any:
+        kept = []
+        for entity in output:
+            key = "entity" if "entity" in entity else "entity_group"
+            # A group such as PER follows the distro of the label that begins it, B-PER.
+            names = (entity[key], f"B-{entity[key]}", f"I-{entity[key]}")
+            index = next(context.labels.index(name) for name in names if name in context.labels)
+            if entity["score"] >= scores.threshold_of(index, context):
+                renamed = context.mapping[index] != context.labels[index]
+                kept.append(entity | {key: context.mapping[index]} if renamed else entity)
+        return kept
+
+
+class _PictureRunner(PipelineRunner):
+    parts = ("image_processor",)
+
+    def sample(self) -> PIL.Image.Image:
+        return PIL.Image.new("RGB", (64, 64))
+
+    def prepare(self, item: Any, context: Context) -> PIL.Image.Image:
+        picture = context.image(item)
+        picture.info.clear()  # Or the pipeline would apply what is left of the EXIF block again.
+        return picture
+
+
+class ImageClassifier(_PictureRunner, _Classifier):
+    task = "image-classification"
+    architectures: ClassVar = dict.fromkeys(
+        ("ForImageClassification", "ForImageClassificationWithTeacher"), "AutoModelForImageClassification"
+    )
+    parameters = ("top_k",)
+
+    def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
+        return self._classify(items, contexts[0])
+
+
+class Detector(_PictureRunner):
+    task = "object-detection"
+    architectures: ClassVar = {"ForObjectDetection": "AutoModelForObjectDetection"}
+    parameters = ("top_k", "threshold")
+    batchable = False  # Pictures would be padded to one size, which moves the boxes.
+
+    def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
+        return [self._pipeline(picture, threshold=0.0) for picture in items]
+
+    def finish(self, output: Any, context: Context) -> Any:
+        usual = _parameter(context, "threshold", int | float, "a number", default=0.5)
+        found = [(context.labels.index(each["label"]), each) for each in output]
+        kept = [
+            {"label": scores.name_of(index, context), "score": each["score"], "box": each["box"]}
+            for index, each in found
+            if each["score"] >= (scores.threshold_of(index, context) or usual)
+        ]
+        return sorted(kept, key=lambda each: -each["score"])[: scores.top_k(context, None)]
+
+
+class SpeechRecogniser(PipelineRunner):
+    task = "automatic-speech-recognition"
+    architectures: ClassVar = {
+        "ForCTC": "AutoModelForCTC",
+        **dict.fromkeys(
+            (
+                "WhisperForConditionalGeneration",
+                "MoonshineForConditionalGeneration",
+                "Speech2TextForConditionalGeneration",
+                "SpeechEncoderDecoderModel",
+            ),
+            "AutoModelForSpeechSeq2Seq",
+        ),
+    }
+    parts = ("tokenizer", "feature_extractor")
+    batchable = False
+
+    def __init__(self, pipeline: Any, context: Context) -> None:
+        super().__init__(pipeline, context)
+        self._rate = pipeline.feature_extractor.sampling_rate
+        self._is_whisper = pipeline.model.config.model_type == "whisper"
+        self.parameters = ("language", "task", "return_timestamps") if self._is_whisper else ()
+
+    def sample(self) -> Any:
+        return np.zeros(self._rate, np.float32)
+
+    def prepare(self, item: Any, context: Context) -> Any:
+        return media.decode_audio(item, self._rate)
+
+    def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
+        return [*map(self._whisper if self._is_whisper else lambda sound, _: self._pipeline(sound), items, contexts)]
+
+    def _whisper(self, sound: Any, context: Context) -> Any:
+        timestamps = _parameter(context, "return_timestamps", bool, "true or false")
+        chosen = {name: _parameter(context, name, str, "a string") for name in ("language", "task")}
+        chosen = {name: value for name, value in chosen.items() if value}
+        # Beyond one window, Whisper finds its place by timestamps.
+        is_long = len(sound) > self._pipeline.feature_extractor.n_samples
+        try:
+            result = self._pipeline(sound, return_timestamps=timestamps or is_long or None, generate_kwargs=chosen)
+        except ValueError as error:
+            if any(name in str(error).lower() for name in chosen):
+                raise InputError(str(error)) from error
+            raise
+        return result if timestamps else {"text": result["text"]}

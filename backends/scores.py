@@ -1,0 +1,45 @@
+"""Turn scores into the labelled answers that classifiers and detectors give."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends.context import Context
+from backends.errors import InputError
+from backends.runner import Activation
+
+
+def activate(logits: NDArray[Any], activation: Activation) -> NDArray[Any]:
+    values = logits.astype(np.float64)
+    if activation == "softmax":
+        powers = np.exp(values - values.max())
+        values = powers / powers.sum()
+    elif activation == "sigmoid":
+        values = np.exp(-np.logaddexp(0, -values))
+    return values
+
+
+def top_k(context: Context, default: int | None) -> int | None:
+    count = context.parameters.get("top_k", default)
+    if count is None:
+        return None
+    if isinstance(count, bool) or not isinstance(count, int | float) or count < 1 or count % 1:
+        raise InputError(f"parameters.top_k must be a whole number from 1 up, or null for all, not {count!r}")
+    return int(count)
+
+
+def threshold_of(index: int, context: Context) -> float:
+    return float(context.threshold[index] if context.labels else context.threshold)
+
+
+def name_of(index: int, context: Context) -> str:
+    return context.mapping[index] if context.labels else str(index)
+
+
+def classify(scores: Iterable[float], context: Context) -> list[dict[str, Any]]:
+    """Best first. A threshold of 0 keeps everything, negative raw scores included."""
+    ranked = sorted(enumerate(scores), key=lambda pair: -pair[1])
+    kept = [(i, score) for i, score in ranked if not (cut := threshold_of(i, context)) or not score < cut]
+    return [{"label": name_of(i, context), "score": score} for i, score in kept[: top_k(context, 5)]]

@@ -1,0 +1,1 @@
+"""Typed settings. Internal: import from `modelbay`."""

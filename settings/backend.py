@@ -1,0 +1,72 @@
+"""The settings that one backend runs under."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from settings.checking import Record, SettingsError
+
+BackendId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
+
+_WEEK = 7 * 24 * 3600
+_USUAL_WORKER_TIMEOUT = 45.0
+
+
+class BackendSettings(Record):
+    workers: int = Field(default=1, ge=1, le=256)
+    """Inference subprocesses, each with its own copy of the model."""
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """Threads per worker. Default: usable cores / workers."""
+    device: str = Field(default="auto", pattern=r"^[a-z][a-z0-9_-]*(:[0-9]{1,4})?$")
+    """auto, or a device plugin's name with an optional :INDEX."""
+    max_batch_size: int = Field(default=32, ge=1, le=65_536)
+    """Most items that a worker takes at once."""
+    max_queue: int = Field(default=4096, ge=1, le=1_000_000)
+    """Most items that may wait; beyond that, requests get 429."""
+    timeout: float = Field(default=120, gt=0, le=_WEEK)
+    """Seconds that a request may take, waiting included."""
+    worker_timeout: float | None = Field(default=None, gt=0, le=_WEEK)
+    """Seconds without progress before a worker is replaced. Default: 45, or 3/4 of timeout if less."""
+    load_timeout: float = Field(default=600, gt=0, le=_WEEK)
+    """Seconds that a worker may take to load and preheat."""
+    drain_timeout: float = Field(default=30, ge=0, le=_WEEK)
+    """Seconds that outgoing workers get to finish their requests."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Runtime options, laid over the bundle's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return {
+            key: cls.model_fields[key].get_default(call_default_factory=True)
+            if value is None and key in BackendSettings.model_fields
+            else value
+            for key, value in given.items()
+        }
+
+    def given(self) -> dict[str, Any]:
+        """The backend settings that were spelt out, without a subclass's own fields."""
+        return self.model_dump(include=self.model_fields_set & BackendSettings.model_fields.keys())
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """These settings with `changes` laid over them, checked as a whole."""
+        merged = self.parse({**self.given(), **changes})
+        if merged.stall_limit >= merged.timeout:
+            raise SettingsError(
+                f"worker_timeout ({merged.stall_limit:g} s) must be shorter than timeout "
+                f"({merged.timeout:g} s), to leave time for running a request again",
+                "worker_timeout",
+            )
+        return merged
+
+    @property
+    def stall_limit(self) -> float:
+        return self.worker_timeout or min(_USUAL_WORKER_TIMEOUT, 0.75 * self.timeout)
+
+    def same_workers(self, other: "BackendSettings") -> bool:
+        """Whether workers started under these settings can carry on under the other."""
+        keys = ("workers", "threads", "device", "options")
+        return all(getattr(self, key) == getattr(other, key) for key in keys)

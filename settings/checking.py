@@ -1,0 +1,52 @@
+"""Strict records, and their validation errors in words that a person can act on."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+
+class SettingsError(ValueError):
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def unknown_key(key: str, valid: Iterable[str]) -> str:
+    names = sorted(valid)
+    if nearest := difflib.get_close_matches(key, names, n=1):
+        return f'unknown key "{key}"; did you mean "{nearest[0]}"?'
+    return f'unknown key "{key}"; the valid keys are: {", ".join(names) or "none"}'
+
+
+class Record(BaseModel):
+    """A frozen record that refuses unknown keys."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                raise SettingsError(unknown_key(str(key), cls.model_fields), str(key))
+        return given
+
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first.get("ctx", {}).get("error")
+            place = ".".join(map(str, first["loc"]))
+            message = str(cause or first["msg"])
+            key = place or getattr(cause, "key", None)
+            raise SettingsError(f"{place}: {message}" if place else message, key) from None

@@ -1,0 +1,85 @@
+"""Gather the server's settings: defaults < YAML file < MODELBAY_* variables < flags."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from settings.checking import SettingsError, unknown_key
+from settings.server import ServerSettings
+
+_VARIABLES = {f"MODELBAY_{key.upper()}": key for key in ServerSettings.model_fields if key != "backends"}
+_READ_ELSEWHERE = {"MODELBAY_URL", "MODELBAY_CONFIG"}
+# Kubernetes sets these in every pod once a Service has a name that starts with "modelbay".
+_SERVICE_LINK = re.compile(r"\w*_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP)|PORT=(tcp|udp)://)")
+_TEXT_KEYS = {"id", "model", "source", "storage", "host", "token", "predict_token"}
+
+
+def load_settings(file: Path | None, environ: Mapping[str, str], flags: Mapping[str, Any]) -> ServerSettings:
+    given = _from_file(file) if file else {}
+    given |= _from_environment(environ)
+    given |= {key: value for key, value in flags.items() if value is not None}
+    return ServerSettings.parse(given)
+
+
+def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
+    given = {"storage": environ["AISRV_STORAGE"]} if environ.get("AISRV_STORAGE") else {}
+    for name, value in environ.items():
+        if not name.startswith("MODELBAY_") or name in _READ_ELSEWHERE:
+            continue
+        if _SERVICE_LINK.match(f"{name}={value}"):
+            continue
+        if name not in _VARIABLES:
+            raise SettingsError(f"environment: {unknown_key(name, [*_VARIABLES, *_READ_ELSEWHERE])}")
+        if value.strip():
+            given[_VARIABLES[name]] = value.strip()
+    return given
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and keeps `id: no` or `token: 0123` as the text that was typed."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, value in node.value:
+            name = str(key.value)
+            if name in seen:
+                raise yaml.YAMLError(f'line {key.start_mark.line + 1}: "{name}" is given twice')
+            seen.add(name)
+            if name in _TEXT_KEYS and isinstance(value, yaml.ScalarNode) and not value.tag.endswith(":null"):
+                value.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"-?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), list("-0123456789")
+)
+
+
+def _from_file(file: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(file.read_bytes(), _Loader) or {}
+    except OSError as error:
+        raise SettingsError(f"cannot read {file}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise SettingsError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise SettingsError(f"{file} must hold `key: value` lines")
+    for key in content:
+        if key not in ServerSettings.model_fields:
+            raise SettingsError(f"{file}: {unknown_key(str(key), ServerSettings.model_fields)}")
+    _anchor(content, "storage", file)
+    if isinstance(content.get("backends"), list):
+        for backend in content["backends"]:
+            _anchor(backend, "source", file)
+    return {key: value for key, value in content.items() if value is not None}
+
+
+def _anchor(section: Any, key: str, file: Path) -> None:
+    """Make a path relative to the file that names it, not to wherever the server was started."""
+    path = section.get(key) if isinstance(section, dict) else None
+    if isinstance(path, str) and not path.startswith("hf:"):
+        section[key] = str(file.absolute().parent / Path(path).expanduser())

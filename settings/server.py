@@ -1,0 +1,86 @@
+"""The server's own settings."""
+
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import platformdirs
+from pydantic import ByteSize, Field, field_validator, model_validator
+
+from settings.backend import BackendId, BackendSettings
+from settings.checking import Record
+
+Token = Annotated[str, Field(pattern=r"^[!-~]+$")]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Declaration(BackendSettings):
+    """A backend that the settings file asks for."""
+
+    id: BackendId
+    model: str | None = None
+    """name[:version] in the registry."""
+    source: str | None = None
+    """A folder, archive, model file or hf:org/name to import."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.model is None) == (self.source is None):
+            raise ValueError('give either "model" (already in the registry) or "source" (to import)')
+        BackendSettings().changed(self.given())
+        return self
+
+
+class ServerSettings(Record):
+    host: str = Field(default="127.0.0.1", min_length=1)
+    port: int = Field(default=8080, ge=0, le=65535)
+    storage: Path = Field(default_factory=lambda: platformdirs.user_data_path("modelbay"))
+    token: Token | None = Field(default=None, repr=False)
+    predict_token: Token | None = Field(default=None, repr=False)
+    public_metrics: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    max_requests: int = Field(default=256, ge=1, le=8192)
+    max_body_size: Size = ByteSize(64 << 20)
+    max_queue_size: Size = ByteSize(512 << 20)
+    max_bundle_size: Size = ByteSize(256 << 30)
+    max_bundle_files: int = Field(default=20_000, ge=1)
+    max_json_depth: int = Field(default=100, ge=2, le=200)
+    backends: tuple[Declaration, ...] = ()
+
+    @field_validator("storage")
+    @classmethod
+    def _absolute(cls, folder: Path) -> Path:
+        return folder.expanduser().absolute()
+
+    @field_validator("log_format", "log_level", mode="before")
+    @classmethod
+    def _any_case(cls, word: Any) -> Any:
+        return word.lower() if isinstance(word, str) else word
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _comma_separated(cls, hosts: Any) -> Any:
+        return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.token and not is_loopback(self.host):
+            raise ValueError(
+                f"listening on {self.host} needs a token, because whoever can import a bundle can run "
+                "code here; set MODELBAY_TOKEN"
+            )
+        if self.predict_token and self.token in (None, self.predict_token):
+            raise ValueError("predict_token needs an admin token that differs from it; set MODELBAY_TOKEN")
+        ids = [backend.id for backend in self.backends]
+        if twice := next((each for each in ids if ids.count(each) > 1), None):
+            raise ValueError(f'backends: the id "{twice}" is declared twice')
+        return self

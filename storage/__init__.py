@@ -1,0 +1,1 @@
+"""The registry and the state database. Internal: import from `modelbay`."""

@@ -1,0 +1,62 @@
+"""Store equal files once: each file of a version is a hard link to a blob named by its SHA-256."""
+
+import hashlib
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from storage.disk import link_or_copy, sync
+from storage.folder import StorageFolder
+from storage.records import File
+
+
+def fault(location: Path, file: File) -> str | None:
+    """What is wrong with a stored copy of `file`, if anything."""
+    try:
+        with location.open("rb") as stream:
+            intact = hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    return None if intact else "has changed"
+
+
+class Blobs:
+    def __init__(self, folder: StorageFolder) -> None:
+        self._folder = folder
+
+    def adopt(self, good_copy: Path, file: File) -> None:
+        """Make sure that the blob exists and is intact."""
+        blob = self._folder.blobs / file.sha256
+        if fault(blob, file):
+            self._replace(blob, good_copy)
+
+    def link(self, file: File, location: Path) -> bool:
+        """Make `location` the blob itself. False if it already was."""
+        blob = self._folder.blobs / file.sha256
+        with suppress(FileNotFoundError):
+            if location.samefile(blob):
+                return False
+        location.parent.mkdir(parents=True, exist_ok=True)
+        self._replace(location, blob)
+        return True
+
+    def sync(self) -> None:
+        sync(self._folder.blobs)
+
+    def release(self, hashes: Iterable[str]) -> None:
+        """Delete those blobs that no version links to."""
+        for sha256 in hashes:
+            with suppress(FileNotFoundError):
+                if (blob := self._folder.blobs / sha256).stat().st_nlink == 1:
+                    blob.unlink()
+
+    def release_all(self) -> None:
+        self.release(blob.name for blob in self._folder.blobs.glob("[0-9a-f]" * 64))
+
+    def _replace(self, target: Path, source: Path) -> None:
+        draft = self._folder.temporary / uuid.uuid4().hex
+        link_or_copy(source, draft)
+        draft.replace(target)

@@ -1,0 +1,70 @@
+"""Turn an upload into a checked bundle that is ready to be stored."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import msgspec
+
+from storage import archives, metadata, records
+from storage.distro import edited
+from storage.errors import InvalidBundle, InvalidValue
+from storage.names import name_from_file
+from storage.records import Declared, Distro, File
+from storage.staging import Readable, Staging
+
+Describe = Callable[[Path, Collection[str], Declared], Declared]
+"""Checks the files as their runtime would, and fills in `impl` and `labels`."""
+
+_LONE_MODELS = {".onnx": ".onnx", ".pt2": ".pt2", ".pt": ".pt", ".pth": ".pt"}
+
+
+@dataclass(frozen=True)
+class StagedBundle:
+    tree: Path
+    files: tuple[File, ...]
+    declared: Declared
+    digest: str
+    name: str | None
+    version: str | None
+    distro: Distro | None
+    examples_distro: Distro
+
+
+def stage(stream: Readable, filename: str, staging: Staging, describe: Describe) -> StagedBundle:
+    archives.unpack(stream, filename, staging)
+    tree = staging.folder / "tree"
+    files, wrapper = staging.lay_out(tree)
+    if len(files) == 1:
+        files = _under_standard_name(tree, *files.values())
+    found = [name for name in metadata.FILE_NAMES if files.pop(name, None)]
+    if len(found) > 1:
+        raise InvalidBundle(f"the bundle has both {' and '.join(found)}; keep one")
+    try:
+        meta = metadata.read(tree / found[0]) if found else metadata.Metadata()
+        for name in found:
+            (tree / name).unlink()
+        declared = describe(tree, files, meta.declared)
+        distro = edited(Distro(), meta.distro, declared.labels) if meta.distro else None
+        written_for = meta.distro if meta.examples_distro is None else meta.examples_distro
+        examples_distro = edited(Distro(), written_for, declared.labels)
+    except InvalidValue as error:
+        raise InvalidBundle(f"model.yaml: {error}") from None
+    return StagedBundle(
+        tree=tree,
+        files=tuple(sorted(files.values())),
+        declared=declared,
+        digest=records.digest(files.values(), declared),
+        name=meta.name or name_from_file(filename) or name_from_file(f"{wrapper or ''}/"),
+        version=meta.version,
+        distro=distro,
+        examples_distro=examples_distro,
+    )
+
+
+def _under_standard_name(tree: Path, file: File) -> dict[str, File]:
+    """A model file on its own is the same content whatever it is called."""
+    if suffix := _LONE_MODELS.get(PurePosixPath(file.path).suffix.lower()):
+        (tree / file.path).rename(tree / f"model{suffix}")
+        file = msgspec.structs.replace(file, path=f"model{suffix}")
+    return {file.path: file}

@@ -1,0 +1,80 @@
+"""Turn the ways of writing a threshold or a mapping into one entry per label."""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from storage.errors import InvalidValue
+from storage.records import Distro
+
+T = TypeVar("T")
+
+
+def nearest(word: str, valid: Sequence[str]) -> str:
+    close = difflib.get_close_matches(word, valid, n=1)
+    listed = ", ".join(valid[:20]) + (", ..." if len(valid) > 20 else "")
+    return f'did you mean "{close[0]}"?' if close else f"choose from: {listed}"
+
+
+def refuse_unknown_keys(given: Mapping[str, Any], valid: Sequence[str]) -> None:
+    for key in given:
+        if key not in valid:
+            raise InvalidValue(f'unknown key "{key}"; {nearest(key, valid)}')
+
+
+def edited(distro: Distro, changes: Any, labels: Sequence[str]) -> Distro:
+    """`distro` with the given keys changed. Null clears a key; a by-label table leaves other labels alone."""
+    if not isinstance(changes, Mapping):
+        raise InvalidValue('a distro is an object with "threshold" and "mapping"')
+    refuse_unknown_keys(changes, ("threshold", "mapping"))
+    threshold, mapping = distro.threshold, distro.mapping
+    if "threshold" in changes:
+        threshold = _threshold(changes["threshold"], threshold, labels)
+    if "mapping" in changes:
+        mapping = _per_label("mapping", changes["mapping"], mapping or labels, labels, _text)
+    return Distro(threshold, mapping)
+
+
+def _threshold(
+    given: Any, current: tuple[float, ...] | float | None, labels: Sequence[str]
+) -> tuple[float, ...] | float | None:
+    if isinstance(given, str | int | float):
+        return (_number(given),) * len(labels) or _number(given)
+    base = current if isinstance(current, tuple) else (0.0,) * len(labels)
+    return _per_label("threshold", given, base, labels, _number)
+
+
+def _per_label(
+    key: str, given: Any, base: Sequence[T], labels: Sequence[str], convert: Callable[[Any], T]
+) -> tuple[T, ...] | None:
+    if given is None or given in ([], {}):
+        return None
+    if not labels:
+        raise InvalidValue(f'"{key}" has an entry per label, but the model has no "labels"')
+    if isinstance(given, Mapping):
+        for label in given:
+            if label not in labels:
+                raise InvalidValue(f'"{key}" names the unknown label "{label}"; {nearest(label, labels)}')
+        pairs = zip(labels, base, strict=True)
+        return tuple(convert(given[label]) if label in given else old for label, old in pairs)
+    if not isinstance(given, list):
+        raise InvalidValue(f'"{key}" must be a list, or a table by label')
+    if len(given) != len(labels):
+        raise InvalidValue(f'"{key}" has {len(given)} entries but "labels" has {len(labels)}; give one per label')
+    return tuple(map(convert, given))
+
+
+def _number(value: Any) -> float:
+    try:
+        if not isinstance(value, bool) and math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InvalidValue(f'"threshold" takes numbers such as 0.5, not {value!r}')
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise InvalidValue(f'"mapping" takes names, not {value!r}')
+    return str(value)

@@ -1,0 +1,51 @@
+"""The storage folder: its layout, its format number and its lock."""
+
+import shutil
+from pathlib import Path
+
+import filelock
+
+from storage.disk import sync, write_synced
+from storage.errors import StorageError
+
+FORMAT = 1
+
+
+class StorageFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.models = root / "models"
+        self.blobs = root / "blobs"
+        self.database = root / "state.db"
+        self.temporary = root / ".modelbay-tmp"
+        root.mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(root / "lock", thread_local=False)
+        try:
+            self._lock.acquire(timeout=2)  # A server that was just killed takes a moment to go.
+        except filelock.Timeout:
+            raise StorageError(f"another server is using {root}; stop it, or give --storage") from None
+        try:
+            self._check_format()
+        except BaseException:
+            self.close()
+            raise
+        shutil.rmtree(self.temporary, ignore_errors=True)
+        for folder in (self.models, self.blobs, self.temporary):
+            folder.mkdir(exist_ok=True)
+        sync(root)
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _check_format(self) -> None:
+        marker = self.root / "format"
+        if not marker.exists():
+            if any(self.blobs.glob("*")):  # Unused blobs are deleted, so they had better be ours.
+                raise StorageError(f"{self.root} has a blobs folder but no format file; give another --storage")
+            write_synced(marker, b"%d\n" % FORMAT)
+        found = marker.read_text(errors="replace").strip()
+        if found != str(FORMAT):
+            raise StorageError(
+                f"{self.root} has storage format {found[:20]!r}, and this modelbay knows only up to "
+                f"{FORMAT}; upgrade modelbay, or give another --storage"
+            )

@@ -1,0 +1,130 @@
+"""Read and write `model.yaml`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from packaging.requirements import InvalidRequirement, Requirement
+
+from storage import yaml_values
+from storage.distro import refuse_unknown_keys
+from storage.errors import InvalidValue
+from storage.names import checked_label, safe_path
+from storage.records import Declared, Distro, Version
+
+FILE_NAMES = ("model.yaml", "model.yml")
+_MOST_BYTES = 4 << 20
+_KEYS = ("name", "version", "threshold", "mapping", "examples_distro", *Declared.__struct_fields__)
+_EXAMPLE_KEYS = ("input", "file", "parameters", "output", "tolerance")
+_SCALARS: dict[str, yaml_values.Scalar] = {
+    "options": yaml_values.as_option,
+    "examples": yaml_values.as_json,
+    "tolerance": yaml_values.as_json,
+}
+
+
+@dataclass(frozen=True)
+class Metadata:
+    name: str | None = None
+    version: str | None = None
+    declared: Declared = field(default_factory=Declared)
+    distro: dict[str, Any] = field(default_factory=dict)
+    """As written: it can be checked only once the labels are known."""
+    examples_distro: Any = None
+
+
+def read_table(content: bytes) -> dict[str, Any]:
+    if len(content) > _MOST_BYTES:
+        raise InvalidValue(f"larger than {_MOST_BYTES >> 20} MiB; put large examples in files of their own")
+    return yaml_values.read_table(content, lambda key: _SCALARS.get(key, yaml_values.as_text))
+
+
+def read(file: Path) -> Metadata:
+    table = read_table(_head(file))
+    refuse_unknown_keys(table, _KEYS)
+    given = {key: value for key, value in table.items() if value is not None}
+    name, version = (_label(key, given.pop(key, None)) for key in ("name", "version"))
+    distro = {key: given.pop(key) for key in ("threshold", "mapping") if key in given}
+    examples_distro = given.pop("examples_distro", None)
+    if "labels" in given:
+        given["labels"] = _labels(given["labels"], file.parent)
+    if isinstance(given.get("requires"), str):
+        given["requires"] = [given["requires"]]
+    try:
+        declared = msgspec.convert(given, Declared)
+    except msgspec.ValidationError as error:
+        raise InvalidValue(str(error).replace("`$.", "`")) from None
+    for requirement in declared.requires:
+        _check_requirement(requirement)
+    for number, example in enumerate(declared.examples, start=1):
+        try:
+            _check_example(example, file.parent)
+        except InvalidValue as error:
+            raise InvalidValue(f"example {number}: {error}") from None
+    return Metadata(name, version, declared, distro, examples_distro)
+
+
+def write(version: Version, *, with_distro: bool) -> bytes:
+    manifest = version.manifest
+    distro = version.distro if with_distro else Distro()
+    table = {"name": manifest.name, "version": manifest.version}
+    table |= msgspec.to_builtins(manifest.declared) | msgspec.to_builtins(distro)
+    if expects_outputs(manifest.declared) and manifest.examples_distro != distro:
+        table["examples_distro"] = msgspec.to_builtins(manifest.examples_distro)
+    return yaml_values.write_table(table)
+
+
+def expects_outputs(declared: Declared) -> bool:
+    return any("output" in example for example in declared.examples)
+
+
+def _head(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(_MOST_BYTES + 1)
+
+
+def _label(key: str, value: Any) -> str | None:
+    return None if value is None else checked_label(key, str(value))
+
+
+def _labels(given: Any, folder: Path) -> Any:
+    if isinstance(given, str):
+        content = _head(_file_in(folder, "labels", given))
+        if len(content) > _MOST_BYTES:
+            raise InvalidValue(f'the labels file "{given}" is larger than {_MOST_BYTES >> 20} MiB')
+        try:
+            given = [line.strip() for line in yaml_values.decode(content).rstrip().split("\n")]
+        except InvalidValue as error:
+            raise InvalidValue(f'the labels file "{given}": {error}') from None
+    if isinstance(given, dict) and given.keys() == {str(index) for index in range(len(given))}:
+        given = [given[str(index)] for index in range(len(given))]
+    for number, label in enumerate(given if isinstance(given, list) else (), start=1):
+        if not label:  # Skipping it would shift every later label onto the wrong score.
+            raise InvalidValue(f'"labels": entry {number} is empty or null; name it, in quotes, or remove it')
+    return given
+
+
+def _file_in(folder: Path, key: str, name: Any) -> Path:
+    if not (isinstance(name, str) and (file := folder / safe_path(name)).is_file()):
+        raise InvalidValue(f'"{key}" names the file {name!r}, which is not in the bundle')
+    return file
+
+
+def _check_requirement(text: str) -> None:
+    try:
+        Requirement(text)
+    except InvalidRequirement:
+        raise InvalidValue(f'"requires": {text!r} is not a requirement such as "timm>=1.0"') from None
+
+
+def _check_example(example: dict[str, Any], folder: Path) -> None:
+    refuse_unknown_keys(example, _EXAMPLE_KEYS)
+    if ("input" in example) == ("file" in example):
+        raise InvalidValue('give either "input" or "file"')
+    if "file" in example:
+        example["file"] = _file_in(folder, "file", example["file"]).relative_to(folder).as_posix()
+    if not isinstance(example.get("parameters", {}), dict):
+        raise InvalidValue('"parameters" must be a table')
+    if not isinstance(example.get("tolerance", 0), int | float):
+        raise InvalidValue('"tolerance" must be a number')

@@ -1,0 +1,55 @@
+"""The rules for model names, version labels and paths inside a bundle."""
+
+import re
+import unicodedata
+
+from storage.errors import InvalidBundle, InvalidValue
+
+_LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+_PACKAGING = re.compile(r"(\.tar)?\.[A-Za-z][A-Za-z0-9]*$")
+_LITTER = re.compile(
+    r"""__MACOSX | \._.* | \.DS_Store | \.AppleDouble | \.Spotlight-V100 | \.Trashes | \.fseventsd | Icon\r
+      | Thumbs\.db | ehthumbs\.db | desktop\.ini | \$RECYCLE\.BIN | .*:Zone\.Identifier
+      | \.git | \.git(attributes|ignore|keep|modules|hub)
+      | __pycache__ | .*\.py[co] | \.venv | \.ipynb_checkpoints | \.(mypy|pytest|ruff)_cache
+      | \.manifest\.json(\.new)?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_HUB_DOWNLOAD_NOTES = re.compile(r"(^|/)\.cache/huggingface/(?!hub/)")
+
+
+def checked_label(kind: str, text: str) -> str:
+    if not _LABEL.fullmatch(text):
+        raise InvalidValue(
+            f"{kind} {text[:200]!r} is not allowed: use up to 128 letters, digits, dots, dashes and "
+            "underscores, starting with a letter or a digit"
+        )
+    return text
+
+
+def base_name(filename: str) -> str:
+    return re.split(r"[/\\]", filename)[-1]
+
+
+def name_from_file(filename: str) -> str | None:
+    """A valid model name from whatever a file is called. A final slash marks a folder: its dots all stay."""
+    stem = base_name(filename[:-1]) if filename.endswith("/") else _PACKAGING.sub("", base_name(filename))
+    plain = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", plain).strip("._-")[:128] or None
+
+
+def safe_path(entry: str) -> str:
+    """An archive entry's name as a plain relative path; empty for the archive's own root."""
+    path = unicodedata.normalize("NFC", entry.replace("\\", "/"))
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if path.startswith("/") or re.match(r"[A-Za-z]:/", path) or ".." in parts:
+        raise InvalidBundle(f"the entry {entry!r} points outside the bundle; pack it with relative paths")
+    if re.search(r"[\x00\ud800-\udfff]", path):
+        raise InvalidBundle(f"the entry {entry!r} has a name that is not UTF-8; rename it")
+    if len(path.encode()) > 1024 or any(len(part.encode()) > 255 for part in parts):
+        raise InvalidBundle(f"the entry {entry[:100]!r}... has too long a name; rename it")
+    return "/".join(parts)
+
+
+def is_litter(path: str) -> bool:
+    return any(map(_LITTER.fullmatch, path.split("/"))) or bool(_HUB_DOWNLOAD_NOTES.search(path))

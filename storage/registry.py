@@ -1,0 +1,193 @@
+"""The registry: which versions exist, what they are called, and who may remove them."""
+
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from storage import metadata, records
+from storage.bundle import Describe, StagedBundle, stage
+from storage.database import Database
+from storage.distro import edited
+from storage.errors import Damaged, InUse, InvalidBundle, ModelNotFound, VersionConflict
+from storage.folder import StorageFolder
+from storage.names import checked_label
+from storage.records import Distro, Manifest, Version
+from storage.shelf import Shelf
+from storage.staging import Limits, Readable, Staging
+
+UsedBy = Callable[[Manifest], str | None]
+"""Says how a version is in use, if it is."""
+
+
+class Registry:
+    def __init__(self, folder: StorageFolder, database: Database, limits: Limits) -> None:
+        self.limits = limits
+        self._folder = folder
+        self._database = database
+        self._shelf = Shelf(folder)
+        self._writing = threading.RLock()
+        self.no_deletes = threading.RLock()
+        """Hold this from finding a version until its use shows in `UsedBy`."""
+        # Replaced on every change, never edited, so that readers need no lock. Oldest first.
+        self._versions: dict[str, Version] = {}
+        distros = database.all("distros")
+        for manifest in sorted(self._shelf.manifests(), key=lambda each: each.sequence):
+            distro = msgspec.convert(distros.get(manifest.ref, {}), Distro)
+            self._versions[manifest.ref] = _version(manifest, distro)
+
+    def versions(self, model: str | None = None) -> list[Version]:
+        """All versions, or those with this name or implhash, oldest first."""
+        every = self._versions.values()
+        return [each for each in every if model in (None, each.manifest.name, each.manifest.implhash)]
+
+    def get(self, ref: str) -> Version | None:
+        return self._versions.get(ref)
+
+    def resolve(self, address: str) -> Version:
+        """Find `name:version` or `implhash:version`; without a version, the last one added."""
+        model, colon, label = address.partition(":")
+        known = self.versions(model)
+        if not known:
+            raise ModelNotFound(f"there is no model {model[:200]!r}; import it first")
+        if wanted := [each for each in known if not colon or each.manifest.version == label]:
+            return wanted[-1]
+        labels = ", ".join(each.manifest.version for each in known[-10:])
+        raise ModelNotFound(f"{model} has no version {label[:200]!r}; its latest are: {labels}")
+
+    def path(self, manifest: Manifest) -> Path:
+        return self._shelf.path(manifest)
+
+    @contextmanager
+    def workspace(self) -> Iterator[Path]:
+        """A temporary folder on the storage's own disk."""
+        with tempfile.TemporaryDirectory(dir=self._folder.temporary) as folder:
+            yield Path(folder)
+
+    @contextmanager
+    def staged(self, stream: Readable, filename: str, describe: Describe) -> Iterator[StagedBundle]:
+        try:
+            with self.workspace() as folder:
+                yield stage(stream, filename, Staging(folder, self.limits), describe)
+        except OSError:
+            with self._writing:
+                self._shelf.release_unused()
+            raise
+
+    def add(
+        self, bundle: StagedBundle, name: str | None = None, label: str | None = None, distro: Any = None
+    ) -> tuple[Version, bool]:
+        """Store a staged bundle. Also says whether the version is new."""
+        name, label = name or bundle.name, label or bundle.version
+        if not name:
+            raise InvalidBundle("the bundle has no name; add ?name=NAME, or `name:` in model.yaml")
+        checked_label("name", name)
+        checked_label("version", label or "1")
+        tuning = bundle.distro if distro is None else edited(Distro(), distro, bundle.declared.labels)
+        with self._writing:
+            stored = [each.manifest for each in self._versions.values()]
+            if existing := self._same(bundle, name, label):
+                good = msgspec.structs.replace(existing.manifest, files=bundle.files, declared=bundle.declared)
+                self._shelf.repair(good, bundle.tree, [*stored, good])
+                return self._publish(good, existing.distro), False
+            manifest = Manifest(
+                name=name,
+                version=self._claim_label(name, label),
+                implhash=records.implhash(name, bundle.declared),
+                digest=bundle.digest,
+                created=datetime.now(UTC).isoformat(timespec="milliseconds"),
+                sequence=stored[-1].sequence + 1 if stored else 1,
+                declared=bundle.declared,
+                files=bundle.files,
+                examples_distro=bundle.examples_distro,
+            )
+            if tuning is None:
+                siblings = self.versions(manifest.implhash)
+                tuning = siblings[-1].distro if siblings else Distro()
+            self._database.put("distros", manifest.ref, tuning)
+            self._shelf.place(manifest, bundle.tree, stored)
+            return self._publish(manifest, tuning), True
+
+    def edit_distro(self, address: str, changes: Any) -> Version:
+        with self._writing:
+            version = self.resolve(address)
+            distro = edited(version.distro, changes, version.manifest.declared.labels)
+            self._database.put("distros", version.manifest.ref, distro)
+            return self._publish(version.manifest, distro)
+
+    def problems(self, manifest: Manifest) -> list[str]:
+        """Hash a version's files again."""
+        return self._shelf.problems(manifest)
+
+    def verify(self, manifest: Manifest) -> None:
+        if problems := self.problems(manifest):
+            raise Damaged(
+                f"{manifest.ref} is damaged: {'; '.join(problems[:10])}. Import a good copy again to repair it"
+            )
+
+    def export(self, version: Version, *, with_distro: bool) -> dict[str, Path | bytes]:
+        """The files of a bundle that imports as this version."""
+        self.verify(version.manifest)
+        folder = self.path(version.manifest)
+        files: dict[str, Path | bytes] = {"model.yaml": metadata.write(version, with_distro=with_distro)}
+        return files | {file.path: folder / file.path for file in version.manifest.files}
+
+    def delete(self, address: str, used_by: UsedBy) -> Version:
+        with self._writing:
+            with self.no_deletes:
+                version = self.resolve(address)
+                manifest = version.manifest
+                if use := used_by(manifest):
+                    raise InUse(f"{manifest.ref} is {use}; switch or stop that backend first")
+                self._versions = {ref: each for ref, each in self._versions.items() if ref != manifest.ref}
+            self._shelf.remove(manifest)
+            self._database.delete("distros", manifest.ref)
+            return version
+
+    def prune(self, model: str, keep: int, used_by: UsedBy) -> tuple[list[Version], list[Version]]:
+        """Delete all but the last `keep` versions and those in use. Gives the deleted and the kept."""
+        with self._writing:
+            self.resolve(model)
+            versions, deleted = self.versions(model), []
+            for version in versions[: max(0, len(versions) - keep)]:
+                try:
+                    deleted.append(self.delete(version.manifest.ref, used_by))
+                except InUse:
+                    continue
+            return deleted, self.versions(model)
+
+    def _same(self, bundle: StagedBundle, name: str, label: str | None) -> Version | None:
+        if label is None:
+            twins = (each for each in self.versions(name)[::-1] if each.manifest.digest == bundle.digest)
+            return next((each for each in twins if each.manifest.name == name), None)
+        existing = self.get(f"{name}:{label}")
+        if existing and existing.manifest.digest != bundle.digest:
+            raise VersionConflict(
+                f"{name}:{label} already exists with other content, and versions never change; "
+                "give another version, or none to get the next number"
+            )
+        return existing
+
+    def _claim_label(self, name: str, label: str | None) -> str:
+        """Numbers are counted apart from the versions, so that a deleted one is never given out again."""
+        labels = [each.manifest.version for each in self.versions(name)]
+        counted = int(self._database.get("counters", name) or 0)
+        highest = max([counted, *(int(each) for each in labels if each.isdigit())])
+        label = label or checked_label("version", str(highest + 1))
+        if label.isdigit() and int(label) > counted:
+            self._database.put("counters", name, label)
+        return label
+
+    def _publish(self, manifest: Manifest, distro: Distro) -> Version:
+        version = _version(manifest, distro)
+        self._versions = {**self._versions, manifest.ref: version}
+        return version
+
+
+def _version(manifest: Manifest, distro: Distro) -> Version:
+    return Version(manifest, distro, records.canonical_hash(distro))

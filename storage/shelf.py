@@ -1,0 +1,111 @@
+"""Versions on disk: each appears and disappears by one rename."""
+
+import logging
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from storage import records
+from storage.blobs import Blobs, fault
+from storage.disk import sync, write_synced
+from storage.folder import StorageFolder
+from storage.records import Manifest
+
+_MANIFEST = ".manifest.json"
+_CODE = (".py", ".so")
+
+log = logging.getLogger("modelbay")
+
+
+class Shelf:
+    """The caller makes sure that only one change runs at a time."""
+
+    def __init__(self, folder: StorageFolder) -> None:
+        self._folder = folder
+        self._blobs = Blobs(folder)
+        self.release_unused()
+
+    def path(self, manifest: Manifest) -> Path:
+        return self._folder.models / manifest.implhash / manifest.version
+
+    def manifests(self) -> Iterator[Manifest]:
+        decoder = msgspec.json.Decoder(Manifest)
+        for file in self._folder.models.glob(f"*/*/{_MANIFEST}"):
+            try:
+                manifest = decoder.decode(file.read_bytes())
+                if self.path(manifest) != file.parent:
+                    raise ValueError("it belongs in another folder")
+                yield manifest
+            except (OSError, ValueError, msgspec.DecodeError) as error:
+                log.error("%s is damaged (%s); import that version again", file, error)
+
+    def place(self, manifest: Manifest, tree: Path, others: Iterable[Manifest]) -> None:
+        """Move a staged tree in. Its files also repair the other versions that hold them."""
+        self.repair(manifest, tree, others)
+        for file in manifest.files:
+            self._blobs.link(file, tree / file.path)
+        _write_manifest(tree, manifest)
+        for folder in (tree, *(path for path in tree.rglob("*") if path.is_dir())):
+            sync(folder)
+        target = self.path(manifest)
+        if target.exists():  # A version whose manifest could not be read.
+            self._discard(target)
+        target.parent.mkdir(exist_ok=True)
+        tree.rename(target)
+        sync(target.parent)
+        sync(self._folder.models)
+
+    def repair(self, good: Manifest, tree: Path, stored: Iterable[Manifest]) -> None:
+        """Mend every stored copy of the files in `tree`."""
+        unique = {file.sha256: file for file in good.files}
+        for file in unique.values():
+            self._blobs.adopt(tree / file.path, file)
+        self._blobs.sync()
+        for manifest in stored:
+            folder = self.path(manifest)
+            for file in manifest.files:
+                if file.sha256 in unique and self._blobs.link(file, folder / file.path):
+                    sync((folder / file.path).parent)
+            if manifest.ref == good.ref:
+                _write_manifest(folder, good)
+                for path in self._stray_code(good):
+                    (folder / path).unlink()
+
+    def remove(self, manifest: Manifest) -> None:
+        with suppress(FileNotFoundError):
+            self._discard(self.path(manifest))
+        with suppress(OSError):  # Other versions are still in it.
+            self.path(manifest).parent.rmdir()
+        self._blobs.release(file.sha256 for file in manifest.files)
+
+    def release_unused(self) -> None:
+        """Free the blobs that a failed or interrupted import or delete left."""
+        self._blobs.release_all()
+
+    def problems(self, manifest: Manifest) -> list[str]:
+        folder = self.path(manifest)
+        found = [f'"{file.path}" {why}' for file in manifest.files if (why := fault(folder / file.path, file))]
+        found += [f'"{path}" is code that was not imported' for path in self._stray_code(manifest)]
+        if records.digest(manifest.files, manifest.declared) != manifest.digest:
+            found.append("the manifest does not match its digest")
+        return found
+
+    def _stray_code(self, manifest: Manifest) -> list[str]:
+        """Added files that a worker might run. Others, such as a cache that a handler wrote, do no harm."""
+        folder = self.path(manifest)
+        code = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.suffix in _CODE}
+        return sorted(path for path in code - {f.path for f in manifest.files} if (folder / path).is_file())
+
+    def _discard(self, folder: Path) -> None:
+        doomed = folder.rename(self._folder.temporary / uuid.uuid4().hex)
+        sync(folder.parent)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_synced(folder / _MANIFEST, msgspec.json.encode(manifest))
+    (folder / _MANIFEST).chmod(0o444)
