@@ -49,7 +49,9 @@ def apply_distro(
     context: Context, threshold: Sequence[float] | float | None, mapping: Sequence[str] | None
 ) -> None:
     if context.labels:
-        context.threshold = list(threshold) if isinstance(threshold, Sequence) else [0.0] * len(context.labels)
+        context.threshold = (
+            list(threshold) if isinstance(threshold, Sequence) else [0.0] * len(context.labels)
+        )
     else:
         context.threshold = threshold or 0.0
     context.mapping = list(mapping or context.labels)

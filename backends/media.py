@@ -142,7 +142,9 @@ def decode_audio(item: Any, rate: int) -> NDArray[Any]:
                 blocks.append(block.mean(axis=1))
                 count += len(block)
                 if count > MOST_SECONDS * min(recorded_at, 48_000):
-                    raise InputError(f"the sound is longer than {MOST_SECONDS // 3600} hours; send it in parts")
+                    raise InputError(
+                        f"the sound is longer than {MOST_SECONDS // 3600} hours; send it in parts"
+                    )
     except soundfile.LibsndfileError as error:
         raise InputError(f"the data is not WAV, FLAC, MP3 or Ogg sound ({error.error_string})") from None
     if not blocks:

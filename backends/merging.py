@@ -59,7 +59,9 @@ class Merger:
     def _together(self, feeds: list[Tensors]) -> list[dict[str, Any]] | None:
         ends = [0, *accumulate(len(next(iter(feed.values()))) for feed in feeds)]
         outputs = self._run({name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
-        if not all(isinstance(each, np.ndarray) and each.shape[:1] == (ends[-1],) for each in outputs.values()):
+        if not all(
+            isinstance(each, np.ndarray) and each.shape[:1] == (ends[-1],) for each in outputs.values()
+        ):
             self._give_up("an output does not have one row per input row")
             return None
         return [{name: rows[start:end] for name, rows in outputs.items()} for start, end in pairwise(ends)]

@@ -40,7 +40,9 @@ class Bundle:
         on_top = [file for file in found if "/" not in file] or found
         best = [file for file in on_top if Path(file).stem == "model"] or on_top
         if len(best) > 1:
-            raise BundleError(f"there are several model files ({', '.join(best[:10])}); set options.file to one")
+            raise BundleError(
+                f"there are several model files ({', '.join(best[:10])}); set options.file to one"
+            )
         return best[0]
 
 

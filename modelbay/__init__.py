@@ -1,0 +1,56 @@
+"""modelbay's public names. Everything in the other packages is internal.
+
+Each name is imported on first use, so that a client does not load NumPy, nor a worker an HTTP library.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from backends.context import Context
+    from backends.errors import BundleError, InputError
+    from backends.hookspecs import hookimpl
+    from backends.plugin import Bundle, Device, Placement, Runtime
+    from backends.runner import Runner, TensorOptions, TensorSpec
+    from backends.tensor_runner import TensorRunner
+    from serving.client import Client
+    from serving.errors import ModelbayError
+
+__all__ = [
+    "Bundle",
+    "BundleError",
+    "Client",
+    "Context",
+    "Device",
+    "InputError",
+    "ModelbayError",
+    "Placement",
+    "Runner",
+    "Runtime",
+    "TensorOptions",
+    "TensorRunner",
+    "TensorSpec",
+    "hookimpl",
+]
+
+_HOMES = {
+    "backends.context": ("Context",),
+    "backends.errors": ("BundleError", "InputError"),
+    "backends.hookspecs": ("hookimpl",),
+    "backends.plugin": ("Bundle", "Device", "Placement", "Runtime"),
+    "backends.runner": ("Runner", "TensorOptions", "TensorSpec"),
+    "backends.tensor_runner": ("TensorRunner",),
+    "serving.client": ("Client",),
+    "serving.errors": ("ModelbayError",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(module), name))
+    raise AttributeError(f"module 'modelbay' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from settings.checking import Record, SettingsError
 
 BackendId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
 
 _WEEK = 7 * 24 * 3600
-_USUAL_WORKER_TIMEOUT = 45.0
 
 
 class BackendSettings(Record):
@@ -27,7 +33,7 @@ class BackendSettings(Record):
     timeout: float = Field(default=120, gt=0, le=_WEEK)
     """Seconds that a request may take, waiting included."""
     worker_timeout: float | None = Field(default=None, gt=0, le=_WEEK)
-    """Seconds without progress before a worker is replaced. Default: 45, or 3/4 of timeout if less."""
+    """Seconds without progress before a worker is replaced. Default: 45, or 3/4 of a given timeout."""
     load_timeout: float = Field(default=600, gt=0, le=_WEEK)
     """Seconds that a worker may take to load and preheat."""
     drain_timeout: float = Field(default=30, ge=0, le=_WEEK)
@@ -35,21 +41,32 @@ class BackendSettings(Record):
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """Runtime options, laid over the bundle's."""
 
-    @model_validator(mode="before")
+    _resets: frozenset[str] = PrivateAttr(frozenset())
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _null_means_default(cls, given: Any) -> Any:
+    def _null_means_default(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(given, Mapping):
-            return given
-        return {
-            key: cls.model_fields[key].get_default(call_default_factory=True)
-            if value is None and key in BackendSettings.model_fields
-            else value
-            for key, value in given.items()
-        }
+            return validate(given)
+        resets = frozenset(key for key in BackendSettings.model_fields if given.get(key, ...) is None)
+        settings = validate({key: value for key, value in given.items() if key not in resets})
+        settings._resets = resets
+        return settings
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_switches(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError(f"{str(value).lower()} is not a valid value here")
+        return value
 
     def given(self) -> dict[str, Any]:
         """The backend settings that were spelt out, without a subclass's own fields."""
         return self.model_dump(include=self.model_fields_set & BackendSettings.model_fields.keys())
+
+    def changes(self) -> dict[str, Any]:
+        """The same, with None for each that was reset to its default."""
+        return self.given() | dict.fromkeys(self._resets)
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """These settings with `changes` laid over them, checked as a whole."""
@@ -64,7 +81,7 @@ class BackendSettings(Record):
 
     @property
     def stall_limit(self) -> float:
-        return self.worker_timeout or min(_USUAL_WORKER_TIMEOUT, 0.75 * self.timeout)
+        return self.worker_timeout or (0.75 * self.timeout if "timeout" in self.model_fields_set else 45)
 
     def same_workers(self, other: "BackendSettings") -> bool:
         """Whether workers started under these settings can carry on under the other."""

@@ -61,7 +61,9 @@ def _per_label(
     if not isinstance(given, list):
         raise InvalidValue(f'"{key}" must be a list, or a table by label')
     if len(given) != len(labels):
-        raise InvalidValue(f'"{key}" has {len(given)} entries but "labels" has {len(labels)}; give one per label')
+        raise InvalidValue(
+            f'"{key}" has {len(given)} entries but "labels" has {len(labels)}; give one per label'
+        )
     return tuple(map(convert, given))
 
 

@@ -41,7 +41,9 @@ class StorageFolder:
         marker = self.root / "format"
         if not marker.exists():
             if any(self.blobs.glob("*")):  # Unused blobs are deleted, so they had better be ours.
-                raise StorageError(f"{self.root} has a blobs folder but no format file; give another --storage")
+                raise StorageError(
+                    f"{self.root} has a blobs folder but no format file; give another --storage"
+                )
             write_synced(marker, b"%d\n" % FORMAT)
         found = marker.read_text(errors="replace").strip()
         if found != str(FORMAT):

@@ -92,7 +92,9 @@ class Registry:
         with self._writing:
             stored = [each.manifest for each in self._versions.values()]
             if existing := self._same(bundle, name, label):
-                good = msgspec.structs.replace(existing.manifest, files=bundle.files, declared=bundle.declared)
+                good = msgspec.structs.replace(
+                    existing.manifest, files=bundle.files, declared=bundle.declared
+                )
                 self._shelf.repair(good, bundle.tree, [*stored, good])
                 return self._publish(good, existing.distro), False
             manifest = Manifest(

@@ -88,7 +88,9 @@ class Shelf:
 
     def problems(self, manifest: Manifest) -> list[str]:
         folder = self.path(manifest)
-        found = [f'"{file.path}" {why}' for file in manifest.files if (why := fault(folder / file.path, file))]
+        found = [
+            f'"{file.path}" {why}' for file in manifest.files if (why := fault(folder / file.path, file))
+        ]
         found += [f'"{path}" is code that was not imported' for path in self._stray_code(manifest)]
         if records.digest(manifest.files, manifest.declared) != manifest.digest:
             found.append("the manifest does not match its digest")

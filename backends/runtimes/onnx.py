@@ -19,7 +19,9 @@ class Onnx(Runtime):
     def recognise(self, bundle: Bundle) -> bool:
         models = bundle.having(".onnx")
         # Hub repositories keep converted copies in subfolders, beside the checkpoint itself.
-        return any("/" not in file for file in models) or bool(models and not huggingface.is_checkpoint(bundle))
+        return any("/" not in file for file in models) or bool(
+            models and not huggingface.is_checkpoint(bundle)
+        )
 
     def check(self, bundle: Bundle) -> None:
         model = bundle.pick(".onnx")

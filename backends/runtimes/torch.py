@@ -16,7 +16,9 @@ from backends.runtimes import huggingface
 SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".torchscript", ".ts", ".jit")
 WEIGHTS_SUFFIXES = (".safetensors", ".pth.tar", "pytorch_model.bin")
 
-Dtype = Literal["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
+Dtype = Literal[
+    "float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"
+]
 
 
 class Input(msgspec.Struct, forbid_unknown_fields=True):
@@ -46,7 +48,9 @@ class Torch(Runtime):
     def recognise(self, bundle: Bundle) -> bool:
         if huggingface.is_checkpoint(bundle):  # Its optimizer.pt and the like are no models.
             return False
-        return bool(bundle.having(*SUFFIXES) or ("model.py" in bundle.files and bundle.having(*WEIGHTS_SUFFIXES)))
+        return bool(
+            bundle.having(*SUFFIXES) or ("model.py" in bundle.files and bundle.having(*WEIGHTS_SUFFIXES))
+        )
 
     def check(self, bundle: Bundle) -> None:
         name = model_file(bundle)

@@ -63,7 +63,9 @@ def load(file: Path, context: Context) -> TorchRunner:
     make_importable(context.path)  # A pickle names its classes by module.
     checkpoint = read_checkpoint(file, allow_pickle=context.options["allow_pickle"])
     if isinstance(checkpoint, torch.nn.Module):
-        return _eager(checkpoint.module if isinstance(checkpoint, torch.nn.DataParallel) else checkpoint, context)
+        return _eager(
+            checkpoint.module if isinstance(checkpoint, torch.nn.DataParallel) else checkpoint, context
+        )
     build = getattr(context.module("model"), "build_structure", None)
     if build is None:
         raise BundleError(
@@ -72,7 +74,9 @@ def load(file: Path, context: Context) -> TorchRunner:
     model = build()
     if not isinstance(model, torch.nn.Module):
         raise BundleError(f"build_structure() must return a torch.nn.Module, not {type(model).__name__}")
-    load_weights(model, checkpoint, key=context.options["weights_key"], partial=context.options["partial_weights"])
+    load_weights(
+        model, checkpoint, key=context.options["weights_key"], partial=context.options["partial_weights"]
+    )
     return _eager(model, context)
 
 
@@ -120,10 +124,14 @@ def _exported(file: Path, context: Context) -> TorchRunner:
     if context.device != "cpu":
         program = move_to_device_pass(program, context.device)
     samples = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    arguments = [spec.arg for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    arguments = [
+        spec.arg for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT
+    ]
     # An argument that was no tensor at export is a constant of the program.
     constants = {each.name: each.value for each in arguments if hasattr(each, "value")}
-    inputs = [_exported_spec(each.name, samples[each.name]) for each in arguments if each.name not in constants]
+    inputs = [
+        _exported_spec(each.name, samples[each.name]) for each in arguments if each.name not in constants
+    ]
     results = [samples.get(str(name)) for name in program.graph_signature.user_outputs]
     named = _named(pytree.tree_unflatten(results, program.call_spec.out_spec))
     module = program.module()
@@ -131,7 +139,9 @@ def _exported(file: Path, context: Context) -> TorchRunner:
 
     def forward(feed: dict[str, torch.Tensor]) -> Any:
         values = constants | feed | {name: feed[name].item() for name in numbers}
-        args, kwargs = pytree.tree_unflatten([values[each.name] for each in arguments], program.call_spec.in_spec)
+        args, kwargs = pytree.tree_unflatten(
+            [values[each.name] for each in arguments], program.call_spec.in_spec
+        )
         return module(*args, **kwargs)
 
     return TorchRunner(forward, context, inputs, [_exported_spec(*pair) for pair in named.items()])
@@ -141,7 +151,8 @@ def _exported_spec(name: str, sample: Any) -> TensorSpec:
     if not isinstance(sample, torch.Tensor):
         return TensorSpec(name, "int64", ())
     shape = tuple(
-        size if isinstance(size, int) else "any" if axis else "batch" for axis, size in enumerate(sample.shape)
+        size if isinstance(size, int) else "any" if axis else "batch"
+        for axis, size in enumerate(sample.shape)
     )
     return TensorSpec(name, _dtype_name(sample.dtype), shape)
 
@@ -169,10 +180,12 @@ def _eager(model: Any, context: Context) -> TorchRunner:
     preprocessed = hasattr(context.module("handler"), "preprocess")
     dtype = None if preprocessed else _guess_dtype(model, floats, len(arguments))
     inputs = [TensorSpec(name, dtype, None, required) for name, required in arguments.items()]
+    by_position = [
+        name for name, required in arguments.items() if required and not _keyword_only(model, name)
+    ]
 
     def forward(feed: dict[str, torch.Tensor]) -> Any:
-        positional = [feed[name] for name, required in arguments.items() if required]
-        return model(*positional, **{name: tensor for name, tensor in feed.items() if not arguments[name]})
+        return model(*(feed[name] for name in by_position), **{k: feed[k] for k in feed.keys() - by_position})
 
     return TorchRunner(forward, context, inputs, floats=floats)
 
@@ -186,10 +199,19 @@ def _arguments(model: Any) -> dict[str, bool]:
     return {each.name: each.default is each.empty for each in named} or {"input": True}
 
 
+def _keyword_only(model: Any, name: str) -> bool:
+    return (
+        not isinstance(model, torch.jit.ScriptModule)
+        and name in inspect.getfullargspec(model.forward).kwonlyargs
+    )
+
+
 def _guess_dtype(model: Any, floats: torch.dtype, input_count: int) -> str | None:
     """Floats, unless the model looks values up by index. None leaves it to the values that arrive."""
     layers = [each for each in model.modules() if next(each.parameters(recurse=False), None) is not None]
-    looks_up = [getattr(each, "original_name", type(each).__name__).startswith("Embedding") for each in layers]
+    looks_up = [
+        getattr(each, "original_name", type(each).__name__).startswith("Embedding") for each in layers
+    ]
     if not any(looks_up):
         return _dtype_name(floats)
     return "int64" if looks_up[0] and input_count == 1 else None

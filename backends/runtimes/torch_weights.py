@@ -73,10 +73,14 @@ def load_weights(model: torch.nn.Module, checkpoint: Any, *, key: str | None, pa
         if not matches:
             raise BundleError(unknown("options.weights_key", key, places))
     best = min(matches, key=_rank)
-    rivals = [each for each in matches if _rank(each) == _rank(best) and not _equal(each.weights, best.weights)]
+    rivals = [
+        each for each in matches if _rank(each) == _rank(best) and not _equal(each.weights, best.weights)
+    ]
     if rivals:
         places = ", ".join(f'"{each.place}"' for each in (best, *rivals))
-        raise BundleError(f"the checkpoint has several sets of weights that fit ({places}); set options.weights_key")
+        raise BundleError(
+            f"the checkpoint has several sets of weights that fit ({places}); set options.weights_key"
+        )
     if best.differences and not (partial and best.weights):
         more = f"; and {len(best.differences) - 20} more" if len(best.differences) > 20 else ""
         raise BundleError(
@@ -122,17 +126,25 @@ def _prefixes(table: Weights, wanted: Weights) -> set[str]:
 
 def _match(place: str, table: Weights, prefix: str, wanted: Weights) -> _Match:
     offered = {name.removeprefix(prefix): value for name, value in table.items() if name.startswith(prefix)}
-    fitting = {name: offered[name] for name in wanted if name in offered and _shape(offered[name]) == _shape(wanted[name])}
+    fitting = {
+        name: offered[name]
+        for name in wanted
+        if name in offered and _shape(offered[name]) == _shape(wanted[name])
+    }
     # safetensors stores tied weights under one name only.
     filled = {wanted[name].data_ptr() for name in fitting if isinstance(wanted[name], torch.Tensor)}
     differences = [
-        f'"{name}" has shape {_shape(offered[name])}, not {_shape(value)}' if name in offered else f'"{name}" is missing'
+        f'"{name}" has shape {_shape(offered[name])}, not {_shape(value)}'
+        if name in offered
+        else f'"{name}" is missing'
         for name, value in wanted.items()
         if name not in fitting
         and not name.endswith("num_batches_tracked")
         and not (isinstance(value, torch.Tensor) and value.data_ptr() in filled)
     ]
-    unused = (name for name, value in offered.items() if name not in wanted and isinstance(value, torch.Tensor))
+    unused = (
+        name for name, value in offered.items() if name not in wanted and isinstance(value, torch.Tensor)
+    )
     differences += [f'"{prefix}{name}" is not in the model' for name in unused]
     return _Match((place + prefix).removesuffix("."), fitting, differences)
 

@@ -30,16 +30,16 @@ class PipelineRunner(Runner):
 
     @classmethod
     def auto_class(cls, architecture: str) -> str | None:
-        return next((auto for ending, auto in cls.architectures.items() if architecture.endswith(ending)), None)
+        return next(
+            (auto for ending, auto in cls.architectures.items() if architecture.endswith(ending)), None
+        )
 
     @abstractmethod
     def sample(self) -> Any:
         """Any valid item, to warm up with."""
 
 
-def _in_groups(
-    items: list[tuple[Hashable, Any]], run: Callable[[list[Any]], list[Any]]
-) -> list[Any]:
+def _in_groups(items: list[tuple[Hashable, Any]], run: Callable[[list[Any]], list[Any]]) -> list[Any]:
     """Run (group, value) pairs one group at a time, and give the results in the items' order."""
     groups: dict[Hashable, list[int]] = {}
     for position, (group, _) in enumerate(items):
@@ -65,7 +65,9 @@ class _TextRunner(PipelineRunner):
         config, self._tokenizer = pipeline.model.config, pipeline.tokenizer
         if self._tokenizer.model_max_length > 1e9:  # The tokenizer names no limit.
             self._tokenizer.model_max_length = getattr(config, "max_position_embeddings", 10**9)
-        can_pad = self._tokenizer.pad_token_id is not None and getattr(config, "pad_token_id", None) is not None
+        can_pad = (
+            self._tokenizer.pad_token_id is not None and getattr(config, "pad_token_id", None) is not None
+        )
         self.batchable = self.batchable and can_pad
         pads_safely = config.model_type in _PADDING_IS_SAFE and self._tokenizer.padding_side == "right"
         self._step = _PADDING_STEP if pads_safely else 1
@@ -238,7 +240,11 @@ class SpeechRecogniser(PipelineRunner):
         return media.decode_audio(item, self._rate)
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        return [*map(self._whisper if self._is_whisper else lambda sound, _: self._pipeline(sound), items, contexts)]
+        return [
+            *map(
+                self._whisper if self._is_whisper else lambda sound, _: self._pipeline(sound), items, contexts
+            )
+        ]
 
     def _whisper(self, sound: Any, context: Context) -> Any:
         timestamps = _parameter(context, "return_timestamps", bool, "true or false")
@@ -247,7 +253,9 @@ class SpeechRecogniser(PipelineRunner):
         # Beyond one window, Whisper finds its place by timestamps.
         is_long = len(sound) > self._pipeline.feature_extractor.n_samples
         try:
-            result = self._pipeline(sound, return_timestamps=timestamps or is_long or None, generate_kwargs=chosen)
+            result = self._pipeline(
+                sound, return_timestamps=timestamps or is_long or None, generate_kwargs=chosen
+            )
         except ValueError as error:
             if any(name in str(error).lower() for name in chosen):
                 raise InputError(str(error)) from error

@@ -1,0 +1,152 @@
+"""Routes that start, change and stop backends."""
+
+from msgspec import Struct
+from pydantic import Field
+
+from serving import views
+from serving.api.health import Status
+from serving.api.routing import Reply, Routes
+from serving.backend import Backend
+from serving.errors import ModelbayError
+from serving.machine import Operation
+from serving.revisions import Strategy
+from serving.service import Service
+from settings.backend import BackendId, BackendSettings
+from settings.checking import Record
+from storage.database import Event
+
+routes = Routes()
+
+BACKEND = "/api/v1/backends/<id>"
+
+
+class Backends(Struct):
+    backends: list[views.Backend]
+
+
+class Events(Struct):
+    events: list[Event]
+
+
+class Logs(Struct):
+    lines: list[views.LogLine]
+
+
+class Wait(Record):
+    wait: bool = True
+    """False answers at once, with 202."""
+
+
+class LogsQuery(Record):
+    after: int = Field(default=0, ge=0)
+    """Only lines with a higher `seq`."""
+
+
+class _Target(BackendSettings):
+    model: str
+    """name:version, implhash:version, or a name for its last added version."""
+    digest: str | None = None
+    """Refuse other content."""
+
+
+class Start(_Target):
+    id: BackendId | None = None
+    """Default: the model's name."""
+
+
+class Switch(_Target):
+    strategy: Strategy = "overlap"
+    """`replace` unloads the old version first, for when two copies do not fit."""
+
+
+class Restart(Record):
+    strategy: Strategy | None = None
+    """Default: the one that brought the active revision in."""
+
+
+class Change(Restart, BackendSettings):
+    pass
+
+
+class Rollback(Restart):
+    if_current: str | None = None
+    """Roll back only from this name:version, which makes a retry safe."""
+
+
+def _outcome(backend: Backend, operation: Operation, query: Wait) -> Reply[views.Backend]:
+    if query.wait:
+        operation.wait()
+    return Reply(backend.status(), 200 if query.wait else 202)
+
+
+@routes("GET", "/api/v1/backends")
+def list_backends(service: Service) -> Backends:
+    """Every backend."""
+    return Backends(service.statuses())
+
+
+@routes("POST", "/api/v1/backends", statuses=(201, 202))
+def start_backend(service: Service, query: Wait, body: Start) -> Reply[views.Backend]:
+    """Serve a version under a new backend id."""
+    backend = service.start(body.id, body.model, body.digest, body.given(), wait=query.wait)
+    return Reply(backend.status(), 201 if query.wait else 202)
+
+
+@routes("GET", BACKEND)
+def read_backend(service: Service, id: str) -> views.Backend:
+    """One backend."""
+    return service.backend(id).status()
+
+
+@routes("PATCH", BACKEND, statuses=(200, 202))
+def change_backend(service: Service, id: str, query: Wait, body: Change) -> Reply[views.Backend]:
+    """Change settings without dropping requests. Null brings a default back."""
+    backend = service.backend(id)
+    return _outcome(backend, backend.change(body.changes(), body.strategy), query)
+
+
+@routes("DELETE", BACKEND)
+def stop_backend(service: Service, id: str) -> views.Backend:
+    """Drain and stop a backend."""
+    return service.stop(id).status()
+
+
+@routes("POST", f"{BACKEND}/switch", statuses=(200, 202))
+def switch_backend(service: Service, id: str, query: Wait, body: Switch) -> Reply[views.Backend]:
+    """Change the version without dropping requests. If the new one fails, the old one stays."""
+    operation = service.switch(id, body.model, body.digest, body.changes(), body.strategy)
+    return _outcome(service.backend(id), operation, query)
+
+
+@routes("POST", f"{BACKEND}/rollback", statuses=(200, 202))
+def rollback_backend(service: Service, id: str, query: Wait, body: Rollback) -> Reply[views.Backend]:
+    """Drop the version that is loading, or else step back one revision."""
+    return _outcome(service.backend(id), service.rollback(id, body.if_current, body.strategy), query)
+
+
+@routes("POST", f"{BACKEND}/restart", statuses=(200, 202))
+def restart_backend(service: Service, id: str, query: Wait, body: Restart) -> Reply[views.Backend]:
+    """Replace the workers without dropping requests."""
+    backend = service.backend(id)
+    return _outcome(backend, backend.restart(body.strategy), query)
+
+
+@routes("GET", f"{BACKEND}/ready", access="predict")
+def backend_ready(service: Service, id: str) -> Status:
+    """200 if the backend can answer now; else 503."""
+    machine = service.backend(id).machine
+    if not machine.pool.serving:
+        raise ModelbayError("not_ready", f'the backend "{id}" is in the {machine.state} state')
+    return Status("ok")
+
+
+@routes("GET", f"{BACKEND}/events")
+def backend_events(service: Service, id: str) -> Events:
+    """The last 1,000 changes of state, oldest first."""
+    return Events(service.backend(id).journal.events())
+
+
+@routes("GET", f"{BACKEND}/logs")
+def backend_logs(service: Service, id: str, query: LogsQuery) -> Logs:
+    """The last 2,000 lines that the workers wrote."""
+    return Logs(service.backend(id).machine.output.after(query.after))

@@ -1,0 +1,128 @@
+"""Read request bodies: within their limits, to their end, and JSON as people's tools write it."""
+
+import codecs
+from collections.abc import Callable
+from typing import IO, Any, TypeVar
+
+import flask
+import msgspec
+from werkzeug.datastructures import FileStorage, MultiDict
+from werkzeug.exceptions import RequestEntityTooLarge
+from werkzeug.formparser import FormDataParser
+
+from serving.errors import ModelbayError
+from settings.server import ServerSettings
+
+T = TypeVar("T")
+
+_CHUNK = 1 << 20
+_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+
+
+class Body:
+    """Granian ends a body that was cut off as if it were whole, so count the bytes."""
+
+    def __init__(self, limit: int, setting: str, on_bytes: Callable[[int], None] = lambda _: None) -> None:
+        request = flask.request
+        if (
+            request.headers.get("Content-Encoding", "identity").lower() != "identity"
+            and setting == "max_body_size"
+        ):
+            raise ModelbayError("invalid_input", "compressed requests are not read; drop Content-Encoding")
+        self._stream, self._promised = request.environ["wsgi.input"], request.content_length
+        self._limit, self._setting, self._on_bytes = limit, setting, on_bytes
+        self._read = self._counted = 0
+        self._count(self._promised or 0)
+
+    def read(self, size: int, /) -> bytes:
+        data: bytes = self._stream.read(size)
+        self._read += len(data)
+        self._count(self._read)
+        if size and not data and self._read < (self._promised or 0):
+            message = f"the body was cut off after {self._read:,} of {self._promised:,} bytes; send it again"
+            raise ModelbayError("invalid_input", message)
+        return data
+
+    def whole(self) -> bytes:
+        return b"".join(iter(lambda: self.read(_CHUNK), b""))
+
+    def parts(
+        self, file_for: Callable[[], IO[bytes]], most_in_field: int
+    ) -> tuple[MultiDict[str, str], MultiDict[str, FileStorage]]:
+        """The fields and files of a multipart body."""
+        request = flask.request
+        parser = FormDataParser(
+            lambda *_, **__: file_for(),
+            max_form_memory_size=most_in_field,
+            silent=False,
+            max_form_parts=10_000,
+        )
+        try:
+            stream: Any = self
+            return parser.parse(stream, request.mimetype, self._promised, request.mimetype_params)[1:]
+        except RequestEntityTooLarge:
+            message = "a multipart field is too large, or there are too many; send files with a filename"
+            raise ModelbayError("too_large", message) from None
+        except ValueError as error:
+            raise ModelbayError(
+                "invalid_input", f"the multipart body is cut short or malformed: {error}"
+            ) from None
+
+    def _count(self, size: int) -> None:
+        if size > self._limit:
+            raise ModelbayError(
+                "too_large", f"the body is larger than {self._setting} ({self._limit:,} bytes)"
+            )
+        if size > self._counted:
+            self._on_bytes(size - self._counted)
+            self._counted = size
+
+
+def is_multipart() -> bool:
+    return flask.request.mimetype == "multipart/form-data"
+
+
+def read_object(settings: ServerSettings) -> dict[str, Any]:
+    """The JSON object in the body, whatever the content type says. No body is an empty object."""
+    content = Body(settings.max_body_size, "max_body_size").whole()
+    return parse_json(content, dict[str, Any], settings.max_json_depth) if content.strip() else {}
+
+
+def as_utf8(content: bytes) -> bytes:
+    """Windows tools save JSON as UTF-16, or with a byte order mark."""
+    try:
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return content.decode("utf-16").encode()
+    except UnicodeError:
+        return content
+    return content.removeprefix(codecs.BOM_UTF8)
+
+
+def parse_json(content: bytes, kind: type[T], most_depth: int, what: str = "the body") -> T:
+    content = as_utf8(content)
+    if deeper_than(content, most_depth):
+        raise ModelbayError("invalid_input", f"{what} is nested deeper than max_json_depth ({most_depth})")
+    try:
+        return msgspec.json.decode(content, type=kind)
+    except msgspec.ValidationError as error:
+        raise ModelbayError("invalid_input", f"{what} has the wrong form: {error}") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        cause = str(error).removeprefix("JSON is malformed: ")
+        hint = "; JSON has no NaN or Infinity" if b"NaN" in content or b"Infinity" in content else ""
+        raise ModelbayError("invalid_input", f"{what} is not valid UTF-8 JSON: {cause}{hint}") from None
+
+
+def deeper_than(json: bytes, limit: int) -> bool:
+    """Measures nesting without parsing: strip all but brackets, then peel off one level at a time."""
+    if json.count(b"[") + json.count(b"{") <= limit:
+        return False
+    structure = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACKETS, _NOT_STRUCTURE)
+    brackets = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
+    if b"[" * (limit + 1) in brackets:
+        return True
+    for _ in range(limit):
+        if b"[]" not in brackets:
+            break
+        brackets = brackets.replace(b"[]", b"")
+    return b"[]" in brackets

@@ -1,0 +1,186 @@
+"""Routes of the registry."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import flask
+from msgspec import Struct
+from pydantic import Field, JsonValue
+from werkzeug.http import parse_options_header
+
+from serving import importer, packing, views
+from serving.api import bodies
+from serving.api.openapi import FILE, form
+from serving.api.routing import Reply, Routes
+from serving.errors import ModelbayError
+from serving.service import Service
+from settings.checking import Record
+from storage import metadata
+from storage.names import checked_label
+from storage.staging import Readable
+
+routes = Routes()
+
+_VERSION = "/api/v1/models/<model>/<version>"
+_MEDIA_TYPES = {"tar": "application/x-tar", "tar.gz": "application/gzip", "zip": "application/zip"}
+_MOST_IN_DISTRO = 4 << 20
+
+
+class Versions(Struct):
+    models: list[views.Version]
+
+
+class Verified(Struct):
+    ok: bool
+    model: views.Identity
+
+
+class Pruned(Struct):
+    deleted: list[views.Version]
+    kept: list[views.Version]
+
+
+class ImportQuery(Record):
+    name: str | None = None
+    """Default: the bundle's own, else the file's."""
+    version: str | None = None
+    """Default: the bundle's own, else the next number."""
+    filename: str | None = None
+    """What a raw body's file is called."""
+
+
+class ExportQuery(Record):
+    format: Literal["tar", "tar.gz", "zip"] = "tar"
+    kind: Literal["distro", "image"] = "distro"
+    """An image leaves the threshold and the mapping out."""
+
+
+class PruneQuery(Record):
+    keep: int = Field(ge=0)
+    """How many of the last added versions stay. Versions in use stay too."""
+
+
+class DistroChanges(Record):
+    threshold: JsonValue = None
+    """One number, a list with one per label, or an object by label. Null clears it."""
+    mapping: JsonValue = None
+    """A list with one name per label, or an object by label. Null clears it."""
+
+
+@routes("GET", "/api/v1/models")
+def list_models(service: Service) -> Versions:
+    """Every version, oldest first."""
+    return Versions([*map(views.Version.of, service.registry.versions())])
+
+
+@routes(
+    "POST",
+    "/api/v1/models",
+    statuses=(201, 200),
+    holds_thread=True,
+    described={"takes": {"application/octet-stream": FILE, "multipart/form-data": form("distro")}},
+)
+def import_model(service: Service, query: ImportQuery) -> Reply[views.Version]:
+    """Import an archive or a model file. 200 means that it was already there."""
+    for kind, label in (("name", query.name), ("version", query.version)):
+        checked_label(kind, label or "unset")  # Before the upload, which may be long.
+    with (
+        _upload(service) as (stream, filename, distro),
+        importer.staged(service.registry, service.catalog, stream, query.filename or filename) as bundle,
+    ):
+        version, is_new = service.registry.add(bundle, query.name, query.version, distro)
+    return Reply(views.Version.of(version), 201 if is_new else 200)
+
+
+@contextmanager
+def _upload(service: Service) -> Iterator[tuple[Readable, str, Any]]:
+    """The uploaded file, its name, and the distro that came with it."""
+    body = bodies.Body(service.settings.max_bundle_size, "max_bundle_size")
+    if not bodies.is_multipart():
+        yield (
+            body,
+            parse_options_header(flask.request.headers.get("Content-Disposition"))[1].get("filename", ""),
+            None,
+        )
+        return
+    with service.registry.workspace() as folder, ExitStack() as opened:
+        fields, files = body.parts(
+            lambda: opened.enter_context(tempfile.TemporaryFile(dir=folder)), _MOST_IN_DISTRO
+        )
+        if len(files.getlist("file")) != 1 or {*fields, *files} - {"file", "distro"}:
+            message = (
+                'send one file as the part "file", and optionally "distro"; name and version go in the query'
+            )
+            raise ModelbayError("invalid_input", message, "file")
+        distro = (
+            files["distro"].read(_MOST_IN_DISTRO + 1)
+            if "distro" in files
+            else fields.get("distro", "").encode()
+        )
+        yield (
+            files["file"].stream,
+            files["file"].filename or "",
+            metadata.read_table(distro) if distro else None,
+        )
+
+
+@routes("GET", "/api/v1/models/<model>")
+def list_versions(service: Service, model: str) -> Versions:
+    """The versions with one name or implhash, oldest first."""
+    service.registry.resolve(model)
+    return Versions([*map(views.Version.of, service.registry.versions(model))])
+
+
+@routes("DELETE", "/api/v1/models/<model>")
+def prune(service: Service, model: str, query: PruneQuery) -> Pruned:
+    """Delete a model's older versions."""
+    deleted, kept = service.prune(model, query.keep)
+    return Pruned([*map(views.Version.of, deleted)], [*map(views.Version.of, kept)])
+
+
+@routes("GET", _VERSION)
+def read_model(service: Service, model: str, version: str) -> views.Version:
+    """One version."""
+    return views.Version.of(service.registry.resolve(f"{model}:{version}"))
+
+
+@routes("PATCH", _VERSION)
+def edit_distro(service: Service, model: str, version: str, body: DistroChanges) -> views.Version:
+    """Set the threshold or the mapping. Running backends follow at once."""
+    changes = body.model_dump(exclude_unset=True)
+    return views.Version.of(service.registry.edit_distro(f"{model}:{version}", changes))
+
+
+@routes("DELETE", _VERSION)
+def delete_model(service: Service, model: str, version: str) -> views.Version:
+    """Delete a version that no backend needs."""
+    return views.Version.of(service.delete_version(f"{model}:{version}"))
+
+
+@routes("POST", f"{_VERSION}/verify", holds_thread=True)
+def verify_model(service: Service, model: str, version: str) -> Verified:
+    """Hash the files again. A damaged version gets 422, naming the files."""
+    found = service.registry.resolve(f"{model}:{version}")
+    service.registry.verify(found.manifest)
+    return Verified(True, views.Identity.of(found))
+
+
+@routes(
+    "GET",
+    f"{_VERSION}/export",
+    holds_thread=True,
+    described={"gives": dict.fromkeys(_MEDIA_TYPES.values(), FILE)},
+)
+def export_model(service: Service, model: str, version: str, query: ExportQuery) -> flask.Response:
+    """Stream a version as an archive that imports with the same digest."""
+    found = service.registry.resolve(f"{model}:{version}")
+    entries = service.registry.export(found, with_distro=query.kind == "distro")
+    filename = f"{found.manifest.name}-{found.manifest.version}.{query.format}"
+    headers = {"Content-Disposition": f'attachment; filename="{filename}"'}
+    if query.format == "tar":
+        chunks, headers["Content-Length"] = packing.tar(entries), str(packing.tar_size(entries))
+    else:
+        chunks = packing.zipped(entries) if query.format == "zip" else packing.gzipped(packing.tar(entries))
+    return flask.Response(chunks, headers=headers, content_type=_MEDIA_TYPES[query.format])

@@ -1,0 +1,100 @@
+"""The OpenAPI description, generated from the routes' own types."""
+
+import http
+import importlib.metadata
+import inspect
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from serving.api.routing import Route
+
+FILE = {"type": "string", "format": "binary"}
+
+_REFERENCE = "#/components/schemas/{name}"
+_PATH_PARAMETER = re.compile(r"<(\w+)>")
+
+
+class Error(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class Failure(msgspec.Struct):
+    error: Error
+
+
+def form(json_part: str) -> dict[str, Any]:
+    """A multipart body with a file, and one optional part that holds JSON."""
+    return {
+        "type": "object",
+        "properties": {"file": FILE, json_part: {"type": "string"}},
+        "required": ["file"],
+    }
+
+
+def describe(routes: Iterable[Route]) -> dict[str, Any]:
+    schemas: dict[str, Any] = {}
+    paths: dict[str, Any] = {}
+    for route in routes:
+        path = _PATH_PARAMETER.sub(r"{\1}", route.path)
+        paths.setdefault(path, {})[route.method.lower()] = _operation(route, schemas)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "modelbay", "version": importlib.metadata.version("modelbay")},
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
+    gives = _content(route.described.get("gives") or {"application/json": route.returns()}, schemas)
+    responses = {
+        str(code): {"description": http.HTTPStatus(code).phrase, "content": gives} for code in route.statuses
+    }
+    failure = {"description": "An error", "content": _content({"application/json": Failure}, schemas)}
+    operation = {
+        "operationId": route.view.__name__,
+        "summary": inspect.getdoc(route.view),
+        "parameters": _parameters(route),
+        "responses": responses | {"default": failure},
+        "security": [] if route.access == "open" else [{"token": []}, {}],
+    }
+    if body := route.record("body"):
+        schema = body.model_json_schema(ref_template=_REFERENCE.replace("name", "model"))
+        schemas |= schema.pop("$defs", {})
+        content = {"application/json": {"schema": schema}}
+        operation["requestBody"] = {"required": "required" in schema, "content": content}
+    elif takes := route.described.get("takes"):
+        operation["requestBody"] = {"required": True, "content": _content(takes, schemas)}
+    return operation
+
+
+def _parameters(route: Route) -> list[dict[str, Any]]:
+    names = _PATH_PARAMETER.findall(route.path)
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
+    ]
+    if query := route.record("query"):
+        whole = query.model_json_schema()
+        for name, schema in whole["properties"].items():
+            required = name in whole.get("required", ())
+            parameters.append({"name": name, "in": "query", "required": required, "schema": schema})
+    return parameters
+
+
+def _content(by_media_type: dict[str, Any], schemas: dict[str, Any]) -> dict[str, Any]:
+    content = {}
+    for media_type, kind in by_media_type.items():
+        if not isinstance(kind, dict):
+            (kind,), components = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
+            schemas |= components
+        content[media_type] = {"schema": kind}
+    return content

@@ -1,0 +1,177 @@
+"""The predict route: turn any accepted body into items, and outcomes into the answer."""
+
+import io
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import flask
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from backends.messages import Item
+from serving import views
+from serving.api import bodies
+from serving.api.backends import BACKEND
+from serving.api.openapi import FILE, form
+from serving.api.routing import Routes
+from serving.errors import ModelbayError
+from serving.service import Service
+from serving.tickets import Answer, Request
+from settings.checking import unknown_key
+
+routes = Routes()
+
+_USAGE = 'send {"input": X} or {"inputs": [X, ...]}'
+_CURL_DEFAULTS = ("", "application/x-www-form-urlencoded")
+_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_ENVELOPE = re.compile(rb'\s*\{\s*"(inputs?|parameters)"\s*:')
+
+
+class Predict(Struct):
+    """Give `input` or `inputs`."""
+
+    input: Any = UNSET
+    inputs: list[Any] | UnsetType = UNSET
+    parameters: dict[str, Any] | UnsetType = UNSET
+
+
+class Timing(Struct, omit_defaults=True):
+    queue_ms: float
+    preprocess_ms: float
+    inference_ms: float
+    postprocess_ms: float
+    server_ms: float
+    batch_size: int
+    load_ms: float | UnsetType = UNSET
+
+
+class Prediction(Struct, kw_only=True):
+    """Has `output` for an `input`, and `outputs` for `inputs`."""
+
+    output: Any = UNSET
+    outputs: list[Any] | UnsetType = UNSET
+    model: views.Identity
+    timing: Timing
+
+
+@routes(
+    "POST",
+    f"{BACKEND}/predict",
+    access="predict",
+    holds_thread=True,
+    described={
+        "takes": {"application/json": Predict, "multipart/form-data": form("parameters"), "*/*": FILE}
+    },
+)
+def predict(service: Service, id: str) -> Prediction:
+    """Run the model. A raw body is one item; query arguments are parameters."""
+    backend, settings = service.backend(id), service.settings
+    body = bodies.Body(settings.max_body_size, "max_body_size", flask.g.seat.hold)
+    reader = _Reader(settings.max_json_depth)
+    if bodies.is_multipart():
+        items, listed, parameters = reader.multipart(*body.parts(io.BytesIO, settings.max_body_size))
+    else:
+        items, listed, parameters = reader.whole(body.whole(), flask.request.mimetype)
+    parameters = reader.texts(flask.request.args) | parameters
+    request = Request(flask.g.request_id, items, msgspec.json.encode(parameters), listed)
+    return _prediction(backend.predict(request), listed, flask.g.started)
+
+
+_Parsed = tuple[list[Item], bool, dict[str, Any]]
+"""The items, whether they came as a list, and the parameters."""
+
+
+class _Reader:
+    def __init__(self, most_depth: int) -> None:
+        self._depth = most_depth
+
+    def whole(self, content: bytes, media_type: str) -> _Parsed:
+        if not content:
+            raise ModelbayError("invalid_input", f"the body is empty; {_USAGE}")
+        if not _is_json(content, media_type):
+            return [Item(content, is_json=False)], False, {}
+        try:
+            fields = bodies.parse_json(content, dict[str, Raw], self._depth)
+        except ModelbayError as error:
+            raise ModelbayError(error.code, f"{error}; {_USAGE}") from None
+        for key in fields.keys() - Predict.__struct_fields__:
+            raise ModelbayError(
+                "invalid_input", f"{unknown_key(key[:200], Predict.__struct_fields__)} ({_USAGE})"
+            )
+        if ("input" in fields) == ("inputs" in fields):
+            raise ModelbayError("invalid_input", f'give either "input" or "inputs": {_USAGE}', "input")
+        parameters = self._parameters(bytes(fields.get("parameters", b"")))
+        if "input" in fields:
+            return [Item(bytes(fields["input"]), is_json=True)], False, parameters
+        listed = bytes(fields["inputs"])
+        values = msgspec.json.decode(listed, type=list[Raw]) if listed.startswith(b"[") else []
+        if not values:
+            raise ModelbayError("invalid_input", '"inputs" must be a list of at least one item', "inputs")
+        return [Item(bytes(value), is_json=True) for value in values], True, parameters
+
+    def multipart(self, fields: Any, files: Any) -> _Parsed:
+        """Each file is an item. Other fields are parameters, unless they are called input or inputs."""
+        texts = [text for key in ("input", "inputs") for text in fields.poplist(key)]
+        given = (
+            files.pop("parameters").read() if "parameters" in files else fields.pop("parameters", "").encode()
+        )
+        items = [Item(file.read(), is_json=False) for _, file in files.items(multi=True)]
+        if items and texts:
+            raise ModelbayError("invalid_input", "send files or text as the inputs, not both")
+        items = items or [Item(msgspec.json.encode(text), is_json=True) for text in texts]
+        if not items:
+            raise ModelbayError(
+                "invalid_input", "the multipart body has no file; with curl, use -F file=@NAME"
+            )
+        return items, len(items) > 1 or "inputs" in files, self.texts(fields) | self._parameters(given)
+
+    def texts(self, given: Mapping[str, str]) -> dict[str, Any]:
+        """Parameters from a query or a form: JSON where they read as JSON, else text."""
+        parameters: dict[str, Any] = {}
+        for key, text in given.items():
+            if key == "parameters":
+                parameters |= self._parameters(text.encode())
+                continue
+            try:
+                parameters[key] = bodies.parse_json(text.encode(), Any, self._depth)  # type: ignore[arg-type]
+            except ModelbayError:
+                parameters[key] = text
+        return parameters
+
+    def _parameters(self, content: bytes) -> dict[str, Any]:
+        if content in (b"", b"null"):
+            return {}
+        return bodies.parse_json(content, dict[str, Any], self._depth, '"parameters"')
+
+
+def _is_json(content: bytes, media_type: str) -> bool:
+    if media_type.endswith(("/json", "+json")):
+        return True
+    start = bodies.as_utf8(content)[:1024]
+    if media_type in _CURL_DEFAULTS:
+        return start.lstrip().startswith(b"{") or not _BINARY.search(start)
+    return media_type == "text/plain" and bool(_ENVELOPE.match(start))  # What fetch() sends by default.
+
+
+def _prediction(answer: Answer, listed: bool, started: float) -> Prediction:
+    outcomes = answer.outcomes
+    timing = Timing(
+        queue_ms=_ms(answer.queued),
+        preprocess_ms=_ms(sum(each.preprocess for each in outcomes)),
+        inference_ms=_ms(answer.inference),
+        postprocess_ms=_ms(sum(each.postprocess for each in outcomes)),
+        server_ms=_ms(time.monotonic() - started),
+        batch_size=max(each.batch_size for each in outcomes),
+        load_ms=_ms(answer.loading) if answer.loading else UNSET,
+    )
+    outputs = [Raw(each.output) for each in outcomes]
+    model = views.Identity.of(answer.version)
+    if listed:
+        return Prediction(outputs=outputs, model=model, timing=timing)
+    return Prediction(output=outputs[0], model=model, timing=timing)
+
+
+def _ms(seconds: float) -> float:
+    return round(1000 * seconds, 3)

@@ -1,0 +1,80 @@
+"""Declare routes once, for Flask and for the OpenAPI description.
+
+A view is a typed function. It takes the service, the path's parameters, and optionally `query` and `body`
+(each a `Record`). It returns a msgspec struct, a `Reply` that gives one another status, or a response.
+"""
+
+import inspect
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+import flask
+import msgspec
+
+from serving.api import bodies
+from serving.service import Service
+from settings.checking import Record
+
+Access = Literal["open", "predict", "metrics", "admin"]
+T = TypeVar("T")
+View = TypeVar("View", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Reply(Generic[T]):
+    content: T
+    status: int
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    view: Callable[..., Any]
+    access: Access = "admin"
+    statuses: tuple[int, ...] = (200,)
+    holds_thread: bool = False
+    """Whether a call may take long, and so counts against max_requests."""
+    described: dict[str, Any] = field(default_factory=dict)
+    """OpenAPI for what the view's types cannot say: `takes` and `gives`, each a schema or type by media type."""
+
+    def record(self, parameter: Literal["query", "body"]) -> type[Record] | None:
+        kind: type[Record] | None = inspect.get_annotations(self.view).get(parameter)
+        return kind
+
+    def returns(self) -> Any:
+        kind = inspect.get_annotations(self.view)["return"]
+        return typing.get_args(kind)[0] if typing.get_origin(kind) is Reply else kind
+
+    def bind(self, service: Service) -> Callable[..., flask.Response]:
+        query, body = self.record("query"), self.record("body")
+
+        def handle(**arguments: Any) -> flask.Response:
+            if query:
+                arguments["query"] = query.parse(
+                    {key: value for key, value in flask.request.args.items() if value}
+                )
+            if body:
+                arguments["body"] = body.parse(bodies.read_object(service.settings))
+            result = self.view(service, **arguments)
+            if isinstance(result, flask.Response):
+                return result
+            reply = result if isinstance(result, Reply) else Reply(result, self.statuses[0])
+            return json_response(reply.content, reply.status)
+
+        return handle
+
+
+class Routes(list[Route]):
+    def __call__(self, method: str, path: str, **details: Any) -> Callable[[View], View]:
+        def declare(view: View) -> View:
+            self.append(Route(method, path, view, **details))
+            return view
+
+        return declare
+
+
+def json_response(content: Any, status: int = 200) -> flask.Response:
+    return flask.Response(msgspec.json.encode(content) + b"\n", status, content_type="application/json")

@@ -1,0 +1,169 @@
+"""A named serving slot: what can be asked of it, and what it shows."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from serving import revisions, views
+from serving.errors import ModelbayError
+from serving.journal import Journal
+from serving.machine import Kind, Machine, Operation
+from serving.pool import Site
+from serving.revisions import History, Revision, Strategy
+from serving.states import State
+from serving.tickets import Answer, Request
+from settings.backend import BackendSettings
+from storage.records import Manifest
+
+
+class Backend:
+    def __init__(self, id: str, history: History, site: Site, journal: Journal) -> None:
+        self.id = id
+        self.journal = journal
+        self.machine = Machine(id, history, site, journal)
+        self._registry = site.registry
+
+    @property
+    def active(self) -> Revision:
+        return self.machine.history[-1]
+
+    def predict(self, request: Request) -> Answer:
+        answer = None
+        while answer is None:
+            pool = self.machine.pool
+            try:
+                answer = pool.predict(request)
+            except ModelbayError as error:
+                pool.meter.count(error.code)
+                raise
+        pool.meter.count("ok")
+        pool.meter.time(time.monotonic() - request.arrived, answer.queued, answer.inference)
+        return answer
+
+    def restore(self) -> Operation:
+        """Load what the backend was running when the server last stopped."""
+        with self.machine.lock:
+            return self._begin("restore", self.active)
+
+    def switch(
+        self, manifest: Manifest, changes: Mapping[str, Any], strategy: Strategy, kind: Kind = "switch"
+    ) -> Operation:
+        with self.machine.lock:
+            return self._begin(
+                kind, Revision(manifest.ref, manifest.digest, self._settings(changes), strategy)
+            )
+
+    def change(self, changes: Mapping[str, Any], strategy: Strategy | None) -> Operation:
+        with self.machine.lock:
+            changed = msgspec.structs.replace(self.active, settings=self._settings(changes))
+            return self._begin("change", changed, strategy)
+
+    def restart(self, strategy: Strategy | None) -> Operation:
+        with self.machine.lock:
+            return self._begin("restart", self.active, strategy)
+
+    def rollback(self, if_current: str | None, strategy: Strategy | None) -> Operation:
+        """Drop what is loading, or else step back one revision."""
+        with self.machine.lock:
+            self._refuse_if_busy("rollback", "stop")
+            loading = self._loading()
+            current = [self.active.model, *([loading.history[-1].model] if loading else [])]
+            if if_current is not None and if_current not in current:
+                message = (
+                    f'"{self.id}" is on {self.active.model}, not {if_current}, so nothing was rolled back'
+                )
+                raise ModelbayError("version_conflict", message, "if_current")
+            if loading:
+                loading.cancel("cancelled by a rollback")
+                return Operation("rollback", self.machine.history, loading.pool, done=loading.done)
+            if not (history := revisions.stepped_back(self.machine.history, self._exists)):
+                message = f'"{self.id}" has no earlier revision to go back to; use switch'
+                raise ModelbayError("version_conflict", message)
+            return self.machine.begin("rollback", history, strategy or self.active.strategy)
+
+    def stop(self, reason: str, *, for_good: bool) -> Operation:
+        with self.machine.lock:
+            if for_good:  # First, so that a crash while draining does not bring the backend back.
+                self._refuse_if_busy("stop")
+                self.journal.forget()
+            return self.machine.stop(reason)
+
+    def use_of(self, manifest: Manifest) -> str | None:
+        """Why this version may not be deleted, if it may not."""
+        with self.machine.lock:
+            previous = self._previous()
+            if manifest.ref == self.active.model:
+                return f'active on the backend "{self.id}"'
+            if previous and manifest.ref == previous.model:
+                return f'the rollback target of the backend "{self.id}"'
+            if any(pool.revision.model == manifest.ref for pool in self.machine.pools()):
+                return f'loading or draining on the backend "{self.id}"'
+            return None
+
+    def status(self) -> views.Backend:
+        machine = self.machine
+        with machine.lock:
+            pool, loading = machine.pool, self._loading()
+            described = pool.description if pool.serving else None
+            return views.Backend(
+                id=self.id,
+                state=machine.state.value,
+                ready=pool.serving,
+                model=self._view(self.active),
+                candidate=self._view(loading.history[-1]) if loading and self.active.ran else None,
+                previous=self._view(self._previous()),
+                rollout=machine.rollout,
+                device=described.device if described else None,
+                workers=[
+                    views.Worker(process.pid, slot.state, each.revision.model)
+                    for each in machine.pools()
+                    for slot in each.slots
+                    if (process := slot.process) and process.alive
+                ],
+                last_error=machine.last_error,
+                settings=BackendSettings.parse(self.active.settings).model_dump(),
+                task=described.task if described else None,
+                inputs=described.inputs if described else [],
+                outputs=described.outputs if described else [],
+                queue=sum(each.queue.waiting for each in machine.pools()),
+            )
+
+    def _begin(self, kind: Kind, revision: Revision, strategy: Strategy | None = None) -> Operation:
+        self._refuse_if_busy("start", "switch", "rollback", "change", "restart", "restore", "stop")
+        if not revision.model:
+            raise ModelbayError("model_not_found", f'"{self.id}" has no model yet; switch it to one')
+        history = revisions.extended(self.machine.history, msgspec.structs.replace(revision, ran=True))
+        return self.machine.begin(kind, history, strategy)
+
+    def _refuse_if_busy(self, *kinds: Kind) -> None:
+        operation = self.machine.operation
+        if self.machine.state is State.EXITED:
+            raise ModelbayError("backend_not_found", f'the backend "{self.id}" has been stopped')
+        if operation and operation.kind in kinds:
+            message = (
+                f'"{self.id}" is busy with a {operation.kind}; wait for it, or cancel it with a rollback'
+            )
+            raise ModelbayError("operation_in_progress", message)
+
+    def _loading(self) -> Operation | None:
+        """The operation that someone asked for, while it can still be dropped."""
+        operation = self.machine.operation
+        droppable = operation and not operation.committed and operation.kind not in ("restore", "retry")
+        return operation if droppable else None
+
+    def _settings(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        return BackendSettings.parse(self.active.settings).changed(changes).given()
+
+    def _previous(self) -> Revision | None:
+        history = revisions.stepped_back(self.machine.history, self._exists)
+        return history[-1] if history else None
+
+    def _exists(self, revision: Revision) -> bool:
+        version = self._registry.get(revision.model)
+        return version is not None and version.manifest.digest == revision.digest
+
+    def _view(self, revision: Revision | None) -> views.Version | None:
+        version = revision and self._registry.get(revision.model)
+        return views.Version.of(version) if version else None

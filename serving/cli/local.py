@@ -1,0 +1,81 @@
+"""Commands that run models on this machine. They import the server late, which keeps the others quick."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from serving.cli import output
+from serving.cli.options import Command, JsonFlag, with_settings
+
+SOURCE_HELP = "A folder, an archive, a model file or hf:org/name\\[@revision]."
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    from serving.faults import translate
+
+    try:
+        yield
+    except Exception as error:
+        raise translate(error) from None
+
+
+def serve(
+    sources: Annotated[list[str] | None, typer.Argument(metavar="[SOURCE]...", help=SOURCE_HELP)] = None,
+    host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1. Any other needs a token.")] = None,
+    port: Annotated[int | None, typer.Option(help="Default: 8080. 0 takes a free one.")] = None,
+    storage: Annotated[Path | None, typer.Option(help="Default: the user's data folder.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(envvar="MODELBAY_CONFIG", help="A YAML settings file.")
+    ] = None,
+    log_format: Annotated[str | None, typer.Option(help="text or json.")] = None,
+    log_level: Annotated[str | None, typer.Option(help="debug, info, warning or error.")] = None,
+) -> None:
+    """Run the server. Each SOURCE is imported, and served under its name."""
+    from serving import server
+    from settings.loading import load_settings
+
+    flags = {"host": host, "port": port, "storage": storage, "log_format": log_format, "log_level": log_level}
+    with _plain_errors():
+        server.serve(load_settings(config, os.environ, flags), sources or [])
+
+
+@with_settings
+def check(
+    source: Annotated[str, typer.Argument(help=SOURCE_HELP)], settings: dict[str, Any], json: JsonFlag = False
+) -> None:
+    """Load a bundle and run its examples, with no server."""
+    import msgspec
+
+    from serving import logs
+    from serving.service import Service
+    from settings.server import ServerSettings
+
+    logs.configure("text", "critical")
+    logs.show_worker_output()
+    with _plain_errors(), tempfile.TemporaryDirectory(prefix="modelbay-") as folder:
+        service = Service(ServerSettings(storage=Path(folder)))
+        try:
+            manifest = service.import_source(source).manifest
+            with output.bar(f"Loading {manifest.name}", in_bytes=False) as update:
+                update(0, None)
+                status = service.start(None, manifest.ref, None, settings, wait=True).status()
+        finally:
+            service.close()
+            service.release()
+    count = len(manifest.declared.examples)
+    if json:
+        described = {key: getattr(status, key) for key in ("model", "task", "device", "inputs", "outputs")}
+        return output.as_json(msgspec.to_builtins({"ok": True, "examples": count, **described}))
+    examples = f"{count} example{'s' * (count > 1)} passed" if count else "it has no examples"
+    return output.say(
+        f"{manifest.name} loads ({manifest.declared.impl}, {status.task}, {status.device}); {examples}"
+    )
+
+
+COMMANDS: dict[str, Command] = {"serve": serve, "check": check}

@@ -1,0 +1,50 @@
+"""The `modelbay` command."""
+
+import importlib.metadata
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from serving.cli import backends, local, models, output
+from serving.errors import ModelbayError
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"modelbay {importlib.metadata.version('modelbay')}")
+        raise typer.Exit
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+    @app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+    def modelbay(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+        ] = False,
+    ) -> None:
+        """Push a model over HTTP, serve it, and switch versions without losing a request."""
+
+    for panel, module in (("On this machine", local), ("Models", models), ("Backends", backends)):
+        for name, command in module.COMMANDS.items():
+            app.command(name, rich_help_panel=panel)(command)
+    return app
+
+
+def main() -> None:
+    try:
+        sys.exit(build()(prog_name="modelbay", standalone_mode=False))
+    except ModelbayError as error:
+        output.error(error.message)
+        sys.exit(1)
+    except (typer.Abort, KeyboardInterrupt):
+        sys.exit(130)
+    except BrokenPipeError:
+        os._exit(141)
+    except typer.TyperException as error:  # A mistake on the command line.
+        if message := error.format_message():
+            output.error(f"{message} (see --help)")
+        sys.exit(2)

@@ -1,0 +1,176 @@
+"""Commands for a server's registry."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from serving.cli import output
+from serving.cli.local import SOURCE_HELP
+from serving.cli.options import Command, Remote, pairs, value_of, with_remote
+from serving.errors import ModelbayError
+
+Model = Annotated[str, typer.Argument(help="name:version, or a name for its last added version.")]
+
+
+def upload(remote: Remote, source: str, name: str | None, version: str | None) -> dict[str, Any]:
+    with output.bar(f"Importing {source}", in_bytes=True) as update:
+        return remote.client.import_model(source, name=name, version=version, progress=update)
+
+
+@with_remote
+def import_(
+    remote: Remote,
+    source: Annotated[str, typer.Argument(help=SOURCE_HELP)],
+    name: Annotated[str | None, typer.Option(help="Default: the bundle's own, else the source's.")] = None,
+    version: Annotated[
+        str | None, typer.Option(help="Default: the bundle's own, else the next number.")
+    ] = None,
+) -> None:
+    """Upload a model to the registry."""
+    found = upload(remote, source, name, version)
+    remote.show(found, f"Imported {output.ref(found)} ({found['impl']}, {output.size(found['size'])})")
+
+
+@with_remote
+def export(
+    remote: Remote,
+    model: Model,
+    file: Annotated[Path, typer.Option("--output", "-o", help="A .tar, .tar.gz or .zip file.")],
+    image: Annotated[bool, typer.Option("--image", help="Leave the threshold and the mapping out.")] = False,
+) -> None:
+    """Download a version as an archive."""
+    found = remote.client.model(model)
+    with output.bar(f"Exporting {output.ref(found)}", in_bytes=True) as update:
+        remote.client.export_model(output.ref(found), file, image=image, progress=update)
+    remote.show(found | {"file": str(file)}, f"Exported {output.ref(found)} to {file}")
+
+
+@with_remote
+def models(
+    remote: Remote, name: Annotated[str | None, typer.Argument(help="Only this model.")] = None
+) -> None:
+    """List the versions in the registry."""
+    found = remote.client.models(name)
+    rows = [
+        (
+            each["name"],
+            each["version"],
+            each["impl"],
+            output.size(each["size"]),
+            each["created"][:19],
+            each["digest"][:19],
+        )
+        for each in found
+    ]
+    remote.show(
+        {"models": found},
+        lambda: output.table(("NAME", "VERSION", "IMPL", "SIZE", "CREATED", "DIGEST"), rows),
+    )
+
+
+@with_remote
+def verify(
+    remote: Remote, model: Annotated[str | None, typer.Argument(help="Default: every version.")] = None
+) -> None:
+    """Hash stored files again."""
+    found = [remote.client.model(model)] if model else remote.client.models()
+    results = [{"model": ref, "error": _damage(remote, ref)} for ref in map(output.ref, found)]
+    rows = [(each["model"], each["error"] or "ok") for each in results]
+    remote.show({"results": results}, lambda: output.table(("MODEL", "RESULT"), rows))
+    if damaged := [str(each["model"]) for each in results if each["error"]]:
+        raise ModelbayError("digest_mismatch", f"damaged: {', '.join(damaged)}")
+
+
+def _damage(remote: Remote, ref: str) -> str | None:
+    try:
+        remote.client.verify(ref)
+    except ModelbayError as error:
+        if error.code != "digest_mismatch":
+            raise
+        return error.message
+    return None
+
+
+@with_remote
+def rm(remote: Remote, model: Model) -> None:
+    """Delete a version."""
+    found = remote.client.delete_model(model)
+    remote.show(found, f"Deleted {output.ref(found)}")
+
+
+@with_remote
+def prune(
+    remote: Remote,
+    name: Annotated[str, typer.Argument(help="A model's name.")],
+    keep: Annotated[int, typer.Option(help="How many of the last added versions stay.")],
+) -> None:
+    """Delete a model's older versions, except those that backends need."""
+    result = remote.client.prune(name, keep=keep)
+    deleted, kept = (
+        ", ".join(each["version"] for each in result[key]) or "none" for key in ("deleted", "kept")
+    )
+    remote.show(result, f"Deleted: {deleted}. Kept: {kept}.")
+
+
+@with_remote
+def distro(
+    remote: Remote,
+    model: Model,
+    threshold: Annotated[
+        list[str] | None, typer.Option(help="A number, one per label (0.5,0.8), LABEL=NUMBER or null.")
+    ] = None,
+    mapping: Annotated[
+        list[str] | None, typer.Option(help="One per label (bad,good), LABEL=NAME or null.")
+    ] = None,
+) -> None:
+    """Show or set a version's threshold and mapping. Running backends follow at once."""
+    changes = {
+        key: _per_label(texts) for key, texts in (("threshold", threshold), ("mapping", mapping)) if texts
+    }
+    found = remote.client.set_distro(model, **changes) if changes else remote.client.model(model)
+    labels = found["labels"]
+    rows = (
+        zip(labels, found["threshold"] or "-" * len(labels), found["mapping"] or labels, strict=True)
+        if labels
+        else ()
+    )
+    remote.show(
+        {key: found[key] for key in ("name", "version", "disthash", "labels", "threshold", "mapping")},
+        (lambda: output.table(("LABEL", "THRESHOLD", "MAPPING"), rows))
+        if labels
+        else f"{output.ref(found)} has no labels; its threshold is {found['threshold'] or 'not set'}",
+    )
+
+
+def _per_label(texts: list[str]) -> Any:
+    if len(texts) == 1 and not isinstance(value := value_of(texts[0]), str):
+        return value
+    parts = [part.strip() for text in texts for part in text.split(",")]
+    if all("=" in part for part in parts):
+        return pairs(parts, str)
+    return pairs(texts, str) if any("=" in text for text in texts) else parts  # Labels may hold commas.
+
+
+@with_remote
+def plugins(remote: Remote) -> None:
+    """List the server's runtimes and devices."""
+    found = remote.client.plugins()
+    rows = [
+        (kind[:-1], each["name"], "yes" if each["available"] else f"no: {each['reason']}")
+        for kind in ("runtimes", "devices")
+        for each in found[kind]
+    ]
+    remote.show(found, lambda: output.table(("KIND", "NAME", "AVAILABLE"), rows))
+
+
+COMMANDS: dict[str, Command] = {
+    "import": import_,
+    "export": export,
+    "models": models,
+    "verify": verify,
+    "rm": rm,
+    "prune": prune,
+    "distro": distro,
+    "plugins": plugins,
+}

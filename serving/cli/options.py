@@ -1,0 +1,103 @@
+"""Flags that many commands share. Each decorator swaps one parameter of a command for a set of flags."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from serving.cli import output
+from serving.client import DEFAULT_URL, Client
+from serving.errors import ModelbayError
+
+Command = Callable[..., None]
+
+
+def _expand(name: str, gather: Callable[..., Any]) -> Callable[[Command], Command]:
+    flags = inspect.signature(gather).parameters
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def expanded(**values: Any) -> None:
+            gathered = gather(**{flag: values.pop(flag) for flag in flags})
+            command(**values, **{name: gathered})
+
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *flags.values())]
+        expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        expanded.__annotations__ = {each.name: each.annotation for each in parameters}
+        return expanded
+
+    return decorate
+
+
+@dataclass(frozen=True)
+class Remote:
+    client: Client
+    json: bool
+
+    def show(self, content: Any, for_people: Callable[[], None] | str) -> None:
+        if self.json:
+            output.as_json(content)
+        elif isinstance(for_people, str):
+            output.say(for_people)
+        else:
+            for_people()
+
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _remote(
+    url: Annotated[str, typer.Option(envvar="MODELBAY_URL", help="The server.")] = DEFAULT_URL,
+    token: Annotated[str | None, typer.Option(envvar="MODELBAY_TOKEN", help="The server's token.")] = None,
+    json: JsonFlag = False,
+) -> Remote:
+    return Remote(Client(url, token), json)
+
+
+def _setting(meaning: str, metavar: str, *names: str) -> Any:
+    return typer.Option(
+        *names, help=meaning, metavar=metavar, rich_help_panel="Settings (`default` resets one)"
+    )
+
+
+def _settings(
+    workers: Annotated[str | None, _setting("Inference subprocesses.", "N")] = None,
+    threads: Annotated[str | None, _setting("Threads per worker.", "N")] = None,
+    device: Annotated[str | None, _setting("auto, or a device such as cpu.", "NAME")] = None,
+    max_batch_size: Annotated[str | None, _setting("Most items in one batch.", "N")] = None,
+    max_queue: Annotated[str | None, _setting("Most items that may wait.", "N")] = None,
+    timeout: Annotated[str | None, _setting("For a request, waiting included.", "SECONDS")] = None,
+    worker_timeout: Annotated[str | None, _setting("Before a silent worker is replaced.", "SECONDS")] = None,
+    load_timeout: Annotated[str | None, _setting("For a worker to load.", "SECONDS")] = None,
+    drain_timeout: Annotated[str | None, _setting("For outgoing workers to finish.", "SECONDS")] = None,
+    options: Annotated[
+        list[str] | None, _setting("A runtime option; repeatable.", "KEY=VALUE", "--option")
+    ] = None,
+) -> dict[str, Any]:
+    given = {key: text for key, text in locals().items() if text is not None and key != "options"}
+    settings = {key: None if text == "default" else value_of(text) for key, text in given.items()}
+    return settings | ({"options": None if options == ["default"] else pairs(options)} if options else {})
+
+
+def value_of(text: str) -> Any:
+    """JSON where it reads as JSON, else the text itself."""
+    try:
+        return json.loads(text, parse_constant=int)  # NaN and Infinity are words here.
+    except (ValueError, RecursionError):
+        return text
+
+
+def pairs(texts: list[str] | None, read: Callable[[str], Any] = value_of) -> dict[str, Any]:
+    for text in texts or ():
+        if "=" not in text:
+            raise ModelbayError("invalid_input", f"{text!r} must be written KEY=VALUE")
+    return {key: read(value) for key, _, value in (text.partition("=") for text in texts or ())}
+
+
+with_remote = _expand("remote", _remote)
+with_settings = _expand("settings", _settings)

@@ -1,0 +1,77 @@
+"""What the command prints. Results go to standard output; progress and errors go to standard error."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import filesize
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TransferSpeedColumn,
+)
+from rich.table import Table
+from rich.text import Text
+
+from serving.logs import printable
+
+
+def error(message: str) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr)
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def as_json(content: Any) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def ref(version: dict[str, Any] | None) -> str:
+    return f"{version['name']}:{version['version']}" if version else "-"
+
+
+def size(count: int) -> str:
+    return filesize.decimal(count)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(box=None, pad_edge=False, show_header=any(columns))
+    for column in columns:
+        grid.add_column(column, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # In a pipe, a row is one line.
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+@contextmanager
+def bar(label: str, *, in_bytes: bool) -> Iterator[Any]:
+    """Gives a function of (done, total). Nothing is drawn unless a person is watching."""
+    console = Console(stderr=True)
+    measures = (DownloadColumn(), TransferSpeedColumn()) if in_bytes else ()
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), *measures, TimeElapsedColumn())
+    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = progress.add_task(printable(label), total=None)
+
+    def update(done: int, total: int | None, text: str = label) -> None:
+        if console.is_terminal:
+            progress.start()  # Not sooner: a download from the Hub draws its own bars first.
+            progress.update(task, completed=done, total=total, description=printable(text))
+
+    try:
+        yield update
+    finally:
+        if console.is_terminal:
+            progress.stop()

@@ -1,0 +1,263 @@
+"""The Python client. Answers are the API's JSON, as dicts and lists."""
+
+import base64
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self
+from urllib.parse import quote
+
+import httpx
+
+from serving.errors import ModelbayError
+from serving.sources import open_source
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+
+Json = dict[str, Any]
+Strategy = Literal["overlap", "replace"]
+Progress = Callable[[int, int | None], None]
+"""Takes the bytes moved so far, and the total if it is known."""
+
+
+class Client:
+    """Talks to one server. It may be shared between threads. Every failure raises `ModelbayError`.
+
+    A `model` is `name:version`, `implhash:version`, or a name for its last added version.
+    """
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, timeout: float | None = None
+    ) -> None:
+        """Defaults come from MODELBAY_URL and MODELBAY_TOKEN. Without a `timeout`, the server's own apply."""
+        url = url or os.environ.get("MODELBAY_URL") or DEFAULT_URL
+        token = (token or os.environ.get("MODELBAY_TOKEN") or "").strip()
+        self.url = url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}"
+        with self._translated():
+            self._http = httpx.Client(
+                base_url=self.url,
+                headers={"Authorization": f"Bearer {token}"} if token else {},
+                timeout=httpx.Timeout(timeout, connect=timeout or 10),
+                limits=httpx.Limits(max_connections=None),
+                # A proxy in the environment is meant for the internet, not for this machine.
+                trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "localhost", "::1"),
+            )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def health(self) -> Json:
+        return self._call("GET", "/health")
+
+    def plugins(self) -> Json:
+        return self._call("GET", "/api/v1/plugins")
+
+    def import_model(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        version: str | int | None = None,
+        progress: Progress | None = None,
+    ) -> Json:
+        """Upload a folder, an archive, a model file or `hf:org/name[@revision]`."""
+        upload = open_source(os.fspath(source))
+        filename = upload.filename.encode(errors="replace").decode()
+        return self._call(
+            "POST",
+            "/api/v1/models",
+            params=_given(name=name, version=version, filename=filename),
+            headers={"Content-Type": "application/octet-stream", "Content-Length": str(upload.size)},
+            content=_reported(upload.chunks, upload.size, progress),
+        )
+
+    def export_model(
+        self,
+        model: str,
+        file: str | os.PathLike[str],
+        *,
+        image: bool = False,
+        progress: Progress | None = None,
+    ) -> Path:
+        """Download a version as tar, or as tar.gz or zip if `file` is so named. It appears only when whole."""
+        target = Path(file)
+        name = target.name.lower()
+        form = "zip" if name.endswith(".zip") else "tar.gz" if name.endswith((".gz", ".tgz")) else "tar"
+        query = {"format": form, "kind": "image" if image else "distro"}
+        path = f"{self._version_path(model)}/export"
+        draft = target.parent / f".{target.name}.{os.getpid()}.part"
+        try:
+            with (
+                self._translated(),
+                draft.open("wb") as out,
+                self._http.stream("GET", path, params=query) as reply,
+            ):
+                _check(reply)
+                size = int(reply.headers.get("Content-Length", 0)) or None
+                out.writelines(_reported(reply.iter_bytes(), size, progress))
+            return draft.replace(target)
+        except OSError as error:
+            raise ModelbayError("invalid_input", f"cannot write {target}: {error.strerror}") from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def models(self, name: str | None = None) -> list[Json]:
+        """Every version, or those of one model, oldest first."""
+        return list(self._call("GET", _path("models", name) if name else _path("models"))["models"])
+
+    def model(self, model: str) -> Json:
+        return self._call("GET", self._version_path(model))
+
+    def set_distro(self, model: str, **changes: Any) -> Json:
+        """Set `threshold` or `mapping`. None clears one."""
+        return self._call("PATCH", self._version_path(model), body=changes)
+
+    def verify(self, model: str) -> Json:
+        return self._call("POST", f"{self._version_path(model)}/verify")
+
+    def delete_model(self, model: str) -> Json:
+        return self._call("DELETE", self._version_path(model))
+
+    def prune(self, name: str, *, keep: int) -> Json:
+        return self._call("DELETE", _path("models", name), params={"keep": keep})
+
+    def backends(self) -> list[Json]:
+        return list(self._call("GET", _path("backends"))["backends"])
+
+    def backend(self, id: str) -> Json:
+        return self._call("GET", _path("backends", id))
+
+    def start(
+        self, id: str, model: str, *, digest: str | None = None, wait: bool = True, **settings: Any
+    ) -> Json:
+        body = _given(id=id, model=model, digest=digest) | settings
+        return self._call("POST", _path("backends"), body=body, params={"wait": wait})
+
+    def switch(
+        self,
+        id: str,
+        model: str,
+        *,
+        strategy: Strategy = "overlap",
+        digest: str | None = None,
+        wait: bool = True,
+        **settings: Any,
+    ) -> Json:
+        body = _given(model=model, strategy=strategy, digest=digest) | settings
+        return self._call("POST", _path("backends", id, "switch"), body=body, params={"wait": wait})
+
+    def rollback(
+        self, id: str, *, if_current: str | None = None, strategy: Strategy | None = None, wait: bool = True
+    ) -> Json:
+        body = _given(if_current=if_current, strategy=strategy)
+        return self._call("POST", _path("backends", id, "rollback"), body=body, params={"wait": wait})
+
+    def set(self, id: str, *, strategy: Strategy | None = None, wait: bool = True, **settings: Any) -> Json:
+        """Change a backend's settings. None brings a default back."""
+        body = _given(strategy=strategy) | settings
+        return self._call("PATCH", _path("backends", id), body=body, params={"wait": wait})
+
+    def restart(self, id: str, *, strategy: Strategy | None = None, wait: bool = True) -> Json:
+        body = _given(strategy=strategy)
+        return self._call("POST", _path("backends", id, "restart"), body=body, params={"wait": wait})
+
+    def stop(self, id: str) -> Json:
+        return self._call("DELETE", _path("backends", id))
+
+    def events(self, id: str) -> list[Json]:
+        return list(self._call("GET", _path("backends", id, "events"))["events"])
+
+    def logs(self, id: str, *, after: int = 0) -> list[Json]:
+        return list(self._call("GET", _path("backends", id, "logs"), params={"after": after})["lines"])
+
+    def predict(self, id: str, input: Any, *, parameters: Mapping[str, Any] | None = None) -> Json:
+        """`input` is any JSON value, arrays included, or bytes, or a `Path` whose content is sent."""
+        body = {"input": input, **_given(parameters=parameters)}
+        return self._call("POST", _path("backends", id, "predict"), body=body)
+
+    def predict_many(
+        self, id: str, inputs: Iterable[Any], *, parameters: Mapping[str, Any] | None = None
+    ) -> Json:
+        body = {"inputs": list(inputs), **_given(parameters=parameters)}
+        return self._call("POST", _path("backends", id, "predict"), body=body)
+
+    def _version_path(self, model: str) -> str:
+        name, colon, version = model.partition(":")
+        if not colon:
+            version = self._call("GET", _path("models", name))["models"][-1]["version"]
+        return _path("models", name, version)
+
+    def _call(self, method: str, path: str, *, body: Any = None, **request: Any) -> Json:
+        if body is not None:
+            request |= {"content": _encode(body), "headers": {"Content-Type": "application/json"}}
+        with self._translated():
+            return _check(self._http.request(method, path, **request), json_wanted=True)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            hint = "; is `modelbay serve` running there?" if isinstance(error, httpx.ConnectError) else ""
+            cause = str(error) or type(error).__name__
+            raise ModelbayError("connection_failed", f"no answer from {self.url} ({cause}){hint}") from error
+
+
+def _check(reply: httpx.Response, *, json_wanted: bool = False) -> Json:
+    if reply.is_success and not json_wanted:
+        return {}
+    try:
+        content: Json = json.loads(reply.read())
+        if reply.is_success:
+            return content
+        error = content["error"]
+        raise ModelbayError(error["code"], error["message"], error["param"], reply.status_code)
+    except (ValueError, KeyError, TypeError):
+        message = f"{reply.url} answered {reply.status_code} {reply.reason_phrase}, but not as modelbay does"
+        raise ModelbayError("unexpected_response", message, None, reply.status_code) from None
+
+
+def _path(*segments: str) -> str:
+    """Text that would change the route, such as `..`, names nothing."""
+    for segment in segments:
+        if not segment.strip(".") or "/" in segment:
+            raise ModelbayError("invalid_input", f"{segment!r} is not a name, a version or a backend id")
+    return "/api/v1/" + "/".join(quote(segment, safe="", errors="replace") for segment in segments)
+
+
+def _given(**values: Any) -> Json:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _encode(body: Any) -> bytes:
+    try:
+        return json.dumps(body, default=_plain, allow_nan=False, separators=(",", ":")).encode()
+    except (TypeError, ValueError, OSError) as error:
+        raise ModelbayError("invalid_input", f"the request cannot be sent as JSON: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Path | bytes | bytearray):
+        return {"b64": base64.b64encode(value.read_bytes() if isinstance(value, Path) else value).decode()}
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _reported(chunks: Iterable[bytes], total: int | None, progress: Progress | None) -> Iterator[bytes]:
+    moved = 0
+    for chunk in chunks:
+        yield chunk
+        moved += len(chunk)
+        if progress:
+            progress(moved, total)

@@ -1,0 +1,40 @@
+"""The one error that the server reports and the client raises, and the status of each code."""
+
+STATUSES = {
+    "invalid_input": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "model_not_found": 404,
+    "backend_not_found": 404,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "version_conflict": 409,
+    "backend_exists": 409,
+    "in_use": 409,
+    "operation_in_progress": 409,
+    "too_large": 413,
+    "invalid_bundle": 422,
+    "digest_mismatch": 422,
+    "load_failed": 422,
+    "queue_full": 429,
+    "model_error": 500,
+    "worker_crashed": 500,
+    "internal_error": 500,
+    "not_ready": 503,
+    "deadline_exceeded": 504,
+    "disk_full": 507,
+}
+
+
+class ModelbayError(Exception):
+    """`status` is the HTTP status, or None where no server answered."""
+
+    def __init__(self, code: str, message: str, param: str | None = None, status: int | None = None) -> None:
+        super().__init__(code, message, param, status)
+        self.code = code
+        self.message = message
+        self.param = param
+        self.status = status or STATUSES.get(code)
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,0 +1,57 @@
+"""Tell whoever started the server how to try it."""
+
+import json
+import logging
+import shlex
+from typing import Any
+
+from serving import views
+from serving.service import Service
+from settings.server import ServerSettings
+
+_MOST_VALUES = 64
+_FILES = {"image-classification": "picture.jpg", "object-detection": "picture.jpg"}
+_FILES["automatic-speech-recognition"] = "sound.wav"
+
+log = logging.getLogger("modelbay")
+
+
+def url(settings: ServerSettings) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
+
+
+def greet(service: Service) -> None:
+    log.info("ready")
+    if service.settings.log_format == "json":
+        return
+    lines = [_curl_line(service, backend) for backend in service.statuses() if backend.ready]
+    if lines:
+        print("\nTry it:", *(f"  {line}" for line in lines), "", sep="\n", flush=True)
+    elif not service.backends:
+        print("\nNo model is served yet. Start one:\n  modelbay start ID SOURCE\n", flush=True)
+
+
+def _curl_line(service: Service, backend: views.Backend) -> str:
+    token = ' -H "Authorization: Bearer $MODELBAY_TOKEN"' if service.settings.token else ""
+    target = f"curl {shlex.quote(f'{url(service.settings)}/api/v1/backends/{backend.id}/predict')}{token}"
+    examples = service.registry.resolve(service.backend(backend.id).active.model).manifest.declared.examples
+    short = [each["input"] for each in examples if "input" in each and len(json.dumps(each["input"])) < 400]
+    if not short and (
+        file := _FILES.get(backend.task or "") or (examples and "file" in examples[0] and "FILE")
+    ):
+        return f"{target} -F file=@{file}"
+    tensors = {spec["name"]: _ones(spec) for spec in backend.inputs if spec["required"]}
+    sample = short[0] if short else tensors or "I love this product!"
+    return f"{target} -d {shlex.quote(json.dumps({'input': sample}))}"
+
+
+def _ones(spec: dict[str, Any]) -> Any:
+    value: Any = "text" if spec["dtype"] == "string" else 1
+    count = 1
+    for size in reversed(spec["shape"] or ()):
+        count *= size if isinstance(size, int) else 1
+        if count > _MOST_VALUES:
+            return "..."
+        value = [value] * (size if isinstance(size, int) else 1)
+    return "..." if spec["shape"] is None else value

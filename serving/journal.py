@@ -1,0 +1,46 @@
+"""What is written down about one backend: its history, its events, and the declaration last applied."""
+
+import logging
+from typing import Any
+
+from serving.revisions import History
+from serving.states import State
+from serving.views import now
+from storage.database import Database, Event
+
+log = logging.getLogger("modelbay")
+
+
+class Journal:
+    def __init__(self, database: Database, backend: str) -> None:
+        self._database = database
+        self._backend = backend
+        self.declaration: Any = None
+        """A declaration counts as applied once it commits, or once a user's own change has overruled it."""
+
+    def commit(self, history: History) -> None:
+        self._database.put("backends", self._backend, {"history": history})
+        self._settle_declaration()
+
+    def forget(self) -> None:
+        self._database.delete("backends", self._backend)
+        self._settle_declaration()
+
+    def record(self, state: State, reason: str) -> None:
+        level = logging.ERROR if state is State.ERROR else logging.INFO
+        log.log(level, "%s: %s", state, reason, extra={"backend": self._backend})
+        try:
+            self._database.add_event(self._backend, Event(now(), state.value, reason))
+        except OSError as error:  # A full disk must not stop a backend halfway through a change.
+            log.error("the event was not stored: %s", error, extra={"backend": self._backend})
+
+    def events(self) -> list[Event]:
+        return self._database.events(self._backend)
+
+    def clear_events(self) -> None:
+        self._database.trim_events(self._backend, 0)
+
+    def _settle_declaration(self) -> None:
+        if self.declaration is not None:
+            self._database.put("declarations", self._backend, self.declaration)
+            self.declaration = None

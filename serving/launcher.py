@@ -1,0 +1,119 @@
+"""Where a pool gets its workers from, and the launcher that starts them on this machine."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from backends.messages import Assignment
+from serving.wire import Channel
+
+Output = Callable[[int, str], None]
+"""Takes a worker's pid and one line that it wrote."""
+
+_LONGEST_LINE = 8192
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+_SECRETS = ("MODELBAY_TOKEN", "MODELBAY_PREDICT_TOKEN")
+_NO_CALLS_HOME = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+class Process(Protocol):
+    pid: int
+    channel: Channel
+    alive: bool
+
+    def log_stack(self) -> None:
+        """Have the worker write what it is doing to its output."""
+
+    def end(self, grace: float) -> str:
+        """Kill the worker unless it exits within `grace` seconds. Says how it ended, once it is gone."""
+
+
+class Launcher(Protocol):
+    def launch(self, assignment: Assignment, output: Output, on_exit: Callable[[], None]) -> Process: ...
+
+
+class LocalLauncher:
+    def __init__(self, temporary: Path) -> None:
+        self._temporary = temporary
+
+    def launch(self, assignment: Assignment, output: Output, on_exit: Callable[[], None]) -> Process:
+        return _Subprocess(assignment, tempfile.mkdtemp(dir=self._temporary), output, on_exit)
+
+
+class _Subprocess:
+    def __init__(
+        self, assignment: Assignment, scratch: str, output: Output, on_exit: Callable[[], None]
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        self._lifeline, their_lifeline = socket.socketpair()
+        with theirs, their_lifeline:
+            descriptors = (theirs.fileno(), their_lifeline.fileno())
+            self._popen = subprocess.Popen(
+                # -P: the bundle's files must not shadow modules before the worker is ready for that.
+                [sys.executable, "-P", "-u", "-m", "serving.worker", *map(str, descriptors), scratch],
+                pass_fds=descriptors,
+                cwd=assignment.path,
+                env=_environment(assignment.threads),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # One signal to the group then ends whatever the model started.
+            )
+        self.pid, self.channel, self.alive = self._popen.pid, Channel(ours), True
+        self._scratch = scratch
+        self._reader = threading.Thread(target=self._read, args=(output,), daemon=True)
+        self._waiter = threading.Thread(target=self._wait, args=(on_exit,), daemon=True)
+        self._reader.start()
+        self._waiter.start()
+
+    def log_stack(self) -> None:
+        self._popen.send_signal(signal.SIGUSR1)
+
+    def end(self, grace: float) -> str:
+        self._waiter.join(grace)
+        self._popen.kill()
+        self._waiter.join()
+        self._reader.join(1)  # A process that left the group may hold the pipe for ever.
+        self.channel.close()
+        self._lifeline.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        return _cause(self._popen.returncode)
+
+    def _read(self, output: Output) -> None:
+        assert self._popen.stdout
+        with self._popen.stdout as stream:
+            while line := stream.readline(_LONGEST_LINE):
+                output(self.pid, line.decode(errors="replace").rstrip())
+
+    def _wait(self, on_exit: Callable[[], None]) -> None:
+        self._popen.wait()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.alive = False
+        self.channel.interrupt()
+        on_exit()
+
+
+def _cause(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    hint = " (the system does that when memory runs out)" if -code == signal.SIGKILL else ""
+    return f"was killed by {name}{hint}"
+
+
+def _environment(threads: int) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+    if search_path := environment.get("PYTHONPATH"):  # The worker runs in another folder.
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
+    python = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+    return environment | python | _NO_CALLS_HOME | dict.fromkeys(_THREAD_VARIABLES, str(threads))

@@ -1,0 +1,251 @@
+"""The state machine: carry a backend from one revision to another, one operation at a time."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from serving.errors import ModelbayError
+from serving.faults import translate
+from serving.journal import Journal
+from serving.output import WorkerOutput
+from serving.pool import Pool, Site, unavailable
+from serving.revisions import History, Revision, Strategy
+from serving.states import State, advance
+from serving.views import Rollout
+
+Kind = Literal["start", "switch", "rollback", "change", "restart", "restore", "retry", "stop"]
+
+_FIRST_RETRY, _LONGEST_RETRY = 10.0, 300.0
+_ROLLOUTS = ("switch", "rollback", "change")
+
+
+@dataclass(eq=False)
+class Operation:
+    kind: Kind
+    history: History
+    """What the history will be once this commits."""
+    pool: Pool
+    strategy: Strategy = "overlap"
+    may_fall_back: bool = False
+    cancelled: str | None = None
+    committed: bool = False
+    error: ModelbayError | None = None
+    done: threading.Event = field(default_factory=threading.Event)
+
+    def cancel(self, reason: str) -> None:
+        self.cancelled = self.cancelled or reason
+        self.pool.cancel_load(reason)
+
+    def wait(self) -> None:
+        self.done.wait()
+        if self.error:
+            raise self.error
+
+
+class Machine:
+    """`pool` is where requests go. It is always replaced before it is retired, so that a request which a
+    retired pool sends on finds the next one.
+    """
+
+    def __init__(self, backend: str, history: History, site: Site, journal: Journal) -> None:
+        self.lock = threading.RLock()
+        self.state = State.INITIALIZED
+        self.history = history
+        self.output = WorkerOutput(backend)
+        self.operation: Operation | None = None
+        self.last_error: str | None = None
+        self.rollout = Rollout()
+        self.stopping = False
+        self._backend, self._site, self._journal = backend, site, journal
+        self._retry_after = _FIRST_RETRY
+        self._retry_timer: threading.Timer | None = None
+        self._pools: list[Pool] = []
+        self.pool = self._new_pool(history[-1])  # Never loaded: requests wait in it for the first operation.
+        journal.record(self.state, history[-1].model or "declared")
+
+    def pools(self) -> list[Pool]:
+        """Those that take requests or have workers, oldest first."""
+        with self.lock:
+            self._pools = [pool for pool in self._pools if not pool.gone]
+            return self._pools
+
+    def begin(self, kind: Kind, history: History, strategy: Strategy | None = None) -> Operation:
+        """Start an operation. One that is still loading is cancelled; one that has committed finishes first."""
+        with self.lock:
+            was_up = self.state is not State.ERROR and (not self.operation or self.operation.may_fall_back)
+            operation = Operation(
+                kind, history, self._new_pool(history[-1]), strategy or history[-1].strategy
+            )
+            operation.may_fall_back = was_up and self.history[-1].ran and kind not in ("restore", "retry")
+            if kind in _ROLLOUTS:
+                self.rollout = Rollout("in_progress", f"{kind} to {history[-1].model}")
+            return self._run(operation, self._move)
+
+    def stop(self, reason: str) -> Operation:
+        with self.lock:
+            self.stopping = True
+            self.pool.cancel_load(reason)
+            operation = Operation("stop", self.history, self.pool, committed=True)
+            return self._run(operation, lambda _: self._exit(reason), cancel_reason=reason)
+
+    def fail(self, reason: str) -> None:
+        """Enter Error. A revision that has run before is tried again, at growing intervals."""
+        self.pool.retire(unavailable(self._backend))
+        with self.lock:
+            self.last_error = reason
+            self._enter(State.ERROR, reason)
+            if self.history[-1].ran:
+                self._retry_timer = threading.Timer(self._retry_after, self._retry)
+                self._retry_timer.daemon = True
+                self._retry_timer.start()
+                self._retry_after = min(2 * self._retry_after, _LONGEST_RETRY)
+
+    def _run(
+        self, operation: Operation, work: Callable[[Operation], None], cancel_reason: str = ""
+    ) -> Operation:
+        earlier, self.operation = self.operation, operation
+        if earlier and not earlier.committed:
+            earlier.cancel(cancel_reason or f"cancelled by a {operation.kind}")
+        if self._retry_timer:
+            self._retry_timer.cancel()
+
+        def run() -> None:
+            if earlier:
+                earlier.done.wait()
+            try:
+                work(operation)
+            except Exception as error:
+                operation.error = translate(error)
+            with self.lock:
+                if self.operation is operation:
+                    self.operation = None
+                self._check_pool()
+            operation.done.set()
+
+        threading.Thread(target=run, name=f"{self._backend}-{operation.kind}", daemon=True).start()
+        return operation
+
+    def _move(self, operation: Operation) -> None:
+        old, new = self.pool, operation.pool
+        what = f"{operation.kind}: {new.revision.model}"
+        if operation.kind != "restart" and old.suits(new.revision):
+            return self._adjust(operation, what)
+        overlap = old.serving and operation.strategy == "overlap"
+        try:
+            if not overlap:
+                self._make_room(old, new)
+            self._enter(State.LOADING, what)
+            new.load()
+            self._commit(operation)
+        except Exception as error:
+            raise self._recover(operation, translate(error)) from None
+        self._enter(State.LOADED, f"every worker has loaded {new.revision.model} and passed its examples")
+        new.queue.open()
+        self.pool = new
+        if overlap:
+            self._clean(old)
+        self._retry_after, self.last_error = _FIRST_RETRY, None
+        return self._succeed(operation, what)
+
+    def _adjust(self, operation: Operation, what: str) -> None:
+        """Change settings that need no new workers."""
+        operation.pool.retire()
+        try:
+            self._commit(operation)
+        except Exception as error:
+            self.rollout = Rollout("failed", str(error))
+            raise
+        self.pool.adopt(operation.pool.revision)
+        self._succeed(operation, f"{what}, on the same workers")
+
+    def _make_room(self, old: Pool, new: Pool) -> None:
+        if old.serving:
+            new.verify()  # Before giving up a model that works.
+        self.pool = new
+        if old.serving:
+            self._clean(old)
+        else:
+            old.retire()
+
+    def _clean(self, pool: Pool) -> None:
+        self._enter(State.CLEANING, f"draining {pool.revision.model}")
+        pool.retire()
+        self._enter(State.CLEANED, f"the workers of {pool.revision.model} are gone")
+
+    def _commit(self, operation: Operation) -> None:
+        with self.lock:
+            if operation.cancelled:
+                raise ModelbayError("load_failed", operation.cancelled)
+            self._journal.commit(operation.history)
+            self.history, operation.committed = operation.history, True
+
+    def _succeed(self, operation: Operation, reason: str) -> None:
+        if operation.kind in _ROLLOUTS:
+            self.rollout = Rollout("rolled_back" if operation.kind == "rollback" else "succeeded", reason)
+        self._enter(State.RUNNING, reason)
+
+    def _recover(self, operation: Operation, cause: ModelbayError) -> ModelbayError:
+        """After a failed load, get back to the active revision if that can be done. Gives the caller's error."""
+        failed = operation.pool
+        self.last_error = reason = f"{failed.revision.model} did not load: {cause}"
+        if operation.kind in _ROLLOUTS:
+            self.rollout = Rollout("rolled_back" if operation.cancelled else "failed", reason)
+        if self.pool is not failed:
+            failed.retire()
+        if self.pool.serving:
+            self._enter(State.RUNNING, reason)
+        elif self.operation is not operation:
+            pass  # The next operation takes over the requests that wait.
+        elif operation.may_fall_back:
+            self._fall_back(operation, reason)
+        else:
+            self.fail(reason)
+        code = "load_failed" if cause.code == "model_not_found" else cause.code
+        return ModelbayError(code, reason)
+
+    def _fall_back(self, operation: Operation, reason: str) -> None:
+        with self.lock:
+            failed, self.pool = self.pool, self._new_pool(self.history[-1])
+            if self.stopping:
+                return
+        failed.retire()
+        model = self.pool.revision.model
+        self._enter(State.LOADING, f"going back to {model}, as {reason}")
+        try:
+            self.pool.load()
+        except Exception as error:
+            if self.operation is operation:
+                self.fail(f"{reason}; then {model} did not load either: {translate(error)}")
+            return
+        self._enter(State.LOADED, f"every worker has loaded {model} and passed its examples")
+        self.pool.queue.open()
+        self._enter(State.RUNNING, reason)
+
+    def _exit(self, reason: str) -> None:
+        self._enter(State.EXITING, reason)
+        for pool in self.pools():
+            pool.retire(ModelbayError("not_ready", f'the backend "{self._backend}" is not running: {reason}'))
+        self._enter(State.EXITED, reason)
+
+    def _retry(self) -> None:
+        with self.lock:
+            if self.state is State.ERROR and not self.operation:
+                self.begin("retry", self.history)
+
+    def _check_pool(self) -> None:
+        """Notice a crash loop. While an operation runs, its end does the noticing."""
+        with self.lock:
+            if self.state is State.RUNNING and not self.operation and not self.pool.serving:
+                collapse = Operation("retry", self.history, self.pool, committed=True)
+                self._run(collapse, lambda _: self.fail(self.pool.fault))
+
+    def _new_pool(self, revision: Revision) -> Pool:
+        pool = Pool(self._backend, revision, self._site, self.output, self._check_pool)
+        self._pools = [*self.pools(), pool]
+        return pool
+
+    def _enter(self, state: State, reason: str) -> None:
+        with self.lock:
+            self.state = advance(self.state, state)
+            self._journal.record(state, reason)

@@ -1,0 +1,193 @@
+"""The workers that run one revision, and their queue."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from backends.messages import Assignment, Description, Tuning
+from serving.cores import usable_cores
+from serving.errors import ModelbayError
+from serving.launcher import Launcher, Process
+from serving.metrics import Metrics
+from serving.output import WorkerOutput
+from serving.queue import Queue
+from serving.revisions import Revision
+from serving.slot import Slot
+from serving.tickets import Answer, Request, Ticket
+from settings.backend import BackendSettings
+from storage.records import Version
+from storage.registry import Registry
+
+_CRASH_LOOP = 4
+
+log = logging.getLogger("modelbay")
+
+
+@dataclass(frozen=True)
+class Site:
+    """What all the pools of one server share."""
+
+    registry: Registry
+    launcher: Launcher
+    metrics: Metrics
+
+
+class Pool:
+    """Takes requests from the moment it exists. They wait until it is loaded and its queue is opened."""
+
+    def __init__(
+        self,
+        backend: str,
+        revision: Revision,
+        site: Site,
+        output: WorkerOutput,
+        on_collapse: Callable[[], None],
+    ) -> None:
+        self.backend = backend
+        self.revision = revision
+        self.settings = BackendSettings.parse(revision.settings)
+        self.output = output
+        self.queue = Queue()
+        self.meter = site.metrics.meter(backend, revision.model)
+        self.slots: list[Slot] = []
+        self.description: Description | None = None
+        self.fault = ""
+        """Why the pool could not load, or collapsed."""
+        self._site = site
+        self._on_collapse = on_collapse
+        self._changed = threading.Condition()
+        self._verified = False
+
+    @property
+    def serving(self) -> bool:
+        return bool(self.queue.opened_at) and not self.queue.closed
+
+    @property
+    def gone(self) -> bool:
+        return self.queue.closed and not any(slot.thread.is_alive() for slot in self.slots)
+
+    def suits(self, revision: Revision) -> bool:
+        """Whether these workers can carry on as that revision."""
+        same_workers = self.settings.same_workers(BackendSettings.parse(revision.settings))
+        return self.serving and revision.model == self.revision.model and same_workers
+
+    def adopt(self, revision: Revision) -> None:
+        self.revision, self.settings = revision, BackendSettings.parse(revision.settings)
+
+    def verify(self) -> None:
+        if not self._verified:
+            self._site.registry.verify(self._version().manifest)
+        self._verified = True
+
+    def load(self) -> None:
+        """Return once every worker has loaded and passed its examples."""
+        self.verify()
+        with self._changed:
+            if not self.fault:
+                self.slots = [Slot(self, index) for index in range(self.settings.workers)]
+                for slot in self.slots:
+                    slot.thread.start()
+            self._changed.wait_for(lambda: self.fault or all(slot.state == "Running" for slot in self.slots))
+            if self.fault:
+                raise ModelbayError("load_failed", self.fault)
+            self.description = self.slots[0].description
+
+    def cancel_load(self, reason: str) -> None:
+        with self._changed:
+            if not self.description:
+                self.fault = self.fault or reason
+                self._changed.notify_all()
+
+    def retire(self, error: ModelbayError | None = None) -> None:
+        """Drain, then end the workers. Requests still left get `error`, or else move to the next pool."""
+        self._close(self.settings.drain_timeout if self.serving else 0, error)
+        for slot in self.slots:
+            slot.thread.join()
+
+    def predict(self, request: Request) -> Answer | None:
+        """None means that the pool was retired, and the next one should be asked."""
+        settings = self.settings
+        if len(request.items) > settings.max_queue and not request.admitted:
+            message = (
+                f"{len(request.items)} inputs are more than max_queue ({settings.max_queue}); send fewer"
+            )
+            raise ModelbayError("too_large", message, "inputs")
+        version = self._site.registry.get(self.revision.model)
+        if version is None:  # Lost from the disk, or else deleted since this pool was retired.
+            if self.queue.closed and not self.queue.refusal:
+                return None
+            raise unavailable(self.backend)
+        ticket = Ticket(request, version, request.arrived + settings.timeout)
+        self.queue.put(ticket, settings.max_queue)
+        if not ticket.ended.wait(ticket.deadline - time.monotonic()):
+            stage = "running" if ticket.started else "waiting"
+            message = f"the request was still {stage} after {settings.timeout:g} s, the backend's timeout"
+            self.queue.fail(ticket, ModelbayError("deadline_exceeded", message))
+        if ticket.error:
+            raise ModelbayError(*ticket.error.args)  # A copy, as several requests may share one error.
+        if not ticket.answered:
+            return None
+        loading = max(0.0, self.queue.opened_at - request.arrived)
+        outcomes = [ticket.outcomes[index] for index in range(len(request.items))]
+        return Answer(ticket.version, outcomes, ticket.started - request.arrived - loading, loading)
+
+    def assignment(self, worker: int, *, verify: bool) -> Assignment:
+        version = self._version()
+        manifest, declared = version.manifest, version.manifest.declared
+        if verify:
+            self._site.registry.verify(manifest)
+        return Assignment(
+            path=str(self._site.registry.path(manifest)),
+            files=tuple(file.path for file in manifest.files),
+            impl=declared.impl,
+            task=declared.task,
+            labels=declared.labels,
+            requires=declared.requires,
+            options=msgspec.json.encode(declared.options | self.settings.options),
+            examples=msgspec.json.encode(declared.examples),
+            tolerance=declared.tolerance,
+            examples_tuning=Tuning(manifest.examples_distro.threshold, manifest.examples_distro.mapping),
+            tuning=Tuning(version.distro.threshold, version.distro.mapping),
+            device=self.settings.device,
+            threads=self.settings.threads or max(1, usable_cores() // self.settings.workers),
+            worker=worker,
+        )
+
+    def launch(self, assignment: Assignment) -> Process:
+        return self._site.launcher.launch(assignment, self.output.add, self.queue.wake)
+
+    def notice(self, slot: Slot) -> None:
+        """A slot's worker is running, or has failed."""
+        with self._changed:
+            self._changed.notify_all()
+            if slot.state != "Error" or self.fault:
+                return
+            if not self.description:
+                self.fault = slot.fault
+                slot.close()
+                return
+            log.warning("replacing a worker: %s", slot.fault, extra={"backend": self.backend})
+            self.meter.restarts.inc()
+            if any(each.failures < _CRASH_LOOP or each.state == "Running" for each in self.slots):
+                return
+            self.fault = f"the workers keep failing: {slot.fault}"
+        self._close(0, unavailable(self.backend))
+        self._on_collapse()
+
+    def _close(self, patience: float, error: ModelbayError | None) -> None:
+        self.queue.close(patience, error)
+        for slot in self.slots:
+            slot.close()
+
+    def _version(self) -> Version:
+        return self._site.registry.resolve(self.revision.model)
+
+
+def unavailable(backend: str) -> ModelbayError:
+    """Predict callers are not told the cause: it may hold a traceback, or another caller's data."""
+    message = f'the backend "{backend}" is in the Error state; `modelbay status {backend}` shows the cause'
+    return ModelbayError("not_ready", message)

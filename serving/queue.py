@@ -1,0 +1,132 @@
+"""The requests that wait for one pool. There is no batch timer: a free worker takes what is there."""
+
+import math
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+
+from backends.messages import Outcome
+from serving.errors import ModelbayError
+from serving.tickets import Task, Ticket
+
+_MOST_BATCH_BYTES = 256 << 20
+
+
+def fair_share(waiting: int, workers: int, limit: int) -> int:
+    return min(limit, math.ceil(waiting / workers))
+
+
+class Queue:
+    def __init__(self) -> None:
+        lock = threading.Lock()
+        self._work = threading.Condition(lock)
+        self._emptied = threading.Condition(lock)
+        self._turns: OrderedDict[Ticket, None] = OrderedDict()
+        self._suspects: deque[Task] = deque()
+        self._unfinished: set[Ticket] = set()
+        self.refusal: ModelbayError | None = None
+        self.waiting = 0
+        self.opened_at = 0.0
+        self.closed = False
+
+    def open(self) -> None:
+        """Let the workers at it. Until now, requests only wait."""
+        with self._work:
+            self.opened_at = time.monotonic()
+            self._work.notify_all()
+
+    def close(self, patience: float, error: ModelbayError | None) -> None:
+        """Take no more, and give the rest some time. Those left end with `error`; None sends them on."""
+        with self._work:
+            if not self.closed:
+                self.closed, self.refusal = True, error
+            self._emptied.wait_for(lambda: not self._unfinished, patience)
+            for ticket in list(self._unfinished):
+                self._end(ticket, self.refusal)
+
+    def put(self, ticket: Ticket, limit: int) -> None:
+        with self._work:
+            if self.closed:
+                return self._end(ticket, self.refusal)
+            if not ticket.request.admitted and self.waiting + len(ticket.waiting) > limit:
+                raise ModelbayError("queue_full", f"the queue is full (max_queue is {limit}); try again soon")
+            ticket.request.admitted = True
+            self._unfinished.add(ticket)
+            self._turns[ticket] = None
+            self.waiting += len(ticket.waiting)
+            return self._work.notify()
+
+    def take(self, size: Callable[[int], int], wanted: Callable[[], bool]) -> list[Task]:
+        """Wait for a batch of up to `size(waiting)` items. Empty once `wanted` turns false; see `wake`."""
+        with self._work:
+            self._work.wait_for(lambda: not wanted() or self._has_work())
+            tasks = self._batch(size(self.waiting)) if wanted() else []
+            if self._has_work():
+                self._work.notify()
+            return tasks
+
+    def wake(self) -> None:
+        with self._work:
+            self._work.notify_all()
+
+    def finish(self, results: Iterable[tuple[Task, Outcome]]) -> None:
+        with self._work:
+            for (ticket, index), outcome in results:
+                if ticket.ended.is_set():
+                    continue
+                if outcome.error is not None:
+                    code = "invalid_input" if outcome.callers_fault else "model_error"
+                    self._end(ticket, ticket.request.error(code, outcome.error, index))
+                    continue
+                ticket.outcomes[index] = outcome
+                if ticket.answered:
+                    self._end(ticket, None)
+
+    def fail(self, ticket: Ticket, error: ModelbayError) -> None:
+        with self._work:
+            self._end(ticket, error)
+
+    def run_alone(self, task: Task) -> None:
+        """Run an item again, next, and without batch mates that it could take down with it."""
+        with self._work:
+            if not task[0].ended.is_set():
+                self._suspects.append(task)
+                self._work.notify()
+
+    def _has_work(self) -> bool:
+        return bool(self.opened_at and (self._suspects or self._turns))
+
+    def _batch(self, size: int) -> list[Task]:
+        """One item from each request in turn, so that a long list does not hold up the others."""
+        if self._suspects:
+            return [self._suspects.popleft()]
+        tasks: list[Task] = []
+        room, now = _MOST_BATCH_BYTES, time.monotonic()
+        while self._turns and len(tasks) < size and room > 0:
+            ticket = next(iter(self._turns))
+            if tasks and ticket.version.disthash != tasks[0][0].version.disthash:
+                break
+            index = ticket.waiting.popleft()
+            tasks.append((ticket, index))
+            room -= len(ticket.request.items[index].content) + len(ticket.request.parameters)
+            ticket.started = ticket.started or now
+            self._turns.move_to_end(ticket)
+            if not ticket.waiting:
+                del self._turns[ticket]
+        self.waiting -= len(tasks)
+        return tasks
+
+    def _end(self, ticket: Ticket, error: ModelbayError | None) -> None:
+        if ticket.ended.is_set():
+            return
+        if ticket in self._turns:
+            del self._turns[ticket]
+            self.waiting -= len(ticket.waiting)
+        if ticket.deaths:
+            self._suspects = deque(task for task in self._suspects if task[0] is not ticket)
+        self._unfinished.discard(ticket)
+        ticket.error = error
+        ticket.ended.set()
+        if self.closed:
+            self._emptied.notify_all()

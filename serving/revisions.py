@@ -1,0 +1,38 @@
+"""A backend's history: the revisions that it has run, the active one last. Stored as JSON in state.db."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import msgspec
+
+Strategy = Literal["overlap", "replace"]
+
+_KEPT = 20
+
+
+class Revision(msgspec.Struct, frozen=True):
+    model: str
+    """name:version."""
+    digest: str
+    settings: dict[str, Any]
+    """Only those that were spelt out."""
+    strategy: Strategy = "overlap"
+    """How it was brought in. If two copies did not fit then, they will not fit in a rollback either."""
+    ran: bool = True
+    """False for a first revision that has not loaded yet. It is nothing to fall back on."""
+
+
+History = tuple[Revision, ...]
+
+
+def extended(history: History, revision: Revision) -> History:
+    """Asking for what is already active adds nothing, so a repeated switch does not cost the way back."""
+    active = history[-1]
+    repeats = (active.model, active.settings) == (revision.model, revision.settings)
+    earlier = history[:-1] if repeats or not active.ran else history
+    return (*earlier, revision)[-_KEPT:]
+
+
+def stepped_back(history: History, exists: Callable[[Revision], bool]) -> History:
+    """The history after a rollback, which skips deleted versions. Empty if there is nowhere to go."""
+    return tuple(filter(exists, history[:-1]))

@@ -1,0 +1,166 @@
+"""Everything that a server is, apart from HTTP: a registry, plugins and backends."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from backends.catalog import Catalog
+from serving import importer, views
+from serving.backend import Backend
+from serving.errors import ModelbayError
+from serving.journal import Journal
+from serving.launcher import LocalLauncher
+from serving.machine import Operation
+from serving.metrics import Metrics
+from serving.pool import Site
+from serving.revisions import History, Revision, Strategy
+from serving.sources import open_source
+from settings.backend import BackendSettings
+from settings.server import ServerSettings
+from storage.database import Database
+from storage.folder import StorageFolder
+from storage.records import Manifest, Version
+from storage.registry import Registry
+from storage.staging import Limits
+
+
+class Service:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.catalog = Catalog()
+        self._folder = StorageFolder(settings.storage)
+        self.database = Database(self._folder.database)
+        limits = Limits(settings.max_bundle_size, settings.max_bundle_files)
+        self.registry = Registry(self._folder, self.database, limits)
+        self.metrics = Metrics(self.statuses)
+        self.started = threading.Event()
+        """Set once every stored or declared backend has loaded, or failed to."""
+        self.draining = False
+        self._site = Site(self.registry, LocalLauncher(self._folder.temporary), self.metrics)
+        self._lock = self.registry.no_deletes
+        self.backends: dict[str, Backend] = {}  # Replaced, never edited, so that readers need no lock.
+        for id, stored in self.database.all("backends").items():
+            self.add_backend(id, msgspec.convert(stored["history"], History))
+
+    def close(self) -> None:
+        """Drain every backend. The stored state stays, for the next start."""
+        with self._lock:
+            self.draining = True
+            stops = [
+                each.machine.operation
+                if each.machine.stopping
+                else each.stop("the server is shutting down", for_good=False)
+                for each in self.backends.values()
+            ]
+        for operation in filter(None, stops):
+            operation.done.wait()
+
+    def release(self) -> None:
+        """Give up the storage folder."""
+        self.database.close()
+        self._folder.close()
+
+    def import_source(self, source: str) -> Version:
+        upload = open_source(source)
+        stream = importer.ChunkReader(upload.chunks)
+        with importer.staged(self.registry, self.catalog, stream, upload.filename) as bundle:
+            return self.registry.add(bundle)[0]
+
+    def delete_version(self, address: str) -> Version:
+        version = self.registry.delete(address, self._use_of)
+        self.metrics.drop(model=version.manifest.name, version=version.manifest.version)
+        return version
+
+    def prune(self, model: str, keep: int) -> tuple[list[Version], list[Version]]:
+        deleted, kept = self.registry.prune(model, keep, self._use_of)
+        for version in deleted:
+            self.metrics.drop(model=version.manifest.name, version=version.manifest.version)
+        return deleted, kept
+
+    def backend(self, id: str) -> Backend:
+        if backend := self.backends.get(id):
+            return backend
+        if not self.started.is_set():
+            raise ModelbayError("not_ready", f"the server is starting, and has no backend {id[:200]!r} yet")
+        raise ModelbayError("backend_not_found", f"there is no backend {id[:200]!r}; start it first")
+
+    def statuses(self) -> list[views.Backend]:
+        return [backend.status() for _, backend in sorted(self.backends.items())]
+
+    def add_backend(self, id: str, history: History) -> Backend:
+        with self._lock:
+            if self.draining:
+                raise ModelbayError("not_ready", "the server is shutting down")
+            if id in self.backends:
+                raise ModelbayError(
+                    "backend_exists", f'the backend "{id}" exists; use switch, or another id', "id"
+                )
+            backend = Backend(id, history, self._site, Journal(self.database, id))
+            self.backends = {**self.backends, id: backend}
+            return backend
+
+    def start(
+        self, id: str | None, model: str, digest: str | None, changes: Mapping[str, Any], *, wait: bool
+    ) -> Backend:
+        given = BackendSettings().changed(changes).given()
+        with self._lock:
+            manifest = self._find(model, digest)
+            untried = (Revision(manifest.ref, manifest.digest, given, ran=False),)
+            backend = self.add_backend(id or manifest.name, untried)
+            try:
+                if not wait:  # Nobody is there to hear of a failure, so it has to be found later.
+                    backend.journal.commit(untried)
+            except OSError:
+                self._remove(backend)
+                raise
+            operation = backend.switch(manifest, {}, "overlap", "start")
+        if wait:
+            operation.done.wait()
+            if operation.error and not backend.machine.stopping:
+                backend.stop("the start failed", for_good=False).wait()
+                self._remove(backend)
+            operation.wait()
+        return backend
+
+    def switch(
+        self, id: str, model: str, digest: str | None, changes: Mapping[str, Any], strategy: Strategy
+    ) -> Operation:
+        with self._lock:
+            return self.backend(id).switch(self._find(model, digest), changes, strategy)
+
+    def rollback(self, id: str, if_current: str | None, strategy: Strategy | None) -> Operation:
+        with self._lock:
+            backend = self.backend(id)
+            if if_current is not None and ":" not in if_current:
+                if_current = f"{backend.active.model.partition(':')[0]}:{if_current}"
+            elif if_current is not None and (named := self.registry.versions(if_current.partition(":")[0])):
+                if_current = (
+                    f"{named[0].manifest.name}:{if_current.partition(':')[2]}"  # It may be an implhash.
+                )
+            return backend.rollback(if_current, strategy)
+
+    def stop(self, id: str) -> Backend:
+        backend = self.backend(id)
+        backend.stop("stopped on request", for_good=True).wait()
+        self._remove(backend)
+        return backend
+
+    def _remove(self, backend: Backend) -> None:
+        with self._lock:
+            try:
+                backend.journal.clear_events()
+            finally:
+                self.metrics.drop(backend=backend.id)
+                self.backends = {id: each for id, each in self.backends.items() if each is not backend}
+
+    def _find(self, model: str, digest: str | None) -> Manifest:
+        manifest = self.registry.resolve(model).manifest
+        if digest is not None and digest.lower().removeprefix("sha256:") != manifest.digest.partition(":")[2]:
+            message = f"{manifest.ref} has the digest {manifest.digest}, not {digest[:200]}"
+            raise ModelbayError("digest_mismatch", message, "digest")
+        return manifest
+
+    def _use_of(self, manifest: Manifest) -> str | None:
+        return next(filter(None, (backend.use_of(manifest) for backend in self.backends.values())), None)

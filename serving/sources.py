@@ -1,0 +1,109 @@
+"""Turn a SOURCE (a folder, an archive, a model file or hf:org/name) into the bytes of an upload."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from backends.errors import BundleError
+from backends.runtimes import onnx_graph
+from serving import packing
+from serving.errors import ModelbayError
+
+# The server leaves litter out too. Skipping the large kinds here saves sending them.
+_SKIPPED = {
+    ".git",
+    ".venv",
+    "__pycache__",
+    ".ipynb_checkpoints",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+}
+
+
+@dataclass(frozen=True)
+class Upload:
+    filename: str
+    """What the model is named after. A folder's ends in a slash."""
+    size: int
+    chunks: Iterator[bytes]
+
+
+def is_source(text: str) -> bool:
+    """Whether `text` reads as something to import, not as name[:version]."""
+    return text.startswith("hf:") or "/" in text or os.path.lexists(text)
+
+
+def open_source(source: str) -> Upload:
+    try:
+        if source.startswith("hf:"):
+            from serving import hub  # Slow to import, and seldom needed.
+
+            name, files = hub.download(source.removeprefix("hf:"))
+            return _packed(f"{name}/", files)
+        path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111 (links keep their names)
+        if path.is_dir():
+            return _open_folder(path)
+        if len(files := _with_external_data(path)) > 1:
+            return _packed(path.name, files)
+        return Upload(path.name, packing.size_of(path), _reading(packing.chunks_of(path)))
+    except OSError as error:
+        raise _unreadable(error) from None
+
+
+def _open_folder(folder: Path) -> Upload:
+    if (folder / "snapshots").is_dir() and (folder / "refs/main").is_file():  # A Hugging Face cache entry.
+        folder = folder / "snapshots" / (folder / "refs/main").read_text().strip()
+    in_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    name = folder.parent.parent.name.split("--", 2)[-1] if in_cache else folder.name
+    files = {file.relative_to(folder).as_posix(): file for file in _walk(folder, ())}
+    return _packed(f"{name}/", files)
+
+
+def _walk(folder: Path, around: tuple[Path, ...]) -> Iterator[Path]:
+    """Follows links, so that the real bytes are packed."""
+    if (real := folder.resolve()) in around:
+        raise OSError(0, "it links to a folder that holds it", str(folder))
+    for path in sorted(folder.iterdir()):
+        if path.name in _SKIPPED:
+            continue
+        if path.is_dir():
+            is_ours = (path / "state.db").exists() and (path / "format").exists()
+            if not is_ours and not (path / "pyvenv.cfg").exists():
+                yield from _walk(path, (*around, real))
+        elif path.is_file():
+            yield path
+        elif not path.name.startswith(".#"):  # An editor's lock, which is a link to nowhere by design.
+            raise OSError(0, "it is a broken link, or not a regular file", str(path))
+
+
+def _with_external_data(file: Path) -> dict[str, Path]:
+    try:
+        wanted = onnx_graph.scan(file).external_data if file.suffix.lower() == ".onnx" else {}
+    except BundleError:  # The server says what is wrong with it.
+        wanted = {}
+    inside = (name for name in wanted if not Path(name).is_absolute() and ".." not in Path(name).parts)
+    return {"model.onnx": file} | {
+        name: file.parent / name for name in inside if (file.parent / name).is_file()
+    }
+
+
+def _packed(filename: str, files: packing.Entries) -> Upload:
+    return Upload(filename, packing.tar_size(files), _reading(packing.tar(files)))
+
+
+def _reading(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    try:
+        yield from filter(None, chunks)
+    except OSError as error:
+        raise _unreadable(error) from None
+
+
+def _unreadable(error: OSError) -> ModelbayError:
+    hint = (
+        "; a model on the Hugging Face Hub is written hf:org/name"
+        if isinstance(error, FileNotFoundError)
+        else ""
+    )
+    return ModelbayError("invalid_input", f"cannot read {error.filename}: {error.strerror}{hint}")

@@ -1,0 +1,36 @@
+"""A backend's states, and the one table of legal transitions."""
+
+from enum import StrEnum
+
+
+class State(StrEnum):
+    INITIALIZED = "Initialized"
+    CLEANING = "Cleaning"
+    CLEANED = "Cleaned"
+    LOADING = "Loading"
+    LOADED = "Loaded"
+    RUNNING = "Running"
+    EXITING = "Exiting"
+    EXITED = "Exited"
+    ERROR = "Error"
+
+
+TRANSITIONS: dict[State, set[State]] = {
+    State.INITIALIZED: {State.LOADING, State.ERROR, State.EXITING},
+    # A failed load goes back to the old workers, or loads the old version again.
+    State.LOADING: {State.LOADED, State.RUNNING, State.LOADING, State.ERROR, State.EXITING},
+    State.LOADED: {State.RUNNING, State.CLEANING},
+    # Running follows itself when settings change without new workers.
+    State.RUNNING: {State.LOADING, State.CLEANING, State.RUNNING, State.ERROR, State.EXITING},
+    State.CLEANING: {State.CLEANED},
+    State.CLEANED: {State.RUNNING, State.LOADING},
+    State.ERROR: {State.LOADING, State.EXITING},
+    State.EXITING: {State.EXITED},
+    State.EXITED: set(),
+}
+
+
+def advance(current: State, following: State) -> State:
+    if following not in TRANSITIONS[current]:
+        raise RuntimeError(f"a backend cannot go from {current} to {following}")
+    return following

@@ -1,0 +1,96 @@
+"""What the API shows. These shapes are public: add fields, but rename or drop none."""
+
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from msgspec import Struct
+
+from storage import records
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+class Identity(Struct):
+    """Names the exact content and tuning of a version."""
+
+    name: str
+    version: str
+    implhash: str
+    digest: str
+    disthash: str
+
+    @classmethod
+    def of(cls, version: records.Version) -> Self:
+        manifest = version.manifest
+        return cls(manifest.name, manifest.version, manifest.implhash, manifest.digest, version.disthash)
+
+
+class Version(Struct):
+    name: str
+    version: str
+    implhash: str
+    digest: str
+    disthash: str
+    impl: str
+    size: int
+    created: str
+    labels: tuple[str, ...]
+    threshold: tuple[float, ...] | float | None
+    mapping: tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, version: records.Version) -> Self:
+        manifest = version.manifest
+        return cls(
+            name=manifest.name,
+            version=manifest.version,
+            implhash=manifest.implhash,
+            digest=manifest.digest,
+            disthash=version.disthash,
+            impl=manifest.declared.impl,
+            size=sum(file.size for file in manifest.files),
+            created=manifest.created,
+            labels=manifest.declared.labels,
+            threshold=version.distro.threshold,
+            mapping=version.distro.mapping,
+        )
+
+
+class Worker(Struct):
+    pid: int
+    state: str
+    model: str
+
+
+class Rollout(Struct):
+    """How the last change of version or settings went: none, in_progress, succeeded, failed or rolled_back."""
+
+    status: str = "none"
+    reason: str | None = None
+
+
+class Backend(Struct):
+    id: str
+    state: str
+    ready: bool
+    model: Version | None
+    candidate: Version | None
+    previous: Version | None
+    rollout: Rollout
+    device: str | None
+    workers: list[Worker]
+    last_error: str | None
+    settings: dict[str, Any]
+    task: str | None
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    queue: int
+
+
+class LogLine(Struct):
+    seq: int
+    time: str
+    pid: int
+    text: str

@@ -1,0 +1,99 @@
+"""An inference subprocess: load one model, then answer batches until the channel closes."""
+
+import faulthandler
+import fcntl
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from backends import factory
+from backends.catalog import Catalog
+from backends.context import apply_distro
+from backends.errors import BundleError
+from backends.examples import run_examples
+from backends.messages import Assignment, Tuning
+from backends.pipeline import Pipeline, explain
+from serving.wire import Batch, Channel, Outcomes, Report
+
+
+def main(channel_fd: int, lifeline_fd: int, scratch: Path) -> None:
+    _die_with_server(lifeline_fd)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # A service manager signals every process at once, but the server wants to drain first. Not SIG_IGN,
+        # which the model's own child processes would inherit.
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    os.set_inheritable(channel_fd, False)
+    channel = Channel(socket.socket(fileno=channel_fd))
+    with suppress(EOFError):
+        if pipeline := _load(channel, channel.receive(Assignment), scratch):
+            _serve(channel, pipeline)
+
+
+def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline | None:
+    try:
+        _load_public_names()
+        pipeline = factory.build(assignment, Catalog(), scratch)
+        channel.send(Report("Preheating"))
+        _tune(pipeline, assignment.examples_tuning)
+        run_examples(pipeline, msgspec.json.decode(assignment.examples), assignment.tolerance)
+        _tune(pipeline, assignment.tuning)
+        report = Report("Running", description=factory.describe(pipeline))
+    except BaseException as error:
+        if not isinstance(error, BundleError):
+            traceback.print_exc()
+        channel.send(Report("Error", explain(error)))
+        return None
+    channel.send(report)
+    return pipeline
+
+
+def _serve(channel: Channel, pipeline: Pipeline) -> None:
+    while True:
+        batch = channel.receive(Batch)
+        if batch.tuning is not None:
+            _tune(pipeline, batch.tuning)
+        for outcomes in pipeline.run(batch.calls):
+            channel.send(Outcomes(outcomes))
+
+
+def _tune(pipeline: Pipeline, tuning: Tuning) -> None:
+    apply_distro(pipeline.context, tuning.threshold, tuning.mapping)
+
+
+def _load_public_names() -> None:
+    """Resolve them now: a bundle with its own `backends.py` takes that name over."""
+    public = importlib.import_module("modelbay")
+    for name in set(public.__all__) - {"Client"}:
+        getattr(public, name)
+
+
+def _die_with_server(lifeline: int) -> None:
+    """The server holds the other end of this socket and never writes, so any news means that it is gone."""
+    os.set_inheritable(lifeline, False)
+    if hasattr(fcntl, "F_SETSIG"):  # On Linux the kernel does the killing, even if the model holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+if __name__ == "__main__":
+    channel_fd, lifeline_fd, scratch = sys.argv[1:]
+    del sys.argv[1:]  # Research code often parses the command line when it is imported.
+    main(int(channel_fd), int(lifeline_fd), Path(scratch))
