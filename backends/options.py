@@ -27,7 +27,7 @@ def checked_options(runtime: Runtime, given: dict[str, Any]) -> dict[str, Any]:
         if key not in valid:
             raise BundleError(unknown(f"{runtime.name} option", key, valid))
     try:
-        options: dict[str, Any] = msgspec.to_builtins(msgspec.convert(given, runtime.options))
+        checked = msgspec.convert(given, runtime.options)
     except msgspec.ValidationError as error:
         raise BundleError(str(error).replace("`$", "`options")) from None
-    return options
+    return {key: msgspec.to_builtins(getattr(checked, key)) for key in valid}

@@ -29,7 +29,7 @@ class Bundle:
         return [file for file in self.files if file.lower().endswith(suffixes)]
 
     def pick(self, *suffixes: str) -> str:
-        """The model file: `options.file`, else the only one with such a suffix, else the one named `model`."""
+        """The model file: `options.file`, else the only one with such a suffix, else `model.*`."""
         if chosen := self.options.get("file"):
             if chosen not in self.files:
                 raise BundleError(f'options.file names "{chosen}", which is not in the bundle')

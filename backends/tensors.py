@@ -60,7 +60,7 @@ def _cast(value: Any, spec: TensorSpec) -> NDArray[Any]:
         return _only(str, "text", value, spec)
     if array.dtype.kind not in "biuf":
         array = _only(int | float, "numbers", value, spec)  # Or else integers too large for NumPy.
-    target = np.dtype({"bfloat16": "float32", None: array.dtype}.get(spec.dtype, spec.dtype))
+    target = np.dtype(spec.dtype.replace("bfloat16", "float32")) if spec.dtype else array.dtype
     if array.dtype == target and target.kind != "O":
         return array
     return _to_whole(array, value, target, spec) if target.kind in "biu" else _to_float(array, target, spec)

@@ -87,7 +87,7 @@ class Client:
         image: bool = False,
         progress: Progress | None = None,
     ) -> Path:
-        """Download a version as tar, or as tar.gz or zip if `file` is so named. It appears only when whole."""
+        """Download a version as tar, or tar.gz or zip if `file` is so named. It appears only when whole."""
         target = Path(file)
         name = target.name.lower()
         form = "zip" if name.endswith(".zip") else "tar.gz" if name.endswith((".gz", ".tgz")) else "tar"

@@ -22,7 +22,8 @@ def url(settings: ServerSettings) -> str:
 
 
 def greet(service: Service) -> None:
-    log.info("ready")
+    failed = [each.id for each in service.statuses() if each.state == "Error"]
+    log.info("ready%s", f", but in Error: {', '.join(failed)}" if failed else "")
     if service.settings.log_format == "json":
         return
     lines = [_curl_line(service, backend) for backend in service.statuses() if backend.ready]

@@ -71,7 +71,7 @@ class Machine:
             return self._pools
 
     def begin(self, kind: Kind, history: History, strategy: Strategy | None = None) -> Operation:
-        """Start an operation. One that is still loading is cancelled; one that has committed finishes first."""
+        """One that is still loading is cancelled for this one; one that has committed finishes first."""
         with self.lock:
             was_up = self.state is not State.ERROR and (not self.operation or self.operation.may_fall_back)
             operation = Operation(
@@ -128,7 +128,7 @@ class Machine:
 
     def _move(self, operation: Operation) -> None:
         old, new = self.pool, operation.pool
-        what = f"{operation.kind}: {new.revision.model}"
+        what = f"{new.revision.model} ({operation.kind})"
         if operation.kind != "restart" and old.suits(new.revision):
             return self._adjust(operation, what)
         overlap = old.serving and operation.strategy == "overlap"
@@ -186,7 +186,7 @@ class Machine:
         self._enter(State.RUNNING, reason)
 
     def _recover(self, operation: Operation, cause: ModelbayError) -> ModelbayError:
-        """After a failed load, get back to the active revision if that can be done. Gives the caller's error."""
+        """After a failed load, get back to the active revision if possible. Gives the caller's error."""
         failed = operation.pool
         self.last_error = reason = f"{failed.revision.model} did not load: {cause}"
         if operation.kind in _ROLLOUTS:

@@ -1,38 +1,27 @@
 """Run the app on Granian.
 
 Granian is two processes. The parent is the one that the user started, and only passes signals on. The child
-holds the app. A pipe joins them: the parent writes to ask for a drain, the child answers with the exit status,
+holds the app. A pipe joins them: the parent writes to ask for a drain, the child says when it is done,
 and a child that finds the pipe closed knows that its parent was killed.
 """
 
 import errno
 import functools
-import logging
 import multiprocessing
 import os
 import socket
 import threading
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-import prometheus_client
 from granian import Granian
 from granian.constants import HTTPModes, Interfaces
 
-from serving import greeting, logs
-from serving.api.app import create_app
 from serving.errors import ModelbayError
-from serving.faults import translate
-from serving.service import Service
-from serving.startup import start_up
 from settings.server import ServerSettings
 
 _SPARE_THREADS = 32  # For health and management routes, while max_requests are waiting.
-
-log = logging.getLogger("modelbay")
 
 
 def serve(settings: ServerSettings, sources: Sequence[str]) -> None:
@@ -97,46 +86,7 @@ class _Parent(Granian):  # type: ignore[misc,valid-type]
         """On SIGHUP Granian would start a second child, on the same storage folder."""
 
 
-def _load_app(
-    settings: ServerSettings, sources: Sequence[str], parent_end: Connection, pipe: Connection
-) -> Any:
-    parent_end.close()
-    os.setsid()  # Ctrl-C then reaches the parent alone.
-    logs.configure(settings.log_format, settings.log_level)
-    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-    try:
-        service = Service(settings)
-    except Exception as error:
-        if isinstance(error, OSError):
-            error = ModelbayError("invalid_input", f"cannot use {settings.storage}: {error.strerror}")
-        pipe.send(translate(error))
-        time.sleep(1)  # So that the parent has read it before it sees this process end.
-        os._exit(1)
-    threading.Thread(target=_follow_parent, args=(service, pipe), daemon=True).start()
-    threading.Thread(target=_start, args=(service, sources, pipe), daemon=True).start()
-    return create_app(service)
+def _load_app(*arguments: Any) -> Any:
+    from serving import child  # Here, so that the parent stays small.
 
-
-def _start(service: Service, sources: Sequence[str], pipe: Connection) -> None:
-    settings = service.settings
-    log.info("listening on %s, with storage in %s", greeting.url(settings), settings.storage)
-    try:
-        start_up(service, sources)
-    except Exception as error:
-        service.close()
-        pipe.send(translate(error))
-        return
-    if not service.draining:
-        greeting.greet(service)
-
-
-def _follow_parent(service: Service, pipe: Connection) -> None:
-    def drain() -> None:
-        log.info("draining; a second signal stops at once")
-        service.close()
-        pipe.send(None)
-
-    with suppress(EOFError, OSError):
-        while pipe.recv():
-            threading.Thread(target=drain, daemon=True).start()
-    os._exit(1)  # Each worker notices that, and ends too.
+    return child.load_app(*arguments)

@@ -65,7 +65,7 @@ class Worker(Struct):
 
 
 class Rollout(Struct):
-    """How the last change of version or settings went: none, in_progress, succeeded, failed or rolled_back."""
+    """How the last change of revision went: none, in_progress, succeeded, failed or rolled_back."""
 
     status: str = "none"
     reason: str | None = None

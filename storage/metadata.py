@@ -45,7 +45,7 @@ def read(file: Path) -> Metadata:
     refuse_unknown_keys(table, _KEYS)
     given = {key: value for key, value in table.items() if value is not None}
     name, version = (_label(key, given.pop(key, None)) for key in ("name", "version"))
-    distro = {key: given.pop(key) for key in ("threshold", "mapping") if key in given}
+    distro: dict[str, Any] = {key: given.pop(key) for key in ("threshold", "mapping") if key in given}
     examples_distro = given.pop("examples_distro", None)
     if "labels" in given:
         given["labels"] = _labels(given["labels"], file.parent)

@@ -129,7 +129,7 @@ class Registry:
     def verify(self, manifest: Manifest) -> None:
         if problems := self.problems(manifest):
             raise Damaged(
-                f"{manifest.ref} is damaged: {'; '.join(problems[:10])}. Import a good copy again to repair it"
+                f"{manifest.ref} is damaged: {'; '.join(problems[:10])}. Import a good copy to repair it"
             )
 
     def export(self, version: Version, *, with_distro: bool) -> dict[str, Path | bytes]:

@@ -192,7 +192,7 @@ def _eager(model: Any, context: Context) -> TorchRunner:
 
 def _arguments(model: Any) -> dict[str, bool]:
     """The names that `forward` takes, and whether each is required."""
-    if isinstance(model, torch.jit.ScriptModule):
+    if hasattr(model.forward, "schema"):  # TorchScript.
         return {each.name: not each.has_default_value() for each in model.forward.schema.arguments[1:]}
     parameters = inspect.signature(model.forward).parameters.values()
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

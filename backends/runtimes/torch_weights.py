@@ -77,9 +77,9 @@ def load_weights(model: torch.nn.Module, checkpoint: Any, *, key: str | None, pa
         each for each in matches if _rank(each) == _rank(best) and not _equal(each.weights, best.weights)
     ]
     if rivals:
-        places = ", ".join(f'"{each.place}"' for each in (best, *rivals))
+        listed = ", ".join(f'"{each.place}"' for each in (best, *rivals))
         raise BundleError(
-            f"the checkpoint has several sets of weights that fit ({places}); set options.weights_key"
+            f"the checkpoint has several sets of weights that fit ({listed}); set options.weights_key"
         )
     if best.differences and not (partial and best.weights):
         more = f"; and {len(best.differences) - 20} more" if len(best.differences) > 20 else ""

@@ -62,7 +62,7 @@ def health(service: Service) -> Health:
             each.id,
             each.state,
             each.ready,
-            each.model and f"{each.model.name}:{each.model.version}",
+            f"{each.model.name}:{each.model.version}" if each.model else None,
             each.last_error,
         )
         for each in service.statuses()

@@ -60,7 +60,7 @@ def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
         str(code): {"description": http.HTTPStatus(code).phrase, "content": gives} for code in route.statuses
     }
     failure = {"description": "An error", "content": _content({"application/json": Failure}, schemas)}
-    operation = {
+    operation: dict[str, Any] = {
         "operationId": route.view.__name__,
         "summary": inspect.getdoc(route.view),
         "parameters": _parameters(route),

@@ -135,7 +135,7 @@ class _Reader:
                 parameters |= self._parameters(text.encode())
                 continue
             try:
-                parameters[key] = bodies.parse_json(text.encode(), Any, self._depth)  # type: ignore[arg-type]
+                parameters[key] = bodies.parse_json(text.encode(), Any, self._depth)
             except ModelbayError:
                 parameters[key] = text
         return parameters

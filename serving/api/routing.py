@@ -38,7 +38,7 @@ class Route:
     holds_thread: bool = False
     """Whether a call may take long, and so counts against max_requests."""
     described: dict[str, Any] = field(default_factory=dict)
-    """OpenAPI for what the view's types cannot say: `takes` and `gives`, each a schema or type by media type."""
+    """What the view's types cannot say: `takes` and `gives`, each a schema or type by media type."""
 
     def record(self, parameter: Literal["query", "body"]) -> type[Record] | None:
         kind: type[Record] | None = inspect.get_annotations(self.view).get(parameter)
@@ -46,7 +46,7 @@ class Route:
 
     def returns(self) -> Any:
         kind = inspect.get_annotations(self.view)["return"]
-        return typing.get_args(kind)[0] if typing.get_origin(kind) is Reply else kind
+        return typing.get_args(kind)[0] if getattr(kind, "__origin__", None) is Reply else kind
 
     def bind(self, service: Service) -> Callable[..., flask.Response]:
         query, body = self.record("query"), self.record("body")
