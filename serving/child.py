@@ -35,7 +35,7 @@ def load_app(
         if isinstance(error, OSError):
             error = ModelbayError("invalid_input", f"cannot use {settings.storage}: {error.strerror}")
         pipe.send(translate(error))
-        time.sleep(1)  # So that the parent has read it before it sees this process end.
+        time.sleep(5)  # The parent ends this process once it has read that.
         os._exit(1)
     threading.Thread(target=_follow_parent, args=(service, pipe), daemon=True).start()
     threading.Thread(target=_start, args=(service, sources, pipe), daemon=True).start()

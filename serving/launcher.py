@@ -1,5 +1,6 @@
 """Where a pool gets its workers from, and the launcher that starts them on this machine."""
 
+import io
 import os
 import shutil
 import signal
@@ -54,7 +55,9 @@ class _Subprocess:
         self, assignment: Assignment, scratch: str, output: Output, on_exit: Callable[[], None]
     ) -> None:
         ours, theirs = socket.socketpair()
-        self._lifeline, their_lifeline = socket.socketpair()
+        # A pipe, because a socket raises no signal while a thread waits on it.
+        reading, writing = os.pipe()
+        their_lifeline, self._lifeline = io.FileIO(reading), io.FileIO(writing, "w")
         with theirs, their_lifeline:
             descriptors = (theirs.fileno(), their_lifeline.fileno())
             self._popen = subprocess.Popen(

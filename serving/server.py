@@ -9,6 +9,7 @@ import errno
 import functools
 import multiprocessing
 import os
+import signal
 import socket
 import threading
 from collections.abc import Sequence
@@ -59,10 +60,20 @@ def _free_address(host: str, port: int) -> tuple[str, int]:
         raise ModelbayError("invalid_input", f"cannot listen on {host}:{port}: {cause}") from None
 
 
+class _PolledEvent(threading.Event):
+    """Python runs signal handlers in the main thread, which sleeps on if another thread caught the signal."""
+
+    def wait(self, timeout: float | None = None) -> bool:
+        while not super().wait(0.2):
+            pass
+        return True
+
+
 class _Parent(Granian):  # type: ignore[misc,valid-type]
     def run(self, loader: Any, pipe: Connection) -> None:
         self._pipe, self._asked_to_stop = pipe, False
         self._failure: ModelbayError | None = None
+        self.main_loop_interrupt = _PolledEvent()
         self.on_startup(lambda: threading.Thread(target=self._await_child, daemon=True).start())
         try:
             self.serve(target_loader=loader, wrap_loader=False)
@@ -87,6 +98,8 @@ class _Parent(Granian):  # type: ignore[misc,valid-type]
 
 
 def _load_app(*arguments: Any) -> Any:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)  # The fork has copied the parent's handlers.
     from serving import child  # Here, so that the parent stays small.
 
     return child.load_app(*arguments)

@@ -79,7 +79,7 @@ def _load_public_names() -> None:
 
 
 def _die_with_server(lifeline: int) -> None:
-    """The server holds the other end of this socket and never writes, so any news means that it is gone."""
+    """The server holds the other end of this pipe and never writes, so any news means that it is gone."""
     os.set_inheritable(lifeline, False)
     if hasattr(fcntl, "F_SETSIG"):  # On Linux the kernel does the killing, even if the model holds the GIL.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())

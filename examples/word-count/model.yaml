@@ -1,0 +1,6 @@
+name: word-count
+options:
+  shortest: 1
+examples:
+  - input: to be or not to be
+    output: {words: 6}

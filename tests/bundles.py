@@ -1,0 +1,108 @@
+"""Bundles and archives, made on the spot."""
+
+import io
+import tarfile
+import textwrap
+import zipfile
+
+# A model that does what its options and its inputs say. An answer names the request and the version.
+PUPPET = """
+import ctypes, os, subprocess, sys, time
+from pathlib import Path
+from modelbay import InputError
+
+def wait_for(path):
+    while not Path(path).exists():
+        time.sleep(0.01)
+
+class Model:
+    def __init__(self, context):
+        options = self.options = context.options
+        if "gate" in options:
+            wait_for(options["gate"])
+        if "fuse" in options and Path(options["fuse"]).exists():
+            print("the fuse has blown")
+            ctypes.string_at(0)
+        if "fail" in options:
+            raise RuntimeError(options["fail"])
+        if "child" in options:
+            subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+
+    def predict(self, items, contexts):
+        time.sleep(self.options.get("delay", 0))
+        return [self.obey(item) for item in items][: -1 if "short" in items else None]
+
+    def obey(self, item):
+        match item:
+            case "poison":
+                raise RuntimeError("poisoned")
+            case "refuse":
+                return InputError("not this one")
+            case "exit":
+                sys.exit(3)
+            case "segfault":
+                ctypes.string_at(0)
+            case "hang":
+                time.sleep(600)
+            case "spin":
+                ctypes.PyDLL(None).sleep(600)
+            case {"print": text}:
+                print(text)
+            case {"wait": path}:
+                Path(path + ".reached").touch()
+                wait_for(path)
+        return {"echo": item, "mark": self.options.get("mark")}
+"""
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(
+            content if isinstance(content, bytes) else textwrap.dedent(content).encode()
+        )
+    return folder
+
+
+def tar(files, mode="w", extra=()):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
+        for name, content in files.items():
+            data = content.encode() if isinstance(content, str) else content
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+        for entry in extra:
+            archive.addfile(entry)
+    return buffer.getvalue()
+
+
+def special(name, kind, target=""):
+    entry = tarfile.TarInfo(name)
+    entry.type, entry.linkname = kind, target
+    return entry
+
+
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def onnx_model(nodes=None, inputs=None, outputs=None, weights=()):
+    """By default y = x + x, on float32 [batch, 2]. Tensors are {name: (type, shape)}."""
+    from onnx import TensorProto, helper
+
+    def specs(tensors):
+        return [
+            helper.make_tensor_value_info(name, getattr(TensorProto, kind), shape)
+            for name, (kind, shape) in tensors.items()
+        ]
+
+    inputs = inputs or {"x": ("FLOAT", ["batch", 2])}
+    outputs = outputs or {"y": inputs["x"]}
+    nodes = [helper.make_node(*node[:3], **dict(*node[3:])) for node in nodes or [("Add", ["x", "x"], ["y"])]]
+    graph = helper.make_graph(nodes, "test", specs(inputs), specs(outputs), list(weights))
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)

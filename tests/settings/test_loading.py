@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+
+from settings.backend import BackendSettings
+from settings.checking import SettingsError
+from settings.loading import load_settings
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(content=b"", environ=None, **flags):
+        (tmp_path / "modelbay.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_settings(tmp_path / "modelbay.yaml", environ or {}, flags)
+
+    return read
+
+
+def test_flags_beat_variables_which_beat_the_file(load):
+    file, variables = (
+        "port: 1\nmax_requests: 1\nmax_json_depth: 5",
+        {"MODELBAY_PORT": "2", "MODELBAY_MAX_REQUESTS": "2"},
+    )
+    settings = load(file, variables, port=3, host=None)
+    assert (settings.port, settings.max_requests, settings.max_json_depth, settings.host) == (
+        3,
+        2,
+        5,
+        "127.0.0.1",
+    )
+
+
+def test_where_the_storage_folder_is(load, tmp_path):
+    assert load("storage: data").storage == tmp_path / "data"
+    assert load(environ={"AISRV_STORAGE": "/a"}).storage == Path("/a")
+    assert load(environ={"AISRV_STORAGE": "/a", "MODELBAY_STORAGE": "/b"}).storage == Path("/b")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_is_read_as_its_writer_meant(load, encoding):
+    text = "token: 0123\r\nmax_body_size: 2MiB\r\nbackends:\r\n- {id: no, model: 'm:1.10', timeout: 1e3}\r\n"
+    settings = load(text.encode(encoding))
+    assert (settings.token, settings.max_body_size) == ("0123", 2 << 20)
+    assert (settings.backends[0].id, settings.backends[0].given()) == ("no", {"timeout": 1000})
+
+
+def test_kubernetes_service_links_are_not_settings(load):
+    links = {
+        "MODELBAY_PORT": "tcp://10.0.0.1:80",
+        "MODELBAY_SERVICE_HOST": "10.0.0.1",
+        "MODELBAY_PORT_80_TCP": "x",
+    }
+    assert load(environ=links).port == 8080
+
+
+@pytest.mark.parametrize(
+    ("content", "environ", "cause"),
+    [
+        ("prot: 1", {}, 'did you mean "port"'),
+        ("", {"MODELBAY_PROT": "1"}, 'did you mean "MODELBAY_PORT"'),
+        ("port: 1\nport: 2", {}, "line 2"),
+        ("port: many", {}, "port: "),
+        ("- a", {}, "key: value"),
+        ("port: [", {}, "not valid YAML"),
+        ("host: 0.0.0.0", {}, "needs a token"),
+        ("predict_token: a", {}, "admin token"),
+        ("backends: [{id: a, model: m, lazy: true}]", {}, 'unknown key "lazy"'),
+        ("backends: [{id: a, model: m, workers: yes}]", {}, "workers"),
+        ("backends: [{id: a}]", {}, 'either "model"'),
+        ("backends: [{id: a, model: m}, {id: a, model: n}]", {}, "twice"),
+        ("backends: [{id: a, model: m, timeout: 5, worker_timeout: 5}]", {}, "shorter than timeout"),
+    ],
+)
+def test_a_mistake_is_named(load, content, environ, cause):
+    with pytest.raises(SettingsError, match=cause):
+        load(content, environ)
+
+
+def test_worker_timeout_follows_a_given_timeout():
+    assert [
+        BackendSettings().changed(each).stall_limit for each in ({}, {"timeout": 4}, {"timeout": 400})
+    ] == [45, 3, 300]
