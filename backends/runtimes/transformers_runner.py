@@ -40,7 +40,11 @@ def load(context: Context) -> Runner:
     model = _model(runner, config, context, trust)
     folder = str(context.path)
     pipeline = transformers.pipeline(
-        runner.task, model=model, device=context.device, **dict.fromkeys(runner.parts, folder), **trust
+        runner.task,
+        model=model,
+        device=context.device,
+        **dict.fromkeys(("config", *runner.parts), folder),
+        **trust,
     )
     tokenizer = pipeline.tokenizer
     if "tokenizer" in runner.parts and len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:

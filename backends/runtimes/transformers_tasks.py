@@ -38,6 +38,10 @@ class PipelineRunner(Runner):
     def sample(self) -> Any:
         """Any valid item, to warm up with."""
 
+    def _label_by_index(self, count: int) -> None:
+        """With indexes for names, labels that share a name stay apart."""
+        self._pipeline.model.config.id2label = {index: str(index) for index in range(count)}
+
 
 def _in_groups(items: list[tuple[Hashable, Any]], run: Callable[[list[Any]], list[Any]]) -> list[Any]:
     """Run (group, value) pairs one group at a time, and give the results in the items' order."""
@@ -105,8 +109,7 @@ class _Classifier(PipelineRunner):
     """Its results are every label with its score, in the labels' order."""
 
     def _classify(self, batch: list[Any], context: Context, **arguments: Any) -> list[Any]:
-        # With indexes for names, labels that share a name stay apart.
-        self._pipeline.model.config.id2label = {index: str(index) for index in range(len(context.labels))}
+        self._label_by_index(len(context.labels))
         results = self._pipeline(
             batch,
             top_k=len(context.labels),
@@ -197,15 +200,19 @@ class Detector(_PictureRunner):
     batchable = False  # Pictures would be padded to one size, which moves the boxes.
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        return [self._pipeline(picture, threshold=0.0) for picture in items]
+        labels = contexts[0].labels
+        self._label_by_index(len(labels))
+        return [
+            [each | {"label": labels[int(each["label"])], "index": int(each["label"])} for each in found]
+            for found in (self._pipeline(picture, threshold=0.0) for picture in items)
+        ]
 
     def finish(self, output: Any, context: Context) -> Any:
         usual = _parameter(context, "threshold", int | float, "a number", default=0.5)
-        found = [(context.labels.index(each["label"]), each) for each in output]
         kept = [
-            {"label": scores.name_of(index, context), "score": each["score"], "box": each["box"]}
-            for index, each in found
-            if each["score"] >= (scores.threshold_of(index, context) or usual)
+            {"label": scores.name_of(each["index"], context), "score": each["score"], "box": each["box"]}
+            for each in output
+            if each["score"] >= (scores.threshold_of(each["index"], context) or usual)
         ]
         return sorted(kept, key=lambda each: -each["score"])[: scores.top_k(context, None)]
 

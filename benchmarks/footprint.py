@@ -1,0 +1,135 @@
+"""Measure the server's start-up time and memory, large transfers, and listing a large registry.
+
+    .venv/bin/python benchmarks/footprint.py
+
+Needs Linux and 7 GB of free disk. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+from modelbay import Client
+
+HANDLER = "class Model:\n    def predict(self, items, contexts):\n        return items\n"
+MB = 10**6
+
+
+class Server:
+    def __init__(self, storage: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.client = Client(f"127.0.0.1:{self.port}")
+        self.http = httpx.Client(base_url=self.client.url, trust_env=False)
+        command = [Path(sys.executable).with_name("modelbay"), "serve", "--log-level", "error"]
+        started = time.perf_counter()
+        self.process = subprocess.Popen(
+            [*command, "--port", str(self.port), "--storage", storage], stdout=subprocess.DEVNULL
+        )
+        while not self._ready():
+            time.sleep(0.01)
+        self.seconds_to_ready = time.perf_counter() - started
+
+    def _ready(self) -> bool:
+        if self.process.poll() is not None:
+            sys.exit("the server did not start")
+        try:
+            return self.http.get("/health/ready").is_success
+        except httpx.TransportError:
+            return False
+
+    def peak_mb(self) -> float:
+        """Peak resident memory, added over both processes, so shared pages count twice."""
+        pids = [self.process.pid, *(each.pid for each in psutil.Process(self.process.pid).children())]
+        lines = (line for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+        return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM")) / MB
+
+
+@contextmanager
+def running(storage: Path) -> Iterator[Server]:
+    server = Server(storage)
+    try:
+        yield server
+    finally:
+        server.process.terminate()
+        server.process.wait()
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def report(what: str, value: float, unit: str, target: float | None = None) -> bool:
+    met = target is None or value < target
+    verdict = "" if target is None else f"(target: under {target:g}){'' if met else ' MISSED'}"
+    print(f"{what:<52}{value:8.2f} {unit:<3}{verdict}", flush=True)
+    return met
+
+
+def start_up(folder: Path) -> Iterator[bool]:
+    rounds = []
+    for number in range(5):
+        with running(folder / str(number)) as server:
+            rounds.append((server.seconds_to_ready, server.peak_mb()))
+    yield report("ready, median of 5", statistics.median(each[0] for each in rounds), "s", 2)
+    yield report("peak memory when ready", max(each[1] for each in rounds), "MB", 120)
+
+
+def transfers(folder: Path, megabytes: int) -> Iterator[bool]:
+    (folder / "big").mkdir()
+    (folder / "big/handler.py").write_text(HANDLER)
+    with (folder / "big/weights.bin").open("wb") as weights:
+        weights.writelines(os.urandom(MB) for _ in range(megabytes))
+    with running(folder / "storage") as server:
+        before = server.peak_mb()
+        report(f"import {megabytes} MB", timed(lambda: server.client.import_model(folder / "big")), "s")
+        report(
+            f"export {megabytes} MB",
+            timed(lambda: server.client.export_model("big", folder / "big.tar")),
+            "s",
+        )
+        yield report("peak memory added by both", server.peak_mb() - before, "MB", 50)
+
+
+def listing(folder: Path, versions: int) -> Iterator[bool]:
+    (folder / "small").mkdir()
+    (folder / "small/handler.py").write_text(HANDLER)
+    (folder / "small/model.yaml").write_text(f"labels: {[f'label {number}' for number in range(10)]}")
+    with running(folder / "storage") as server:
+        for number in range(versions):
+            (folder / "small/weights.txt").write_text(str(number))
+            server.client.import_model(folder / "small", name=f"model{number % 100}")
+    with running(folder / "storage") as server:
+        seconds = statistics.median(timed(server.client.models) for _ in range(5))
+        yield report(f"list {len(server.client.models())} versions, median of 5", seconds, "s", 0.3)
+        yield report("ready with those versions", server.seconds_to_ready, "s", 2)
+        yield report("peak memory with those versions", server.peak_mb(), "MB", 120)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--megabytes", type=int, default=2000)
+    parser.add_argument("--versions", type=int, default=2000)
+    size = parser.parse_args()
+    results: list[bool] = []
+    for measure, *arguments in ((start_up,), (transfers, size.megabytes), (listing, size.versions)):
+        with tempfile.TemporaryDirectory(prefix="modelbay-benchmark-") as folder:
+            results += measure(Path(folder), *arguments)
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Models loaded in the test's own process, which saves importing torch for each."""
+
+import json
+import sys
+
+import pytest
+
+from backends import factory
+from backends.catalog import Catalog
+from backends.context import apply_distro
+from backends.messages import Assignment, Call, Item, Tuning
+
+
+class Loaded:
+    def __init__(self, path, scratch, task, labels, options):
+        catalog = Catalog()
+        files = tuple(sorted(str(each.relative_to(path)) for each in path.rglob("*") if each.is_file()))
+        self.impl, named = catalog.identify(path, files, "", options)
+        assignment = Assignment(
+            str(path), files, self.impl, task, labels or named, (), json.dumps(options).encode(), b"[]", None,
+            Tuning(), Tuning(), "auto", 1,
+        )  # fmt: skip
+        self.pipeline = factory.build(assignment, catalog, scratch)
+
+    def tune(self, threshold=None, mapping=None):
+        apply_distro(self.pipeline.context, threshold, mapping)
+
+    def outcomes(self, items, **parameters):
+        def item(value):
+            return Item(value, False) if isinstance(value, bytes) else Item(json.dumps(value).encode(), True)
+
+        calls = [
+            Call(n, "test", item(value), json.dumps(parameters).encode()) for n, value in enumerate(items)
+        ]
+        return sorted((each for part in self.pipeline.run(calls) for each in part), key=lambda each: each.id)
+
+    def batch(self, items, **parameters):
+        outcomes = self.outcomes(items, **parameters)
+        assert [each.error for each in outcomes] == [None] * len(items)
+        return [json.loads(each.output) for each in outcomes]
+
+    def __call__(self, item, **parameters):
+        return self.batch([item], **parameters)[0]
+
+    def refusal(self, item, **parameters):
+        [outcome] = self.outcomes([item], **parameters)
+        assert outcome.callers_fault, outcome
+        return outcome.error
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    def forget_bundle_code():
+        for name in ("handler", "model"):
+            sys.modules.pop(name, None)
+
+    def load_folder(path, task=None, labels=(), **options):
+        forget_bundle_code()
+        return Loaded(path, tmp_path, task, labels, options)
+
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield load_folder
+    forget_bundle_code()

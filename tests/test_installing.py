@@ -1,0 +1,64 @@
+"""Install into clean environments outside the checkout, as users do."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import bundles
+from tests.servers import refused
+
+ROOT = Path(__file__).parents[1]
+
+
+def call(*command, **more):
+    result = subprocess.run([*map(str, command)], capture_output=True, text=True, **more)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a new repository, so that uncommitted changes are tested too."""
+    copy = tmp_path_factory.mktemp("repository")
+    shutil.copytree(
+        ROOT, copy, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build")
+    )
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "--message", "Copy"]):
+        call("git", *command, cwd=copy)
+    return copy
+
+
+def install(environment, *requirements):
+    if not environment.exists():
+        call(sys.executable, "-m", "venv", "--without-pip", environment)
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python"]
+    call(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", *requirements)
+    return environment / "bin/modelbay"
+
+
+def test_a_wheel_serves_a_model_without_torch(repository, launch, folder, tmp_path):
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
+    [wheel] = tmp_path.glob("modelbay-*.whl")
+    command = install(tmp_path / "environment", f"{wheel}[onnx]")
+    (tmp_path / "double.onnx").write_bytes(bundles.onnx_model().SerializeToString())
+    server = launch(tmp_path / "double.onnx", command=command)
+    assert server.output("double", [[1, 2]]) == {"y": [[2, 4]]}
+    with refused("load_failed", "pip install 'modelbay[cpu]'"):
+        server.client.start("b", server.add(folder({"model.pt2": b"0"})))
+
+
+def test_a_git_url_serves_a_model_and_takes_a_plugin(repository, launch, folder, tmp_path):
+    command = install(tmp_path / "environment", f"git+{repository.as_uri()}")
+    install(tmp_path / "environment", repository / "examples/modelbay-lookup")
+    server = launch(repository / "examples/word-count", command=command)
+    assert server.output("word-count", "one two") == {"words": 2}
+    assert {"name": "lookup", "available": True, "reason": None} in server.client.plugins()["runtimes"]
+    table = folder(
+        {"capitals.lookup": "France,Paris\nPeru,Lima\n", "model.yaml": "options: {default: unknown}"}
+    )
+    assert server.client.start("b", server.add(table))["model"]["impl"] == "lookup"
+    assert server.client.predict_many("b", ["Peru", "Mars"])["outputs"] == ["Lima", "unknown"]
