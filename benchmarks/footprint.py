@@ -112,10 +112,14 @@ def listing(folder: Path, versions: int) -> Iterator[bool]:
         for number in range(versions):
             (folder / "small/weights.txt").write_text(str(number))
             server.client.import_model(folder / "small", name=f"model{number % 100}")
+    starts = []
+    for _ in range(5):
+        with running(folder / "storage") as server:
+            starts.append(server.seconds_to_ready)
     with running(folder / "storage") as server:
         seconds = statistics.median(timed(server.client.models) for _ in range(5))
         yield report(f"list {len(server.client.models())} versions, median of 5", seconds, "s", 0.3)
-        yield report("ready with those versions", server.seconds_to_ready, "s", 2)
+        yield report("ready with those versions, median of 5", statistics.median(starts), "s", 2)
         yield report("peak memory with those versions", server.peak_mb(), "MB", 120)
 
 

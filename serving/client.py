@@ -6,18 +6,18 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 from urllib.parse import quote
 
 import httpx
 
 from serving.errors import ModelbayError
+from serving.revisions import Strategy
 from serving.sources import open_source
 
-DEFAULT_URL = "http://127.0.0.1:8080"
+_DEFAULT_URL = "http://127.0.0.1:8080"
 
 Json = dict[str, Any]
-Strategy = Literal["overlap", "replace"]
 Progress = Callable[[int, int | None], None]
 """Takes the bytes moved so far, and the total if it is known."""
 
@@ -32,7 +32,7 @@ class Client:
         self, url: str | None = None, token: str | None = None, *, timeout: float | None = None
     ) -> None:
         """Defaults come from MODELBAY_URL and MODELBAY_TOKEN. Without a `timeout`, the server's own apply."""
-        url = url or os.environ.get("MODELBAY_URL") or DEFAULT_URL
+        url = url or os.environ.get("MODELBAY_URL") or _DEFAULT_URL
         token = (token or os.environ.get("MODELBAY_TOKEN") or "").strip()
         self.url = url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}"
         with self._translated():

@@ -26,6 +26,7 @@ class Record(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
+        defer_build=True,  # The server is ready sooner.
         allow_inf_nan=False,
         use_attribute_docstrings=True,
         protected_namespaces=(),

@@ -1,6 +1,7 @@
 """Store equal files once: each file of a version is a hard link to a blob named by its SHA-256."""
 
 import hashlib
+import os
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
@@ -54,7 +55,9 @@ class Blobs:
                     blob.unlink()
 
     def release_all(self) -> None:
-        self.release(blob.name for blob in self._folder.blobs.glob("[0-9a-f]" * 64))
+        with os.scandir(self._folder.blobs) as blobs:
+            unused = [blob.name for blob in blobs if len(blob.name) == 64 and blob.stat().st_nlink == 1]
+        self.release(unused)
 
     def _replace(self, target: Path, source: Path) -> None:
         draft = self._folder.temporary / uuid.uuid4().hex

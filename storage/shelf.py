@@ -1,5 +1,6 @@
 """Versions on disk: each appears and disappears by one rename."""
 
+import glob
 import logging
 import shutil
 import uuid
@@ -34,10 +35,11 @@ class Shelf:
 
     def manifests(self) -> Iterator[Manifest]:
         decoder = msgspec.json.Decoder(Manifest)
-        for file in self._folder.models.glob(f"*/*/{_MANIFEST}"):
+        for name in glob.iglob(f"*/*/{_MANIFEST}", root_dir=self._folder.models):  # noqa: PTH207 (quicker)
+            file = self._folder.models / name
             try:
                 manifest = decoder.decode(file.read_bytes())
-                if self.path(manifest) != file.parent:
+                if name != f"{manifest.implhash}/{manifest.version}/{_MANIFEST}":
                     raise ValueError("it belongs in another folder")
                 yield manifest
             except (OSError, ValueError, msgspec.DecodeError) as error:

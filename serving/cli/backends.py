@@ -14,8 +14,8 @@ import typer
 from serving.cli import output
 from serving.cli.models import upload
 from serving.cli.options import Command, Remote, pairs, value_of, with_remote, with_settings
-from serving.client import Strategy
 from serving.errors import ModelbayError
+from serving.revisions import Strategy
 from serving.sources import is_source
 
 Id = Annotated[str, typer.Argument(help="The backend's id.")]

@@ -5,13 +5,15 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from serving.cli import output
-from serving.client import DEFAULT_URL, Client
 from serving.errors import ModelbayError
+
+if TYPE_CHECKING:
+    from serving.client import Client
 
 Command = Callable[..., None]
 
@@ -36,7 +38,7 @@ def _expand(name: str, gather: Callable[..., Any]) -> Callable[[Command], Comman
 
 @dataclass(frozen=True)
 class Remote:
-    client: Client
+    client: "Client"
     json: bool
 
     def show(self, content: Any, for_people: Callable[[], None] | str) -> None:
@@ -52,10 +54,14 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _remote(
-    url: Annotated[str, typer.Option(envvar="MODELBAY_URL", help="The server.")] = DEFAULT_URL,
+    url: Annotated[
+        str | None, typer.Option(envvar="MODELBAY_URL", help="Default: http://127.0.0.1:8080.")
+    ] = None,
     token: Annotated[str | None, typer.Option(envvar="MODELBAY_TOKEN", help="The server's token.")] = None,
     json: JsonFlag = False,
 ) -> Remote:
+    from serving.client import Client  # Here, because `modelbay serve` would carry httpx for nothing.
+
     return Remote(Client(url, token), json)
 
 
