@@ -12,7 +12,6 @@ from serving.journal import Journal
 from serving.machine import Kind, Machine, Operation
 from serving.pool import Site
 from serving.revisions import History, Revision, Strategy
-from serving.states import State
 from serving.tickets import Answer, Request
 from settings.backend import BackendSettings
 from storage.records import Manifest
@@ -65,28 +64,30 @@ class Backend:
             return self._begin("restart", self.active, strategy)
 
     def rollback(self, if_current: str | None, strategy: Strategy | None) -> Operation:
-        """Drop what is loading, or else step back one revision."""
+        """Drop what is loading, or else step back one revision.
+
+        With `if_current`, leave that version altogether, so that a second try finds it no longer current.
+        """
         with self.machine.lock:
-            self._refuse_if_busy("rollback", "stop")
-            loading = self._loading()
-            current = [self.active.model, *([loading.history[-1].model] if loading else [])]
-            if if_current is not None and if_current not in current:
-                message = (
-                    f'"{self.id}" is on {self.active.model}, not {if_current}, so nothing was rolled back'
-                )
+            self._refuse_if_busy(but=("switch", "change", "restart", "restore", "start"))
+            loading, history = self._loading(), self.machine.history
+            current = loading.history[-1].model if loading else self.active.model
+            if if_current not in (None, current):
+                message = f'"{self.id}" is on {current}, not {if_current}, so nothing was rolled back'
                 raise ModelbayError("version_conflict", message, "if_current")
-            if loading:
-                loading.cancel("cancelled by a rollback")
-                return Operation("rollback", self.machine.history, loading.pool, done=loading.done)
-            if not (history := revisions.stepped_back(self.machine.history, self._exists)):
-                message = f'"{self.id}" has no earlier revision to go back to; use switch'
+            if not loading or not self.active.ran:
+                history = revisions.stepped_back(history, self._exists)
+            while history and history[-1].model == if_current:
+                history = revisions.stepped_back(history, self._exists)
+            if not history:
+                message = f'"{self.id}" has no earlier revision to go back to; switch or stop it'
                 raise ModelbayError("version_conflict", message)
             return self.machine.begin("rollback", history, strategy or self.active.strategy)
 
     def stop(self, reason: str, *, for_good: bool) -> Operation:
         with self.machine.lock:
             if for_good:  # First, so that a crash while draining does not bring the backend back.
-                self._refuse_if_busy("stop")
+                self._refuse_if_stopping()
                 self.journal.forget()
             return self.machine.stop(reason)
 
@@ -110,7 +111,7 @@ class Backend:
             return views.Backend(
                 id=self.id,
                 state=machine.state.value,
-                ready=pool.serving,
+                ready=pool.ready,
                 model=self._view(self.active),
                 candidate=self._view(loading.history[-1]) if loading and self.active.ran else None,
                 previous=self._view(self._previous()),
@@ -131,21 +132,26 @@ class Backend:
             )
 
     def _begin(self, kind: Kind, revision: Revision, strategy: Strategy | None = None) -> Operation:
-        self._refuse_if_busy("start", "switch", "rollback", "change", "restart", "restore", "stop")
+        self._refuse_if_busy()
         if not revision.model:
             raise ModelbayError("model_not_found", f'"{self.id}" has no model yet; switch it to one')
-        history = revisions.extended(self.machine.history, msgspec.structs.replace(revision, ran=True))
-        return self.machine.begin(kind, history, strategy)
+        revision = msgspec.structs.replace(revision, strategy=strategy or revision.strategy, ran=True)
+        return self.machine.begin(kind, revisions.extended(self.machine.history, revision))
 
-    def _refuse_if_busy(self, *kinds: Kind) -> None:
+    def _refuse_if_busy(self, but: tuple[Kind, ...] = ()) -> None:
+        """What the machine does of its own accord always gives way."""
+        self._refuse_if_stopping()
         operation = self.machine.operation
-        if self.machine.state is State.EXITED:
-            raise ModelbayError("backend_not_found", f'the backend "{self.id}" has been stopped')
-        if operation and operation.kind in kinds:
-            message = (
-                f'"{self.id}" is busy with a {operation.kind}; wait for it, or cancel it with a rollback'
+        if operation and operation.kind not in ("retry", "collapse", *but):
+            way_out = (
+                "stop the backend" if operation.kind in ("rollback", "start", "restore") else "roll it back"
             )
+            message = f'"{self.id}" is busy with a {operation.kind}; wait for it, or {way_out}'
             raise ModelbayError("operation_in_progress", message)
+
+    def _refuse_if_stopping(self) -> None:
+        if self.machine.stopping:
+            raise ModelbayError("operation_in_progress", f'"{self.id}" is being stopped; wait for that')
 
     def _loading(self) -> Operation | None:
         """The operation that someone asked for, while it can still be dropped."""

@@ -14,7 +14,7 @@ from serving.revisions import History, Revision, Strategy
 from serving.states import State, advance
 from serving.views import Rollout
 
-Kind = Literal["start", "switch", "rollback", "change", "restart", "restore", "retry", "stop"]
+Kind = Literal["start", "switch", "rollback", "change", "restart", "restore", "retry", "collapse", "stop"]
 
 _FIRST_RETRY, _LONGEST_RETRY = 10.0, 300.0
 _ROLLOUTS = ("switch", "rollback", "change")
@@ -27,7 +27,6 @@ class Operation:
     """What the history will be once this commits."""
     pool: Pool
     strategy: Strategy = "overlap"
-    may_fall_back: bool = False
     cancelled: str | None = None
     committed: bool = False
     error: ModelbayError | None = None
@@ -36,6 +35,10 @@ class Operation:
     def cancel(self, reason: str) -> None:
         self.cancelled = self.cancelled or reason
         self.pool.cancel_load(reason)
+
+    def raise_if_cancelled(self) -> None:
+        if self.cancelled:
+            raise ModelbayError("load_failed", self.cancelled)
 
     def wait(self) -> None:
         self.done.wait()
@@ -58,6 +61,7 @@ class Machine:
         self.rollout = Rollout()
         self.stopping = False
         self._backend, self._site, self._journal = backend, site, journal
+        self._trusted = history[-1].ran  # Whether the active revision is worth falling back on.
         self._retry_after = _FIRST_RETRY
         self._retry_timer: threading.Timer | None = None
         self._pools: list[Pool] = []
@@ -73,11 +77,8 @@ class Machine:
     def begin(self, kind: Kind, history: History, strategy: Strategy | None = None) -> Operation:
         """One that is still loading is cancelled for this one; one that has committed finishes first."""
         with self.lock:
-            was_up = self.state is not State.ERROR and (not self.operation or self.operation.may_fall_back)
-            operation = Operation(
-                kind, history, self._new_pool(history[-1]), strategy or history[-1].strategy
-            )
-            operation.may_fall_back = was_up and self.history[-1].ran and kind not in ("restore", "retry")
+            pool = self._new_pool(history[-1])
+            operation = Operation(kind, history, pool, strategy or history[-1].strategy)
             if kind in _ROLLOUTS:
                 self.rollout = Rollout("in_progress", f"{kind} to {history[-1].model}")
             return self._run(operation, self._move)
@@ -93,7 +94,7 @@ class Machine:
         """Enter Error. A revision that has run before is tried again, at growing intervals."""
         self.pool.retire(unavailable(self._backend))
         with self.lock:
-            self.last_error = reason
+            self.last_error, self._trusted = reason, False
             self._enter(State.ERROR, reason)
             if self.history[-1].ran:
                 self._retry_timer = threading.Timer(self._retry_after, self._retry)
@@ -134,7 +135,7 @@ class Machine:
         overlap = old.serving and operation.strategy == "overlap"
         try:
             if not overlap:
-                self._make_room(old, new)
+                self._make_room(old, operation)
             self._enter(State.LOADING, what)
             new.load()
             self._commit(operation)
@@ -145,24 +146,29 @@ class Machine:
         self.pool = new
         if overlap:
             self._clean(old)
-        self._retry_after, self.last_error = _FIRST_RETRY, None
-        return self._succeed(operation, what)
+        self._retry_after, self.last_error, self._trusted = _FIRST_RETRY, None, True
+        self._note_success(operation, what)
+        return self._enter(State.RUNNING, what)
 
     def _adjust(self, operation: Operation, what: str) -> None:
         """Change settings that need no new workers."""
         operation.pool.retire()
+        unchanged = operation.history == self.history
         try:
             self._commit(operation)
         except Exception as error:
             self.rollout = Rollout("failed", str(error))
             raise
         self.pool.adopt(operation.pool.revision)
-        self._succeed(operation, f"{what}, on the same workers")
+        self._note_success(operation, what)
+        if not unchanged:
+            self._enter(State.RUNNING, f"{what}, on the same workers")
 
-    def _make_room(self, old: Pool, new: Pool) -> None:
-        if old.serving:
-            new.verify()  # Before giving up a model that works.
-        self.pool = new
+    def _make_room(self, old: Pool, operation: Operation) -> None:
+        if old.serving:  # Before giving up a model that works.
+            operation.pool.verify()
+            operation.raise_if_cancelled()
+        self.pool = operation.pool
         if old.serving:
             self._clean(old)
         else:
@@ -175,15 +181,13 @@ class Machine:
 
     def _commit(self, operation: Operation) -> None:
         with self.lock:
-            if operation.cancelled:
-                raise ModelbayError("load_failed", operation.cancelled)
+            operation.raise_if_cancelled()
             self._journal.commit(operation.history)
             self.history, operation.committed = operation.history, True
 
-    def _succeed(self, operation: Operation, reason: str) -> None:
+    def _note_success(self, operation: Operation, reason: str) -> None:
         if operation.kind in _ROLLOUTS:
             self.rollout = Rollout("rolled_back" if operation.kind == "rollback" else "succeeded", reason)
-        self._enter(State.RUNNING, reason)
 
     def _recover(self, operation: Operation, cause: ModelbayError) -> ModelbayError:
         """After a failed load, get back to the active revision if possible. Gives the caller's error."""
@@ -197,26 +201,29 @@ class Machine:
             self._enter(State.RUNNING, reason)
         elif self.operation is not operation:
             pass  # The next operation takes over the requests that wait.
-        elif operation.may_fall_back:
+        elif self._trusted and operation.kind != "restore":
             self._fall_back(operation, reason)
         else:
             self.fail(reason)
         code = "load_failed" if cause.code == "model_not_found" else cause.code
         return ModelbayError(code, reason)
 
-    def _fall_back(self, operation: Operation, reason: str) -> None:
+    def _fall_back(self, operation: Operation, reason: str, *, last_try: bool = False) -> None:
+        """Load the active revision again. It gets two tries, as an outage hangs on it."""
         with self.lock:
-            failed, self.pool = self.pool, self._new_pool(self.history[-1])
             if self.stopping:
                 return
+            failed, self.pool = self.pool, self._new_pool(self.history[-1])
         failed.retire()
         model = self.pool.revision.model
         self._enter(State.LOADING, f"going back to {model}, as {reason}")
         try:
             self.pool.load()
         except Exception as error:
-            if self.operation is operation:
+            if self.operation is operation and last_try:
                 self.fail(f"{reason}; then {model} did not load either: {translate(error)}")
+            elif self.operation is operation:
+                self._fall_back(operation, reason, last_try=True)
             return
         self._enter(State.LOADED, f"every worker has loaded {model} and passed its examples")
         self.pool.queue.open()
@@ -237,7 +244,7 @@ class Machine:
         """Notice a crash loop. While an operation runs, its end does the noticing."""
         with self.lock:
             if self.state is State.RUNNING and not self.operation and not self.pool.serving:
-                collapse = Operation("retry", self.history, self.pool, committed=True)
+                collapse = Operation("collapse", self.history, self.pool, committed=True)
                 self._run(collapse, lambda _: self.fail(self.pool.fault))
 
     def _new_pool(self, revision: Revision) -> Pool:

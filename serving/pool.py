@@ -17,7 +17,7 @@ from serving.output import WorkerOutput
 from serving.queue import Queue
 from serving.revisions import Revision
 from serving.slot import Slot
-from serving.tickets import Answer, Request, Ticket
+from serving.tickets import Answer, Request, Ticket, too_many_inputs
 from settings.backend import BackendSettings
 from storage.records import Version
 from storage.registry import Registry
@@ -67,6 +67,10 @@ class Pool:
         return bool(self.queue.opened_at) and not self.queue.closed
 
     @property
+    def ready(self) -> bool:
+        return self.serving and any(slot.state == "Running" for slot in self.slots)
+
+    @property
     def gone(self) -> bool:
         return self.queue.closed and not any(slot.thread.is_alive() for slot in self.slots)
 
@@ -112,10 +116,7 @@ class Pool:
         """None means that the pool was retired, and the next one should be asked."""
         settings = self.settings
         if len(request.items) > settings.max_queue and not request.admitted:
-            message = (
-                f"{len(request.items)} inputs are more than max_queue ({settings.max_queue}); send fewer"
-            )
-            raise ModelbayError("too_large", message, "inputs")
+            raise too_many_inputs(settings.max_queue)
         version = self._site.registry.get(self.revision.model)
         if version is None:  # Lost from the disk, or else deleted since this pool was retired.
             if self.queue.closed and not self.queue.refusal:

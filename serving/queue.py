@@ -11,10 +11,18 @@ from serving.errors import ModelbayError
 from serving.tickets import Task, Ticket
 
 _MOST_BATCH_BYTES = 256 << 20
+_FIRST_BATCH = 8
 
 
 def fair_share(waiting: int, workers: int, limit: int) -> int:
     return min(limit, math.ceil(waiting / workers))
+
+
+def affordable(seconds_per_item: float | None, stall_limit: float) -> int:
+    """How many items a worker can take without looking hung. Until it has been timed, only a few."""
+    if seconds_per_item is None:
+        return _FIRST_BATCH
+    return max(1, int(stall_limit / 2 / max(seconds_per_item, 1e-9)))
 
 
 class Queue:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from serving.revisions import History, Revision, Strategy
 from serving.sources import open_source
 from settings.backend import BackendSettings
 from settings.server import ServerSettings
+from storage.bundle import StagedBundle
 from storage.database import Database
 from storage.folder import StorageFolder
 from storage.records import Manifest, Version
@@ -39,6 +41,7 @@ class Service:
         """Set once every stored or declared backend has loaded, or failed to."""
         self.draining = False
         self._site = Site(self.registry, LocalLauncher(self._folder.temporary), self.metrics)
+        # One lock for the set of backends and for deletes, so that no version goes as a backend takes it up.
         self._lock = self.registry.no_deletes
         self.backends: dict[str, Backend] = {}  # Replaced, never edited, so that readers need no lock.
         for id, stored in self.database.all("backends").items():
@@ -62,11 +65,11 @@ class Service:
         self.database.close()
         self._folder.close()
 
-    def import_source(self, source: str) -> Version:
+    def staged(self, source: str) -> AbstractContextManager[StagedBundle]:
         upload = open_source(source)
-        stream = importer.ChunkReader(upload.chunks)
-        with importer.staged(self.registry, self.catalog, stream, upload.filename) as bundle:
-            return self.registry.add(bundle)[0]
+        return importer.staged(
+            self.registry, self.catalog, importer.ChunkReader(upload.chunks), upload.filename
+        )
 
     def delete_version(self, address: str) -> Version:
         version = self.registry.delete(address, self._use_of)
@@ -133,13 +136,13 @@ class Service:
     def rollback(self, id: str, if_current: str | None, strategy: Strategy | None) -> Operation:
         with self._lock:
             backend = self.backend(id)
-            if if_current is not None and ":" not in if_current:
-                if_current = f"{backend.active.model.partition(':')[0]}:{if_current}"
-            elif if_current is not None and (named := self.registry.versions(if_current.partition(":")[0])):
-                if_current = (
-                    f"{named[0].manifest.name}:{if_current.partition(':')[2]}"  # It may be an implhash.
-                )
-            return backend.rollback(if_current, strategy)
+            return backend.rollback(if_current and self._as_ref(if_current, backend), strategy)
+
+    def _as_ref(self, address: str, backend: Backend) -> str:
+        """name:version for implhash:version, or for a bare version of the backend's own model."""
+        model, colon, label = address.rpartition(":")
+        named = self.registry.versions(model if colon else backend.active.model.partition(":")[0])
+        return f"{named[0].manifest.name}:{label}" if named else address
 
     def stop(self, id: str) -> Backend:
         backend = self.backend(id)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from backends.messages import Assignment, Call, Description, Tuning
 from serving.faults import translate
 from serving.launcher import Process
-from serving.queue import fair_share
+from serving.queue import affordable, fair_share
 from serving.tickets import Task
 from serving.wire import Batch, Outcomes, Report, WorkerState
 
@@ -39,6 +39,7 @@ class Slot:
         self._pool = pool
         self._index = index
         self._held: dict[int, Task] = {}
+        self._seconds_per_item: float | None = None
         self._ids = itertools.count()
         self._closed = threading.Event()
         self.thread = threading.Thread(target=self._keep, name=f"{pool.backend}-{index}", daemon=True)
@@ -79,6 +80,8 @@ class Slot:
             )
         except EOFError:
             pass
+        except Exception as error:
+            fault = translate(error).message
         finally:
             abandoned = self._closed.is_set() and (self._held or not loaded_at)
             cause = process.end(grace=0 if abandoned else 0.2 if stalled else _GRACE)
@@ -122,15 +125,17 @@ class Slot:
             channel.send(Batch(calls, None if version.disthash == disthash else tuning))
             disthash = version.disthash
             self._pool.meter.batch_size.observe(len(calls))
+            started, count = time.monotonic(), len(calls)
             del tasks, calls  # An idle worker must not keep the last requests' bodies alive.
             while self._held:
                 queue.finish([(self._held.pop(each.id), each) for each in channel.receive(Outcomes).outcomes])
-            self.failures = 0
+            self.failures, self._seconds_per_item = 0, (time.monotonic() - started) / count
 
     def _batch_size(self, waiting: int) -> int:
         settings = self._pool.settings
         batchable = self.description and self.description.batchable
-        return fair_share(waiting, settings.workers, settings.max_batch_size if batchable else 1)
+        limit = min(settings.max_batch_size, affordable(self._seconds_per_item, settings.stall_limit))
+        return fair_share(waiting, settings.workers, limit if batchable else 1)
 
     def _run_again(self, cause: str, *, stalled: bool) -> bool:
         """Deal with the items that a dead worker held. False if it held none."""

@@ -11,86 +11,97 @@ from typing import Any
 
 from serving.errors import ModelbayError
 from serving.faults import translate
-from serving.machine import Operation
 from serving.revisions import Revision
 from serving.service import Service
+from serving.states import State
 from settings.server import Declaration
-from storage.records import Manifest
+from storage.bundle import StagedBundle
 
 log = logging.getLogger("modelbay")
 
 
 def start_up(service: Service, sources: Sequence[str]) -> None:
     """Raises only for a source on the command line: whoever typed it is there to mend it."""
-    typed = _import_all(service, sources)
-    declarations = {each.id: each for each in service.settings.backends}
-    for id, manifest in typed.items():
-        settings = declarations[id].given() if id in declarations else {}
-        declarations[id] = Declaration.parse({"id": id, "model": manifest.ref, **settings})
-    operations = [_restore(service, id) for id in service.backends.keys() - declarations.keys()]
-    operations += [_apply(service, each, typed.get(id)) for id, each in declarations.items()]
-    for operation in filter(None, operations):
-        operation.done.wait()
+    declared = {each.id: each for each in service.settings.backends}
+    # Backends that no declaration has ever named need not wait for any download.
+    for id in service.backends.keys() - declared.keys() - service.database.all("declarations").keys():
+        _restore(service, id)
+    typed: list[str] = []
+    for source in sources:
+        typed.append(_serve_source(service, source, declared, typed))
+    for id, declaration in declared.items():
+        if id not in typed:
+            _declare(service, declaration)
+    for id in service.backends:
+        _restore(service, id)
+    for id in service.backends:
+        _await(service, id)
     service.started.set()
 
 
-def _import_all(service: Service, sources: Sequence[str]) -> dict[str, Manifest]:
-    manifests: dict[str, Manifest] = {}
-    for source in sources:
-        try:
-            manifest = service.import_source(source).manifest
-        except Exception as error:
-            cause = translate(error)
-            raise ModelbayError(cause.code, f"cannot import {source}: {cause}") from None
-        if manifests.setdefault(manifest.name, manifest) != manifest:
-            message = f'two sources are both called "{manifest.name}"; give one a `name:` in its model.yaml'
-            raise ModelbayError("backend_exists", message)
-    return manifests
+def _serve_source(service: Service, source: str, declared: dict[str, Declaration], taken: list[str]) -> str:
+    try:
+        with service.staged(source) as bundle:
+            if not bundle.name or bundle.name in taken:
+                raise ModelbayError("invalid_bundle", "it needs a name of its own; set `name:` in model.yaml")
+            settings = declared[bundle.name].given() if bundle.name in declared else {}
+            _apply(service, bundle.name, bundle, settings)
+            return bundle.name
+    except Exception as error:
+        cause = translate(error)
+        raise ModelbayError(cause.code, f"cannot serve {source}: {cause}") from None
 
 
-def _restore(service: Service, id: str) -> Operation | None:
-    backend = service.backends.get(id)
-    with suppress(ModelbayError):  # A client was quicker, and has begun something else.
-        if backend and not backend.machine.pool.serving:
-            return backend.restore()
-    return None
-
-
-def _apply(service: Service, declaration: Declaration, manifest: Manifest | None) -> Operation | None:
-    id = declaration.id
+def _declare(service: Service, declaration: Declaration) -> None:
+    id, settings = declaration.id, declaration.given()
     try:
         if declaration.source:
-            manifest = service.import_source(declaration.source).manifest
-        content = f"{manifest.ref}@{manifest.digest}" if manifest else declaration.model
-        wanted = {"model": content, "settings": declaration.given()}
-        applied = service.database.get("declarations", id)
-        if wanted == applied:
-            if id not in service.backends:
-                log.warning(
-                    "not started, because it was stopped; `modelbay start` does", extra={"backend": id}
-                )
-            return _restore(service, id)
-        with service.registry.no_deletes:
-            manifest = manifest or service.registry.resolve(str(declaration.model)).manifest
-            return _switch(service, id, manifest, wanted, applied)
+            with service.staged(declaration.source) as bundle:
+                _apply(service, id, bundle, settings)
+        else:
+            _apply(service, id, str(declaration.model), settings)
     except Exception as error:
         reason = f"its declaration cannot be applied: {translate(error)}"
-    if id in service.backends:
-        log.error("%s", reason, extra={"backend": id})
-        return _restore(service, id)
-    with suppress(ModelbayError):
-        service.add_backend(id, (Revision("", "", declaration.given(), ran=False),)).machine.fail(reason)
-    return None
+        try:
+            service.add_backend(id, (Revision("", "", settings, ran=False),)).machine.fail(reason)
+        except ModelbayError:  # It has a stored revision, which is served.
+            log.error("%s", reason, extra={"backend": id})
 
 
-def _switch(service: Service, id: str, manifest: Manifest, wanted: dict[str, Any], applied: Any) -> Operation:
-    untried = (Revision(manifest.ref, manifest.digest, wanted["settings"], ran=False),)
-    backend = service.backends.get(id) or service.add_backend(id, untried)
-    backend.journal.declaration = wanted
+def _apply(service: Service, id: str, model: str | StagedBundle, settings: dict[str, Any]) -> None:
+    # A source is known by its own name and content. The number that it was given may since have been pruned.
+    content = model if isinstance(model, str) else f"{model.name}:{model.version or ''}@{model.digest}"
+    wanted, applied = {"model": content, "settings": settings}, service.database.get("declarations", id)
     # A key that the declaration no longer has goes back to its default.
-    changes = dict.fromkeys(applied["settings"] if applied else ()) | wanted["settings"]
-    if not backend.active.ran:
-        return backend.switch(manifest, changes, "overlap", "start")
-    if applied and applied["model"] == wanted["model"]:  # New settings are no reason to undo a switch.
-        return backend.change(changes, None)
-    return backend.switch(manifest, changes, "overlap")
+    changes = dict.fromkeys(applied["settings"] if applied else ()) | settings
+    _await(service, id)
+    backend = service.backends.get(id)
+    if wanted == applied and not backend:
+        log.warning("not started, because it was stopped; `modelbay start` does", extra={"backend": id})
+    elif backend and applied and applied["model"] == content:  # New settings are no reason to undo a switch.
+        if isinstance(model, StagedBundle) and model.digest == backend.active.digest:
+            service.registry.add(model, *backend.active.model.split(":"))  # A good copy mends any damage.
+        if wanted != applied:
+            backend.journal.declaration = wanted
+            backend.change(changes, None)
+        _restore(service, id)
+    else:
+        address = model if isinstance(model, str) else service.registry.add(model)[0].manifest.ref
+        with service.registry.no_deletes:
+            manifest = service.registry.resolve(address).manifest
+            untried = (Revision(manifest.ref, manifest.digest, settings, ran=False),)
+            backend = backend or service.add_backend(id, untried)
+            backend.journal.declaration = wanted
+            backend.switch(manifest, changes, "overlap", "switch" if backend.active.ran else "start")
+
+
+def _restore(service: Service, id: str) -> None:
+    backend = service.backends.get(id)
+    with suppress(ModelbayError):  # Something else has begun already.
+        if backend and backend.machine.state is State.INITIALIZED:
+            backend.restore()
+
+
+def _await(service: Service, id: str) -> None:
+    if (backend := service.backends.get(id)) and (operation := backend.machine.operation):
+        operation.done.wait()

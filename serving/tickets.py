@@ -27,6 +27,12 @@ class Request:
         return ModelbayError(code, f"{place}: {message}" if self.listed else message, place)
 
 
+def too_many_inputs(limit: int) -> ModelbayError:
+    return ModelbayError(
+        "too_large", f"there are more inputs than max_queue ({limit}); send fewer at once", "inputs"
+    )
+
+
 class Ticket:
     """One try at a request. If its pool is retired first, it ends with neither outcomes nor an error, and the
     request starts again in the next pool: all outputs of an answer come from one version and one distro.

@@ -33,7 +33,7 @@ class BackendSettings(Record):
     timeout: float = Field(default=120, gt=0, le=_WEEK)
     """Seconds that a request may take, waiting included."""
     worker_timeout: float | None = Field(default=None, gt=0, le=_WEEK)
-    """Seconds without progress before a worker is replaced. Default: 45, or 3/4 of a given timeout."""
+    """Seconds without progress before a worker is replaced. Default: 3/8 of timeout."""
     load_timeout: float = Field(default=600, gt=0, le=_WEEK)
     """Seconds that a worker may take to load and preheat."""
     drain_timeout: float = Field(default=30, ge=0, le=_WEEK)
@@ -81,7 +81,8 @@ class BackendSettings(Record):
 
     @property
     def stall_limit(self) -> float:
-        return self.worker_timeout or (0.75 * self.timeout if "timeout" in self.model_fields_set else 45)
+        """By default an item can hang twice, in a batch and alone, and its batch mates still have time."""
+        return self.worker_timeout or 0.375 * self.timeout
 
     def same_workers(self, other: "BackendSettings") -> bool:
         """Whether workers started under these settings can carry on under the other."""

@@ -33,6 +33,7 @@ class Model:
         return [self.obey(item) for item in items][: -1 if "short" in items else None]
 
     def obey(self, item):
+        time.sleep(self.options.get("item_delay", 0))
         match item:
             case "poison":
                 raise RuntimeError("poisoned")

@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ ROUTES = [*health.routes, *models.routes, *backends.routes, *predict.routes]
 
 _SAFE_ID = re.compile(r"[A-Za-z0-9._:=+/-]{1,128}")
 _MOST_DRAINED = 64 << 20
+_MOST_DRAINING = 8  # These hold threads but no seats.
 
 log = logging.getLogger("modelbay")
 
@@ -43,7 +45,7 @@ def create_app(service: Service) -> flask.Flask:
         app.add_url_rule(route.path, f"{route.method} {route.path}", view, methods=[route.method])
     app.before_request(_begin)
     app.after_request(_finish)
-    app.register_error_handler(Exception, _report)
+    app.register_error_handler(Exception, functools.partial(_report, threading.Semaphore(_MOST_DRAINING)))
     return app
 
 
@@ -102,7 +104,7 @@ def _finish(response: flask.Response) -> flask.Response:
     return response
 
 
-def _report(cause: Exception) -> flask.Response:
+def _report(draining: threading.Semaphore, cause: Exception) -> flask.Response:
     flask.g.error = error = _from_router(cause) if isinstance(cause, HTTPException) else translate(cause)
     status = error.status or 500
     kind = "invalid_request_error" if status < 500 else "server_error"
@@ -115,8 +117,9 @@ def _report(cause: Exception) -> flask.Response:
         response.headers["WWW-Authenticate"] = "Bearer"
     if isinstance(cause, MethodNotAllowed):
         response.headers["Allow"] = ", ".join(sorted(cause.valid_methods or ()))
-    if status not in (401, 403, 413, 429):
+    if status not in (401, 403, 413, 429) and draining.acquire(blocking=False):
         _drain()
+        draining.release()
     return response
 
 

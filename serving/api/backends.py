@@ -135,8 +135,8 @@ def restart_backend(service: Service, id: str, query: Wait, body: Restart) -> Re
 def backend_ready(service: Service, id: str) -> Status:
     """200 if the backend can answer now; else 503."""
     machine = service.backend(id).machine
-    if not machine.pool.serving:
-        raise ModelbayError("not_ready", f'the backend "{id}" is in the {machine.state} state')
+    if not machine.pool.ready:
+        raise ModelbayError("not_ready", f'the backend "{id}" ({machine.state}) has no running worker')
     return Status("ok")
 
 

@@ -1,6 +1,7 @@
 """Read request bodies: within their limits, to their end, and JSON as people's tools write it."""
 
 import codecs
+import re
 from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 _CHUNK = 1 << 20
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}",'))
 
 
 class Body:
@@ -25,11 +26,6 @@ class Body:
 
     def __init__(self, limit: int, setting: str, on_bytes: Callable[[int], None] = lambda _: None) -> None:
         request = flask.request
-        if (
-            request.headers.get("Content-Encoding", "identity").lower() != "identity"
-            and setting == "max_body_size"
-        ):
-            raise ModelbayError("invalid_input", "compressed requests are not read; drop Content-Encoding")
         self._stream, self._promised = request.environ["wsgi.input"], request.content_length
         self._limit, self._setting, self._on_bytes = limit, setting, on_bytes
         self._read = self._counted = 0
@@ -79,13 +75,20 @@ class Body:
             self._counted = size
 
 
+def message(settings: ServerSettings, on_bytes: Callable[[int], None] = lambda _: None) -> Body:
+    """The body of any request but an import."""
+    if flask.request.headers.get("Content-Encoding", "identity").lower() != "identity":
+        raise ModelbayError("invalid_input", "compressed requests are not read; drop Content-Encoding")
+    return Body(settings.max_body_size, "max_body_size", on_bytes)
+
+
 def is_multipart() -> bool:
     return flask.request.mimetype == "multipart/form-data"
 
 
 def read_object(settings: ServerSettings) -> dict[str, Any]:
     """The JSON object in the body, whatever the content type says. No body is an empty object."""
-    content = Body(settings.max_body_size, "max_body_size").whole()
+    content = message(settings).whole()
     return parse_json(content, dict[str, Any], settings.max_json_depth) if content.strip() else {}
 
 
@@ -117,8 +120,7 @@ def deeper_than(json: bytes, limit: int) -> bool:
     """Measures nesting without parsing: strip all but brackets, then peel off one level at a time."""
     if json.count(b"[") + json.count(b"{") <= limit:
         return False
-    structure = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACKETS, _NOT_STRUCTURE)
-    brackets = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
+    brackets = _structure(json, without=b",")
     if b"[" * (limit + 1) in brackets:
         return True
     for _ in range(limit):
@@ -126,3 +128,19 @@ def deeper_than(json: bytes, limit: int) -> bool:
             break
         brackets = brackets.replace(b"[]", b"")
     return b"[]" in brackets
+
+
+def longer_than(json_list: bytes, limit: int) -> bool:
+    """Counts a valid list's items without making an object of each."""
+    if json_list.count(b",") < limit:
+        return False
+    inside = _structure(json_list)[1:-1]
+    while b"[" in inside:
+        inside = re.sub(rb"\[,*+\]", b"", inside)
+    return len(inside) >= limit
+
+
+def _structure(json: bytes, without: bytes = b"") -> bytes:
+    """The brackets and commas outside strings, with braces as brackets."""
+    marks = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACKETS, _NOT_STRUCTURE + without)
+    return b"".join(marks.replace(b'""', b"").split(b'"')[::2])

@@ -18,12 +18,13 @@ from serving.api.openapi import FILE, form
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
 from serving.service import Service
-from serving.tickets import Answer, Request
+from serving.tickets import Answer, Request, too_many_inputs
 from settings.checking import unknown_key
 
 routes = Routes()
 
 _USAGE = 'send {"input": X} or {"inputs": [X, ...]}'
+_MOST_PARAMETER_BYTES = 1 << 20
 _CURL_DEFAULTS = ("", "application/x-www-form-urlencoded")
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _ENVELOPE = re.compile(rb'\s*\{\s*"(inputs?|parameters)"\s*:')
@@ -68,8 +69,8 @@ class Prediction(Struct, kw_only=True):
 def predict(service: Service, id: str) -> Prediction:
     """Run the model. A raw body is one item; query arguments are parameters."""
     backend, settings = service.backend(id), service.settings
-    body = bodies.Body(settings.max_body_size, "max_body_size", flask.g.seat.hold)
-    reader = _Reader(settings.max_json_depth)
+    body = bodies.message(settings, flask.g.seat.hold)
+    reader = _Reader(settings.max_json_depth, backend.machine.pool.settings.max_queue)
     if bodies.is_multipart():
         items, listed, parameters = reader.multipart(*body.parts(io.BytesIO, settings.max_body_size))
     else:
@@ -84,8 +85,9 @@ _Parsed = tuple[list[Item], bool, dict[str, Any]]
 
 
 class _Reader:
-    def __init__(self, most_depth: int) -> None:
+    def __init__(self, most_depth: int, most_items: int) -> None:
         self._depth = most_depth
+        self._most_items = most_items
 
     def whole(self, content: bytes, media_type: str) -> _Parsed:
         if not content:
@@ -106,7 +108,10 @@ class _Reader:
         if "input" in fields:
             return [Item(bytes(fields["input"]), is_json=True)], False, parameters
         listed = bytes(fields["inputs"])
-        values = msgspec.json.decode(listed, type=list[Raw]) if listed.startswith(b"[") else []
+        is_list = listed.startswith(b"[")
+        if is_list and bodies.longer_than(listed, self._most_items):
+            raise too_many_inputs(self._most_items)
+        values = msgspec.json.decode(listed, type=list[Raw]) if is_list else []
         if not values:
             raise ModelbayError("invalid_input", '"inputs" must be a list of at least one item', "inputs")
         return [Item(bytes(value), is_json=True) for value in values], True, parameters
@@ -143,6 +148,10 @@ class _Reader:
     def _parameters(self, content: bytes) -> dict[str, Any]:
         if content in (b"", b"null"):
             return {}
+        if len(content) > _MOST_PARAMETER_BYTES:  # They are parsed here, and sent along with each item.
+            raise ModelbayError(
+                "too_large", '"parameters" is larger than 1 MiB; put data in the input', "parameters"
+            )
         return bodies.parse_json(content, dict[str, Any], self._depth, '"parameters"')
 
 

@@ -61,7 +61,8 @@ def check(
     with _plain_errors(), tempfile.TemporaryDirectory(prefix="modelbay-") as folder:
         service = Service(ServerSettings(storage=Path(folder)))
         try:
-            manifest = service.import_source(source).manifest
+            with service.staged(source) as bundle:
+                manifest = service.registry.add(bundle)[0].manifest
             with output.bar(f"Loading {manifest.name}", in_bytes=False) as update:
                 update(0, None)
                 status = service.start(None, manifest.ref, None, settings, wait=True).status()

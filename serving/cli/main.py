@@ -1,6 +1,7 @@
 """The `modelbay` command."""
 
 import importlib.metadata
+import io
 import os
 import sys
 from typing import Annotated
@@ -35,6 +36,8 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(build()(prog_name="modelbay", standalone_mode=False))
     except ModelbayError as error:

@@ -1,6 +1,7 @@
 """What the command prints. Results go to standard output; progress and errors go to standard error."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,7 +32,9 @@ def say(text: str) -> None:
 
 
 def as_json(content: Any) -> None:
-    print(json.dumps(content, indent=2))
+    """People get their own script. A pipe gets ASCII, which every locale can write."""
+    text = json.dumps(content, indent=2, ensure_ascii=not sys.stdout.isatty())
+    print(re.sub(r"[\x7f-\x9f]", lambda control: f"\\u{ord(control[0]):04x}", text))
 
 
 def ref(version: dict[str, Any] | None) -> str:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from backends.messages import Item, Outcome
 from serving import revisions
-from serving.api.bodies import deeper_than
+from serving.api.bodies import deeper_than, longer_than
 from serving.cores import usable_cores
 from serving.queue import Queue, fair_share
 from serving.states import TRANSITIONS, State, advance
@@ -16,7 +16,7 @@ from serving.tickets import Request, Ticket
 from storage.records import Distro, Version
 from tests import bundles
 
-TEXT = st.text('[]{}"\\a')
+TEXT = st.text('[]{}",\\a')
 JSON = st.recursive(TEXT | st.none(), lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner))
 
 
@@ -29,6 +29,11 @@ def depth(value):
 @given(JSON, st.integers(0, 6))
 def test_depth_is_measured_without_parsing(value, limit):
     assert deeper_than(json.dumps(value).encode(), limit) == (depth(value) > limit)
+
+
+@given(st.lists(JSON, max_size=6), st.integers(1, 6))
+def test_length_is_measured_without_parsing(values, limit):
+    assert longer_than(json.dumps(values).encode(), limit) == (len(values) > limit)
 
 
 @given(

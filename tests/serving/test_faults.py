@@ -2,8 +2,9 @@
 
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -189,3 +190,37 @@ def test_each_bundle_gets_its_own_helper_module(server, folder, name, module):
 def test_a_handler_that_cannot_load_says_why(server, folder, name, files, words):
     with refused("load_failed", *words):
         server.client.start("b", server.add(folder(files), name))
+
+
+def test_with_only_timeout_set_a_hang_leaves_its_batch_mates_time(server, puppet, tmp_path):
+    server.client.start("b", server.add(puppet()), timeout=24)
+    error, *answers = in_one_batch(server, tmp_path, ["hang", 1, 2])
+    assert (error.code, [each["output"]["echo"] for each in answers]) == ("deadline_exceeded", [1, 2])
+
+
+def test_a_slow_model_gets_batches_that_it_can_finish(server, puppet):
+    server.client.start("b", server.add(puppet(item_delay=0.1)), worker_timeout=2.5)
+    pids = server.pids("b")
+    assert len(server.client.predict_many("b", range(40))["outputs"]) == 40
+    assert server.pids("b") == pids
+
+
+def test_a_backend_without_a_running_worker_is_not_ready(server, puppet, tmp_path):
+    (tmp_path / "gate").touch()
+    server.client.start("b", server.add(puppet(gate=str(tmp_path / "gate"))))
+    (tmp_path / "gate").unlink()
+    os.kill(server.pids("b")[0], signal.SIGKILL)
+    wait_until(lambda: server.http.get("/api/v1/backends/b/ready").status_code == 503)
+    (tmp_path / "gate").touch()
+    wait_until(lambda: server.http.get("/api/v1/backends/b/ready").status_code == 200)
+
+
+def test_refused_requests_that_never_finish_do_not_block_health(launch):
+    server = launch(MODELBAY_MAX_REQUESTS="1")
+    with ExitStack() as connections:
+        for _ in range(40):
+            address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+            stalled = connections.enter_context(socket.create_connection(address))
+            stalled.sendall(b"POST /typo HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n")
+        wait_until(lambda: server.log.count("POST /typo 404") >= 32, 20)
+        assert server.http.get("/health/live").status_code == 200

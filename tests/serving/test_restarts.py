@@ -192,3 +192,23 @@ def test_json_logs_carry_the_request_id(launch, puppet):
     wait_until(lambda: f"[{request_id}] RuntimeError: poisoned" in server.log)
     entries = [json.loads(line) for line in server.log.splitlines()]
     assert [each["level"] for each in entries if each.get("request_id") == request_id] == ["error"]
+
+
+def test_pruning_a_declared_version_does_not_bring_it_back(launch, puppet, name):
+    source = puppet(mark=1)
+    server = launch(source)
+    for mark in (2, 3):
+        server.client.switch(name, server.add(puppet(mark=mark)))
+    server.client.prune(name, keep=2)
+    server.kill()
+    server = launch(source)
+    assert server.output(name, 0)["mark"] == 3
+    assert [each["version"] for each in server.client.models()] == ["2", "3"]
+
+
+def test_a_declared_source_mends_its_stored_version(launch, puppet, name):
+    source = puppet()
+    server = launch(source)
+    server.kill()
+    shutil.rmtree(server.storage / "models")
+    assert launch(source).client.predict(name, 0)["model"]["version"] == "1"

@@ -1,5 +1,7 @@
 """Changing what a backend runs, while clients keep asking."""
 
+import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -252,3 +254,57 @@ def test_a_damaged_version_costs_the_running_one_nothing(server, puppet, folder,
 def test_an_unknown_setting_is_an_error(server, puppet, key):
     reply = server.http.post("/api/v1/backends", json={"model": server.add(puppet()), key: 1})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, key)
+
+
+def test_a_retried_rollback_never_steps_back_twice(server, puppet, name, tmp_path):
+    server.client.start("b", server.add(puppet(mark=1)))
+    for mark in (2, 3):
+        server.client.switch("b", server.add(puppet(mark=mark)))
+    server.client.set("b", max_queue=5)
+    slow = server.add(puppet(gate=str(tmp_path / "never")))
+    server.client.switch("b", slow, wait=False)
+    with refused("version_conflict"):
+        server.client.rollback("b", if_current=f"{name}:3")
+    for leaving, reached in ((slow, "3"), (f"{name}:3", "2")):
+        assert server.client.rollback("b", if_current=leaving)["model"]["version"] == reached
+        with refused("version_conflict"):
+            server.client.rollback("b", if_current=leaving)
+
+
+def test_replace_is_remembered_so_that_two_copies_never_load(server, puppet):
+    server.client.start("b", server.add(puppet()))
+    server.client.set("b", threads=1, strategy="replace")
+    server.client.rollback("b")
+    assert server.states("b")[-10:] == ["Cleaning", "Cleaned", "Loading", "Loaded", "Running"] * 2
+
+
+def test_going_back_survives_the_loss_of_a_worker(server, puppet, tmp_path):
+    (tmp_path / "gate").touch()
+    first = server.add(puppet(gate=str(tmp_path / "gate")))
+    server.client.start("b", first)
+    (tmp_path / "gate").unlink()
+    old = server.pids("b")
+    server.client.switch("b", server.add(puppet(fail="broken")), strategy="replace", wait=False)
+    [reloading] = wait_until(
+        lambda: [
+            w["pid"]
+            for w in server.client.backend("b")["workers"]
+            if w["model"] == first and w["pid"] not in old
+        ]
+    )
+    os.kill(reloading, signal.SIGKILL)
+    (tmp_path / "gate").touch()
+    assert server.output("b", 1)["echo"] == 1
+    assert "Error" not in server.states("b")
+
+
+def test_a_rollback_that_cannot_bring_the_old_version_back_fails(server, puppet, tmp_path):
+    server.client.start("b", server.add(puppet(fuse=str(tmp_path / "fuse"))))
+    server.client.switch(
+        "b", server.add(puppet(gate=str(tmp_path / "never"))), strategy="replace", wait=False
+    )
+    wait_until(lambda: server.client.backend("b")["state"] == "Loading")
+    (tmp_path / "fuse").touch()
+    with refused("load_failed", "SIGSEGV"):
+        server.client.rollback("b")
+    assert server.client.backend("b")["state"] == "Error"

@@ -76,7 +76,5 @@ def test_a_mistake_is_named(load, content, environ, cause):
         load(content, environ)
 
 
-def test_worker_timeout_follows_a_given_timeout():
-    assert [
-        BackendSettings().changed(each).stall_limit for each in ({}, {"timeout": 4}, {"timeout": 400})
-    ] == [45, 3, 300]
+def test_worker_timeout_follows_timeout():
+    assert [BackendSettings().changed(each).stall_limit for each in ({}, {"timeout": 400})] == [45, 150]
