@@ -1,9 +1,12 @@
 """Build a model inside a worker, from the plugins and an assignment."""
 
 import dataclasses
+import difflib
 import importlib.metadata
+import inspect
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 import msgspec
 from packaging.requirements import Requirement
@@ -15,6 +18,8 @@ from backends.messages import Assignment, Description
 from backends.options import checked_options
 from backends.pipeline import Pipeline
 from backends.plugin import Bundle, Placement
+
+_HOOKS = ("preprocess", "postprocess")
 
 
 def build(assignment: Assignment, catalog: Catalog, scratch: Path) -> Pipeline:
@@ -38,13 +43,31 @@ def build(assignment: Assignment, catalog: Catalog, scratch: Path) -> Pipeline:
     )
     apply_distro(context, assignment.tuning.threshold, assignment.tuning.mapping)
     runner = runtime.load(Bundle(path=context.path, files=assignment.files, options=context.options), context)
-    return Pipeline(runner, context.module("handler"), context)
+    if handler := context.module("handler"):
+        _check_hooks(handler)
+    return Pipeline(runner, handler, context)
 
 
 def describe(pipeline: Pipeline) -> Description:
     runner = pipeline.runner
     inputs, outputs = ([*map(dataclasses.asdict, specs)] for specs in (runner.inputs, runner.outputs))
     return Description(runner.task, pipeline.context.device, runner.batchable, inputs, outputs)
+
+
+def _check_hooks(handler: ModuleType) -> None:
+    hooks = [name for name in _HOOKS if hasattr(handler, name)]
+    for name in hooks:
+        try:
+            inspect.signature(getattr(handler, name)).bind("value", "context")
+        except TypeError:
+            raise BundleError(
+                f"{name} in handler.py must take two arguments: a value and the context"
+            ) from None
+        except ValueError:  # A builtin, which names no arguments.
+            continue
+    for name in () if hooks or hasattr(handler, "Model") else vars(handler):
+        if meant := difflib.get_close_matches(name.lower(), _HOOKS, n=1, cutoff=0.85):
+            raise BundleError(f'nothing would call "{name}" in handler.py; did you mean "{meant[0]}"?')
 
 
 def _check_requirements(requires: Iterable[str]) -> None:

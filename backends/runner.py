@@ -16,7 +16,7 @@ class TensorOptions:
 
     file: str | None = None
     batchable: bool | None = None
-    activation: Activation = "softmax"
+    activation: Activation | None = None
 
 
 @dataclass(frozen=True)

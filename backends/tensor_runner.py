@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from backends import merging, scores
 from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.options import unknown
-from backends.runner import Runner, TensorSpec
+from backends.runner import Activation, Runner, TensorSpec
 from backends.tensors import Tensors, to_feed
 
 _TASKS = {
@@ -30,6 +30,9 @@ _BAD_INPUT = re.compile(
 
 
 class TensorRunner(Runner):
+    probabilities: Collection[str] = ()
+    """Outputs that the model has already put through a softmax or a sigmoid."""
+
     def __init__(
         self,
         context: Context,
@@ -57,7 +60,10 @@ class TensorRunner(Runner):
         """Run the model once: named arrays in, named arrays out."""
 
     def prepare(self, item: Any, context: Context) -> Tensors:
-        return to_feed(item, self.inputs)
+        try:
+            return to_feed(item, self.inputs)
+        except InputError as error:
+            raise InputError(f"after preprocess, {error}") if self._preprocessed else error from None
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         results: dict[int, Any] = {}
@@ -66,7 +72,8 @@ class TensorRunner(Runner):
                 results.update(zip(group, self._merger.run([items[i] for i in group]), strict=True))
         except Exception as error:
             last_line = str(error).strip().rpartition("\n")[2]
-            if self._preprocessed or not _BAD_INPUT.search(last_line):
+            is_empty = any(array.size == 0 for feed in items for array in feed.values())
+            if not is_empty and (self._preprocessed or not _BAD_INPUT.search(last_line)):
                 raise
             raise InputError(f"the model cannot take this input: {last_line}") from error
         return [results[position] for position in range(len(items))]
@@ -74,11 +81,19 @@ class TensorRunner(Runner):
     def finish(self, output: dict[str, Any], context: Context) -> Any:
         if self.task != "classification":
             return output
-        logits = np.asarray(output.get("logits", next(iter(output.values()))))
+        name = "logits" if "logits" in output else next(iter(output))
+        logits = np.asarray(output[name])
         rows = logits.reshape(len(logits) if logits.ndim > 1 else 1, -1)
         _check_width(rows.shape[1], context)
-        activation = context.options.get("activation", "softmax")
-        answers = [scores.classify(scores.activate(row, activation).tolist(), context) for row in rows]
+        usual: Activation = (
+            "none" if name in self.probabilities else "softmax" if rows.shape[1] > 1 else "sigmoid"
+        )
+        activated = [
+            scores.activate(row, context.options.get("activation") or usual).tolist() for row in rows
+        ]
+        if rows.shape[1] == 1 and len(context.labels) == 2:  # The one score is the second label's.
+            activated = [[1 - score, score] for [score] in activated]
+        answers = [scores.classify(row, context) for row in activated]
         return answers[0] if len(answers) == 1 else answers
 
     def _task(self, context: Context) -> str:
@@ -97,7 +112,8 @@ class TensorRunner(Runner):
 
 
 def _check_width(width: int | str, context: Context) -> None:
-    if context.labels and isinstance(width, int) and width != len(context.labels):
+    is_binary = (width, len(context.labels)) == (1, 2)
+    if context.labels and isinstance(width, int) and width != len(context.labels) and not is_binary:
         raise BundleError(
             f"the model gives {width} scores but has {len(context.labels)} labels; "
             "mend `labels`, or set `task: tensors`"

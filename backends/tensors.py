@@ -33,7 +33,7 @@ def to_feed(item: Any, specs: Sequence[TensorSpec]) -> Tensors:
     names = [spec.name for spec in specs]
     for name in item:
         if name not in names:
-            raise InputError(f"{unknown('input', str(name), names)} This model takes {_usage(required)}")
+            raise InputError(f"this model takes {_usage(required)}; {unknown('input', str(name), names)}")
     for spec in required:
         if spec.name not in item:
             raise InputError(f'input "{spec.name}" is missing; this model takes {_usage(required)}')

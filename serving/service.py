@@ -22,6 +22,7 @@ from settings.backend import BackendSettings
 from settings.server import ServerSettings
 from storage.bundle import StagedBundle
 from storage.database import Database
+from storage.distro import nearest
 from storage.folder import StorageFolder
 from storage.records import Manifest, Version
 from storage.registry import Registry
@@ -87,7 +88,10 @@ class Service:
             return backend
         if not self.started.is_set():
             raise ModelbayError("not_ready", f"the server is starting, and has no backend {id[:200]!r} yet")
-        raise ModelbayError("backend_not_found", f"there is no backend {id[:200]!r}; start it first")
+        way_out = (
+            f"start it, or {nearest(id[:200], sorted(self.backends))}" if self.backends else "start it first"
+        )
+        raise ModelbayError("backend_not_found", f"there is no backend {id[:200]!r}; {way_out}")
 
     def statuses(self) -> list[views.Backend]:
         return [backend.status() for _, backend in sorted(self.backends.items())]

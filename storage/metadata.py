@@ -94,7 +94,10 @@ def _labels(given: Any, folder: Path) -> Any:
         if len(content) > _MOST_BYTES:
             raise InvalidValue(f'the labels file "{given}" is larger than {_MOST_BYTES >> 20} MiB')
         try:
-            given = [line.strip() for line in yaml_values.decode(content).rstrip().split("\n")]
+            text = yaml_values.decode(content).rstrip()
+            given = (
+                _json_labels(text) if given.lower().endswith(".json") else [*map(str.strip, text.split("\n"))]
+            )
         except InvalidValue as error:
             raise InvalidValue(f'the labels file "{given}": {error}') from None
     if isinstance(given, dict) and given.keys() == {str(index) for index in range(len(given))}:
@@ -103,6 +106,18 @@ def _labels(given: Any, folder: Path) -> Any:
         if not label:  # Skipping it would shift every later label onto the wrong score.
             raise InvalidValue(f'"labels": entry {number} is empty or null; name it, in quotes, or remove it')
     return given
+
+
+def _json_labels(text: str) -> Any:
+    """A list, or a table from index to label or from label to index."""
+    try:
+        labels = msgspec.json.decode(text, type=list[str] | dict[str, str | int])
+    except msgspec.DecodeError as error:
+        raise InvalidValue(f"expected a JSON list of names, or a table by index ({error})") from None
+    if isinstance(labels, dict) and all(isinstance(index, int) for index in labels.values()):
+        by_index = {str(index): label for label, index in labels.items()}
+        return by_index if len(by_index) == len(labels) else labels
+    return labels
 
 
 def _file_in(folder: Path, key: str, name: Any) -> Path:

@@ -13,7 +13,7 @@ import msgspec
 from storage import metadata, records
 from storage.bundle import Describe, StagedBundle, stage
 from storage.database import Database
-from storage.distro import edited
+from storage.distro import edited, nearest
 from storage.errors import Damaged, InUse, InvalidBundle, ModelNotFound, VersionConflict
 from storage.folder import StorageFolder
 from storage.names import checked_label
@@ -54,7 +54,9 @@ class Registry:
         model, colon, label = address.partition(":")
         known = self.versions(model)
         if not known:
-            raise ModelNotFound(f"there is no model {model[:200]!r}; import it first")
+            names = sorted({each.manifest.name for each in self.versions()})
+            way_out = f"import it, or {nearest(model[:200], names)}" if names else "import it first"
+            raise ModelNotFound(f"there is no model {model[:200]!r}; {way_out}")
         if wanted := [each for each in known if not colon or each.manifest.version == label]:
             return wanted[-1]
         labels = ", ".join(each.manifest.version for each in known[-10:])

@@ -29,8 +29,10 @@ class OnnxRunner(TensorRunner):
         inputs = [*map(_spec, self._session.get_inputs())]
         outputs = [*map(_spec, self._session.get_outputs())]
         self._has_bfloat16 = any(spec.dtype == "bfloat16" for spec in (*inputs, *outputs))
+        graph = onnx_graph.scan(file)
+        self.probabilities = graph.probabilities
         # Dynamic quantisation takes its scale from the whole batch.
-        quantised = any(name.startswith("DynamicQuantize") for name in onnx_graph.scan(file).operators)
+        quantised = any(name.startswith("DynamicQuantize") for name in graph.operators)
         only_tensors = all(spec.dtype for spec in outputs)
         super().__init__(context, inputs, outputs, batchable=only_tensors and not quantised)
 

@@ -29,6 +29,7 @@ class Input(msgspec.Struct, forbid_unknown_fields=True):
 @dataclass(kw_only=True)
 class TorchOptions(TensorOptions):
     allow_pickle: bool = False
+    allow_training_mode: bool = False
     partial_weights: bool = False
     weights_key: str | None = None
     inputs: dict[str, Input] = field(default_factory=dict)

@@ -19,6 +19,7 @@ from backends.context import Context
 from backends.errors import BundleError
 from backends.options import unknown
 from backends.runner import TensorSpec
+from backends.runtimes import torch_graphs
 from backends.runtimes.torch_weights import load_weights, read_checkpoint
 from backends.tensor_runner import TensorRunner
 from backends.tensors import Tensors, to_numpy
@@ -59,17 +60,18 @@ def load(file: Path, context: Context) -> TorchRunner:
     if contents & {"archive_format", "serialized_exported_program.json"}:
         return _exported(file, context)
     if "constants.pkl" in contents:
-        return _eager(torch.jit.load(file, map_location=context.device), context)
+        return _scripted(file, context)
     make_importable(context.path)  # A pickle names its classes by module.
-    checkpoint = read_checkpoint(file, allow_pickle=context.options["allow_pickle"])
+    structure = context.module("model")
+    checkpoint = read_checkpoint(file, structure, allow_pickle=context.options["allow_pickle"])
     if isinstance(checkpoint, torch.nn.Module):
         return _eager(
             checkpoint.module if isinstance(checkpoint, torch.nn.DataParallel) else checkpoint, context
         )
-    build = getattr(context.module("model"), "build_structure", None)
+    build = getattr(structure, "build_structure", None)
     if build is None:
         raise BundleError(
-            f'"{file.name}" holds only weights; add a model.py whose build_structure() returns the module'
+            "the file holds only weights, so model.py must define build_structure(), which returns the module"
         )
     model = build()
     if not isinstance(model, torch.nn.Module):
@@ -121,6 +123,8 @@ def _dtype_name(dtype: torch.dtype) -> str:
 def _exported(file: Path, context: Context) -> TorchRunner:
     with _for_cpu(file, context.scratch).open("rb") as stream:
         program = torch.export.load(stream)
+    if not context.options["allow_training_mode"]:
+        torch_graphs.refuse_training_mode(program)
     if context.device != "cpu":
         program = move_to_device_pass(program, context.device)
     samples = {node.name: node.meta.get("val") for node in program.graph.nodes}
@@ -144,7 +148,10 @@ def _exported(file: Path, context: Context) -> TorchRunner:
         )
         return module(*args, **kwargs)
 
-    return TorchRunner(forward, context, inputs, [_exported_spec(*pair) for pair in named.items()])
+    runner = TorchRunner(forward, context, inputs, [_exported_spec(*pair) for pair in named.items()])
+    squashed = {id(samples[node.name]) for node in program.graph.nodes if torch_graphs.is_probability(node)}
+    runner.probabilities = [name for name, sample in named.items() if id(sample) in squashed]
+    return runner
 
 
 def _exported_spec(name: str, sample: Any) -> TensorSpec:
@@ -172,6 +179,15 @@ def _for_cpu(file: Path, scratch: Path) -> Path:
     return scratch / "cpu.pt2"
 
 
+def _scripted(file: Path, context: Context) -> TorchRunner:
+    model = torch.jit.load(file, map_location=context.device)
+    if not context.options["allow_training_mode"]:
+        torch_graphs.refuse_training_mode(model)
+    runner = _eager(model, context)
+    runner.probabilities = ["output"] if torch_graphs.script_gives_probabilities(model) else []
+    return runner
+
+
 def _eager(model: Any, context: Context) -> TorchRunner:
     """A module or TorchScript, which declare the names of their inputs and no more."""
     model = model.to(context.device).eval()
@@ -187,7 +203,10 @@ def _eager(model: Any, context: Context) -> TorchRunner:
     def forward(feed: dict[str, torch.Tensor]) -> Any:
         return model(*(feed[name] for name in by_position), **{k: feed[k] for k in feed.keys() - by_position})
 
-    return TorchRunner(forward, context, inputs, floats=floats)
+    runner = TorchRunner(forward, context, inputs, floats=floats)
+    if isinstance(model, torch.nn.Sequential) and isinstance(model[-1], torch.nn.Softmax | torch.nn.Sigmoid):
+        runner.probabilities = ["output"]
+    return runner
 
 
 def _arguments(model: Any) -> dict[str, bool]:

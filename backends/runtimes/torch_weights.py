@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PosixPath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -32,14 +33,22 @@ _HARMLESS: list[Any] = [
 ]
 
 
-def read_checkpoint(file: Path, *, allow_pickle: bool) -> Any:
+def read_checkpoint(file: Path, structure: ModuleType | None, *, allow_pickle: bool) -> Any:
     if file.suffix == ".safetensors":
         from safetensors.torch import load_file
 
         return load_file(file)
+    # A training script's own classes are pickled as __main__'s. Here they can only be in model.py.
+    main, sys.modules["__main__"] = sys.modules["__main__"], structure or ModuleType("__main__")
     try:
         with torch.serialization.safe_globals(_HARMLESS):
             return torch.load(file, map_location="cpu", weights_only=not allow_pickle)
+    except AttributeError as error:
+        if not (found := re.search(r"attribute '(\S+)'", str(error))):
+            raise
+        raise BundleError(
+            f"the pickle needs the class {found[1]}; define or import it in model.py"
+        ) from error
     except pickle.UnpicklingError as error:
         if allow_pickle or not (found := re.search(r"GLOBAL (\S+)", str(error))):
             raise BundleError(f'"{file.name}" is not a file that torch can load') from error
@@ -47,6 +56,8 @@ def read_checkpoint(file: Path, *, allow_pickle: bool) -> Any:
             f'"{file.name}" holds pickled objects ({found[1]}), and loading those runs code; save only the '
             "state_dict, or set `options.allow_pickle: true` if you trust the file"
         ) from None
+    finally:
+        sys.modules["__main__"] = main
 
 
 @dataclass

@@ -16,6 +16,7 @@ from backends.runner import Runner
 # Padding is known not to change these models' answers. Others share a batch only at equal lengths.
 _PADDING_IS_SAFE = {"albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}
 _PADDING_STEP = 16
+_SHORTEST_SOUND = 0.05
 
 
 class PipelineRunner(Runner):
@@ -244,7 +245,10 @@ class SpeechRecogniser(PipelineRunner):
         return np.zeros(self._rate, np.float32)
 
     def prepare(self, item: Any, context: Context) -> Any:
-        return media.decode_audio(item, self._rate)
+        sound = media.decode_audio(item, self._rate)
+        if len(sound) < self._rate * _SHORTEST_SOUND and not self._is_whisper:  # Whisper pads.
+            raise InputError(f"the sound is shorter than {_SHORTEST_SOUND} s, too short to transcribe")
+        return sound
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         return [

@@ -1,5 +1,6 @@
 """Commands for a server's registry."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,8 +29,15 @@ def import_(
     ] = None,
 ) -> None:
     """Upload a model to the registry."""
+    known = [*map(output.ref, remote.client.models())]
     found = upload(remote, source, name, version)
-    remote.show(found, f"Imported {output.ref(found)} ({found['impl']}, {output.size(found['size'])})")
+    if output.ref(found) in known:
+        remote.show(
+            found,
+            f"{output.ref(found)} is already there. Its threshold and mapping stay; see `modelbay distro`",
+        )
+    else:
+        remote.show(found, f"Imported {output.ref(found)} ({found['impl']}, {output.size(found['size'])})")
 
 
 @with_remote
@@ -147,6 +155,8 @@ def _per_label(texts: list[str]) -> Any:
     if len(texts) == 1 and not isinstance(value := value_of(texts[0]), str):
         return value
     parts = [part.strip() for text in texts for part in text.split(",")]
+    if len(parts) == 1 and re.fullmatch(r"\.\d+", parts[0]):
+        return float(parts[0])
     if all("=" in part for part in parts):
         return pairs(parts, str)
     return pairs(texts, str) if any("=" in text for text in texts) else parts  # Labels may hold commas.

@@ -58,7 +58,7 @@ def test_values_are_cast(onnx, kind, sent, expected):
         ("FLOAT", [[1, 2], [3]], "ragged"),
         ("FLOAT", [1, 2], "has shape [2]; this model takes [batch, 2]. Wrap it in a list."),
         ("FLOAT", [], "has shape [0]"),
-        ("FLOAT", {"X": [[1, 2]]}, 'This model takes {"x": [batch, 2]}'),
+        ("FLOAT", {"X": [[1, 2]]}, 'this model takes {"x": [batch, 2]}'),
         ("FLOAT", {}, '"x" is missing'),
         ("FLOAT", "", "takes tensors"),
     ],
@@ -129,3 +129,27 @@ def test_an_index_out_of_range_is_the_callers_fault_alone(onnx):
     nodes = [("Constant", [], ["table"], {"value_floats": [5.0, 6.0]}), ("Gather", ["table", "x"], ["y"])]
     good, bad = onnx(nodes, {"x": ("INT64", ["batch"])}, {"y": ("FLOAT", ["batch"])}).outcomes([[1], [2]])
     assert (good.output, bad.callers_fault) == (b'{"y":[6.0]}', True)
+
+
+def test_one_logit_is_a_binary_classifier(onnx):
+    graph, chance = (None, {"x": ("FLOAT", ["batch", 1])}), pytest.approx(1 / (1 + math.exp(-2)))
+    assert onnx(*graph, labels=("spam",))([[1]]) == [{"label": "spam", "score": chance}]
+    spam, ham = onnx(*graph, labels=("ham", "spam"))([[1]])
+    assert (spam["label"], spam["score"], 1 - ham["score"]) == ("spam", chance, chance)
+
+
+def test_a_final_softmax_is_not_applied_again(onnx):
+    model = onnx([("Softmax", ["x"], ["p"]), ("Identity", ["p"], ["y"])], labels=("a", "b"))
+    assert model([[0, 2]])[0] == {"label": "b", "score": pytest.approx(1 / (1 + math.exp(-2)))}
+
+
+@pytest.mark.parametrize(
+    ("handler", "cause"),
+    [
+        ("def pre_process(item, context): ...", 'did you mean "preprocess"'),
+        ("def postprocess(y): ...", "two arguments"),
+    ],
+)
+def test_a_hook_that_could_never_run_fails_the_load(onnx, handler, cause):
+    with pytest.raises(BundleError, match=cause):
+        onnx(handler=handler)

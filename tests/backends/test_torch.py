@@ -1,5 +1,7 @@
 import argparse
+import importlib
 import sys
+import types
 import zipfile
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 
 from backends.errors import BundleError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning", "ignore:Converting a tensor")
 
 STRUCTURE = """
 import torch
@@ -58,7 +60,7 @@ def as_if_saved_on_a_gpu(name, content):
 SAVERS = {
     "model.pt2": export,
     "scripted.pt": lambda net, file: torch.jit.script(net).save(file),
-    "traced.pt": lambda net, file: torch.jit.trace(net, torch.ones(1, 3)).save(file),
+    "traced.pt": lambda net, file: torch.jit.trace(net, torch.ones(2, 3), check_trace=False).save(file),
     "weights.pth": lambda net, file: torch.save(net.state_dict(), file),
     "weights.safetensors": lambda net, file: safetensors.torch.save_file(net.state_dict(), file),
 }
@@ -178,3 +180,52 @@ def test_a_missing_library_names_its_extra(load, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(BundleError, match=r"pip install 'modelbay\[cpu\]'"):
         load(folder({"model.pt2": b"0"}))
+
+
+@pytest.mark.parametrize("file", ["model.pt2", "traced.pt"])
+@pytest.mark.parametrize("layer", [torch.nn.Dropout(), torch.nn.BatchNorm1d(3)], ids=["dropout", "norm"])
+def test_a_graph_saved_in_training_mode_is_refused(load, folder, file, layer):
+    path = folder({"notes": ""})
+    SAVERS[file](torch.nn.Sequential(layer).train(), path / file)
+    with pytest.raises(BundleError, match=r"model\.eval\(\)"):
+        load(path)
+    assert np.shape(load(path, allow_training_mode=True)(X)["output"]) == (2, 3)
+    SAVERS[file](torch.nn.Sequential(layer).eval(), path / file)
+    assert_same(load(path), layer)
+
+
+def test_a_script_saved_in_training_mode_is_put_in_eval_mode(load, folder, net):
+    path = folder({"notes": ""})
+    torch.jit.script(net.train()).save(path / "model.pt")
+    assert_same(load(path), net.eval())
+
+
+@pytest.mark.parametrize("file", ["model.pt2", "traced.pt", "pickled.pt"])
+def test_a_final_softmax_is_not_applied_again(load, folder, net, file):
+    path, net = folder({"notes": ""}), net.append(torch.nn.Softmax(1))
+    SAVERS.get(file, torch.save)(net, path / file)
+    best = load(path, labels=("a", "b"), allow_pickle=True)(X[:1])[0]
+    assert best["score"] == pytest.approx(net(torch.tensor(X))[0].max().item())
+
+
+def test_a_class_of_the_training_script_is_found_in_model_py(load, folder, monkeypatch):
+    code = "import torch\nclass Net(torch.nn.Linear): ..."
+    path, script = folder({"notes": ""}), types.ModuleType("__main__")
+    exec(code, vars(script))
+    net = script.Net(3, 2)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "__main__", script)
+        torch.save(net, path / "model.pt")
+    with pytest.raises(BundleError, match="needs the class Net"):
+        load(path, allow_pickle=True)
+    (path / "model.py").write_text(code)
+    importlib.invalidate_caches()
+    assert_same(load(path, allow_pickle=True), net)
+
+
+def test_an_empty_sequence_is_the_callers_fault(load, folder):
+    path = folder({"notes": ""})
+    torch.save(
+        torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.GRU(2, 2, batch_first=True)), path / "model.pt"
+    )
+    assert "cannot take this input" in load(path, allow_pickle=True).refusal([[]])

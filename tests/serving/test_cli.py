@@ -28,6 +28,7 @@ def test_a_days_work(server, puppet, name, tmp_path):
         return result.stdout
 
     assert out("import", puppet(mark=1)).startswith(f"Imported {name}:1 (python, ")
+    assert "already there" in out("import", puppet(mark=1))
     assert out("start", "b", name, "--max-queue", 9) == f"b is running {name}:1\n"
     assert out("switch", "b", puppet(mark=2), "--strategy", "replace") == f"b is running {name}:2\n"
     assert json.loads(out("predict", "b", "some [bold]text")) == {"echo": "some [bold]text", "mark": 2}
@@ -53,6 +54,7 @@ def test_a_days_work(server, puppet, name, tmp_path):
     ("flags", "threshold", "mapping"),
     [
         (["--threshold", "0.5"], [0.5, 0.5], None),
+        (["--threshold", ".5"], [0.5, 0.5], None),
         (["--threshold", "0.1, 0.2", "--mapping", "no,1"], [0.1, 0.2], ["no", "1"]),
         (["--threshold", "cat, tabby=0.3", "--mapping", "dog=[red]x"], [0.3, 0], ["cat, tabby", "[red]x"]),
     ],

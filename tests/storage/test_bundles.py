@@ -105,3 +105,9 @@ def test_a_mistake_in_the_metadata_is_named(store, text, cause):
     with pytest.raises(InvalidBundle, match=cause):
         store.add({"w": "1", "model.yaml": text})
     assert store.files() == []
+
+
+@pytest.mark.parametrize("text", ['[\n"a",\n"b"\n]', '{"1": "b", "0": "a"}', '{"b": 1, "a": 0}'])
+def test_a_json_file_of_labels(store, text):
+    version = store.add({"labels.json": text, "model.yaml": "labels: labels.json"})
+    assert version.manifest.declared.labels == ("a", "b")
