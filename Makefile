@@ -5,7 +5,7 @@ DEMO := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install run test lint
+.PHONY: install run test test-slow lint
 
 install: .venv/.installed
 
@@ -18,7 +18,10 @@ run: install
 	$(BIN)/modelbay serve $(DEMO) --port $(PORT)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 lint: install
 	$(BIN)/ruff check .

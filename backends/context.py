@@ -26,6 +26,8 @@ class Context:
     impl: str = ""
     task: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    backend_options: dict[str, Any] = field(default_factory=dict)
+    """Those of the options that the backend set, and not the bundle."""
     labels: list[str] = field(default_factory=list)
     threshold: Any = field(default_factory=list)
     """One number per label, 0.0 where none is set. Just a number if the model has no labels."""
@@ -35,6 +37,8 @@ class Context:
     parameters: dict[str, Any] = field(default_factory=dict)
     passby: dict[str, Any] = field(default_factory=dict)
     """Carries values from `preprocess` to `postprocess`."""
+    usage: dict[str, int] = field(default_factory=dict)
+    """Counts to report with the answer, such as input_tokens."""
 
     def image(self, item: Any) -> Image:
         """The upright RGB picture in bytes, base64 or a data: URL."""

@@ -18,6 +18,7 @@ from backends.messages import Assignment, Description
 from backends.options import checked_options
 from backends.pipeline import Pipeline
 from backends.plugin import Bundle, Placement
+from backends.runner import StreamingRunner
 
 _HOOKS = ("preprocess", "postprocess")
 
@@ -39,6 +40,7 @@ def build(assignment: Assignment, catalog: Catalog, scratch: Path) -> Pipeline:
         impl=assignment.impl,
         task=assignment.task,
         options=checked_options(runtime, msgspec.json.decode(assignment.options)),
+        backend_options=msgspec.json.decode(assignment.backend_options),
         labels=list(assignment.labels),
     )
     apply_distro(context, assignment.tuning.threshold, assignment.tuning.mapping)
@@ -51,7 +53,17 @@ def build(assignment: Assignment, catalog: Catalog, scratch: Path) -> Pipeline:
 def describe(pipeline: Pipeline) -> Description:
     runner = pipeline.runner
     inputs, outputs = ([*map(dataclasses.asdict, specs)] for specs in (runner.inputs, runner.outputs))
-    return Description(runner.task, pipeline.context.device, runner.batchable, inputs, outputs)
+    return Description(
+        runner.task,
+        pipeline.context.device,
+        runner.batchable,
+        inputs,
+        outputs,
+        dict(runner.facts),
+        isinstance(runner, StreamingRunner),
+        runner.batch_seconds,
+        runner.most_at_once,
+    )
 
 
 def _check_hooks(handler: ModuleType) -> None:

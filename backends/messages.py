@@ -30,6 +30,7 @@ class Assignment(Struct, frozen=True):
     device: str
     threads: int
     worker: int = 0
+    backend_options: bytes = b"{}"
 
 
 class Description(Struct, frozen=True):
@@ -40,6 +41,10 @@ class Description(Struct, frozen=True):
     batchable: bool
     inputs: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
+    facts: dict[str, Any]
+    streams: bool
+    batch_seconds: float | None
+    most_at_once: int | None
 
 
 class Item(Struct, frozen=True, array_like=True):
@@ -55,6 +60,7 @@ class Call(Struct, frozen=True, array_like=True):
     item: Item
     parameters: bytes
     """A JSON object."""
+    streamed: bool = False
 
 
 class Outcome(Struct, array_like=True):
@@ -68,3 +74,6 @@ class Outcome(Struct, array_like=True):
     inference: float = 0.0
     postprocess: float = 0.0
     batch_size: int = 1
+    usage: dict[str, int] = {}
+    partial: bool = False
+    """True for a piece of a stream, after which more follows."""

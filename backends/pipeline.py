@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,10 +17,17 @@ from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.messages import Call, Outcome
 from backends.options import unknown
-from backends.runner import Runner
+from backends.runner import Runner, StreamingRunner
 from backends.tensors import to_numpy
 
 _FAILURES = (Exception, SystemExit, KeyboardInterrupt)  # A handler's `sys.exit` fails its request only.
+
+
+class _Job(NamedTuple):
+    call: Call
+    outcome: Outcome
+    item: Any
+    context: Context
 
 
 class Pipeline:
@@ -30,46 +37,78 @@ class Pipeline:
         self._preprocess: Callable[..., Any] | None = getattr(handler, "preprocess", None)
         self._postprocess: Callable[..., Any] = getattr(handler, "postprocess", runner.finish)
         self._parameters = None if handler else runner.parameters
+        self._may_stream = not hasattr(handler, "postprocess")  # Pieces would get past it.
+        self._open: dict[int, _Job] = {}
 
     def run(self, calls: Sequence[Call]) -> Iterator[list[Outcome]]:
         """Gives one outcome per call, in parts as they become known."""
-        refused, accepted, items, contexts = [], [], [], []
-        for call in calls:
-            outcome, started = Outcome(call.id), time.perf_counter()
-            try:
-                item, context = self._prepare(call)
-            except _FAILURES as error:
-                refused.append(_failed(outcome, call, error))
-                continue
-            outcome.preprocess = time.perf_counter() - started
-            accepted.append((call, outcome))
-            items.append(item)
-            contexts.append(context)
+        jobs, refused = self._accept(calls)
         if refused:
             yield refused
-        if not accepted:
+        if not jobs:
             return
         started = time.perf_counter()
         try:
-            outputs = self._predict(items, contexts)
+            outputs = self._predict([job.item for job in jobs], [job.context for job in jobs])
         except _FAILURES as error:
-            outputs = [error] if len(accepted) == 1 else []
+            outputs = [error] if len(jobs) == 1 else []
         if not outputs:
             # Halve until the call at fault is alone. Each try starts from the request's own bytes,
             # because the failed one may have changed its items.
-            del items, contexts
-            for half in (accepted[: len(accepted) // 2], accepted[len(accepted) // 2 :]):
-                yield from self.run([call for call, _ in half])
+            calls, jobs = [job.call for job in jobs], []
+            yield from self.run(calls[: len(calls) // 2])
+            yield from self.run(calls[len(calls) // 2 :])
             return
         elapsed = time.perf_counter() - started
-        for (call, outcome), output, context in zip(accepted, outputs, contexts, strict=True):
-            outcome.inference, outcome.batch_size = elapsed, len(accepted)
-            self._finish(outcome, call, output, context)
-        yield [outcome for _, outcome in accepted]
+        for job, output in zip(jobs, outputs, strict=True):
+            job.outcome.inference, job.outcome.batch_size = elapsed, len(jobs)
+            self._finish(job.outcome, job.call, output, job.context)
+        yield [job.outcome for job in jobs]
+
+    def step(self, calls: Sequence[Call], cancelled: Sequence[int]) -> list[Outcome]:
+        """For a streaming runner: let calls join and leave, then take one step."""
+        assert isinstance(self.runner, StreamingRunner)
+        joining, outcomes = self._accept(calls)
+        jobs = [job for job in self._open.values() if job.call.id not in cancelled] + joining
+        started = time.perf_counter()
+        try:
+            steps = (
+                self.runner.step([job.item for job in jobs], [job.context for job in jobs]) if jobs else []
+            )
+        except Exception as error:
+            steps = [error] * len(jobs)
+        elapsed, self._open = time.perf_counter() - started, {}
+        for job, step in zip(jobs, steps, strict=True):
+            job.outcome.inference += elapsed
+            job.outcome.batch_size = max(job.outcome.batch_size, len(jobs))
+            if isinstance(step, Exception):
+                outcomes.append(_failed(job.outcome, job.call, step))
+                continue
+            if step.piece is not None and job.call.streamed and self._may_stream:
+                outcomes.append(Outcome(job.call.id, to_json(step.piece), partial=True))
+            if step.done:
+                self._finish(job.outcome, job.call, step.output, job.context)
+                outcomes.append(job.outcome)
+            else:
+                self._open[job.call.id] = job
+        return outcomes
+
+    def _accept(self, calls: Sequence[Call]) -> tuple[list[_Job], list[Outcome]]:
+        """The calls that could be prepared, and the outcomes of those that could not."""
+        jobs, refused = [], []
+        for call in calls:
+            outcome, started = Outcome(call.id), time.perf_counter()
+            try:
+                jobs.append(_Job(call, outcome, *self._prepare(call)))
+            except _FAILURES as error:
+                refused.append(_failed(outcome, call, error))
+            outcome.preprocess = time.perf_counter() - started
+        return jobs, refused
 
     def _prepare(self, call: Call) -> tuple[Any, Context]:
         context = copy.copy(self.context)
-        context.request_id, context.parameters, context.passby = call.request_id, _parse(call.parameters), {}
+        context.request_id, context.parameters = call.request_id, _parse(call.parameters)
+        context.passby, context.usage = {}, {}
         for name in context.parameters:
             if self._parameters is not None and name not in self._parameters:
                 raise InputError(unknown("parameter", name, self._parameters))
@@ -95,7 +134,7 @@ class Pipeline:
         try:
             if isinstance(output, BaseException):
                 raise output
-            outcome.output = to_json(self._postprocess(output, context))
+            outcome.output, outcome.usage = to_json(self._postprocess(output, context)), context.usage
         except _FAILURES as error:
             _failed(outcome, call, error)
         outcome.postprocess = time.perf_counter() - started

@@ -1,7 +1,7 @@
 """A loaded model, as the worker sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,6 +42,13 @@ class Runner(ABC):
     parameters: Collection[str] | None = None
     """The request parameters that it honours; others are refused. None lets any through."""
 
+    facts: Mapping[str, Any] = {}
+    """What to show of the model, as JSON values: max_model_len, dimensions, modalities, costs, ..."""
+    batch_seconds: float | None = None
+    """Keep batches to about this long, so that new requests get their turn."""
+    most_at_once: int | None = None
+    """The most items that it can hold, if that may be fewer than max_batch_size."""
+
     def prepare(self, item: Any, context: Context) -> Any:
         """Check and convert one item. Raise `InputError` if it is no good."""
         return item
@@ -53,3 +60,31 @@ class Runner(ABC):
     def finish(self, output: Any, context: Context) -> Any:
         """Turn one result into the answer."""
         return output
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one item gained in one step."""
+
+    piece: Any = None
+    """Sent at once to a caller who streams."""
+    done: bool = False
+    output: Any = None
+    """The whole result, once it is done."""
+
+
+class StreamingRunner(Runner):
+    """Works in short steps, between which items join and leave. A prepared item holds its own state."""
+
+    @abstractmethod
+    def step(self, items: list[Any], contexts: list[Context]) -> Sequence[Step | Exception]:
+        """Advance the unfinished items, oldest first. A cancelled item is simply not passed again."""
+
+    def predict(self, items: list[Any], contexts: list[Context]) -> Sequence[Any]:
+        results: dict[int, Any] = {}
+        while left := [position for position in range(len(items)) if position not in results]:
+            steps = self.step([items[each] for each in left], [contexts[each] for each in left])
+            for position, step in zip(left, steps, strict=True):
+                if isinstance(step, Exception) or step.done:
+                    results[position] = step if isinstance(step, Exception) else step.output
+        return [results[position] for position in range(len(items))]

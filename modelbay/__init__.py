@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from backends.errors import BundleError, InputError
     from backends.hookspecs import hookimpl
     from backends.plugin import Bundle, Device, Placement, Runtime
-    from backends.runner import Runner, TensorOptions, TensorSpec
+    from backends.runner import Runner, Step, StreamingRunner, TensorOptions, TensorSpec
     from backends.tensor_runner import TensorRunner
     from serving.client import Client
     from serving.errors import ModelbayError
@@ -27,6 +27,8 @@ __all__ = [
     "Placement",
     "Runner",
     "Runtime",
+    "Step",
+    "StreamingRunner",
     "TensorOptions",
     "TensorRunner",
     "TensorSpec",
@@ -38,7 +40,7 @@ _HOMES = {
     "backends.errors": ("BundleError", "InputError"),
     "backends.hookspecs": ("hookimpl",),
     "backends.plugin": ("Bundle", "Device", "Placement", "Runtime"),
-    "backends.runner": ("Runner", "TensorOptions", "TensorSpec"),
+    "backends.runner": ("Runner", "Step", "StreamingRunner", "TensorOptions", "TensorSpec"),
     "backends.tensor_runner": ("TensorRunner",),
     "serving.client": ("Client",),
     "serving.errors": ("ModelbayError",),

@@ -1,7 +1,7 @@
 """A named serving slot: what can be asked of it, and what it shows."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ from serving.journal import Journal
 from serving.machine import Kind, Machine, Operation
 from serving.pool import Site
 from serving.revisions import History, Revision, Strategy
-from serving.tickets import Answer, Request
+from serving.tickets import Answer, Piece, Request
 from settings.backend import BackendSettings
 from storage.records import Manifest
 
@@ -28,18 +28,42 @@ class Backend:
     def active(self) -> Revision:
         return self.machine.history[-1]
 
+    @property
+    def settings(self) -> BackendSettings:
+        return self.machine.pool.settings
+
+    @property
+    def task(self) -> str | None:
+        return self.machine.description.task if self.machine.description else None
+
     def predict(self, request: Request) -> Answer:
+        [answer] = self._events(request)
+        assert isinstance(answer, Answer)
+        return answer
+
+    def stream(self, request: Request) -> Generator[Piece | Answer, None, None]:
+        """Pieces as they are made, then the whole answer. Closing it cancels the request."""
+        request.streamed = True
+        return self._events(request)
+
+    def _events(self, request: Request) -> Generator[Piece | Answer, None, None]:
         answer = None
         while answer is None:
             pool = self.machine.pool
             try:
-                answer = pool.predict(request)
+                answer = yield from pool.answer(request)
             except ModelbayError as error:
                 pool.meter.count(error.code)
                 raise
         pool.meter.count("ok")
         pool.meter.time(time.monotonic() - request.arrived, answer.queued, answer.inference)
-        return answer
+        yield answer
+
+    def names(self) -> set[str]:
+        """What it answers to, or will once its operation commits."""
+        operation = self.machine.operation
+        revisions = (self.active, *(operation.history[-1:] if operation else ()))
+        return {self.id, *(alias for each in revisions for alias in each.settings.get("aliases", ()))}
 
     def restore(self) -> Operation:
         """Load what the backend was running when the server last stopped."""
@@ -63,7 +87,9 @@ class Backend:
         with self.machine.lock:
             return self._begin("restart", self.active, strategy)
 
-    def rollback(self, if_current: str | None, strategy: Strategy | None) -> Operation:
+    def rollback(
+        self, if_current: str | None, strategy: Strategy | None, check: Callable[[Revision], None]
+    ) -> Operation:
         """Drop what is loading, or else step back one revision.
 
         With `if_current`, leave that version altogether, so that a second try finds it no longer current.
@@ -82,6 +108,7 @@ class Backend:
             if not history:
                 message = f'"{self.id}" has no earlier revision to go back to; switch or stop it'
                 raise ModelbayError("version_conflict", message)
+            check(history[-1])
             return self.machine.begin("rollback", history, strategy or self.active.strategy)
 
     def stop(self, reason: str, *, for_good: bool) -> Operation:
@@ -107,7 +134,7 @@ class Backend:
         machine = self.machine
         with machine.lock:
             pool, loading = machine.pool, self._loading()
-            described = pool.description if pool.serving else None
+            described = machine.description
             return views.Backend(
                 id=self.id,
                 state=machine.state.value,
@@ -116,7 +143,7 @@ class Backend:
                 candidate=self._view(loading.history[-1]) if loading and self.active.ran else None,
                 previous=self._view(self._previous()),
                 rollout=machine.rollout,
-                device=described.device if described else None,
+                device=described.device if described and pool.serving else None,
                 workers=[
                     views.Worker(process.pid, slot.state, each.revision.model)
                     for each in machine.pools()
@@ -129,6 +156,9 @@ class Backend:
                 inputs=described.inputs if described else [],
                 outputs=described.outputs if described else [],
                 queue=sum(each.queue.waiting for each in machine.pools()),
+                facts=described.facts if described else {},
+                batch_sizes=pool.batch_sizes(),
+                startup=pool.startup(),
             )
 
     def _begin(self, kind: Kind, revision: Revision, strategy: Strategy | None = None) -> Operation:

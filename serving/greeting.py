@@ -13,6 +13,17 @@ _MOST_VALUES = 64
 _FILES = {"image-classification": "picture.jpg", "object-detection": "picture.jpg"}
 _FILES["automatic-speech-recognition"] = "sound.wav"
 
+_TEXT = "I love this product!"
+_INPUTS = {
+    "embedding": _TEXT,
+    "rerank": {"query": "Is it good?", "document": _TEXT},
+    "decision": {
+        "state": _TEXT,
+        "questions": {"happy": {"type": "noul", "instructions": "Is the writer happy?"}},
+    },
+    "text-generation": "Once upon a time",
+}
+
 log = logging.getLogger("modelbay")
 
 
@@ -38,12 +49,12 @@ def _curl_line(service: Service, backend: views.Backend) -> str:
     target = f"curl {shlex.quote(f'{url(service.settings)}/api/v1/backends/{backend.id}/predict')}{token}"
     examples = service.registry.resolve(service.backend(backend.id).active.model).manifest.declared.examples
     short = [each["input"] for each in examples if "input" in each and len(json.dumps(each["input"])) < 400]
-    if not short and (
-        file := _FILES.get(backend.task or "") or (examples and "file" in examples[0] and "FILE")
-    ):
+    file = "picture.jpg" if backend.facts.get("modalities") == ["image"] else _FILES.get(backend.task or "")
+    file = file or ("FILE" if examples and "file" in examples[0] else None)
+    if file and not short:
         return f"{target} -F file=@{file}"
     tensors = {spec["name"]: _ones(spec) for spec in backend.inputs if spec["required"]}
-    sample = short[0] if short else tensors or "I love this product!"
+    sample = short[0] if short else _INPUTS.get(backend.task or "") or tensors or _TEXT
     return f"{target} -d {shlex.quote(json.dumps({'input': sample}))}"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from backends.messages import Description
 from serving.errors import ModelbayError
 from serving.faults import translate
 from serving.journal import Journal
@@ -57,6 +58,8 @@ class Machine:
         self.history = history
         self.output = WorkerOutput(backend)
         self.operation: Operation | None = None
+        self.description: Description | None = None
+        """Of the model that ran last."""
         self.last_error: str | None = None
         self.rollout = Rollout()
         self.stopping = False
@@ -108,6 +111,12 @@ class Machine:
         earlier, self.operation = self.operation, operation
         if earlier and not earlier.committed:
             earlier.cancel(cancel_reason or f"cancelled by a {operation.kind}")
+        elif earlier:  # A rollback or a stop must not wait for the old version's longest stream.
+            for pool in self.pools():
+                if pool not in (earlier.pool, operation.pool):
+                    pool.queue.hurry(
+                        ModelbayError("not_ready", f"the stream was ended by a {operation.kind}")
+                    )
         if self._retry_timer:
             self._retry_timer.cancel()
 
@@ -143,7 +152,7 @@ class Machine:
             raise self._recover(operation, translate(error)) from None
         self._enter(State.LOADED, f"every worker has loaded {new.revision.model} and passed its examples")
         new.queue.open()
-        self.pool = new
+        self.pool, self.description = new, new.description
         if overlap:
             self._clean(old)
         self._retry_after, self.last_error, self._trusted = _FIRST_RETRY, None, True
@@ -226,6 +235,7 @@ class Machine:
                 self._fall_back(operation, reason, last_try=True)
             return
         self._enter(State.LOADED, f"every worker has loaded {model} and passed its examples")
+        self.description = self.pool.description
         self.pool.queue.open()
         self._enter(State.RUNNING, reason)
 

@@ -3,8 +3,10 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from queue import Empty
 
 import msgspec
 
@@ -17,12 +19,15 @@ from serving.output import WorkerOutput
 from serving.queue import Queue
 from serving.revisions import Revision
 from serving.slot import Slot
-from serving.tickets import Answer, Request, Ticket, too_many_inputs
+from serving.tickets import Answer, Piece, Request, Ticket, too_many_inputs
+from serving.views import Startup
+from serving.wire import WorkerState
 from settings.backend import BackendSettings
 from storage.records import Version
 from storage.registry import Registry
 
 _CRASH_LOOP = 4
+_STARTUP: tuple[WorkerState, ...] = ("Loading", "Preheating")
 
 log = logging.getLogger("modelbay")
 
@@ -74,6 +79,15 @@ class Pool:
     def gone(self) -> bool:
         return self.queue.closed and not any(slot.thread.is_alive() for slot in self.slots)
 
+    def batch_sizes(self) -> dict[int, int]:
+        total = sum((slot.batch_sizes.copy() for slot in self.slots), Counter[int]())
+        return dict(sorted(total.items()))
+
+    def startup(self) -> Startup | None:
+        if not self.description:
+            return None
+        return Startup(*(max(slot.seconds_in[state] for slot in self.slots) for state in _STARTUP))
+
     def suits(self, revision: Revision) -> bool:
         """Whether these workers can carry on as that revision."""
         same_workers = self.settings.same_workers(BackendSettings.parse(revision.settings))
@@ -112,8 +126,8 @@ class Pool:
         for slot in self.slots:
             slot.thread.join()
 
-    def predict(self, request: Request) -> Answer | None:
-        """None means that the pool was retired, and the next one should be asked."""
+    def answer(self, request: Request) -> Generator[Piece, None, Answer | None]:
+        """Gives a stream's pieces, then returns. None means that the pool was retired: ask the next one."""
         settings = self.settings
         if len(request.items) > settings.max_queue and not request.admitted:
             raise too_many_inputs(settings.max_queue)
@@ -124,17 +138,26 @@ class Pool:
             raise unavailable(self.backend)
         ticket = Ticket(request, version, request.arrived + settings.timeout)
         self.queue.put(ticket, settings.max_queue)
-        if not ticket.ended.wait(ticket.deadline - time.monotonic()):
+        try:
+            while piece := ticket.pieces.get(timeout=max(0, ticket.deadline - time.monotonic())):
+                yield piece
+                ticket.deadline = time.monotonic() + settings.timeout  # A stream may go on while it moves.
+        except Empty:
             stage = "running" if ticket.started else "waiting"
             message = f"the request was still {stage} after {settings.timeout:g} s, the backend's timeout"
             self.queue.fail(ticket, ModelbayError("deadline_exceeded", message))
+        except GeneratorExit:
+            self.queue.fail(ticket, ModelbayError("cancelled", "the caller has left"))
+            self.meter.count("cancelled")
+            raise
         if ticket.error:
             raise ModelbayError(*ticket.error.args)  # A copy, as several requests may share one error.
         if not ticket.answered:
             return None
         loading = max(0.0, self.queue.opened_at - request.arrived)
         outcomes = [ticket.outcomes[index] for index in range(len(request.items))]
-        return Answer(ticket.version, outcomes, ticket.started - request.arrived - loading, loading)
+        queued, running = ticket.started - request.arrived - loading, time.monotonic() - ticket.started
+        return Answer(ticket.version, outcomes, queued, running, loading)
 
     def assignment(self, worker: int, *, verify: bool) -> Assignment:
         version = self._version()
@@ -156,6 +179,7 @@ class Pool:
             device=self.settings.device,
             threads=self.settings.threads or max(1, usable_cores() // self.settings.workers),
             worker=worker,
+            backend_options=msgspec.json.encode(self.settings.options),
         )
 
     def launch(self, assignment: Assignment) -> Process:

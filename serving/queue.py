@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from backends.messages import Outcome
 from serving.errors import ModelbayError
-from serving.tickets import Task, Ticket
+from serving.tickets import Piece, Task, Ticket
 
 _MOST_BATCH_BYTES = 256 << 20
 _FIRST_BATCH = 8
@@ -18,11 +18,11 @@ def fair_share(waiting: int, workers: int, limit: int) -> int:
     return min(limit, math.ceil(waiting / workers))
 
 
-def affordable(seconds_per_item: float | None, stall_limit: float) -> int:
-    """How many items a worker can take without looking hung. Until it has been timed, only a few."""
+def affordable(seconds_per_item: float | None, seconds: float) -> int:
+    """How many items a worker gets through in this time. Until it has been timed, only a few."""
     if seconds_per_item is None:
         return _FIRST_BATCH
-    return max(1, int(stall_limit / 2 / max(seconds_per_item, 1e-9)))
+    return max(1, int(seconds / max(seconds_per_item, 1e-9)))
 
 
 class Queue:
@@ -34,6 +34,8 @@ class Queue:
         self._suspects: deque[Task] = deque()
         self._unfinished: set[Ticket] = set()
         self.refusal: ModelbayError | None = None
+        self._idle = 0
+        self._cut_short: ModelbayError | None = None
         self.waiting = 0
         self.opened_at = 0.0
         self.closed = False
@@ -51,7 +53,18 @@ class Queue:
                 self.closed, self.refusal = True, error
             self._emptied.wait_for(lambda: not self._unfinished, patience)
             for ticket in list(self._unfinished):
-                self._end(ticket, self.refusal)
+                if self.refusal or not ticket.begun:
+                    self._end(ticket, self.refusal)
+            # Open streams cannot move, so they finish here.
+            self._emptied.wait_for(lambda: not self._unfinished or self._cut_short)
+            for ticket in list(self._unfinished):
+                self._end(ticket, self._cut_short)
+
+    def hurry(self, error: ModelbayError) -> None:
+        """If this queue is draining, its streams get no more time than other requests."""
+        with self._work:
+            self._cut_short = error
+            self._emptied.notify_all()
 
     def put(self, ticket: Ticket, limit: int) -> None:
         with self._work:
@@ -68,11 +81,18 @@ class Queue:
     def take(self, size: Callable[[int], int], wanted: Callable[[], bool]) -> list[Task]:
         """Wait for a batch of up to `size(waiting)` items. Empty once `wanted` turns false; see `wake`."""
         with self._work:
+            self._idle += 1
             self._work.wait_for(lambda: not wanted() or self._has_work())
+            self._idle -= 1
             tasks = self._batch(size(self.waiting)) if wanted() else []
             if self._has_work():
                 self._work.notify()
             return tasks
+
+    def top_up(self, size: Callable[[int], int]) -> list[Task]:
+        """Items to join a running batch, without waiting. Idle workers and suspects go first."""
+        with self._work:
+            return [] if self._idle or self._suspects else self._batch(size(self.waiting))
 
     def wake(self) -> None:
         with self._work:
@@ -87,6 +107,10 @@ class Queue:
                     code = "invalid_input" if outcome.callers_fault else "model_error"
                     self._end(ticket, ticket.request.error(code, outcome.error, index))
                     continue
+                if outcome.partial:
+                    ticket.begun = True
+                    ticket.pieces.put(Piece(ticket.version, index, outcome))
+                    continue
                 ticket.outcomes[index] = outcome
                 if ticket.answered:
                     self._end(ticket, None)
@@ -94,6 +118,17 @@ class Queue:
     def fail(self, ticket: Ticket, error: ModelbayError) -> None:
         with self._work:
             self._end(ticket, error)
+
+    def run_again(self, task: Task) -> None:
+        """Put an item back, ahead of the others."""
+        ticket, index = task
+        with self._work:
+            if not ticket.ended.is_set():
+                ticket.waiting.appendleft(index)
+                self._turns[ticket] = None
+                self._turns.move_to_end(ticket, last=False)
+                self.waiting += 1
+                self._work.notify()
 
     def run_alone(self, task: Task) -> None:
         """Run an item again, next, and without batch mates that it could take down with it."""
@@ -136,5 +171,6 @@ class Queue:
         self._unfinished.discard(ticket)
         ticket.error = error
         ticket.ended.set()
+        ticket.pieces.put(None)
         if self.closed:
             self._emptied.notify_all()

@@ -1,7 +1,7 @@
 """Everything that a server is, apart from HTTP: a registry, plugins and backends."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -93,6 +93,19 @@ class Service:
         )
         raise ModelbayError("backend_not_found", f"there is no backend {id[:200]!r}; {way_out}")
 
+    def named(self, name: str) -> Backend | None:
+        """The backend with this id, or else this alias."""
+        aliased = (each for each in self.backends.values() if name in each.active.settings.get("aliases", ()))
+        return self.backends.get(name) or next(aliased, None)
+
+    def refuse_taken_names(self, id: str, aliases: Iterable[str] | None) -> None:
+        for other in self.backends.values():
+            if other.id != id and (taken := other.names() & {id, *(aliases or ())}):
+                message = (
+                    f'the name "{min(taken)}" belongs to the backend "{other.id}"; take it off there first'
+                )
+                raise ModelbayError("backend_exists", message, "aliases")
+
     def statuses(self) -> list[views.Backend]:
         return [backend.status() for _, backend in sorted(self.backends.items())]
 
@@ -114,6 +127,7 @@ class Service:
         given = BackendSettings().changed(changes).given()
         with self._lock:
             manifest = self._find(model, digest)
+            self.refuse_taken_names(id or manifest.name, given.get("aliases"))
             untried = (Revision(manifest.ref, manifest.digest, given, ran=False),)
             backend = self.add_backend(id or manifest.name, untried)
             try:
@@ -135,12 +149,21 @@ class Service:
         self, id: str, model: str, digest: str | None, changes: Mapping[str, Any], strategy: Strategy
     ) -> Operation:
         with self._lock:
+            self.refuse_taken_names(id, changes.get("aliases"))
             return self.backend(id).switch(self._find(model, digest), changes, strategy)
+
+    def change(self, id: str, changes: Mapping[str, Any], strategy: Strategy | None) -> Operation:
+        with self._lock:
+            self.refuse_taken_names(id, changes.get("aliases"))
+            return self.backend(id).change(changes, strategy)
 
     def rollback(self, id: str, if_current: str | None, strategy: Strategy | None) -> Operation:
         with self._lock:
             backend = self.backend(id)
-            return backend.rollback(if_current and self._as_ref(if_current, backend), strategy)
+            leaving = if_current and self._as_ref(if_current, backend)
+            return backend.rollback(
+                leaving, strategy, lambda to: self.refuse_taken_names(id, to.settings.get("aliases"))
+            )
 
     def _as_ref(self, address: str, backend: Backend) -> str:
         """name:version for implhash:version, or for a bare version of the backend's own model."""

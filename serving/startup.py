@@ -75,6 +75,8 @@ def _apply(service: Service, id: str, model: str | StagedBundle, settings: dict[
     # A key that the declaration no longer has goes back to its default.
     changes = dict.fromkeys(applied["settings"] if applied else ()) | settings
     _await(service, id)
+    if wanted != applied:
+        service.refuse_taken_names(id, settings.get("aliases"))
     backend = service.backends.get(id)
     if wanted == applied and not backend:
         log.warning("not started, because it was stopped; `modelbay start` does", extra={"backend": id})

@@ -5,8 +5,9 @@ import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 
-from backends.messages import Item, Outcome
+from backends.messages import Call, Item, Outcome
 from serving.errors import ModelbayError
 from storage.records import Version
 
@@ -18,12 +19,18 @@ class Request:
     parameters: bytes = b"{}"
     listed: bool = False
     """Whether the items came as a list, so that an error has to say which one it is about."""
+    place: str = "input"
+    """What the caller calls the items."""
+    streamed: bool = False
     arrived: float = field(default_factory=time.monotonic)
     admitted: bool = False
     """Once one queue has taken the request, no other may turn it away for being full."""
 
+    def call(self, number: int, index: int) -> Call:
+        return Call(number, self.id, self.items[index], self.parameters, self.streamed)
+
     def error(self, code: str, message: str, index: int) -> ModelbayError:
-        place = f"inputs[{index}]" if self.listed else "input"
+        place = f"{self.place}[{index}]" if self.listed else self.place
         return ModelbayError(code, f"{place}: {message}" if self.listed else message, place)
 
 
@@ -31,6 +38,15 @@ def too_many_inputs(limit: int) -> ModelbayError:
     return ModelbayError(
         "too_large", f"there are more inputs than max_queue ({limit}); send fewer at once", "inputs"
     )
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of one item's output, for a caller who streams."""
+
+    version: Version
+    index: int
+    outcome: Outcome
 
 
 class Ticket:
@@ -48,6 +64,10 @@ class Ticket:
         self.error: ModelbayError | None = None
         self.started = 0.0
         self.ended = threading.Event()
+        self.pieces: SimpleQueue[Piece | None] = SimpleQueue()
+        """Ends with None."""
+        self.begun = False
+        """Whether a piece has gone out, after which the request cannot start again."""
 
     @property
     def answered(self) -> bool:
@@ -65,9 +85,18 @@ class Answer:
     version: Version
     outcomes: list[Outcome]
     queued: float
+    running: float
     loading: float
     """How long the request waited for the model to load."""
 
     @property
     def inference(self) -> float:
-        return sum({outcome.inference for outcome in self.outcomes})  # Batch mates report the same time.
+        """Batch mates report the same time, and items that run side by side overlap."""
+        return min(sum({outcome.inference for outcome in self.outcomes}), self.running)
+
+    @property
+    def usage(self) -> Counter[str]:
+        total: Counter[str] = Counter()
+        for outcome in self.outcomes:
+            total.update(outcome.usage)
+        return total

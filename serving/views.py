@@ -71,6 +71,13 @@ class Rollout(Struct):
     reason: str | None = None
 
 
+class Startup(Struct):
+    """Seconds that the slowest worker took to start and load, and to run the examples."""
+
+    load_seconds: float
+    examples_seconds: float
+
+
 class Backend(Struct):
     id: str
     state: str
@@ -87,6 +94,9 @@ class Backend(Struct):
     inputs: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
     queue: int
+    facts: dict[str, Any]
+    batch_sizes: dict[int, int]
+    startup: Startup | None
 
 
 class LogLine(Struct):

@@ -1,7 +1,8 @@
 """The channel between the server and one worker: length-prefixed msgpack frames on a socket.
 
 The server sends an `Assignment` and gets `Report`s until the model runs. Each `Batch` after that is
-answered by one or more `Outcomes`.
+answered by `Outcomes` until every call has one. A model that streams instead takes one step for each `Batch`,
+and answers with one `Outcomes`.
 """
 
 import socket
@@ -28,6 +29,7 @@ class Batch(msgspec.Struct, array_like=True):
     calls: list[Call]
     tuning: Tuning | None
     """The distro for these calls and later ones; None if it is unchanged."""
+    cancelled: list[int]
 
 
 class Outcomes(msgspec.Struct, array_like=True):

@@ -21,6 +21,7 @@ from backends.errors import BundleError
 from backends.examples import run_examples
 from backends.messages import Assignment, Tuning
 from backends.pipeline import Pipeline, explain
+from backends.runner import StreamingRunner
 from serving.wire import Batch, Channel, Outcomes, Report
 
 
@@ -63,7 +64,10 @@ def _serve(channel: Channel, pipeline: Pipeline) -> None:
         batch = channel.receive(Batch)
         if batch.tuning is not None:
             _tune(pipeline, batch.tuning)
-        for outcomes in pipeline.run(batch.calls):
+        streams = isinstance(pipeline.runner, StreamingRunner)
+        for outcomes in (
+            [pipeline.step(batch.calls, batch.cancelled)] if streams else pipeline.run(batch.calls)
+        ):
             channel.send(Outcomes(outcomes))
 
 

@@ -38,6 +38,10 @@ class BackendSettings(Record):
     """Seconds that a worker may take to load and preheat."""
     drain_timeout: float = Field(default=30, ge=0, le=_WEEK)
     """Seconds that outgoing workers get to finish their requests."""
+    aliases: list[Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]] = Field(
+        default_factory=list, max_length=100
+    )
+    """More names for the backend, as `model` on the /v1 routes."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """Runtime options, laid over the bundle's."""
 

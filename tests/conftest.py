@@ -9,6 +9,7 @@ from tests import bundles
 from tests.servers import Server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and their threads would fight over the cores.
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests import bundles
@@ -47,6 +48,10 @@ def test_a_wheel_serves_a_model_without_torch(repository, launch, folder, tmp_pa
     (tmp_path / "double.onnx").write_bytes(bundles.onnx_model().SerializeToString())
     server = launch(tmp_path / "double.onnx", command=command)
     assert server.output("double", [[1, 2]]) == {"y": [[2, 4]]}
+    server.client.start("embed", server.add("hf:Xenova/all-MiniLM-L6-v2"))
+    reply = server.http.post("/v1/embeddings", json={"input": ["a cat", "a kitten", "tax law"]}).json()
+    cat, kitten, law = (np.array(each["embedding"]) for each in reply["data"])
+    assert np.linalg.norm(cat - kitten) < np.linalg.norm(cat - law)
     with refused("load_failed", "pip install 'modelbay[cpu]'"):
         server.client.start("b", server.add(folder({"model.pt2": b"0"})))
 

@@ -19,7 +19,7 @@ PREDICT = "/api/v1/backends/b/predict"
 def serve(server, repository):
     version = server.client.import_model(f"hf:{repository}")
     assert version["name"] == repository.rpartition("/")[2]
-    server.client.start("b", version["name"])
+    server.client.start("b", version["name"], threads=1)
     return version
 
 

@@ -1,6 +1,9 @@
 """ONNX models, on ONNX Runtime."""
 
+import dataclasses
 import posixpath
+from dataclasses import dataclass
+from typing import Literal
 
 from backends.context import Context
 from backends.errors import BundleError
@@ -10,11 +13,18 @@ from backends.runner import Runner, TensorOptions
 from backends.runtimes import huggingface, onnx_graph
 
 
+@dataclass(kw_only=True)
+class OnnxOptions(TensorOptions):
+    pooling: Literal["cls", "lasttoken", "max", "mean"] | None = None
+    normalize: bool | None = None
+    token_ids: bool = False
+
+
 class Onnx(Runtime):
     name = "onnx"
     modules = ("onnxruntime",)
     install = "modelbay[onnx]"
-    options = TensorOptions
+    options = OnnxOptions
 
     def recognise(self, bundle: Bundle) -> bool:
         models = bundle.having(".onnx")
@@ -36,9 +46,23 @@ class Onnx(Runtime):
                 raise BundleError(f'"{file}" is cut short: "{model}" reads {size:,} bytes from it')
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
+        from backends.language.onnx_embedder import OnnxEmbedder, can_embed
         from backends.runtimes.onnx_runner import OnnxRunner
 
-        return OnnxRunner(bundle.path / bundle.pick(".onnx"), context)
+        asked = context.task in huggingface.EMBEDDING_TASKS
+        handled = hasattr(context.module("handler"), "preprocess") or hasattr(
+            context.module("handler"), "postprocess"
+        )
+        plain = dataclasses.replace(context, task=None) if asked and not handled else context
+        tensors = OnnxRunner(bundle.path / bundle.pick(".onnx"), plain)
+        if not handled and (asked or (context.task is None and tensors.task == "tensors")):
+            if can_embed(bundle, tensors):
+                return OnnxEmbedder(bundle, tensors, context)
+            if asked:
+                raise BundleError(
+                    "to embed text, the folder needs tokenizer.json, and the model last_hidden_state"
+                )
+        return tensors
 
 
 @hookimpl

@@ -47,7 +47,7 @@ class Torch(Runtime):
     options = TorchOptions
 
     def recognise(self, bundle: Bundle) -> bool:
-        if huggingface.is_checkpoint(bundle):  # Its optimizer.pt and the like are no models.
+        if huggingface.is_for_transformers(bundle):  # Its optimizer.pt and the like are no models.
             return False
         return bool(
             bundle.having(*SUFFIXES) or ("model.py" in bundle.files and bundle.having(*WEIGHTS_SUFFIXES))

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from backends.context import Context
 from backends.errors import BundleError
@@ -10,6 +12,8 @@ from backends.hookspecs import hookimpl
 from backends.plugin import Bundle, Runtime
 from backends.runner import Activation, Runner
 from backends.runtimes import huggingface
+
+Positive = Annotated[int, Meta(ge=1)]
 
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 
@@ -20,6 +24,19 @@ class TransformersOptions:
     batchable: bool | None = None
     aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = "none"
     trust_remote_code: bool = False
+    task: str | None = None
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    int8: bool = False
+    device_map: str | dict[str, str | int] | None = None
+    drop_modules: tuple[str, ...] = ()
+    token_ids: bool = False
+    max_length: Positive | None = None
+    max_tokens: Positive = 1024
+    cache_tokens: Positive = 32_768
+    scorer: Literal["causal", "nli", "checkpoint"] | None = None
+    orderings: Positive = 2
+    calibration_temperature: Annotated[float, Meta(gt=0)] = 1.0
+    inference_sha256: str | None = None
 
 
 class Transformers(Runtime):
@@ -29,10 +46,10 @@ class Transformers(Runtime):
     options = TransformersOptions
 
     def recognise(self, bundle: Bundle) -> bool:
-        return huggingface.is_checkpoint(bundle)
+        return huggingface.is_for_transformers(bundle)
 
     def check(self, bundle: Bundle) -> None:
-        if not huggingface.is_checkpoint(bundle):
+        if not huggingface.is_for_transformers(bundle):
             raise BundleError(
                 "a Hugging Face folder needs a config.json with a model_type, and model.safetensors or "
                 "pytorch_model.bin, as `save_pretrained` writes them"
@@ -43,14 +60,15 @@ class Transformers(Runtime):
                 raise BundleError(f"{index} names weights that are missing: {', '.join(missing[:10])}")
 
     def labels(self, bundle: Bundle) -> Sequence[str]:
-        names = huggingface.read_json(bundle, "config.json").get("id2label") or {}
+        config = huggingface.read_json(bundle, "config.json") if "config.json" in bundle.files else {}
+        names = config.get("id2label") or {}
         count = max(map(int, names), default=-1) + 1
         return [str(names.get(str(index)) or f"LABEL_{index}") for index in range(min(count, 1_000_000))]
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.transformers_runner import load
 
-        return load(context)
+        return load(bundle, context)
 
 
 @hookimpl

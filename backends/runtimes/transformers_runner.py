@@ -1,18 +1,26 @@
-"""Work out a Hugging Face model's task, and load its pipeline."""
+"""Work out a Hugging Face model's task, load its runner, and warm it up."""
 
-import json
+import copy
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 
 from backends.context import Context
 from backends.errors import BundleError
+from backends.examples import difference
+from backends.language.deciding import Decider
+from backends.language.generation import Generator
 from backends.options import unknown
+from backends.pipeline import explain, to_json
+from backends.plugin import Bundle
 from backends.runner import Runner
+from backends.runtimes import huggingface
+from backends.runtimes import transformers_models as models
 from backends.runtimes import transformers_tasks as tasks
 
-_RUNNERS: dict[str, type[tasks.PipelineRunner]] = {
+_PIPELINES: dict[str, type[tasks.PipelineRunner]] = {
     runner.task: runner
     for runner in (
         tasks.TextClassifier,
@@ -22,75 +30,132 @@ _RUNNERS: dict[str, type[tasks.PipelineRunner]] = {
         tasks.SpeechRecogniser,
     )
 }
+_TASKS = (*_PIPELINES, "embedding", "rerank", "text-generation", "decision")
 _SYNONYMS = {
     "sentiment-analysis": "text-classification",
     "ner": "token-classification",
     "detection": "object-detection",
     "speech-recognition": "automatic-speech-recognition",
+    "text-ranking": "rerank",
+    "generation": "text-generation",
+    "zero-shot-classification": "decision",
+    **dict.fromkeys(huggingface.EMBEDDING_TASKS, "embedding"),
 }
-_UNUSED_WHEN_SERVING = ("masked_spec_embed", "mask_token", "num_batches_tracked")
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
 
 
-def load(context: Context) -> Runner:
+def load(bundle: Bundle, context: Context) -> Runner:
     torch.set_num_threads(context.threads)
     transformers.logging.disable_progress_bar()
-    trust = {"trust_remote_code": context.options["trust_remote_code"]}
-    config = json.loads((context.path / "config.json").read_bytes())
-    runner = _runner_for(context.task, config)
-    model = _model(runner, config, context, trust)
-    folder = str(context.path)
-    pipeline = transformers.pipeline(
-        runner.task,
-        model=model,
-        device=context.device,
-        **dict.fromkeys(("config", *runner.parts), folder),
-        **trust,
+    config = huggingface.read_json(bundle, "config.json") if "config.json" in bundle.files else {}
+    architecture = str((config.get("architectures") or [""])[0])
+    named = context.options["task"] or context.task
+    task = (
+        _recognise(bundle, config, architecture)
+        if named in (None, "classification")
+        else _SYNONYMS.get(named, named)
     )
-    tokenizer = pipeline.tokenizer
-    if "tokenizer" in runner.parts and len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        # transformers makes up an empty vocabulary, and every text would get the same answer.
-        raise BundleError("the folder has no tokenizer; add it with `tokenizer.save_pretrained(folder)`")
-    loaded = runner(pipeline, context)
-    loaded.predict([loaded.prepare(loaded.sample(), context)], [context])  # The first call is the slow one.
-    return loaded
+    if task not in _TASKS:
+        raise BundleError(unknown("task", task, _TASKS))
+    runner = _runner(task, bundle, config, architecture, context)
+    before = _sample_answer(runner, context)  # The first call is the slow one.
+    if dropped := context.options["drop_modules"]:
+        models.drop_modules(runner.model, dropped)
+        try:
+            changed = difference(_sample_answer(runner, context), before, tolerance=1e-6)
+        except Exception as error:
+            changed = explain(error)
+        if changed:
+            raise BundleError(f"options.drop_modules changes the model's answer: {changed}")
+    return runner  # type: ignore[no-any-return]
 
 
-def _architecture(config: dict[str, Any]) -> str:
-    return str((config.get("architectures") or [""])[0])
+def _kind(bundle: Bundle) -> Any:
+    """The sentence-transformers class that saved the folder, if it says."""
+    own = "config_sentence_transformers.json"
+    return huggingface.read_json(bundle, own).get("model_type") if own in bundle.files else None
 
 
-def _runner_for(task: str | None, config: dict[str, Any]) -> type[tasks.PipelineRunner]:
-    if task in (None, "classification"):
-        for runner in _RUNNERS.values():
-            if runner.auto_class(_architecture(config)):
-                return runner
-        raise BundleError(
-            f"{_architecture(config) or 'this model'} has no task that the transformers runtime serves "
-            f"({', '.join(_RUNNERS)}); set `task` in model.yaml, or wrap it with `impl: python`"
-        )
-    name = _SYNONYMS.get(str(task), str(task))
-    if name not in _RUNNERS:
-        raise BundleError(unknown("task", name, _RUNNERS))
-    return _RUNNERS[name]
-
-
-def _model(
-    runner: type[tasks.PipelineRunner], config: dict[str, Any], context: Context, trust: dict[str, bool]
-) -> Any:
-    auto_class = runner.auto_class(_architecture(config)) or next(iter(runner.architectures.values()))
-    model, report = getattr(transformers, auto_class).from_pretrained(
-        context.path, output_loading_info=True, **trust
+def _recognise(bundle: Bundle, config: dict[str, Any], architecture: str) -> str:
+    if huggingface.has_decision_engine(bundle):
+        return "decision"
+    one_score = [*(config.get("id2label") or {}).values()] == ["LABEL_0"] and config.get(
+        "problem_type"
+    ) != "regression"
+    kind = _kind(bundle)
+    if kind == "CrossEncoder" or (one_score and architecture.endswith("ForSequenceClassification")):
+        return "rerank"
+    if "modules.json" in bundle.files and kind in (None, "SentenceTransformer"):
+        return "embedding"
+    for task, runner in _PIPELINES.items():
+        if runner.auto_class(architecture):
+            return task
+    if architecture.endswith(_CAUSAL):
+        return "text-generation"
+    if architecture.endswith("Model"):  # A body without a head.
+        return "embedding"
+    raise BundleError(
+        f"{architecture or 'this model'} has no task that the transformers runtime serves "
+        f"({', '.join(_TASKS)}); set `task` in model.yaml, or wrap it with `impl: python`"
     )
-    if missing := sorted(key for key in report["missing_keys"] if not key.endswith(_UNUSED_WHEN_SERVING)):
-        raise BundleError(
-            f"the checkpoint has no weights for {', '.join(missing[:10])}, so its answers would be random; "
-            f"it was not trained for {runner.task}"
-        )
+
+
+def _runner(task: str, bundle: Bundle, config: dict[str, Any], architecture: str, context: Context) -> Any:
+    if task in _PIPELINES:
+        return _pipeline(_PIPELINES[task], architecture, context)
+    if task == "text-generation":
+        return Generator(context)
+    if task == "decision":
+        usual = "nli" if architecture.endswith("ForSequenceClassification") else "causal"
+        usual = "checkpoint" if huggingface.has_decision_engine(bundle) else usual
+        return Decider(context.options["scorer"] or usual, context)
+    from backends.language import encoders  # sentence-transformers takes seconds to import.
+
+    if task == "rerank":
+        if (
+            not architecture.endswith(("ForSequenceClassification", *_CAUSAL))
+            and _kind(bundle) != "CrossEncoder"
+        ):
+            raise BundleError(
+                f"{architecture} has no trained head to score with, so its ranking would be random"
+            )
+        return encoders.Reranker(context)
+    only_sees = (
+        "preprocessor_config.json" in bundle.files and not {"vocab_size", "text_config"} & config.keys()
+    )
+    is_plain = "modules.json" not in bundle.files
+    return (encoders.PictureEmbedder if only_sees and is_plain else encoders.SentenceEmbedder)(context)
+
+
+def _pipeline(runner: type[tasks.PipelineRunner], architecture: str, context: Context) -> Runner:
+    model, _ = models.load(
+        runner.auto_class(architecture) or next(iter(runner.architectures.values())), context
+    )
     if runner is not tasks.SpeechRecogniser:
         known = model.config.id2label
         context.labels = context.labels or [known[index] for index in sorted(known)]
-        count = max(known) + 1
-        if len(context.labels) != count:
-            raise BundleError(f"the model gives {count} scores but has {len(context.labels)} labels")
+        if len(context.labels) != max(known) + 1:
+            raise BundleError(f"the model gives {max(known) + 1} scores but has {len(context.labels)} labels")
         model.config.id2label = dict(enumerate(context.labels))
-    return model
+    pipeline = transformers.pipeline(
+        runner.task,
+        model=model,
+        device=None if getattr(model, "hf_device_map", None) else context.device,
+        trust_remote_code=context.options["trust_remote_code"],
+        **dict.fromkeys(("config", *runner.parts), str(context.path)),
+    )
+    if "tokenizer" in runner.parts:
+        models.check_tokenizer(pipeline.tokenizer)
+    return runner(pipeline, context)
+
+
+def _sample_answer(runner: Any, context: Context) -> Any:
+    context = copy.copy(context)
+    context.parameters = (
+        {"temperature": 0, "max_tokens": 2, "logprobs": 0} if isinstance(runner, Generator) else {}
+    )
+    context.usage = {}
+    [output] = runner.predict([runner.prepare(runner.sample(), context)], [context])
+    if isinstance(output, Exception):
+        raise output
+    return msgspec.json.decode(to_json(output))

@@ -11,6 +11,7 @@ import PIL.Image
 from backends import media, scores
 from backends.context import Context
 from backends.errors import InputError
+from backends.language.parameters import as_text
 from backends.runner import Runner
 
 # Padding is known not to change these models' answers. Others share a batch only at equal lengths.
@@ -26,7 +27,7 @@ class PipelineRunner(Runner):
     """What the pipeline loads beside the model."""
 
     def __init__(self, pipeline: Any, context: Context) -> None:
-        self._pipeline = pipeline
+        self._pipeline, self.model = pipeline, pipeline.model
         self.batchable = self.batchable and context.options["batchable"] is not False
 
     @classmethod
@@ -94,18 +95,6 @@ class _TextRunner(PipelineRunner):
         return math.ceil(min(length, limit) / self._step)
 
 
-def _text(item: Any, usage: str = "a string") -> str:
-    if isinstance(item, bytes):
-        try:
-            return item.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise InputError("this model takes text, and the data is not UTF-8") from None
-    if not isinstance(item, str):
-        hint = '; send several as "inputs"' if isinstance(item, list) else ""
-        raise InputError(f"this model takes text: {usage}{hint}")
-    return item
-
-
 class _Classifier(PipelineRunner):
     """Its results are every label with its score, in the labels' order."""
 
@@ -136,7 +125,7 @@ class TextClassifier(_TextRunner, _Classifier):
     def prepare(self, item: Any, context: Context) -> tuple[int, dict[str, str]]:
         is_pair = isinstance(item, dict) and item.keys() in ({"text"}, {"text", "text_pair"})
         usage = 'a string, or {"text": ..., "text_pair": ...}'
-        texts = {key: _text(value, usage) for key, value in (item if is_pair else {"text": item}).items()}
+        texts = {key: as_text(value, usage) for key, value in (item if is_pair else {"text": item}).items()}
         return self._group(texts, context), texts
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
@@ -149,7 +138,7 @@ class TokenClassifier(_TextRunner):
     parameters = ("truncate",)
 
     def prepare(self, item: Any, context: Context) -> tuple[int, str]:
-        text = _text(item)
+        text = as_text(item)
         return self._group({"text": text}, context), text
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:

@@ -6,20 +6,32 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import flask
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from serving.api import backends, guard, health, models, openapi, predict
+from serving.api import (
+    backends,
+    compatible,
+    completions,
+    decisions,
+    embeddings,
+    guard,
+    health,
+    models,
+    openapi,
+    predict,
+)
 from serving.api.routing import Route, json_response
 from serving.errors import ModelbayError
 from serving.faults import translate
 from serving.service import Service
 
-ROUTES = [*health.routes, *models.routes, *backends.routes, *predict.routes]
+_MODULES = (health, models, backends, predict, compatible, embeddings, completions, decisions)
+ROUTES: list[Route] = [route for module in _MODULES for route in module.routes]
 
 _SAFE_ID = re.compile(r"[A-Za-z0-9._:=+/-]{1,128}")
 _MOST_DRAINED = 64 << 20
@@ -55,6 +67,7 @@ def _guarded(route: Route, service: Service, room: guard.Room) -> Callable[..., 
     def view(**arguments: Any) -> flask.Response:
         guard.check_caller(service.settings, route.access, flask.request.headers)  # type: ignore[arg-type]
         flask.g.routine = route.method == "GET" or route.access == "predict"
+        flask.g.invalid_status = route.invalid_status
         if not route.holds_thread:
             return handle(**arguments)
         flask.g.seat = seat = room.enter()
@@ -62,7 +75,7 @@ def _guarded(route: Route, service: Service, room: guard.Room) -> Callable[..., 
         try:
             response = handle(**arguments)
             if streams := response.is_streamed:
-                response.response = _Seated(response.iter_encoded(), seat)
+                response.response = _Seated(response.response, seat)
             return response
         finally:
             if not streams:
@@ -74,9 +87,13 @@ def _guarded(route: Route, service: Service, room: guard.Room) -> Callable[..., 
 class _Seated:
     """A response stream that gives up its seat when it is closed or dropped, read or not."""
 
-    def __init__(self, chunks: Iterable[bytes], seat: guard.Seat) -> None:
+    def __init__(self, chunks: Any, seat: guard.Seat) -> None:
         self._chunks = chunks
-        self.close = functools.cache(seat.leave)
+        self._leave = functools.cache(seat.leave)
+
+    def close(self) -> None:
+        self._leave()
+        self._chunks.close()
 
     def __iter__(self) -> Iterator[bytes]:
         return filter(None, self._chunks)
@@ -94,6 +111,8 @@ def _begin() -> None:
 def _finish(response: flask.Response) -> flask.Response:
     request, error = flask.request, flask.g.get("error")
     response.headers["X-Request-Id"] = flask.g.request_id
+    if request.path.startswith("/v1/"):
+        response.headers["X-TypeSafe-Request-Id"] = flask.g.request_id
     response.headers["X-Content-Type-Options"] = "nosniff"
     level = logging.DEBUG if flask.g.get("routine") else logging.INFO
     if error and error.code not in ("not_ready", "queue_full"):  # Those come in floods.
@@ -106,11 +125,8 @@ def _finish(response: flask.Response) -> flask.Response:
 
 def _report(draining: threading.Semaphore, cause: Exception) -> flask.Response:
     flask.g.error = error = _from_router(cause) if isinstance(cause, HTTPException) else translate(cause)
-    status = error.status or 500
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(status, kind)
-    message = error.message.encode(errors="replace").decode()
-    response = json_response(openapi.Failure(openapi.Error(message, kind, error.param, error.code)), status)
+    status = flask.g.get("invalid_status", 400) if error.code == "invalid_input" else error.status or 500
+    response = json_response(openapi.Failure.of(error), status)
     if status in (429, 503):
         response.headers["Retry-After"] = "1"
     if status == 401:

@@ -102,7 +102,7 @@ def read_backend(service: Service, id: str) -> views.Backend:
 def change_backend(service: Service, id: str, query: Wait, body: Change) -> Reply[views.Backend]:
     """Change settings without dropping requests. Null brings a default back."""
     backend = service.backend(id)
-    return _outcome(backend, backend.change(body.changes(), body.strategy), query)
+    return _outcome(backend, service.change(id, body.changes(), body.strategy), query)
 
 
 @routes("DELETE", BACKEND)

@@ -7,6 +7,7 @@ from typing import IO, Any, TypeVar
 
 import flask
 import msgspec
+import zstandard
 from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.formparser import FormDataParser
@@ -32,13 +33,24 @@ class Body:
         self._count(self._promised or 0)
 
     def read(self, size: int, /) -> bytes:
-        data: bytes = self._stream.read(size)
+        try:
+            data: bytes = self._stream.read(size)
+        except zstandard.ZstdError as error:
+            raise ModelbayError("invalid_input", f"the body is not valid zstd: {error}") from None
         self._read += len(data)
         self._count(self._read)
         if size and not data and self._read < (self._promised or 0):
             message = f"the body was cut off after {self._read:,} of {self._promised:,} bytes; send it again"
             raise ModelbayError("invalid_input", message)
         return data
+
+    def decompress(self) -> None:
+        """The limit then holds for the body both as it was sent and as it is read."""
+        sent: Any = Body(self._limit, self._setting)
+        self._stream, self._promised = (
+            zstandard.ZstdDecompressor().stream_reader(sent, read_across_frames=True),
+            None,
+        )
 
     def whole(self) -> bytes:
         return b"".join(iter(lambda: self.read(_CHUNK), b""))
@@ -75,11 +87,18 @@ class Body:
             self._counted = size
 
 
-def message(settings: ServerSettings, on_bytes: Callable[[int], None] = lambda _: None) -> Body:
-    """The body of any request but an import."""
-    if flask.request.headers.get("Content-Encoding", "identity").lower() != "identity":
-        raise ModelbayError("invalid_input", "compressed requests are not read; drop Content-Encoding")
-    return Body(settings.max_body_size, "max_body_size", on_bytes)
+def message(settings: ServerSettings) -> Body:
+    """The body of any request but an import. Its bytes count against the request's seat, if it has one."""
+    encoding = flask.request.headers.get("Content-Encoding", "identity").lower()
+    if encoding not in ("identity", "zstd"):
+        raise ModelbayError(
+            "invalid_input", f"Content-Encoding {encoding[:50]!r} is not read; use zstd, or none"
+        )
+    seat = flask.g.get("seat")
+    body = Body(settings.max_body_size, "max_body_size", seat.hold if seat else lambda _: None)
+    if encoding == "zstd":
+        body.decompress()
+    return body
 
 
 def is_multipart() -> bool:

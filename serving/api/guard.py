@@ -60,6 +60,7 @@ class Room:
         self._settings = settings
         self._lock = threading.Lock()
         self._requests = self._bytes = 0
+        self.most_alone = max(settings.max_queue_size, 3 * settings.max_body_size)
 
     def enter(self) -> "Seat":
         self.change(requests=1)
@@ -83,6 +84,14 @@ class Seat:
     def hold(self, size: int) -> None:
         self._room.change(size=size)
         self._bytes += size
+
+    def hold_copy(self, size: int) -> None:
+        """For bytes made from the body. A request that is alone may pass the bound, but not without end."""
+        if self._bytes + size > self._room.most_alone:
+            raise ModelbayError(
+                "too_large", "with the shared part in every input, the request is too large; split it"
+            )
+        self.hold(size)
 
     def leave(self) -> None:
         self._room.change(requests=-1, size=-self._bytes)

@@ -4,6 +4,7 @@ import flask
 from msgspec import Struct
 
 from backends.catalog import Availability
+from serving import views
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
 from serving.service import Service
@@ -21,6 +22,12 @@ class BackendHealth(Struct):
     ready: bool
     model: str | None
     last_error: str | None
+    queue: int
+    batch_sizes: dict[int, int]
+    """How often the workers ran a batch of each size, since they were loaded."""
+    startup: views.Startup | None
+    costs: dict[str, float] | None
+    """What a forward pass was measured to cost, for models that plan their batches."""
 
 
 class Health(Struct):
@@ -64,6 +71,10 @@ def health(service: Service) -> Health:
             each.ready,
             f"{each.model.name}:{each.model.version}" if each.model else None,
             each.last_error,
+            each.queue,
+            each.batch_sizes,
+            each.startup,
+            each.facts.get("costs"),
         )
         for each in service.statuses()
     ]

@@ -5,16 +5,18 @@ import importlib.metadata
 import inspect
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
 from serving.api.routing import Route
+from serving.errors import ModelbayError
 
 FILE = {"type": "string", "format": "binary"}
 
 _REFERENCE = "#/components/schemas/{name}"
-_PATH_PARAMETER = re.compile(r"<(\w+)>")
+_PATH_PARAMETER = re.compile(r"<(?:path:)?(\w+)>")
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class Error(msgspec.Struct):
@@ -26,6 +28,12 @@ class Error(msgspec.Struct):
 
 class Failure(msgspec.Struct):
     error: Error
+
+    @classmethod
+    def of(cls, error: ModelbayError) -> Self:
+        status = error.status or 500
+        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        return cls(Error(error.message.encode(errors="replace").decode(), kind, error.param, error.code))
 
 
 def form(json_part: str) -> dict[str, Any]:
@@ -95,6 +103,7 @@ def _content(by_media_type: dict[str, Any], schemas: dict[str, Any]) -> dict[str
     for media_type, kind in by_media_type.items():
         if not isinstance(kind, dict):
             (kind,), components = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
-            schemas |= components
+            if any(schemas.setdefault(name, schema) != schema for name, schema in components.items()):
+                raise TypeError(f"two of the API's structs have one name, among {[*components]}")
         content[media_type] = {"schema": kind}
     return content

@@ -55,6 +55,7 @@ class Prediction(Struct, kw_only=True):
     outputs: list[Any] | UnsetType = UNSET
     model: views.Identity
     timing: Timing
+    usage: dict[str, int] | UnsetType = UNSET
 
 
 @routes(
@@ -69,14 +70,16 @@ class Prediction(Struct, kw_only=True):
 def predict(service: Service, id: str) -> Prediction:
     """Run the model. A raw body is one item; query arguments are parameters."""
     backend, settings = service.backend(id), service.settings
-    body = bodies.message(settings, flask.g.seat.hold)
-    reader = _Reader(settings.max_json_depth, backend.machine.pool.settings.max_queue)
+    body = bodies.message(settings)
+    reader = _Reader(settings.max_json_depth, backend.settings.max_queue)
     if bodies.is_multipart():
         items, listed, parameters = reader.multipart(*body.parts(io.BytesIO, settings.max_body_size))
     else:
         items, listed, parameters = reader.whole(body.whole(), flask.request.mimetype)
     parameters = reader.texts(flask.request.args) | parameters
-    request = Request(flask.g.request_id, items, msgspec.json.encode(parameters), listed)
+    request = Request(
+        flask.g.request_id, items, msgspec.json.encode(parameters), listed, "inputs" if listed else "input"
+    )
     return _prediction(backend.predict(request), listed, flask.g.started)
 
 
@@ -164,9 +167,9 @@ def _is_json(content: bytes, media_type: str) -> bool:
     return media_type == "text/plain" and bool(_ENVELOPE.match(start))  # What fetch() sends by default.
 
 
-def _prediction(answer: Answer, listed: bool, started: float) -> Prediction:
+def timing_of(answer: Answer, started: float) -> Timing:
     outcomes = answer.outcomes
-    timing = Timing(
+    return Timing(
         queue_ms=_ms(answer.queued),
         preprocess_ms=_ms(sum(each.preprocess for each in outcomes)),
         inference_ms=_ms(answer.inference),
@@ -175,11 +178,17 @@ def _prediction(answer: Answer, listed: bool, started: float) -> Prediction:
         batch_size=max(each.batch_size for each in outcomes),
         load_ms=_ms(answer.loading) if answer.loading else UNSET,
     )
-    outputs = [Raw(each.output) for each in outcomes]
-    model = views.Identity.of(answer.version)
-    if listed:
-        return Prediction(outputs=outputs, model=model, timing=timing)
-    return Prediction(output=outputs[0], model=model, timing=timing)
+
+
+def _prediction(answer: Answer, listed: bool, started: float) -> Prediction:
+    outputs = [Raw(each.output) for each in answer.outcomes]
+    return Prediction(
+        output=UNSET if listed else outputs[0],
+        outputs=outputs if listed else UNSET,
+        model=views.Identity.of(answer.version),
+        timing=timing_of(answer, started),
+        usage=dict(answer.usage) or UNSET,
+    )
 
 
 def _ms(seconds: float) -> float:

@@ -37,6 +37,8 @@ class Route:
     statuses: tuple[int, ...] = (200,)
     holds_thread: bool = False
     """Whether a call may take long, and so counts against max_requests."""
+    invalid_status: int = 400
+    """The status of invalid_input, for a client that expects another."""
     described: dict[str, Any] = field(default_factory=dict)
     """What the view's types cannot say: `takes` and `gives`, each a schema or type by media type."""
 

@@ -81,12 +81,17 @@ def _settings(
     worker_timeout: Annotated[str | None, _setting("Before a silent worker is replaced.", "SECONDS")] = None,
     load_timeout: Annotated[str | None, _setting("For a worker to load.", "SECONDS")] = None,
     drain_timeout: Annotated[str | None, _setting("For outgoing workers to finish.", "SECONDS")] = None,
+    aliases: Annotated[
+        list[str] | None, _setting("Another name on the /v1 routes; repeatable.", "NAME", "--alias")
+    ] = None,
     options: Annotated[
         list[str] | None, _setting("A runtime option; repeatable.", "KEY=VALUE", "--option")
     ] = None,
 ) -> dict[str, Any]:
-    given = {key: text for key, text in locals().items() if text is not None and key != "options"}
+    given = {key: text for key, text in locals().items() if isinstance(text, str)}
     settings = {key: None if text == "default" else value_of(text) for key, text in given.items()}
+    if aliases:
+        settings["aliases"] = None if aliases == ["default"] else aliases
     return settings | ({"options": None if options == ["default"] else pairs(options)} if options else {})
 
 

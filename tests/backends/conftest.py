@@ -12,13 +12,13 @@ from backends.messages import Assignment, Call, Item, Tuning
 
 
 class Loaded:
-    def __init__(self, path, scratch, task, labels, options):
+    def __init__(self, path, scratch, task, labels, options, pinned):
         catalog = Catalog()
         files = tuple(sorted(str(each.relative_to(path)) for each in path.rglob("*") if each.is_file()))
         self.impl, named = catalog.identify(path, files, "", options)
         assignment = Assignment(
             str(path), files, self.impl, task, labels or named, (), json.dumps(options).encode(), b"[]", None,
-            Tuning(), Tuning(), "auto", 1,
+            Tuning(), Tuning(), "auto", 1, 0, json.dumps(pinned).encode(),
         )  # fmt: skip
         self.pipeline = factory.build(assignment, catalog, scratch)
 
@@ -54,9 +54,9 @@ def load(tmp_path, monkeypatch):
         for name in ("handler", "model"):
             sys.modules.pop(name, None)
 
-    def load_folder(path, task=None, labels=(), **options):
+    def load_folder(path, task=None, labels=(), pinned=None, **options):
         forget_bundle_code()
-        return Loaded(path, tmp_path, task, labels, options)
+        return Loaded(path, tmp_path, task, labels, options, pinned or {})
 
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)

@@ -92,7 +92,7 @@ def test_object_detection_gives_boxes_in_the_pictures_pixels(load, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "tokenizer", "task", "cause"),
     [
-        ("BertModel", True, None, "has no task"),
+        ("BertForMaskedLM", True, None, "has no task"),
         ("BertModel", True, "text-classification", "answers would be random"),
         ("BertForSequenceClassification", False, None, "no tokenizer"),
         ("BertForSequenceClassification", True, "text-clasification", 'did you mean "text-classification"'),

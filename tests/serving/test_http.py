@@ -182,10 +182,15 @@ def test_each_token_opens_only_its_routes(launch, folder):
             for token in ("", "Bearer wrong", "Bearer user-secret", "bearer admin-secret")
             for reply in [server.http.request(route.method, path, headers={"Authorization": token})]
         ]
-        if path.startswith("/health/"):
+        if path.startswith(("/health/", "/copilot_internal/")):
             assert refusals == [None] * 4
         else:
-            assert refusals == [401, 401, None if path.endswith(("predict", "ready")) else 403, None], path
+            assert refusals == [
+                401,
+                401,
+                None if path.endswith(("predict", "ready")) or path.startswith("/v1/") else 403,
+                None,
+            ], path
     seen = server.output("b", 1)
     assert (seen["ORT_DISABLE_TELEMETRY"], seen["HF_HUB_OFFLINE"]) == ("1", "1")
     assert "-secret" not in json.dumps(seen) + server.log

@@ -1,0 +1,1 @@
+"""Embeddings, rerank, generation and decisions."""

@@ -1,0 +1,198 @@
+"""Run a causal model over several sequences at once, each with its own key-value cache.
+
+The sequences' new tokens are laid end to end in one row, so the matrix work is shared and nothing is padded.
+Only attention goes sequence by sequence. A model for which that changes the logits, such as one with
+recurrent layers, gets one forward pass per sequence.
+"""
+
+import copy
+import inspect
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.functional import scaled_dot_product_attention
+
+_PACKED = "modelbay"
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By model, and by version of transformers.
+
+
+@dataclass(eq=False)
+class Memory:
+    """What the model remembers of one sequence."""
+
+    capacity: int
+    tokens: list[int] = field(default_factory=list)
+    layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    native: Any = None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Span:
+    tokens: Sequence[int]
+    memory: Memory
+    wanted: int = 1
+    """For how many of the last tokens to give logits."""
+    remember: bool = True
+    """False leaves the memory as it was, so that several spans can continue one prefix."""
+
+
+class Decoder:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._spans: Sequence[Span] = ()
+        self._arguments = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), _CACHE_NAMES[-1])
+        self.packed = self._saw_window = False
+        # How many tokens at once the model's own cache can be continued by. Past that, all is read again.
+        self._reach = 0.0
+        self._expected = {more: self._trial(more) for more in (1, 3)}
+        if reason := self._try_packing():
+            self._reach = math.inf
+            if self._trial_fault(3):
+                self._reach = 1
+                self._reach = 0 if self._trial_fault(1) else 1
+            slowly = "" if self._reach else ", and without a cache"
+            print(f"Sequences are run one at a time{slowly}: {reason}.", file=sys.stderr)
+
+    def run(self, spans: Sequence[Span]) -> list[torch.Tensor]:
+        """Each span's logits, as float32 [wanted, vocabulary] on the CPU."""
+        with torch.inference_mode():
+            logits = self._together(spans) if self.packed else [*map(self._alone, spans)]
+        for span in spans:
+            span.memory.tokens += span.tokens if span.remember else ()
+        return logits
+
+    def _alone(self, span: Span) -> torch.Tensor:
+        memory, settings = span.memory, dict[str, Any](use_cache=self._reach > 0)
+        continues = memory.native is not None and len(span.tokens) <= self._reach
+        if continues:
+            settings[self._cache_name] = memory.native if span.remember else copy.deepcopy(memory.native)
+        if "logits_to_keep" in self._arguments:
+            settings["logits_to_keep"] = max(span.wanted, 1)
+        output = self._model(
+            self._row(span.tokens if continues else [*memory.tokens, *span.tokens]), **settings
+        )
+        if span.remember:
+            memory.native = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        logits: torch.Tensor = output.logits[0]
+        return logits[len(logits) - span.wanted :].float().cpu()
+
+    def _together(self, spans: Sequence[Span]) -> list[torch.Tensor]:
+        ends = accumulate(len(span.tokens) for span in spans)
+        wanted = [
+            index for span, end in zip(spans, ends, strict=True) for index in range(end - span.wanted, end)
+        ]
+        self._spans = spans
+        try:
+            output = self._model(
+                self._row([token for span in spans for token in span.tokens]),
+                position_ids=self._row(
+                    [span.memory.length + n for span in spans for n in range(len(span.tokens))]
+                ),
+                logits_to_keep=self._row(wanted)[0],
+                use_cache=False,
+            )
+        finally:
+            self._spans = ()
+        return list(output.logits[0].float().cpu().split([span.wanted for span in spans]))
+
+    def _row(self, values: Sequence[int]) -> torch.Tensor:
+        return torch.tensor([values], dtype=torch.long, device=self._model.device)
+
+    def _attend(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        own_mask: Any = None,
+        **settings: Any,
+    ) -> tuple[torch.Tensor, None]:
+        """transformers calls this in each layer, with [1, heads, tokens, size] tensors."""
+        if own_mask is not None or settings.get("attention_mask") is not None:
+            raise NotImplementedError("it makes its own attention mask")
+        self._saw_window |= bool(settings.get("sliding_window"))
+        if settings.get("softcap") or settings.get("s_aux") is not None:
+            raise NotImplementedError("its attention is not plain")
+        sizes, results = [len(span.tokens) for span in self._spans], []
+        pieces = (each.split(sizes, dim=2) for each in (query, key, value))
+        for span, queries, keys, values in zip(self._spans, *pieces, strict=True):
+            keys, values = _with_past(span, id(layer), keys, values)
+            mask = _mask(queries.shape[2], keys.shape[2], settings.get("sliding_window"), query.device)
+            results.append(
+                scaled_dot_product_attention(
+                    queries, keys, values, mask, scale=settings.get("scaling"), enable_gqa=True
+                )
+            )
+        return torch.cat(results, dim=2).transpose(1, 2).contiguous(), None
+
+    def _try_packing(self) -> str | None:
+        """Switch to packed sequences if a trial gives the model's own logits. Else says why not."""
+        config = self._model.config.get_text_config()
+        rope = str(getattr(config, "rope_parameters", ""))
+        if "dynamic" in rope or "longrope" in rope or getattr(config, "attention_chunk_size", None):
+            return "its attention depends on the length of the row"  # A short trial would not show that.
+        own, self.packed = config._attn_implementation, True
+        transformers.AttentionInterface.register(_PACKED, self._attend)
+        with suppress(ValueError):  # The trial then shows that it did not work.
+            self._model.set_attn_implementation(_PACKED)
+        fault = self._trial_fault(3) or self._trial_fault(1)
+        if not fault and _has_window(config) and not self._saw_window:
+            fault = "would ignore its sliding window"
+        if fault:
+            self.packed = False
+            self._model.set_attn_implementation(own)
+        return fault and f"packing {fault}"
+
+    def _trial(self, more: int) -> torch.Tensor:
+        """Start two sequences, and continue each by `more` tokens."""
+        first, second = Memory(8), Memory(8)
+        logits = self.run([Span([5, 3, 7, 4], first), Span([6, 4], second)])
+        return torch.cat(logits + self.run([Span([3, 6, 5][:more], first), Span([7, 5, 3][:more], second)]))
+
+    def _trial_fault(self, more: int) -> str | None:
+        expected = self._expected[more]
+        tolerance = max(1e-3, 8 * torch.finfo(self._model.dtype).eps) * float(expected.abs().max())
+        try:
+            same = torch.allclose(self._trial(more), expected, rtol=0, atol=tolerance)
+        except Exception as error:
+            return f"fails ({error!r})"
+        return None if same else "changes its logits"
+
+
+def _has_window(config: Any) -> bool:
+    layers = getattr(config, "layer_types", None) or ["sliding_attention"]
+    return bool(getattr(config, "sliding_window", None)) and "sliding_attention" in layers
+
+
+def _with_past(span: Span, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Sequence[torch.Tensor]:
+    memory = span.memory
+    if layer not in memory.layers:
+        shapes = ((*each.shape[:2], memory.capacity, each.shape[3]) for each in (keys, values))
+        memory.layers[layer] = (keys.new_empty(next(shapes)), values.new_empty(next(shapes)))
+    pairs = zip(memory.layers[layer], (keys, values), strict=True)
+    if not span.remember:
+        return [torch.cat([past[:, :, : memory.length], new], dim=2) for past, new in pairs]
+    end = memory.length + len(span.tokens)
+    for past, new in pairs:
+        past[:, :, memory.length : end] = new
+    return [past[:, :, :end] for past in memory.layers[layer]]
+
+
+def _mask(queries: int, keys: int, window: int | None, device: torch.device) -> torch.Tensor | None:
+    """Each query sees the keys up to its own, within the window."""
+    if queries == 1 and keys <= (window or keys):
+        return None
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return mask.triu(keys - queries - window + 1) if window else mask

@@ -1,0 +1,130 @@
+"""Embedding and rerank models, through sentence-transformers so that each follows its own configuration."""
+
+import dataclasses
+from typing import Any
+
+import msgspec
+import sentence_transformers
+import torch
+import transformers
+
+from backends.context import Context
+from backends.errors import BundleError, InputError
+from backends.language.embedding import PICTURE, Embedder, check_ids, count_tokens
+from backends.language.parameters import checked
+from backends.language.planning import Costs, Planned, run_planned
+from backends.runner import Runner
+from backends.runtimes import transformers_models as models
+
+
+def _load(kind: Any, context: Context) -> Any:
+    model = kind(
+        str(context.path),
+        device=context.device,
+        trust_remote_code=context.options["trust_remote_code"],
+        model_kwargs=models.placement(context),
+    )
+    if "text" in model.modalities and isinstance(model.tokenizer, transformers.PreTrainedTokenizerBase):
+        models.check_tokenizer(model.tokenizer)
+    return models.shrunk(model.eval(), context)
+
+
+class SentenceEmbedder(Embedder):
+    def __init__(self, context: Context) -> None:
+        self.model = model = _load(sentence_transformers.SentenceTransformer, context)
+        self.batchable = context.options["batchable"] is not False
+        self.modalities = [each for each in ("text", "image") if each in model.modalities]
+        self.max_length = model.max_seq_length if (model.max_seq_length or 0) < 10**9 else None
+        self.prompts, self.default_prompt = model.prompts, model.default_prompt_name
+        self.preheat()
+
+    def length(self, text: str) -> int:
+        return len(self.model.tokenizer.encode(text))
+
+    def decode(self, ids: list[int]) -> str:
+        check_ids(ids, len(self.model.tokenizer))
+        return str(self.model.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def encode(self, values: list[Any], kind: Any) -> Any:
+        # These two also pick the route in a model that treats queries and documents differently.
+        encode = {"query": self.model.encode_query, "document": self.model.encode_document}.get(kind)
+        prompt = None if kind is PICTURE else kind
+        return (encode or self.model.encode)(
+            values, prompt_name=prompt, batch_size=len(values), show_progress_bar=False
+        )
+
+
+class PictureEmbedder(Embedder):
+    """A vision model without a sentence-transformers configuration gives its own pooled output."""
+
+    modalities = ("image",)
+
+    def __init__(self, context: Context) -> None:
+        self.model, missing = models.load("AutoModel", context, may_lack=("pooler.",))
+        self._pooled = not missing
+        trust = context.options["trust_remote_code"]
+        self._processor = transformers.AutoImageProcessor.from_pretrained(
+            context.path, trust_remote_code=trust
+        )
+        self.batchable = context.options["batchable"] is not False
+        self.preheat()
+
+    def encode(self, values: list[Any], kind: Any) -> Any:
+        pixels = [self._processor(each, return_tensors="pt")["pixel_values"] for each in values]
+        if len({each.shape for each in pixels}) > 1:
+            return [self.encode([each], kind)[0] for each in values]
+        with torch.inference_mode():
+            output = self.model(torch.cat(pixels).to(self.model.device, self.model.dtype))
+        pooled = output.get("pooler_output") if self._pooled else None
+        return (output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)).float().cpu().numpy()
+
+
+class _Pair(msgspec.Struct, forbid_unknown_fields=True):
+    query: str
+    document: str
+
+
+class _RerankParameters(msgspec.Struct):
+    truncate: bool = True
+
+
+class Reranker(Runner):
+    task = "rerank"
+    parameters = _RerankParameters.__struct_fields__
+
+    def __init__(self, context: Context) -> None:
+        self.model = _load(sentence_transformers.CrossEncoder, context)
+        if self.model.num_labels != 1:
+            raise BundleError(f"a reranker gives one score, and this model gives {self.model.num_labels}")
+        self.batchable = context.options["batchable"] is not False
+        activations = {"sigmoid": torch.nn.Sigmoid(), "none": torch.nn.Identity()}
+        self._activation = activations.get(context.options["activation"])
+
+        def run(rows: int, words: int) -> int:
+            pair = ("word", " ".join(["word"] * words))
+            return len(self._score([pair] * rows, None)) * min(self._length(pair), self.model.max_seq_length)
+
+        self._costs = Costs.measure(run)
+        self.batch_seconds = self._costs.batch_seconds
+        self.facts = {"max_model_len": self.model.max_seq_length, "costs": dataclasses.asdict(self._costs)}
+
+    def sample(self) -> Any:
+        return {"query": "Hello?", "document": "Hello."}
+
+    def prepare(self, item: Any, context: Context) -> Planned:
+        if not isinstance(item, dict):
+            raise InputError('this model takes {"query": ..., "document": ...}')
+        pair = msgspec.structs.astuple(checked(item, _Pair))
+        truncate = checked(context.parameters, _RerankParameters).truncate
+        return Planned(pair, count_tokens(self._length(pair), self.model.max_seq_length, truncate, context))
+
+    def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
+        return run_planned(items, self._costs, self._score)
+
+    def _length(self, pair: tuple[str, ...]) -> int:
+        return len(self.model.tokenizer([pair[0]], [pair[1]], verbose=False)["input_ids"][0])
+
+    def _score(self, pairs: list[Any], _: Any) -> Any:
+        return self.model.predict(
+            pairs, batch_size=len(pairs), activation_fn=self._activation, show_progress_bar=False
+        )

@@ -1,0 +1,31 @@
+"""Check a request's values against a struct."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from backends.errors import InputError
+
+T = TypeVar("T")
+
+
+def checked(given: Any, kind: type[T]) -> T:
+    """Null stands for the default, as it does in the clients that send these."""
+    if isinstance(given, dict):
+        given = {key: value for key, value in given.items() if value is not None}
+    try:
+        return msgspec.convert(given, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(str(error).replace("`$.", "`").replace("`$", "`input")) from None
+
+
+def as_text(item: Any, usage: str = "a string") -> str:
+    if isinstance(item, bytes):
+        try:
+            return item.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise InputError("this model takes text, and the data is not UTF-8") from None
+    if not isinstance(item, str):
+        hint = '; send several as "inputs"' if isinstance(item, list) else ""
+        raise InputError(f"this model takes text: {usage}{hint}")
+    return item

@@ -1,0 +1,133 @@
+"""A causal model's tokenizer: requests into tokens, and tokens into what a caller reads."""
+
+import re
+from typing import Annotated, Any
+
+import jinja2
+from msgspec import Meta, Struct
+
+from backends.errors import InputError
+from backends.language.embedding import check_ids
+from backends.language.parameters import as_text, checked
+
+# Each family's tokens for: the text before, the text after, and the gap.
+_FILL_IN = (
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<\uff5cfim\u2581begin\uff5c>", "<\uff5cfim\u2581hole\uff5c>", "<\uff5cfim\u2581end\uff5c>"),
+)
+# Byte-level tokenizers show each byte as one character: itself if it is printable, else one from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+
+
+class Message(Struct):
+    role: str
+    content: str | list[Part] | None = None
+    tool_calls: Any = None
+    function_call: Any = None
+
+
+class Prompt(Struct, forbid_unknown_fields=True):
+    prompt: str | list[int] | None = None
+    suffix: str = ""
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    choice: int = 0
+    """Tells apart several answers to one prompt under one seed."""
+
+
+def read_prompt(item: Any) -> Prompt:
+    if isinstance(item, list) and item:
+        item = {"messages" if isinstance(item[0], dict) else "prompt": item}
+    if not isinstance(item, dict):
+        item = {"prompt": as_text(item, 'a string, or {"messages": [...]}')}
+    prompt = checked(item, Prompt)
+    if (prompt.prompt is None) == (prompt.messages is None):
+        raise InputError('give either "prompt" or "messages"')
+    return prompt
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        self.tokenizer, self.size = tokenizer, size
+        known = tokenizer.get_vocab()
+        self._fill_in = next(
+            ([known[t] for t in each] for each in _FILL_IN if set(each) <= known.keys()), None
+        )
+        self.special = {
+            token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        self._anchor = self.plain("a")[-1:]
+
+    def plain(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if prompt.messages:
+            return self.plain(self.chat([*map(_turn, prompt.messages)]))
+        if isinstance(prompt.prompt, list):
+            check_ids(prompt.prompt, self.size)
+        if prompt.suffix:
+            return self._around_gap(prompt)
+        ids = (
+            prompt.prompt
+            if isinstance(prompt.prompt, list)
+            else self.tokenizer.encode(prompt.prompt, verbose=False)
+        )
+        if not ids and self.tokenizer.bos_token_id is None:
+            raise InputError("the prompt is empty")
+        return list(ids or [self.tokenizer.bos_token_id])
+
+    def chat(self, turns: list[dict[str, str]]) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError("this model has no chat template; send a prompt, as /v1/completions does")
+        try:
+            return str(self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
+        except jinja2.TemplateError as error:
+            raise InputError(f"the model's chat template refuses these messages: {error}") from None
+
+    def describe(self, token: int) -> dict[str, Any]:
+        """A token's text, and its bytes, which may be only part of a character."""
+        before, both = (
+            self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            for ids in (self._anchor, [*self._anchor, token])
+        )
+        text = both[len(before) :]
+        raw, name = list(text.encode()), self.tokenizer.convert_ids_to_tokens(token) or ""
+        if "\ufffd" in text and re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+            raw = [int(name[3:5], 16)]
+        elif "\ufffd" in text and set(name) <= _BYTES.keys():
+            raw = [_BYTES[character] for character in name]
+        return {"token": text, "bytes": raw}
+
+    def _around_gap(self, prompt: Prompt) -> list[int]:
+        if not self._fill_in:
+            raise InputError("suffix needs a tokenizer with fill-in-the-middle tokens, and this one has none")
+        before, after, gap = self._fill_in
+        start = self.tokenizer.encode("")[:1]  # The opening token, if it has one.
+        ids = prompt.prompt if isinstance(prompt.prompt, list) else self.plain(prompt.prompt or "")
+        return [*start, before, *ids, after, *self.plain(prompt.suffix), gap]
+
+
+def _turn(message: Message) -> dict[str, str]:
+    role = "system" if message.role == "developer" else message.role
+    if role not in ("system", "user", "assistant") or message.tool_calls or message.function_call:
+        raise InputError(f"tools are not served, and a role is system, user or assistant (got {role[:50]!r})")
+    if message.content is None:
+        raise InputError(f'a {role} message needs "content"')
+    parts = message.content if isinstance(message.content, list) else [Part("text", message.content)]
+    for part in parts:
+        if part.type != "text":
+            raise InputError(f"this model takes text, not {part.type[:50]!r} content")
+        if part.text is None:
+            raise InputError('a text part needs "text"')
+    return {"role": role, "content": "\n".join(part.text or "" for part in parts)}

@@ -1,0 +1,119 @@
+"""Load a transformers model as its options say: number type, placement, int8, and parts left out."""
+
+import gc
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+import transformers
+
+from backends.context import Context
+from backends.errors import BundleError
+from backends.options import unknown
+
+_UNUSED_WHEN_SERVING = ("masked_spec_embed", "mask_token", "num_batches_tracked")
+
+
+def placement(context: Context) -> dict[str, Any]:
+    """Arguments for `from_pretrained`."""
+    dtype, device_map = context.options["dtype"], context.options["device_map"]
+    if context.device != "cpu":
+        return {"dtype": dtype, "device_map": device_map or context.device}
+    places = device_map.values() if isinstance(device_map, dict) else [device_map]
+    if elsewhere := [str(place) for place in places if place not in (None, "auto", "cpu")]:
+        raise BundleError(f"options.device_map asks for {elsewhere[0]}, but the backend's device is the cpu")
+    # On most CPUs, half precision is slower, and rounds enough for batch mates to change an answer.
+    return {"dtype": "float32" if dtype == "auto" else dtype}
+
+
+def load(auto_class: str, context: Context, may_lack: Iterable[str] = ()) -> tuple[Any, list[str]]:
+    """Gives the model, and the weights under the prefixes `may_lack` that the checkpoint does lack."""
+    model, report = getattr(transformers, auto_class).from_pretrained(
+        context.path,
+        output_loading_info=True,
+        trust_remote_code=context.options["trust_remote_code"],
+        **placement(context),
+    )
+    missing = sorted(key for key in report["missing_keys"] if not key.endswith(_UNUSED_WHEN_SERVING))
+    if needed := [key for key in missing if not key.startswith(tuple(may_lack))]:
+        raise BundleError(
+            f"the checkpoint has no weights for {', '.join(needed[:10])}, so its answers would be random; "
+            "it was not trained for this task"
+        )
+    return shrunk(model, context), missing
+
+
+def load_tokenizer(context: Context) -> Any:
+    trust = context.options["trust_remote_code"]
+    return check_tokenizer(transformers.AutoTokenizer.from_pretrained(context.path, trust_remote_code=trust))
+
+
+def check_tokenizer(tokenizer: Any) -> Any:
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        # transformers makes up an empty vocabulary, and every text would get the same answer.
+        raise BundleError("the folder has no tokenizer; add it with `tokenizer.save_pretrained(folder)`")
+    return tokenizer
+
+
+def context_length(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def load_causal(context: Context) -> tuple[Any, Any, int]:
+    """The model, its tokenizer, and the most tokens that one sequence may have."""
+    model, _ = load("AutoModelForCausalLM", context)
+    limits = (context_length(model), context.options["max_length"], context.options["cache_tokens"])
+    return model, load_tokenizer(context), min(limit for limit in limits if limit)
+
+
+class _Int8Linear(torch.nn.Module):
+    """Only the weights are rounded. Rounding activations too would make answers depend on batch mates."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        scale = weight.float().abs().amax(dim=1).clamp(min=1e-12) / 127
+        self.rounded = torch.nn.Buffer((weight / scale[:, None]).round().to(torch.int8))
+        self.scale = torch.nn.Buffer(scale.to(weight.dtype))
+        self.bias = bias
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self.rounded * self.scale[:, None]
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(values, self.weight, self.bias)
+
+
+def shrunk(model: Any, context: Context) -> Any:
+    if not context.options["int8"]:
+        return model
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    for name in [name for name, _ in model.named_modules()]:
+        layer = model.get_submodule(name)
+        is_transposed = isinstance(layer, transformers.Conv1D)
+        if layer is not head and (is_transposed or type(layer) is torch.nn.Linear):
+            weight = layer.weight.detach()
+            model.set_submodule(
+                name, _Int8Linear(weight.T.contiguous() if is_transposed else weight, layer.bias)
+            )
+    return model
+
+
+class _Dropped(torch.nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def forward(self, *_: Any, **__: Any) -> NoReturn:
+        raise BundleError(f'the model needs "{self._name}", which options.drop_modules has removed')
+
+
+def drop_modules(model: Any, names: Iterable[str]) -> None:
+    known = [name for name, _ in model.named_modules() if name] if model is not None else []
+    for name in sorted(names, reverse=True):  # Parts before the module that holds them.
+        if name not in known:
+            raise BundleError(
+                unknown("module in options.drop_modules", name, [n for n in known if n.count(".") < 2])
+            )
+        model.set_submodule(name, _Dropped(name))
+    gc.collect()

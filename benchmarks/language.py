@@ -1,0 +1,131 @@
+"""Measure continuous batching against `generate`, shared states in decisions, and decision accuracy.
+
+    .venv/bin/python benchmarks/language.py [generation] [sharing] [accuracy]
+
+Downloads 2.3 GB of models. Exits with 1 if a target is missed.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from harness import Server, report, running, timed
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOPICS = ("the sea", "bread", "old trains", "winter")
+FORMS = ("A story about {}:", "Three facts about {} are", "Nobody knows why {}", "My essay on {} begins with")
+PROMPTS = [form.format(topic) for topic in TOPICS for form in FORMS]
+NEW_TOKENS = 32
+ROUNDS = 3
+
+
+@contextmanager
+def serving(server: Server, repository: str, **options: Any) -> Iterator[None]:
+    server.client.start("b", server.client.import_model(f"hf:{repository}")["name"], options=options)
+    yield
+    server.client.stop("b")
+
+
+def compare_generation(server: Server, repository: str) -> bool:
+    model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
+    end = model.generation_config.eos_token_id  # Both sides are kept from ending early.
+    texts: dict[str, list[str]] = {}
+
+    def generate(prompt: str) -> str:
+        ids = tokenizer(prompt, return_tensors="pt")
+        made = model.generate(
+            **ids, max_new_tokens=NEW_TOKENS, do_sample=False, suppress_tokens=[end], pad_token_id=end
+        )
+        return tokenizer.decode(
+            made[0, -NEW_TOKENS:], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def request(prompt: str) -> str:
+        body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logit_bias": {end: -100}}
+        return server.http.post("/v1/completions", json=body, timeout=120).json()["choices"][0]["text"]
+
+    with serving(server, repository), ThreadPoolExecutor(len(PROMPTS)) as clients:
+        generate(PROMPTS[0])
+        request(PROMPTS[0])
+        rounds = [
+            (
+                timed(lambda: texts.update(own=[*map(generate, PROMPTS)])),
+                timed(lambda: texts.update(served=[*clients.map(request, PROMPTS)])),
+            )
+            for _ in range(ROUNDS)
+        ]
+    if texts["own"] != texts["served"]:
+        sys.exit(f"{repository}: the texts differ")
+    own, served = (len(PROMPTS) * NEW_TOKENS / statistics.median(side) for side in zip(*rounds, strict=True))
+    print(repository)
+    report("  generate, one request at a time", own, "/s")
+    report(f"  modelbay, {len(PROMPTS)} clients", served, "/s")
+    return report("  ratio", served / own, "", 4, at_least=True)
+
+
+def generation(server: Server) -> list[bool]:
+    transformers.logging.set_verbosity_error()
+    return [compare_generation(server, repository) for repository in ("distilbert/distilgpt2", SMOL)]
+
+
+def sharing(server: Server) -> list[bool]:
+    state = " ".join(f"Order {n} of {TOPICS[n % 4]} books left on day {n * 3}." for n in range(50))
+    questions = {f"q{n}": {"type": "noul", "instructions": f"Did order {n} leave?"} for n in range(16)}
+
+    def ask(some: dict[str, Any]) -> dict[str, Any]:
+        return server.client.predict("b", {"state": state, "questions": some})
+
+    with serving(server, SMOL, task="decision"):
+        tokens = ask({"q0": questions["q0"]})["usage"]["input_tokens"]
+        rounds = [
+            (
+                timed(lambda: ask(questions)),
+                timed(lambda: [ask({name: questions[name]}) for name in questions]),
+            )
+            for _ in range(ROUNDS)
+        ]
+    together, apart = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{SMOL}, {tokens} tokens for the state and one question")
+    report("  16 questions in one request", together, "s")
+    report("  16 requests", apart, "s")
+    return [report("  ratio", together / apart, "", 1 / 3)]
+
+
+def accuracy(server: Server) -> list[bool]:
+    cases = json.loads(Path(__file__).with_name("decisions.json").read_text())
+    for repository in (SMOL, "facebook/bart-large-mnli"):
+        inputs = [{"state": each["state"], "questions": cases["questions"]} for each in cases["cases"]]
+        with serving(server, repository, task="decision"):
+            answers = [server.client.predict("b", each)["output"]["answers"] for each in inputs]
+        print(repository)
+        for name in cases["questions"]:
+            right = sum(
+                _verdict(got[name]) == case[name] for got, case in zip(answers, cases["cases"], strict=True)
+            )
+            print(f"  {name}: {right} of {len(answers)}")
+    return []
+
+
+def _verdict(answer: dict[str, Any]) -> Any:
+    return answer["choice"] if answer["type"] == "choice" else answer["noul"] > 0.5
+
+
+def main() -> None:
+    measures = {each.__name__: each for each in (generation, sharing, accuracy)}
+    if unknown := set(sys.argv[1:]) - measures.keys():
+        sys.exit(f"unknown: {', '.join(unknown)}\n{__doc__}")
+    with tempfile.TemporaryDirectory(prefix="modelbay-benchmark-") as folder, running(Path(folder)) as server:
+        results = [met for name in sys.argv[1:] or measures for met in measures[name](server)]
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()

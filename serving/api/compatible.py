@@ -1,0 +1,158 @@
+"""What the OpenAI-style routes share: naming a backend as `model`, and asking it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from typing import Any, ClassVar, TypeVar
+
+import flask
+import msgspec
+from msgspec import Struct
+from pydantic import model_validator
+
+from backends.messages import Item, Outcome
+from serving.api.routing import Routes
+from serving.backend import Backend
+from serving.errors import ModelbayError
+from serving.service import Service
+from serving.tickets import Answer, Request, too_many_inputs
+from settings.checking import Record, SettingsError
+
+T = TypeVar("T")
+
+routes = Routes()
+
+# What clients send when their user has named no model.
+_DEFAULT_NAMES = {
+    "embedding": ("text-embedding-ada-002",),
+    "text-generation": ("codegen", "copilot-codex", "gpt-3.5-turbo", "gpt-3.5-turbo-instruct"),
+    "decision": ("jev-latest",),
+}
+
+
+class Compatible(Record):
+    """A request in another API's shape. What is not honoured is refused, unless it asks for nothing."""
+
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    labels: ClassVar[tuple[str, ...]] = ("user",)
+    """Keys that only tag a request, and do not bear on its answer."""
+
+    model: str | None = None
+    """A backend's id or alias. It may be left out if only one backend has the task."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_nothing(cls, given: Mapping[str, Any]) -> Any:
+        for key, harmless in cls.neutral.items():
+            if given.get(key) not in (None, *harmless):
+                raise SettingsError(f'"{key}" is not supported; leave it out', key)
+        ignored = (*cls.neutral, *cls.labels)
+        return {key: value for key, value in given.items() if value is not None and key not in ignored}
+
+    def chosen(self, *keys: str) -> dict[str, Any]:
+        return self.model_dump(include=self.model_fields_set & {*keys})
+
+
+def find(service: Service, name: str | None, task: str) -> Backend:
+    backend = service.named(name) if name else None
+    if backend and backend.task not in (None, task):
+        hint = "; set `task: decision` on a copy of it" if task == "decision" else ""
+        message = f'the task of "{backend.id}" is {backend.task}, and this route needs {task}{hint}'
+        raise ModelbayError("invalid_input", message, "model")
+    if backend:
+        return backend
+    able = [each for _, each in sorted(service.backends.items()) if each.task == task]
+    if len(able) == 1 and (not name or name in _DEFAULT_NAMES.get(task, ())):
+        return able[0]
+    if not service.started.is_set():
+        raise ModelbayError("not_ready", "the server is starting")
+    problem = f"there is no model {name[:200]!r}" if name else "the request names no model"
+    choice = (
+        f"choose from: {', '.join(each.id for each in able)}" if able else f"no backend has the task {task}"
+    )
+    raise ModelbayError("model_not_found", f"{problem}; {choice}", "model")
+
+
+def request_for(
+    backend: Backend, values: Iterable[Any], parameters: Mapping[str, Any], field: str, *, listed: bool
+) -> Request:
+    """Items may repeat a part of the body, such as a query, so they are counted as they are made."""
+    items: list[Item] = []
+    for value in values:
+        if len(items) == backend.settings.max_queue:
+            raise too_many_inputs(len(items))
+        items.append(Item(msgspec.json.encode(value), is_json=True))
+        flask.g.seat.hold_copy(len(items[-1].content))
+    return Request(flask.g.request_id, items, msgspec.json.encode(parameters), listed, field)
+
+
+def read(outcome: Outcome, kind: type[T]) -> T:
+    """A handler may have changed an output into something that this route cannot give."""
+    try:
+        return msgspec.json.decode(outcome.output, type=kind)
+    except msgspec.ValidationError as error:
+        raise ModelbayError("model_error", f"the model's output does not suit this route: {error}") from None
+
+
+def outputs(answer: Answer, kind: type[T]) -> Iterator[T]:
+    return (read(outcome, kind) for outcome in answer.outcomes)
+
+
+class Model(Struct, kw_only=True):
+    id: str
+    object: str = "model"
+    created: int
+    owned_by: str = "modelbay"
+    model_version: str
+    task: str | None
+    max_model_len: int | None
+    dimensions: int | None
+    modalities: list[str]
+
+
+class NamedModel(Struct):
+    name: str
+    description: str
+    release_date: str
+
+
+class Models(Struct, kw_only=True):
+    """`data` is for OpenAI's clients, and `models` for TypeSafe's."""
+
+    object: str = "list"
+    data: list[Model]
+    models: list[NamedModel]
+
+
+@routes("GET", "/v1/models", access="predict")
+def list_served_models(service: Service) -> Models:
+    """Every backend, under its id and each alias."""
+    listing = Models(data=[], models=[])
+    for backend in service.statuses():
+        if not (version := backend.model):
+            continue
+        ref, facts = f"{version.name}:{version.version}", backend.facts
+        for name in dict.fromkeys((backend.id, *backend.settings["aliases"])):
+            listing.models.append(NamedModel(name, f"{ref} ({backend.task})", version.created[:10]))
+            listing.data.append(
+                Model(
+                    id=name,
+                    created=int(datetime.fromisoformat(version.created).timestamp()),
+                    model_version=ref,
+                    task=backend.task,
+                    max_model_len=facts.get("max_model_len"),
+                    dimensions=facts.get("dimensions"),
+                    modalities=facts.get("modalities", []),
+                )
+            )
+    return listing
+
+
+@routes("GET", "/v1/models/<path:model>", access="predict")
+def read_served_model(service: Service, model: str) -> Model:
+    """One backend, by its id or an alias."""
+    for each in list_served_models(service).data:
+        if each.id == model:
+            return each
+    raise ModelbayError(
+        "model_not_found", f"there is no model {model[:200]!r}; /v1/models lists them", "model"
+    )

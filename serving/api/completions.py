@@ -1,0 +1,141 @@
+"""OpenAI's completions and chat routes, and the routes that FauxPilot's editor plugins call."""
+
+import time
+from typing import Any, ClassVar, Literal
+
+import flask
+from msgspec import Struct
+from pydantic import Field, StrictInt
+
+from serving.api.compatible import Compatible, find, request_for
+from serving.api.routing import Routes
+from serving.api.transcript import ChatTranscript, Transcript
+from serving.errors import ModelbayError
+from serving.service import Service
+from settings.checking import Record
+
+routes = Routes()
+
+_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "logit_bias")
+_PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
+_GENERATES: dict[str, Any] = {
+    "access": "predict",
+    "holds_thread": True,
+    "described": {"gives": {"application/json": dict, "text/event-stream": str}},
+}
+_TOKEN_SECONDS = 24 * 3600
+
+
+class StreamOptions(Record):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class _Generate(Compatible):
+    max_tokens: StrictInt | None = None
+    max_completion_tokens: StrictInt | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    n: int = Field(default=1, ge=1, le=128)
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+
+class Complete(_Generate):
+    neutral: ClassVar = {"best_of": (1,)}
+    labels: ClassVar = ("user", "extra", "nwo")  # The last two come from editor plugins.
+
+    prompt: str | list[Any] = Field(default="", union_mode="left_to_right")
+    """A text or its token ids, or a list of those."""
+    suffix: str = ""
+    echo: bool = False
+    logprobs: StrictInt | None = None
+
+
+class Chat(_Generate):
+    neutral: ClassVar = {
+        **dict.fromkeys(("tools", "functions"), ([],)),
+        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation"), ()),
+        "parallel_tool_calls": (True, False),
+        "response_format": ({"type": "text"},),
+        "modalities": (["text"],),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
+        "service_tier": ("auto", "default"),
+        "store": (False,),
+    }
+    labels: ClassVar = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+
+    messages: list[dict[str, Any]]
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+
+class EditorToken(Struct):
+    token: str
+    expires_at: int
+    refresh_in: int
+
+
+@routes("POST", "/v1/completions", **_GENERATES)
+def create_completion(service: Service, body: Complete) -> flask.Response:
+    """Continue a text."""
+    if body.prompt == []:
+        raise ModelbayError("invalid_input", '"prompt" is an empty list', "prompt")
+    several = isinstance(body.prompt, list) and not isinstance(body.prompt[0], int)
+    prompts = [
+        {"prompt": each, "suffix": body.suffix} for each in (body.prompt if several else [body.prompt])
+    ]
+    parameters = {"max_tokens": 16} | body.chosen(*_SAMPLING, *_PENALTIES, "echo", "logprobs")
+    return _generate(service, body, prompts, parameters, Transcript)
+
+
+@routes("POST", "/v1/chat/completions", **_GENERATES)
+def create_chat_completion(service: Service, body: Chat) -> flask.Response:
+    """Answer a conversation, through the model's chat template."""
+    parameters = body.chosen(*_SAMPLING, *_PENALTIES)
+    if body.logprobs:
+        parameters["logprobs"] = body.top_logprobs
+    elif body.top_logprobs:
+        raise ModelbayError("invalid_input", '"top_logprobs" needs "logprobs": true', "top_logprobs")
+    return _generate(service, body, [{"messages": body.messages}], parameters, ChatTranscript)
+
+
+@routes("POST", "/v1/engines/<engine>/completions", **_GENERATES)
+def create_engine_completion(service: Service, engine: str, body: Complete) -> flask.Response:
+    """Completions, with the model in the path."""
+    model = body.model if not service.named(engine) and service.named(body.model or "") else engine
+    return create_completion(service, body.model_copy(update={"model": model}))
+
+
+@routes("GET", "/copilot_internal/v2/token", access="open")
+def editor_token(service: Service) -> EditorToken:
+    """A placeholder that editor plugins ask for. It opens nothing."""
+    return EditorToken("placeholder", int(time.time()) + _TOKEN_SECONDS, _TOKEN_SECONDS // 2)
+
+
+def _generate(
+    service: Service,
+    body: _Generate,
+    prompts: list[dict[str, Any]],
+    parameters: dict[str, Any],
+    kind: type[Transcript],
+) -> flask.Response:
+    backend = find(service, body.model, "text-generation")
+    if body.max_completion_tokens is not None:
+        parameters["max_tokens"] = body.max_completion_tokens
+    values = (prompt | {"choice": choice} for prompt in prompts for choice in range(body.n))
+    field, listed = next(iter(prompts[0])), len(prompts) > 1 and body.n == 1
+    request = request_for(backend, values, parameters, field, listed=listed)
+    transcript = kind(request.id, backend.id, body.n)
+    if not body.stream:
+        return transcript.whole(backend.predict(request))
+    return transcript.streamed(backend.stream(request), with_usage=bool(body.stream_options.include_usage))

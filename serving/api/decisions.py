@@ -1,0 +1,121 @@
+"""TypeSafe's routes: typed questions about a state, answered with probabilities."""
+
+from collections import Counter
+from typing import Any
+
+import flask
+from msgspec import Struct
+from pydantic import Field
+
+from serving.api.compatible import Compatible, find, outputs, request_for
+from serving.api.predict import Timing, timing_of
+from serving.api.routing import Routes
+from serving.errors import ModelbayError
+from serving.service import Service
+from settings.checking import Record
+
+routes = Routes()
+
+_MOST_DECISIONS = 1024
+_DECIDES: dict[str, Any] = {"access": "predict", "holds_thread": True, "invalid_status": 422}
+
+State = str | dict[str, Any] | list[Any]
+
+
+class _Asking(Compatible):
+    questions: dict[str, dict[str, Any]] = Field(min_length=1)
+    """By name. Each has a `type` (choice, noul or score), `instructions` and `criteria`."""
+
+
+class Decide(_Asking):
+    state: State
+
+
+class NamedState(Record):
+    id: str | int
+    state: State
+
+
+class DecideMany(_Asking):
+    states: list[NamedState] = Field(min_length=1)
+
+
+class _Output(Struct):
+    answers: dict[str, Any]
+    calibration: dict[str, float] | None = None
+    prompt_sha256: str | None = None
+
+
+class Tokens(Struct):
+    input_tokens: int
+    output_tokens: int
+
+
+def _usage(counts: dict[str, int]) -> Tokens:
+    return Tokens(Counter(counts)["input_tokens"], Counter(counts)["output_tokens"])
+
+
+class Decision(Struct):
+    model: str
+    model_version: str
+    answers: dict[str, Any]
+    usage: Tokens
+    timing: Timing
+    calibration: dict[str, float] | None
+    prompt_sha256: str | None
+
+
+class Result(Struct):
+    id: str | int
+    answers: dict[str, Any]
+    usage: Tokens
+    prompt_sha256: str | None
+
+
+class Decisions(Struct):
+    model: str
+    model_version: str
+    results: list[Result]
+    usage: Tokens
+    timing: Timing
+    calibration: dict[str, float] | None
+
+
+@routes("POST", "/v1/systemone", **_DECIDES)
+def decide(service: Service, body: Decide) -> Decision:
+    """Answer questions about one state."""
+    backend = find(service, body.model, "decision")
+    value = {"state": body.state, "questions": body.questions}
+    answer = backend.predict(request_for(backend, [value], {}, "questions", listed=False))
+    [output] = outputs(answer, _Output)
+    return Decision(
+        model=backend.id,
+        model_version=answer.version.manifest.ref,
+        answers=output.answers,
+        usage=_usage(answer.usage),
+        timing=timing_of(answer, flask.g.started),
+        calibration=output.calibration,
+        prompt_sha256=output.prompt_sha256,
+    )
+
+
+@routes("POST", "/v1/decision/batches", **_DECIDES)
+def decide_many(service: Service, body: DecideMany) -> Decisions:
+    """Answer one set of questions about several states."""
+    if (count := len(body.states) * len(body.questions)) > _MOST_DECISIONS:
+        message = (
+            f"states times questions is {count}, and a batch takes {_MOST_DECISIONS} decisions; split it"
+        )
+        raise ModelbayError("invalid_input", message, "states")
+    if len({each.id for each in body.states}) < len(body.states):
+        raise ModelbayError("invalid_input", "two states have the same id", "states")
+    backend = find(service, body.model, "decision")
+    values = ({"state": each.state, "questions": body.questions} for each in body.states)
+    answer = backend.predict(request_for(backend, values, {}, "states", listed=True))
+    decided = [*outputs(answer, _Output)]
+    results = [
+        Result(state.id, output.answers, _usage(outcome.usage), output.prompt_sha256)
+        for state, output, outcome in zip(body.states, decided, answer.outcomes, strict=True)
+    ]
+    timing, version = timing_of(answer, flask.g.started), answer.version.manifest.ref
+    return Decisions(backend.id, version, results, _usage(answer.usage), timing, decided[0].calibration)

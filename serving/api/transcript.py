@@ -1,0 +1,139 @@
+"""Write generated text as OpenAI does: in one answer, or as server-sent events."""
+
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+import flask
+import msgspec
+
+from serving.api.compatible import outputs, read
+from serving.api.openapi import Failure
+from serving.api.routing import json_response
+from serving.faults import translate
+from serving.tickets import Answer, Piece
+from storage.records import Version
+
+log = logging.getLogger("modelbay")
+
+
+class _Text(msgspec.Struct):
+    text: str
+    logprobs: list[dict[str, Any]] | None = None
+    finish_reason: str | None = None
+
+
+class Transcript:
+    """The completions format."""
+
+    _prefix, _object, _chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, request_id: str, model: str, choices_per_prompt: int) -> None:
+        self._request_id = request_id
+        self._head = {"id": f"{self._prefix}-{request_id}", "created": int(time.time()), "model": model}
+        self._choices_per_prompt = choices_per_prompt
+        self._offsets: Counter[int] = Counter()
+        self._sent: dict[int, tuple[int, int]] = {}
+
+    def whole(self, answer: Answer) -> flask.Response:
+        choices = [
+            self._choice(index, each, in_stream=False) for index, each in enumerate(outputs(answer, _Text))
+        ]
+        return json_response(self._envelope(self._object, answer.version, choices, usage=self._usage(answer)))
+
+    def streamed(self, events: Generator[Piece | Answer, None, None], *, with_usage: bool) -> flask.Response:
+        first = next(events)  # Until the first piece, a failure can still have its own status.
+
+        def lines() -> Iterator[bytes]:
+            with closing(events):  # A client that leaves cancels the request.
+                try:
+                    for event in itertools.chain([first], events):
+                        yield b"".join(map(_line, self._chunks(event, with_usage)))
+                    yield b"data: [DONE]\n\n"
+                except Exception as cause:
+                    error = translate(cause)
+                    log.error("the stream broke off: %s", error, extra={"request_id": self._request_id})
+                    yield _line(Failure.of(error))
+
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return flask.Response(lines(), headers=headers, content_type="text/event-stream; charset=utf-8")
+
+    def _chunks(self, event: Piece | Answer, with_usage: bool) -> Iterator[dict[str, Any]]:
+        texts = {event.index: read(event.outcome, _Text)} if isinstance(event, Piece) else self._rest(event)
+        for index, text in texts.items():
+            yield self._envelope(
+                self._chunk_object, event.version, [self._choice(index, text, in_stream=True)]
+            )
+            characters, tokens = self._sent.get(index, (0, 0))
+            self._sent[index] = (characters + len(text.text), tokens + len(text.logprobs or ()))
+        if with_usage and isinstance(event, Answer):
+            yield self._envelope(self._chunk_object, event.version, [], usage=self._usage(event))
+
+    def _rest(self, answer: Answer) -> dict[int, _Text]:
+        """What the pieces have not brought: the reasons, and everything from a model that does not stream."""
+        rest = dict(enumerate(outputs(answer, _Text)))
+        for index, text in rest.items():
+            characters, tokens = self._sent.get(index, (0, 0))
+            text.text, text.logprobs = text.text[characters:], (text.logprobs or [])[tokens:] or None
+            text.finish_reason = text.finish_reason or "stop"
+        return rest
+
+    def _envelope(self, kind: str, version: Version, choices: list[Any], **more: Any) -> dict[str, Any]:
+        return self._head | {
+            "object": kind,
+            "model_version": version.manifest.ref,
+            "choices": choices,
+            **more,
+        }
+
+    def _usage(self, answer: Answer) -> dict[str, int]:
+        read, made = answer.usage["input_tokens"] // self._choices_per_prompt, answer.usage["output_tokens"]
+        return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+
+    def _choice(self, index: int, text: _Text, *, in_stream: bool) -> dict[str, Any]:
+        return {
+            "index": index,
+            **self._content(index, text.text, in_stream),
+            "logprobs": None if text.logprobs is None else self._logprobs(index, text.logprobs),
+            "finish_reason": text.finish_reason or (None if in_stream else "stop"),
+        }
+
+    def _content(self, index: int, text: str, in_stream: bool) -> dict[str, Any]:
+        return {"text": text}
+
+    def _logprobs(self, index: int, entries: list[dict[str, Any]]) -> dict[str, Any]:
+        tokens = [each["token"] for each in entries]
+        # A character counts for the token that has its first byte.
+        lengths = (sum(byte & 0xC0 != 0x80 for byte in each["bytes"]) for each in entries)
+        *offsets, self._offsets[index] = itertools.accumulate(lengths, initial=self._offsets[index])
+        # Tokens that read alike share a key, so the likelier must be written last.
+        alternatives = [
+            None if each["top_logprobs"] is None else [each, *each["top_logprobs"][::-1]] for each in entries
+        ]
+        return {
+            "tokens": tokens,
+            "token_logprobs": [each["logprob"] for each in entries],
+            "top_logprobs": [
+                top and {each["token"]: each["logprob"] for each in top} for top in alternatives
+            ],
+            "text_offset": offsets,
+        }
+
+
+class ChatTranscript(Transcript):
+    _prefix, _object, _chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, index: int, text: str, in_stream: bool) -> dict[str, Any]:
+        role = {} if index in self._sent else {"role": "assistant"}
+        return {"delta" if in_stream else "message": {**role, "content": text}}
+
+    def _logprobs(self, index: int, entries: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"content": entries}
+
+
+def _line(content: Any) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
