@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import flask
 import msgspec
 from msgspec import Struct
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from backends.messages import Item, Outcome
 from serving.api.routing import Routes
@@ -27,6 +27,16 @@ _DEFAULT_NAMES = {
     "text-generation": ("codegen", "copilot-codex", "gpt-3.5-turbo", "gpt-3.5-turbo-instruct"),
     "decision": ("jev-latest",),
 }
+
+
+def _no_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number, not true or false")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_no_switch)]
+"""5.0 is 5, but true is not 1."""
 
 
 class Compatible(Record):

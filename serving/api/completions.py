@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal
 
 import flask
 from msgspec import Struct
-from pydantic import Field, StrictInt
+from pydantic import Field
 
-from serving.api.compatible import Compatible, find, request_for
+from serving.api.compatible import Compatible, Whole, find, request_for
 from serving.api.routing import Routes
 from serving.api.transcript import ChatTranscript, Transcript
 from serving.errors import ModelbayError
@@ -32,8 +32,8 @@ class StreamOptions(Record):
 
 
 class _Generate(Compatible):
-    max_tokens: StrictInt | None = None
-    max_completion_tokens: StrictInt | None = None
+    max_tokens: Whole | None = None
+    max_completion_tokens: Whole | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -56,7 +56,7 @@ class Complete(_Generate):
     """A text or its token ids, or a list of those."""
     suffix: str = ""
     echo: bool = False
-    logprobs: StrictInt | None = None
+    logprobs: Whole | None = None
 
 
 class Chat(_Generate):

@@ -129,7 +129,9 @@ def test_a_stream_that_fails_before_its_first_piece_has_a_status(server, ticker,
         complete("bad", stream=True)
     with pytest.raises(openai.BadRequestError, match="best_of"):
         complete("/", best_of=2)
-    assert complete("/", best_of=1, user="someone", seed=None).choices[0].text == "a"
+    with pytest.raises(openai.BadRequestError, match="logprobs: expected a whole number"):
+        complete("/", logprobs=False)
+    assert complete("/", max_tokens=5.0, best_of=1, user="someone", seed=None).choices[0].text == "a"
 
 
 def test_a_model_is_an_id_an_alias_or_the_only_one(server, ticker, puppet, complete):
