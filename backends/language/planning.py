@@ -36,9 +36,6 @@ class Costs:
         """Long enough to make the fixed price small, and short enough that a newcomer hardly waits."""
         return max(0.25, 20 * self.seconds_per_pass)
 
-    def of(self, lengths: Sequence[int]) -> float:
-        return self.seconds_per_pass + self.seconds_per_token * len(lengths) * max(lengths)
-
 
 def plan(lengths: Sequence[int], costs: Costs) -> list[list[int]]:
     """The cheapest split into passes, as positions. Sorted by length, each pass is a run of neighbours."""

@@ -82,6 +82,15 @@ def find(service: Service, name: str | None, task: str) -> Backend:
     raise ModelbayError("model_not_found", f"{problem}; {choice}", "model")
 
 
+def one_or_several(given: str | list[Any], field: str) -> tuple[list[Any], bool]:
+    """The inputs, and whether they came as a list. A list of numbers is one input's token ids."""
+    if given == []:
+        raise ModelbayError("invalid_input", f'"{field}" is an empty list', field)
+    if isinstance(given, list) and not isinstance(given[0], int):
+        return given, True
+    return [given], False
+
+
 def request_for(
     backend: Backend, values: Iterable[Any], parameters: Mapping[str, Any], field: str, *, listed: bool
 ) -> Request:

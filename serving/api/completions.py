@@ -7,7 +7,7 @@ import flask
 from msgspec import Struct
 from pydantic import Field
 
-from serving.api.compatible import Compatible, Whole, find, request_for
+from serving.api.compatible import Compatible, Whole, find, one_or_several, request_for
 from serving.api.routing import Routes
 from serving.api.transcript import ChatTranscript, Transcript
 from serving.errors import ModelbayError
@@ -88,12 +88,8 @@ class EditorToken(Struct):
 @routes("POST", "/v1/completions", **_GENERATES)
 def create_completion(service: Service, body: Complete) -> flask.Response:
     """Continue a text."""
-    if body.prompt == []:
-        raise ModelbayError("invalid_input", '"prompt" is an empty list', "prompt")
-    several = isinstance(body.prompt, list) and not isinstance(body.prompt[0], int)
-    prompts = [
-        {"prompt": each, "suffix": body.suffix} for each in (body.prompt if several else [body.prompt])
-    ]
+    values, _ = one_or_several(body.prompt, "prompt")
+    prompts = [{"prompt": each, "suffix": body.suffix} for each in values]
     parameters = {"max_tokens": 16} | body.chosen(*_SAMPLING, *_PENALTIES, "echo", "logprobs")
     return _generate(service, body, prompts, parameters, Transcript)
 

@@ -1,6 +1,5 @@
 """TypeSafe's routes: typed questions about a state, answered with probabilities."""
 
-from collections import Counter
 from typing import Any
 
 import flask
@@ -52,7 +51,7 @@ class Tokens(Struct):
 
 
 def _usage(counts: dict[str, int]) -> Tokens:
-    return Tokens(Counter(counts)["input_tokens"], Counter(counts)["output_tokens"])
+    return Tokens(counts.get("input_tokens", 0), counts.get("output_tokens", 0))
 
 
 class Decision(Struct):

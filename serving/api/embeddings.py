@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import UNSET, Raw, Struct, UnsetType
 from pydantic import Field
 
-from serving.api.compatible import Compatible, Whole, find, outputs, request_for
+from serving.api.compatible import Compatible, Whole, find, one_or_several, outputs, request_for
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
 from serving.service import Service
@@ -57,10 +57,7 @@ class Embeddings(Struct, kw_only=True):
 def create_embeddings(service: Service, body: Embed) -> Embeddings:
     """Embed texts or pictures."""
     backend = find(service, body.model, "embedding")
-    if body.input == []:
-        raise ModelbayError("invalid_input", '"input" is an empty list', "input")
-    listed = isinstance(body.input, list) and not isinstance(body.input[0], int)  # Or one input's token ids.
-    values = body.input if listed else [body.input]
+    values, listed = one_or_several(body.input, "input")
     if any(isinstance(each, dict) for each in values):
         raise ModelbayError(
             "invalid_input", '"input" takes texts, or pictures as data: URLs, not objects', "input"
