@@ -5,7 +5,7 @@ DEMO := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install run test test-slow lint
+.PHONY: install run test test-all test-slow test-gpu lint
 
 install: .venv/.installed
 
@@ -14,14 +14,23 @@ install: .venv/.installed
 	$(BIN)/pip install --constraint constraints.txt --editable '.[cpu,dev]'
 	touch $@
 
+.venv/.runtimes: .venv/.installed
+	$(BIN)/pip install --constraint constraints.txt --editable '.[tensorflow,tensorflow-lite]'
+	touch $@
+
 run: install
 	$(BIN)/modelbay serve $(DEMO) --port $(PORT)
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
-test-slow: install
-	$(BIN)/pytest -m slow
+test-all: test test-slow
+
+test-slow: .venv/.runtimes
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Find the installed plugins, and the runtime or device that a bundle needs."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -10,7 +10,7 @@ import pluggy
 
 from backends import hookspecs
 from backends.errors import BundleError
-from backends.options import checked_options, unknown
+from backends.options import checked_options, checked_settings, unknown
 from backends.plugin import Bundle, Device, Runtime
 
 
@@ -63,12 +63,20 @@ class Catalog:
         raise BundleError(self._broken.get(name) or unknown("impl", name, self._runtimes))
 
     def device(self, name: str) -> Device:
-        if name == "auto":
-            usable = (device for device in self._devices.values() if _availability(device).available)
-            return max(usable, key=lambda device: device.priority)
         if name not in self._devices:
-            raise BundleError(self._broken.get(name) or unknown("device", name, ["auto", *self._devices]))
+            raise BundleError(
+                self._broken.get(name)
+                or f'unknown device "{name}"; choose from: auto, {", ".join(self._devices)}'
+            )
         return self._devices[name]
+
+    def checked_settings(self, given: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """The server's `runtimes` setting, by each runtime's own name."""
+        runtimes = {name: self.runtime(name) for name in given}
+        return {runtime.name: checked_settings(runtime, given[name]) for name, runtime in runtimes.items()}
+
+    def preferred_devices(self) -> list[Device]:
+        return sorted(self._devices.values(), key=lambda device: -device.priority)
 
     def identify(
         self, path: Path, files: Collection[str], impl: str, options: dict[str, Any]
@@ -89,14 +97,16 @@ class Catalog:
                 raise
             except Exception as error:  # One faulty plugin must not block the others' bundles.
                 faults.append(f" (The {name} plugin failed: {error!r})")
+        highest = max((self._runtimes[name].priority for name in claims), default=0)
+        claims = [name for name in claims if self._runtimes[name].priority == highest]
         if len(claims) > 1:
             raise BundleError(f"the files suit {' and '.join(claims)}; choose one with `impl:` in model.yaml")
         if not claims:
             listed = ", ".join(bundle.files[:8]) + (", ..." if len(bundle.files) > 8 else "")
             raise BundleError(
-                f"no runtime recognises the files ({listed or 'none'}); send a tar or zip archive, an .onnx "
-                "or .pt2 file, a Hugging Face folder with its weights, or a handler.py with `class Model`"
-                + "".join(faults)
+                f"no runtime recognises the files ({listed or 'none'}); send a tar or zip archive, a model "
+                "file such as .onnx or .pt2, a Hugging Face folder with its weights, or a handler.py with "
+                "`class Model`" + "".join(faults)
             )
         return claims[0]
 
@@ -111,9 +121,13 @@ def _by_name(results: list[Iterable[Any]], kind: type[Any], taken: Collection[st
     return {each.name: each for each in provided}
 
 
-def _availability(provider: Runtime | Device) -> Availability:
+def why_unavailable(provider: Runtime | Device) -> str | None:
     try:
-        reason = provider.unavailable()
+        return provider.unavailable()
     except Exception as error:
-        reason = repr(error)
+        return repr(error)
+
+
+def _availability(provider: Runtime | Device) -> Availability:
+    reason = why_unavailable(provider)
     return Availability(provider.name, reason is None, reason)

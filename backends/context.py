@@ -14,6 +14,8 @@ from backends.bundle_code import import_from_bundle
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from backends.plugin import OnnxProvider
+
 
 @dataclass(kw_only=True)
 class Context:
@@ -22,12 +24,19 @@ class Context:
     scratch: Path
     """A folder that this worker may write to. It is removed with the worker."""
     device: str = "cpu"
+    onnx_providers: list[OnnxProvider] = field(default_factory=list)
+    """What to give ONNX Runtime for this device. Empty on the CPU."""
+    memory_limit: int | None = None
+    rounding: float = 0.0
+    """The relative error to expect of this device, if more than float32's."""
     threads: int = 1
     impl: str = ""
     task: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     backend_options: dict[str, Any] = field(default_factory=dict)
     """Those of the options that the backend set, and not the bundle."""
+    runtime_settings: dict[str, Any] = field(default_factory=dict)
+    """What the server's `runtimes` setting says to this runtime."""
     labels: list[str] = field(default_factory=list)
     threshold: Any = field(default_factory=list)
     """One number per label, 0.0 where none is set. Just a number if the model has no labels."""

@@ -13,7 +13,8 @@ _USUAL_TOLERANCE = 1e-4
 
 
 def run_examples(pipeline: Pipeline, examples: list[dict[str, Any]], tolerance: float | None) -> None:
-    usual = _USUAL_TOLERANCE if tolerance is None else tolerance
+    usual = max(_USUAL_TOLERANCE, pipeline.context.rounding) if tolerance is None else tolerance
+    hint = "; on this device, strict_math may help" if pipeline.context.rounding else ""
     for number, example in enumerate(examples, start=1):
         if "file" in example:
             item = Item((pipeline.context.path / example["file"]).read_bytes(), is_json=False)
@@ -26,7 +27,7 @@ def run_examples(pipeline: Pipeline, examples: list[dict[str, Any]], tolerance: 
         if "output" in example:
             answer = json.loads(outcome.output)
             if wrong := difference(answer, example["output"], example.get("tolerance", usual)):
-                raise BundleError(f"example {number} gave the wrong output: {wrong}")
+                raise BundleError(f"example {number} gave the wrong output: {wrong}{hint}")
 
 
 def difference(got: Any, expected: Any, tolerance: float, place: str = "output") -> str | None:

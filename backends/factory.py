@@ -4,50 +4,82 @@ import dataclasses
 import difflib
 import importlib.metadata
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 
 import msgspec
 from packaging.requirements import Requirement
 
+from backends import aiserving, placing
 from backends.catalog import Catalog
 from backends.context import Context, apply_distro
 from backends.errors import BundleError
-from backends.messages import Assignment, Description
-from backends.options import checked_options
+from backends.memory import Steward
+from backends.messages import Assignment, Description, Placed
+from backends.options import checked_options, checked_settings
 from backends.pipeline import Pipeline
-from backends.plugin import Bundle, Placement
+from backends.plugin import Bundle, Device, Placement, Runtime
 from backends.runner import StreamingRunner
 
 _HOOKS = ("preprocess", "postprocess")
 
 
-def build(assignment: Assignment, catalog: Catalog, scratch: Path) -> Pipeline:
+def build(
+    assignment: Assignment, catalog: Catalog, scratch: Path, on_placed: Callable[[Placed], None] | None = None
+) -> Pipeline:
     _check_requirements(assignment.requires)
     runtime = catalog.runtime(assignment.impl)
-    device_name, _, index = assignment.device.partition(":")
-    device = catalog.device(device_name)
-    for kind, provider in (("runtime", runtime), ("device", device)):
-        if reason := provider.unavailable():
-            raise BundleError(f"the {provider.name} {kind} is not available: {reason}")
-    placement = Placement(index=int(index) if index else None, worker=assignment.worker, runtime=runtime.name)
+    placing.check(catalog, runtime, assignment.device.partition(":")[0])
+    options = checked_options(runtime, msgspec.json.decode(assignment.options))
+    bundle = Bundle(path=Path(assignment.path), files=assignment.files, options=options)
+    device, place, placed = _place(assignment, catalog, runtime, bundle)
+    if on_placed:
+        on_placed(placed)
     context = Context(
-        path=Path(assignment.path),
+        path=bundle.path,
         scratch=scratch,
-        device=device.prepare(placement),
+        device=place,
+        onnx_providers=list(device.onnx_providers),
+        memory_limit=assignment.memory_limit,
+        rounding=device.rounding,
         threads=assignment.threads,
         impl=assignment.impl,
         task=assignment.task,
-        options=checked_options(runtime, msgspec.json.decode(assignment.options)),
+        options=options,
         backend_options=msgspec.json.decode(assignment.backend_options),
+        runtime_settings=checked_settings(runtime, msgspec.json.decode(assignment.runtime_settings)),
         labels=list(assignment.labels),
     )
     apply_distro(context, assignment.tuning.threshold, assignment.tuning.mapping)
-    runner = runtime.load(Bundle(path=context.path, files=assignment.files, options=context.options), context)
+    runner = runtime.load(bundle, context)
+    if assignment.legacy:
+        return Pipeline(aiserving.adapt(runner, context), None, context, Steward(device))
     if handler := context.module("handler"):
         _check_hooks(handler)
-    return Pipeline(runner, handler, context)
+    return Pipeline(runner, handler, context, Steward(device))
+
+
+def _place(
+    assignment: Assignment, catalog: Catalog, runtime: Runtime, bundle: Bundle
+) -> tuple[Device, str, Placed]:
+    """The prepared device, its name for `context.device`, and what to report of it."""
+    name, _, index = assignment.device.partition(":")
+    placement = Placement(
+        index=int(index) if index else None,
+        worker=assignment.worker,
+        runtime=runtime.name,
+        by_name=name != "auto",
+        libraries=runtime.libraries(bundle),
+        options=bundle.options,
+        memory_limit=assignment.memory_limit,
+        strict_math=assignment.strict_math,
+    )
+    device, reason = placing.choose(catalog, runtime, name, placement)
+    place = device.prepare(placement)
+    reason = f"{device.hardware}, {reason}" if device.hardware else reason
+    resident_limit = None if device.own_memory else assignment.memory_limit
+    return device, place, Placed(device.label or place, reason, resident_limit)
 
 
 def describe(pipeline: Pipeline) -> Description:
@@ -55,7 +87,6 @@ def describe(pipeline: Pipeline) -> Description:
     inputs, outputs = ([*map(dataclasses.asdict, specs)] for specs in (runner.inputs, runner.outputs))
     return Description(
         runner.task,
-        pipeline.context.device,
         runner.batchable,
         inputs,
         outputs,

@@ -46,15 +46,25 @@ def unwrap(item: Any) -> Any:
     return decode_base64(item["b64"]) if isinstance(item, dict) and item.keys() == {"b64"} else item
 
 
+def data_url(text: str) -> bytes | None:
+    """What a data: URL holds; None for other text."""
+    if not (prefix := _DATA_URL.match(text)):
+        return None
+    return (
+        decode_base64(text)
+        if prefix[1].lower().endswith(";base64")
+        else unquote_to_bytes(text[prefix.end() :])
+    )
+
+
 def _file_content(item: Any, kind: str) -> bytes:
     item = unwrap(item)
     if isinstance(item, bytes):
         return item
     if not isinstance(item, str):
         raise InputError(f"this model takes {kind}; {_HOW_TO_SEND}")
-    if prefix := _DATA_URL.match(item):
-        is_base64 = prefix[1].lower().endswith(";base64")
-        return decode_base64(item) if is_base64 else unquote_to_bytes(item[prefix.end() :])
+    if (content := data_url(item)) is not None:
+        return content
     if len(item) >= 64 and "." not in item:  # No media file is shorter, and base64 has no dots.
         with suppress(InputError):
             return decode_base64(item)

@@ -1,7 +1,7 @@
 """Run several requests' tensors as one, where that changes no answer."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,12 +18,15 @@ def has_batch_axis(specs: Sequence[TensorSpec]) -> bool:
     return bool(specs) and all(spec.shape and isinstance(spec.shape[0], str) for spec in specs)
 
 
-def groups(feeds: Sequence[Tensors]) -> list[list[int]]:
-    """The positions of feeds that agree in everything but their number of rows."""
+def groups(feeds: Sequence[Tensors], shared: Collection[str] = ()) -> list[list[int]]:
+    """The positions of feeds that agree in everything but their rows."""
     by_form: dict[Any, list[int]] = {}
     for position, feed in enumerate(feeds):
-        rows = {array.shape[0] if array.ndim else 0 for array in feed.values()}
-        form = tuple((name, array.dtype, array.shape[1:]) for name, array in feed.items())
+        rows = {array.shape[0] if array.ndim else 0 for name, array in feed.items() if name not in shared}
+        form = tuple(
+            (name, array.dtype, repr(array.tolist()) if name in shared else array.shape[1:])
+            for name, array in feed.items()
+        )
         by_form.setdefault(form if len(rows) == 1 and 0 not in rows else position, []).append(position)
     return list(by_form.values())
 
@@ -34,10 +37,14 @@ class Merger:
     first few batches, then ever more rarely. One difference ends merging.
     """
 
-    def __init__(self, run: Run, *, enabled: bool, vouched: bool) -> None:
+    def __init__(
+        self, run: Run, *, enabled: bool, vouched: bool, shared: Collection[str] = (), rounding: float = 0
+    ) -> None:
         self.enabled = enabled
         self._run = run
         self._vouched = vouched
+        self._shared = shared
+        self._tolerance = max(1e-4, rounding)
         self._merges = 0
 
     def run(self, feeds: list[Tensors]) -> list[dict[str, Any]]:
@@ -45,9 +52,11 @@ class Merger:
         if merged is not None and not self._check_is_due():
             return merged
         separate = [self._run(feed) for feed in feeds]
-        if merged is not None and not all(map(_alike, merged, separate)):
+        if merged is not None and not all(
+            _alike(*pair, self._tolerance) for pair in zip(merged, separate, strict=True)
+        ):
             self._give_up("its answers depend on the other rows in the batch")
-        elif merged is not None and not all(_alike(feeds[0], feed) for feed in feeds[1:]):
+        elif merged is not None and not all(_alike(feeds[0], feed, self._tolerance) for feed in feeds[1:]):
             self._merges += 1  # Copies of one input agree even where rows do mix, so they prove nothing.
         return separate
 
@@ -57,8 +66,11 @@ class Merger:
         return due
 
     def _together(self, feeds: list[Tensors]) -> list[dict[str, Any]] | None:
-        ends = [0, *accumulate(len(next(iter(feed.values()))) for feed in feeds)]
-        outputs = self._run({name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
+        names = [name for name in feeds[0] if name not in self._shared]
+        ends = [0, *accumulate(len(feed[names[0]]) for feed in feeds)]
+        outputs = self._run(
+            feeds[0] | {name: np.concatenate([each[name] for each in feeds]) for name in names}
+        )
         if not all(
             isinstance(each, np.ndarray) and each.shape[:1] == (ends[-1],) for each in outputs.values()
         ):
@@ -71,15 +83,17 @@ class Merger:
         print(f"Requests to this model are not merged from now on: {reason}.", file=sys.stderr)
 
 
-def _alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return first.keys() == second.keys() and all(_close(first[name], second[name]) for name in first)
+def _alike(first: dict[str, Any], second: dict[str, Any], tolerance: float) -> bool:
+    return first.keys() == second.keys() and all(
+        _close(first[name], second[name], tolerance) for name in first
+    )
 
 
-def _close(first: Any, second: Any) -> bool:
+def _close(first: Any, second: Any, tolerance: float) -> bool:
     if np.shape(first) != np.shape(second):
         return False
     if first.dtype.kind != "f":
         return bool(np.array_equal(first, second))
-    tolerance = max(1e-4, 4 * float(np.finfo(first.dtype).eps))
+    tolerance = max(tolerance, 4 * float(np.finfo(first.dtype).eps))
     scale = np.abs(second[np.isfinite(second)]).max(initial=0)
     return bool(np.allclose(first, second, rtol=0, atol=tolerance * scale, equal_nan=True))

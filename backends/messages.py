@@ -31,13 +31,26 @@ class Assignment(Struct, frozen=True):
     threads: int
     worker: int = 0
     backend_options: bytes = b"{}"
+    runtime_settings: bytes = b"{}"
+    memory_limit: int | None = None
+    strict_math: bool | None = None
+    legacy: bool = False
+    """Whether the bundle came from AI-Serving."""
+
+
+class Placed(Struct, frozen=True):
+    """Where a worker runs, and why."""
+
+    device: str
+    reason: str
+    resident_limit: int | None
+    """Bytes of memory that the worker's process may hold."""
 
 
 class Description(Struct, frozen=True):
     """What a loaded model says of itself."""
 
     task: str
-    device: str
     batchable: bool
     inputs: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
@@ -77,3 +90,4 @@ class Outcome(Struct, array_like=True):
     usage: dict[str, int] = {}
     partial: bool = False
     """True for a piece of a stream, after which more follows."""
+    out_of_memory: bool = False

@@ -2,13 +2,23 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Literal
 
 import msgspec
 
 from backends.errors import BundleError
 from backends.plugin import Runtime
+from backends.runner import TensorSpec
+
+_Dtype = Literal[
+    "float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"
+]
+
+
+class InputOption(msgspec.Struct, forbid_unknown_fields=True):
+    dtype: _Dtype | None = None
+    shape: list[int | str] | None = None
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
@@ -20,14 +30,47 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
 
 def checked_options(runtime: Runtime, given: dict[str, Any]) -> dict[str, Any]:
     """The options with their defaults filled in."""
-    if runtime.options is None:
+    return _checked(runtime.options, given, f"{runtime.name} option", "options")
+
+
+def checked_settings(runtime: Runtime, given: dict[str, Any]) -> dict[str, Any]:
+    return _checked(runtime.settings, given, f"{runtime.name} setting", f"runtimes.{runtime.name}")
+
+
+def with_input_options(inputs: Sequence[TensorSpec], given: dict[str, Any]) -> list[TensorSpec]:
+    specs = {spec.name: spec for spec in inputs}
+    for name, wanted in given.items():
+        if name not in specs:
+            raise BundleError(unknown("input in options.inputs", name, specs))
+        shape = specs[name].shape
+        if wanted["shape"] is not None:
+            shape = tuple("any" if size == -1 else size for size in wanted["shape"])
+        specs[name] = dataclasses.replace(
+            specs[name], dtype=wanted["dtype"] or specs[name].dtype, shape=shape
+        )
+    return list(specs.values())
+
+
+def chosen_signature(wanted: str | None, offered: Collection[str]) -> str:
+    name = wanted or (next(iter(offered)) if len(offered) == 1 else "serving_default")
+    if not wanted and name not in offered:
+        raise BundleError(
+            f"the model has several signatures; set options.signature to one of: {', '.join(offered)}"
+        )
+    if name not in offered:
+        raise BundleError(unknown("options.signature", name, offered))
+    return name
+
+
+def _checked(form: type[Any] | None, given: dict[str, Any], kind: str, place: str) -> dict[str, Any]:
+    if form is None:
         return dict(given)
-    valid = [field.name for field in dataclasses.fields(runtime.options)]
+    valid = [field.name for field in dataclasses.fields(form)]
     for key in given:
         if key not in valid:
-            raise BundleError(unknown(f"{runtime.name} option", key, valid))
+            raise BundleError(unknown(kind, key, valid))
     try:
-        checked = msgspec.convert(given, runtime.options)
+        checked = msgspec.convert(given, form)
     except msgspec.ValidationError as error:
-        raise BundleError(str(error).replace("`$", "`options")) from None
+        raise BundleError(str(error).replace("`$", f"`{place}")) from None
     return {key: msgspec.to_builtins(getattr(checked, key)) for key in valid}

@@ -15,15 +15,16 @@ import orjson
 from backends import media
 from backends.context import Context
 from backends.errors import BundleError, InputError
+from backends.memory import Steward, is_out_of_memory
 from backends.messages import Call, Outcome
 from backends.options import unknown
-from backends.runner import Runner, StreamingRunner
+from backends.runner import Runner
 from backends.tensors import to_numpy
 
 _FAILURES = (Exception, SystemExit, KeyboardInterrupt)  # A handler's `sys.exit` fails its request only.
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     call: Call
     outcome: Outcome
     item: Any
@@ -31,77 +32,66 @@ class _Job(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, runner: Runner, handler: ModuleType | None, context: Context) -> None:
+    def __init__(
+        self, runner: Runner, handler: ModuleType | None, context: Context, steward: Steward
+    ) -> None:
         self.runner = runner
         self.context = context
+        self.steward = steward
+        self.may_stream = not hasattr(handler, "postprocess")  # Pieces would get past it.
         self._preprocess: Callable[..., Any] | None = getattr(handler, "preprocess", None)
         self._postprocess: Callable[..., Any] = getattr(handler, "postprocess", runner.finish)
         self._parameters = None if handler else runner.parameters
-        self._may_stream = not hasattr(handler, "postprocess")  # Pieces would get past it.
-        self._open: dict[int, _Job] = {}
 
-    def run(self, calls: Sequence[Call]) -> Iterator[list[Outcome]]:
-        """Gives one outcome per call, in parts as they become known."""
-        jobs, refused = self._accept(calls)
-        if refused:
-            yield refused
+    def run(self, calls: Sequence[Call], *, last_try: bool = False) -> Iterator[list[Outcome]]:
+        """Gives one outcome per call, in parts as they become known.
+
+        Calls that failed together, or for lack of memory, are halved until each is alone. Each try starts
+        from the request's own bytes, because the failed one may have changed its items.
+        """
+        left, short_of_memory = {call.id: call for call in calls}, False
+        for outcomes, together in self._try(calls):
+            if any(each.error is not None for each in outcomes):
+                self.steward.check()
+                short_of_memory |= any(each.out_of_memory for each in outcomes)
+            if not together and (final := [each for each in outcomes if last_try or not each.out_of_memory]):
+                for each in final:
+                    del left[each.id]
+                yield final
+        if short_of_memory:  # Only now is nothing of the try held any more.
+            self.steward.release()
+        again = [*left.values()]
+        for half in filter(None, (again[: len(again) // 2], again[len(again) // 2 :])):
+            yield from self.run(half, last_try=len(half) == 1)
+
+    def _try(self, calls: Sequence[Call]) -> Iterator[tuple[list[Outcome], bool]]:
+        """Outcomes, and whether they are one failure that several calls share."""
+        jobs, refused = self.accept(calls)
+        yield refused, False
         if not jobs:
             return
         started = time.perf_counter()
         try:
             outputs = self._predict([job.item for job in jobs], [job.context for job in jobs])
         except _FAILURES as error:
-            outputs = [error] if len(jobs) == 1 else []
-        if not outputs:
-            # Halve until the call at fault is alone. Each try starts from the request's own bytes,
-            # because the failed one may have changed its items.
-            calls, jobs = [job.call for job in jobs], []
-            yield from self.run(calls[: len(calls) // 2])
-            yield from self.run(calls[len(calls) // 2 :])
-            return
+            if len(jobs) > 1:
+                yield [Outcome(jobs[0].call.id, error="", out_of_memory=is_out_of_memory(error))], True
+                return
+            outputs = [error]
         elapsed = time.perf_counter() - started
-        for job, output in zip(jobs, outputs, strict=True):
+        for job in jobs:
             job.outcome.inference, job.outcome.batch_size = elapsed, len(jobs)
-            self._finish(job.outcome, job.call, output, job.context)
-        yield [job.outcome for job in jobs]
+        yield [*map(self.finish, jobs, outputs)], False
 
-    def step(self, calls: Sequence[Call], cancelled: Sequence[int]) -> list[Outcome]:
-        """For a streaming runner: let calls join and leave, then take one step."""
-        assert isinstance(self.runner, StreamingRunner)
-        joining, outcomes = self._accept(calls)
-        jobs = [job for job in self._open.values() if job.call.id not in cancelled] + joining
-        started = time.perf_counter()
-        try:
-            steps = (
-                self.runner.step([job.item for job in jobs], [job.context for job in jobs]) if jobs else []
-            )
-        except Exception as error:
-            steps = [error] * len(jobs)
-        elapsed, self._open = time.perf_counter() - started, {}
-        for job, step in zip(jobs, steps, strict=True):
-            job.outcome.inference += elapsed
-            job.outcome.batch_size = max(job.outcome.batch_size, len(jobs))
-            if isinstance(step, Exception):
-                outcomes.append(_failed(job.outcome, job.call, step))
-                continue
-            if step.piece is not None and job.call.streamed and self._may_stream:
-                outcomes.append(Outcome(job.call.id, to_json(step.piece), partial=True))
-            if step.done:
-                self._finish(job.outcome, job.call, step.output, job.context)
-                outcomes.append(job.outcome)
-            else:
-                self._open[job.call.id] = job
-        return outcomes
-
-    def _accept(self, calls: Sequence[Call]) -> tuple[list[_Job], list[Outcome]]:
+    def accept(self, calls: Sequence[Call]) -> tuple[list[Job], list[Outcome]]:
         """The calls that could be prepared, and the outcomes of those that could not."""
         jobs, refused = [], []
         for call in calls:
             outcome, started = Outcome(call.id), time.perf_counter()
             try:
-                jobs.append(_Job(call, outcome, *self._prepare(call)))
+                jobs.append(Job(call, outcome, *self._prepare(call)))
             except _FAILURES as error:
-                refused.append(_failed(outcome, call, error))
+                refused.append(failed(outcome, call, error))
             outcome.preprocess = time.perf_counter() - started
         return jobs, refused
 
@@ -122,6 +112,7 @@ class Pipeline:
 
     def _predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         returned = self.runner.predict(items, list(contexts))
+        self.steward.device.synchronize()
         if returned is None or isinstance(returned, str | bytes | Mapping):
             raise BundleError(f"predict must return a list of results, not {type(returned).__name__}")
         outputs = list(returned)
@@ -129,15 +120,17 @@ class Pipeline:
             raise BundleError(f"predict returned {len(outputs)} results for {len(contexts)} items")
         return outputs
 
-    def _finish(self, outcome: Outcome, call: Call, output: Any, context: Context) -> None:
+    def finish(self, job: Job, output: Any) -> Outcome:
+        call, outcome, _, context = job
         started = time.perf_counter()
         try:
             if isinstance(output, BaseException):
                 raise output
             outcome.output, outcome.usage = to_json(self._postprocess(output, context)), context.usage
         except _FAILURES as error:
-            _failed(outcome, call, error)
+            failed(outcome, call, error)
         outcome.postprocess = time.perf_counter() - started
+        return outcome
 
 
 def _parse(content: bytes) -> Any:
@@ -154,14 +147,15 @@ def explain(error: BaseException) -> str:
     elif isinstance(error, SystemExit):
         text = f"the model's code called sys.exit({error.code!r})"
     elif isinstance(error, ModuleNotFoundError) and error.name:
-        text = f'the Python package "{error.name}" is not installed; install it where the server runs'
+        text = f'the Python package "{error.name}" is not installed; install it where the workers run'
     else:
         text = f"{type(error).__name__}: {error}"
     return " ".join(text.split())[:4000].encode(errors="replace").decode()
 
 
-def _failed(outcome: Outcome, call: Call, error: BaseException) -> Outcome:
+def failed(outcome: Outcome, call: Call, error: BaseException) -> Outcome:
     outcome.error, outcome.callers_fault = explain(error), isinstance(error, InputError)
+    outcome.out_of_memory = is_out_of_memory(error)
     if not outcome.callers_fault:
         lines = "".join(traceback.format_exception(error)).splitlines()
         print(*(f"[{call.request_id}] {line}" for line in lines), sep="\n", file=sys.stderr)

@@ -1,11 +1,11 @@
-"""What a plugin provides. Everything here but `load` and `prepare` runs in the server: no ML imports."""
+"""What a plugin provides. The server imports plugins too, so ML imports go inside the methods for workers."""
 
 from __future__ import annotations
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,8 @@ from backends.errors import BundleError
 if TYPE_CHECKING:
     from backends.context import Context
     from backends.runner import Runner
+
+OnnxProvider = tuple[str, dict[str, str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,10 @@ class Bundle:
 
     def having(self, *suffixes: str) -> list[str]:
         return [file for file in self.files if file.lower().endswith(suffixes)]
+
+    def head(self, file: str, size: int = 16) -> bytes:
+        with (self.path / file).open("rb") as stream:
+            return stream.read(size)
 
     def pick(self, *suffixes: str) -> str:
         """The model file: `options.file`, else the only one with such a suffix, else `model.*`."""
@@ -55,6 +61,15 @@ class Placement:
     worker: int
     """Counts the pool's workers from 0."""
     runtime: str
+    by_name: bool = True
+    """False under `device: auto`."""
+    libraries: Collection[str] = ()
+    """The top-level modules that the model computes with."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    memory_limit: int | None = None
+    """Bytes."""
+    strict_math: bool | None = None
+    """None leaves it to the device."""
 
 
 class _Provider:
@@ -80,6 +95,12 @@ class Runtime(_Provider, ABC):
     """What may follow the dot in `impl: name.variant`."""
     options: type[Any] | None = None
     """A dataclass of the valid options and their defaults. None lets any options through."""
+    settings: type[Any] | None = None
+    """The same for what the server's `runtimes` setting may say to this runtime."""
+    priority: int = 0
+    """Of the runtimes that recognise a bundle, only those with the highest count."""
+    devices: Sequence[str] = ()
+    """The only devices that it can use, if it cannot use all."""
 
     def recognise(self, bundle: Bundle) -> bool:
         """Whether these files are this runtime's, for a bundle without `impl`."""
@@ -92,17 +113,51 @@ class Runtime(_Provider, ABC):
         """The labels that the files themselves name, for a bundle that declares none."""
         return ()
 
+    def libraries(self, bundle: Bundle) -> Collection[str]:
+        """The top-level modules that the model computes with, for the device to check and set up."""
+        return self.modules
+
     @abstractmethod
     def load(self, bundle: Bundle, context: Context) -> Runner:
         """Load the model. This runs in a worker; import the ML library here."""
 
 
 class Device(_Provider, ABC):
-    """Finds and prepares one kind of hardware."""
+    """Finds and prepares one kind of hardware. Every method but `unavailable` runs in a worker."""
 
     priority: int = 0
     """`device: auto` takes the available device with the highest."""
+    own_memory: bool = False
+    """True if `prepare` applies `memory_limit`. Otherwise that bounds the worker's resident memory."""
+    label: str = ""
+    """What the status calls it once it is prepared. Default: `context.device`."""
+    hardware: str = ""
+    rounding: float = 0.0
+    """The relative error to expect of it, if more than float32's."""
+    onnx_providers: Sequence[OnnxProvider] = ()
+    """ONNX Runtime's providers for it, with their options."""
+
+    def try_out(self, placement: Placement) -> str | None:
+        """Why this model cannot run here, if it cannot. `auto` then goes on to the next device."""
+        return None
 
     @abstractmethod
     def prepare(self, placement: Placement) -> str:
         """Set the worker up, before the runtime loads. Gives the value of `context.device`."""
+
+    def synchronize(self) -> None:
+        """Wait for the work that has been queued."""
+
+    def check(self) -> None:
+        """Raise if an error has left the device unusable. The worker is then replaced."""
+        self.synchronize()
+
+    def cached_bytes(self) -> int:
+        return 0
+
+    def peak_bytes(self) -> int:
+        """The most that was in use since the last call."""
+        return 0
+
+    def empty_cache(self) -> None:
+        """Give back the memory that nothing uses."""

@@ -1,9 +1,9 @@
 """A loaded model, as the worker sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from backends.context import Context
 
@@ -17,16 +17,28 @@ class TensorOptions:
     file: str | None = None
     batchable: bool | None = None
     activation: Activation | None = None
+    scores: str | None = None
 
 
 @dataclass(frozen=True)
 class TensorSpec:
     name: str
     dtype: str | None = None
-    """A NumPy name, "bfloat16" or "string". None if unknown."""
+    """A NumPy name, "bfloat16", "string", or "bytes", which takes text too. None if unknown."""
     shape: tuple[int | str, ...] | None = None
     """A name stands for an axis of any size. None if unknown."""
     required: bool = True
+
+    @classmethod
+    def of(cls, name: str, dtype: str, sizes: Iterable[int | None] | None, required: bool = True) -> Self:
+        """From a shape in which None or -1 stands for any size."""
+        if sizes is None:
+            return cls(name, dtype, None, required)
+        shape = (
+            ("any" if axis else "batch") if size in (None, -1) else int(size or 0)
+            for axis, size in enumerate(sizes)
+        )
+        return cls(name, dtype, tuple(shape), required)
 
 
 class Runner(ABC):

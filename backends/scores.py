@@ -21,6 +21,14 @@ def activate(logits: NDArray[Any], activation: Activation) -> NDArray[Any]:
     return values
 
 
+def add_up_to_one(rows: NDArray[Any]) -> bool:
+    """Within the rounding of a quantised softmax, which grows with the number of scores."""
+    width = rows.shape[1]
+    return bool(
+        width > 1 and np.all((rows >= 0) & (rows <= 1)) and np.all(abs(rows.sum(1) - 1) <= 0.002 * width)
+    )
+
+
 def top_k(context: Context, default: int | None) -> int | None:
     count = context.parameters.get("top_k", default)
     if count is None:

@@ -10,10 +10,15 @@ import numpy as np
 from backends import merging, scores
 from backends.context import Context
 from backends.errors import BundleError, InputError
+from backends.memory import is_out_of_memory
 from backends.options import unknown
 from backends.runner import Activation, Runner, TensorSpec
 from backends.tensors import Tensors, to_feed
 
+KEEPS_STATE = (
+    "the model keeps state between calls, so one request would change the next one's answer; export it "
+    "without, or set `options.allow_state: true`"
+)
 _TASKS = {
     "tensors": "tensors",
     "classification": "classification",
@@ -32,6 +37,10 @@ _BAD_INPUT = re.compile(
 class TensorRunner(Runner):
     probabilities: Collection[str] = ()
     """Outputs that the model has already put through a softmax or a sigmoid."""
+    opaque: bool = False
+    """True where the graph cannot be seen. Scores that add up to 1 then get no second softmax."""
+    ordered: bool = True
+    """False where the order of the outputs is not the author's, so that the first is nothing special."""
 
     def __init__(
         self,
@@ -40,20 +49,28 @@ class TensorRunner(Runner):
         outputs: Sequence[TensorSpec] = (),
         *,
         batchable: bool = True,
+        shared: Collection[str] = (),
     ) -> None:
-        """Pass `batchable=False` if the model's answers are known to depend on the other rows."""
-        self.inputs, self.outputs = inputs, outputs
+        """Pass `batchable=False` if the model's answers are known to depend on the other rows. `shared`
+        names the inputs that have no batch axis: requests are merged only where these are equal.
+        """
+        self.inputs, self.outputs, self._shared = inputs, outputs, shared
         handler = context.module("handler")
         self._preprocessed = hasattr(handler, "preprocess")
         self._postprocessed = hasattr(handler, "postprocess")
         self.task = self._task(context)
+        self._scores = self._scores_output(context) if self.task == "classification" else None
         self.parameters = {"top_k"} if self.task == "classification" else ()
-        declared = [spec for spec in (*inputs, *outputs) if spec.shape is not None]
+        declared = [
+            spec for spec in (*inputs, *outputs) if spec.shape is not None and spec.name not in shared
+        ]
         # Where the model declares no shapes, only `preprocess` promises a batch axis.
         guess = batchable and (merging.has_batch_axis(declared) if declared else self._preprocessed)
         chosen = context.options.get("batchable")
         self.batchable = guess if chosen is None else chosen
-        self._merger = merging.Merger(self.run, enabled=self.batchable, vouched=bool(chosen))
+        self._merger = merging.Merger(
+            self.run, enabled=self.batchable, vouched=bool(chosen), shared=shared, rounding=context.rounding
+        )
 
     @abstractmethod
     def run(self, feed: Tensors) -> dict[str, Any]:
@@ -66,28 +83,36 @@ class TensorRunner(Runner):
             raise InputError(f"after preprocess, {error}") if self._preprocessed else error from None
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        results: dict[int, Any] = {}
         try:
-            for group in merging.groups(items):
-                results.update(zip(group, self._merger.run([items[i] for i in group]), strict=True))
+            return self.run_all(items)
         except Exception as error:
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
             last_line = str(error).strip().rpartition("\n")[2]
             is_empty = any(array.size == 0 for feed in items for array in feed.values())
             if not is_empty and (self._preprocessed or not _BAD_INPUT.search(last_line)):
                 raise
             raise InputError(f"the model cannot take this input: {last_line}") from error
-        return [results[position] for position in range(len(items))]
+
+    def run_all(self, feeds: Sequence[Tensors]) -> list[dict[str, Any]]:
+        results: dict[int, Any] = {}
+        for group in merging.groups(feeds, self._shared):
+            results.update(zip(group, self._merger.run([feeds[i] for i in group]), strict=True))
+        return [results[position] for position in range(len(feeds))]
 
     def finish(self, output: dict[str, Any], context: Context) -> Any:
         if self.task != "classification":
             return output
-        name = "logits" if "logits" in output else next(iter(output))
+        name = self._scores or ("logits" if "logits" in output else next(iter(output)))
+        if name not in output:
+            raise BundleError(unknown("output in options.scores", name, output))
         logits = np.asarray(output[name])
         rows = logits.reshape(len(logits) if logits.ndim > 1 else 1, -1)
-        _check_width(rows.shape[1], context)
-        usual: Activation = (
-            "none" if name in self.probabilities else "softmax" if rows.shape[1] > 1 else "sigmoid"
-        )
+        if reason := _wrong_width(rows.shape[1], context):
+            raise BundleError(reason)
+        self.opaque = self.opaque and scores.add_up_to_one(rows)  # Logits may do so now and then, by chance.
+        activated_already = self.opaque or name in self.probabilities
+        usual: Activation = "none" if activated_already else "softmax" if rows.shape[1] > 1 else "sigmoid"
         activated = [
             scores.activate(row, context.options.get("activation") or usual).tolist() for row in rows
         ]
@@ -104,17 +129,45 @@ class TensorRunner(Runner):
         task = _TASKS[context.task or ("classification" if context.labels else "tensors")]
         if task == "detection":
             raise BundleError("detectors differ in how they give boxes; add a `postprocess` to handler.py")
-        logits = next((spec for spec in self.outputs if spec.name == "logits"), None)
-        shape = (logits or self.outputs[0]).shape if self.outputs else None
-        if task == "classification" and shape and len(shape) == 2:
-            _check_width(shape[1], context)
         return task
 
+    def _scores_output(self, context: Context) -> str | None:
+        """Which output a classifier reads. None where the model declares none."""
+        specs, chosen = {spec.name: spec for spec in self.outputs}, context.options.get("scores")
+        if not specs:
+            return str(chosen) if chosen else None
+        if chosen and chosen not in specs:
+            raise BundleError(unknown("output in options.scores", chosen, specs))
+        fitting = [name for name, spec in specs.items() if not _why_no_scores(spec, context)] or [*specs][:1]
+        likely = (
+            fitting[:1]
+            if self.ordered
+            else [name for name in fitting if name in self.probabilities] or fitting
+        )
+        name = chosen or ("logits" if "logits" in specs else likely[0] if len(likely) == 1 else None)
+        if not name:
+            raise BundleError(f"{' and '.join(likely)} could each be the scores; set options.scores to one")
+        if reason := _why_no_scores(specs[name], context):
+            raise BundleError(reason)
+        return str(name)
 
-def _check_width(width: int | str, context: Context) -> None:
+
+def _why_no_scores(spec: TensorSpec, context: Context) -> str | None:
+    if (
+        spec.dtype in ("int32", "int64")
+        and spec.shape
+        and spec.shape[1:] in ((), (1,))
+        and spec.shape[-1] != len(context.labels)
+    ):
+        return f'the output "{spec.name}" is a class index, not scores; choose another, or `task: tensors`'
+    return _wrong_width(spec.shape[1], context) if spec.shape and len(spec.shape) == 2 else None
+
+
+def _wrong_width(width: int | str, context: Context) -> str | None:
     is_binary = (width, len(context.labels)) == (1, 2)
     if context.labels and isinstance(width, int) and width != len(context.labels) and not is_binary:
-        raise BundleError(
+        return (
             f"the model gives {width} scores but has {len(context.labels)} labels; "
             "mend `labels`, or set `task: tensors`"
         )
+    return None

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from backends import media
 from backends.errors import InputError
 from backends.options import unknown
 from backends.runner import TensorSpec
@@ -22,8 +24,25 @@ def to_numpy(value: Any) -> Any:
     return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
 
 
+def as_text(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """As in TensorFlow Serving, an output's strings are text unless its name ends in _bytes."""
+    if array.dtype.kind not in "SO":
+        return array
+
+    def decoded(content: bytes) -> str | bytes:
+        with suppress(UnicodeDecodeError):
+            return content if name.endswith("_bytes") else content.decode()
+        return content
+
+    texts: NDArray[Any] = np.vectorize(decoded, otypes=[object])(array.astype(object))
+    return texts
+
+
 def to_feed(item: Any, specs: Sequence[TensorSpec]) -> Tensors:
     required = [spec for spec in specs if spec.required] or specs[:1]
+    if isinstance(item, str | bytes) and [spec.dtype for spec in required] == ["bytes"]:
+        rank = 1 if required[0].shape is None else len(required[0].shape)
+        item = np.array(item, dtype=object).reshape((1,) * rank)
     if isinstance(item, str | bytes) or item is None:
         raise InputError(f"this model takes tensors as JSON: {_usage(required)}")
     if not isinstance(item, Mapping):
@@ -58,6 +77,9 @@ def _cast(value: Any, spec: TensorSpec) -> NDArray[Any]:
         ) from None
     if spec.dtype == "string":
         return _only(str, "text", value, spec)
+    if spec.dtype == "bytes":
+        unwrapped = np.vectorize(media.unwrap, otypes=[object])(np.asarray(value, dtype=object))
+        return _only(str | bytes, 'text or {"b64": ...}', unwrapped, spec)
     if array.dtype.kind not in "biuf":
         array = _only(int | float, "numbers", value, spec)  # Or else integers too large for NumPy.
     target = np.dtype(spec.dtype.replace("bfloat16", "float32")) if spec.dtype else array.dtype

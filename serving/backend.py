@@ -9,7 +9,8 @@ import msgspec
 from serving import revisions, views
 from serving.errors import ModelbayError
 from serving.journal import Journal
-from serving.machine import Kind, Machine, Operation
+from serving.machine import Machine
+from serving.operations import UNASKED, Kind, Operation
 from serving.pool import Site
 from serving.revisions import History, Revision, Strategy
 from serving.tickets import Answer, Piece, Request
@@ -36,6 +37,16 @@ class Backend:
     def task(self) -> str | None:
         return self.machine.description.task if self.machine.description else None
 
+    def learn_task(self) -> str | None:
+        """The task, for which a lazy backend that has never loaded does so now."""
+        if not self.task and self.machine.ready:
+            self.machine.pool_for_request()
+            deadline = time.monotonic() + self.settings.timeout
+            while not self.task and (operation := self.machine.operation):
+                if not operation.done.wait(deadline - time.monotonic()):
+                    raise ModelbayError("deadline_exceeded", f'"{self.id}" was still loading at its timeout')
+        return self.task
+
     def predict(self, request: Request) -> Answer:
         [answer] = self._events(request)
         assert isinstance(answer, Answer)
@@ -49,7 +60,7 @@ class Backend:
     def _events(self, request: Request) -> Generator[Piece | Answer, None, None]:
         answer = None
         while answer is None:
-            pool = self.machine.pool
+            pool = self.machine.pool_for_request()
             try:
                 answer = yield from pool.answer(request)
             except ModelbayError as error:
@@ -135,17 +146,19 @@ class Backend:
         with machine.lock:
             pool, loading = machine.pool, self._loading()
             described = machine.description
+            places = [placed for slot in pool.slots if (placed := slot.placed) and pool.serving]
             return views.Backend(
                 id=self.id,
                 state=machine.state.value,
-                ready=pool.ready,
+                ready=machine.ready,
                 model=self._view(self.active),
                 candidate=self._view(loading.history[-1]) if loading and self.active.ran else None,
                 previous=self._view(self._previous()),
                 rollout=machine.rollout,
-                device=described.device if described and pool.serving else None,
+                device=", ".join(dict.fromkeys(each.device for each in places)) or None,
+                device_reason="; ".join(dict.fromkeys(each.reason for each in places)) or None,
                 workers=[
-                    views.Worker(process.pid, slot.state, each.revision.model)
+                    views.Worker(process.pid, slot.state, each.revision.model, slot.device)
                     for each in machine.pools()
                     for slot in each.slots
                     if (process := slot.process) and process.alive
@@ -169,10 +182,9 @@ class Backend:
         return self.machine.begin(kind, revisions.extended(self.machine.history, revision))
 
     def _refuse_if_busy(self, but: tuple[Kind, ...] = ()) -> None:
-        """What the machine does of its own accord always gives way."""
         self._refuse_if_stopping()
         operation = self.machine.operation
-        if operation and operation.kind not in ("retry", "collapse", *but):
+        if operation and operation.kind not in (*UNASKED, *but):
             way_out = (
                 "stop the backend" if operation.kind in ("rollback", "start", "restore") else "roll it back"
             )
@@ -186,7 +198,7 @@ class Backend:
     def _loading(self) -> Operation | None:
         """The operation that someone asked for, while it can still be dropped."""
         operation = self.machine.operation
-        droppable = operation and not operation.committed and operation.kind not in ("restore", "retry")
+        droppable = operation and not operation.committed and operation.kind not in ("restore", *UNASKED)
         return operation if droppable else None
 
     def _settings(self, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ STATUSES = {
     "worker_crashed": 500,
     "internal_error": 500,
     "not_ready": 503,
+    "out_of_memory": 503,
     "deadline_exceeded": 504,
     "disk_full": 507,
 }

@@ -4,12 +4,16 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from queue import Empty
+from typing import Any
 
 import msgspec
 
+from backends import placing
+from backends.catalog import Catalog
+from backends.errors import BundleError
 from backends.messages import Assignment, Description, Tuning
 from serving.cores import usable_cores
 from serving.errors import ModelbayError
@@ -37,8 +41,10 @@ class Site:
     """What all the pools of one server share."""
 
     registry: Registry
+    catalog: Catalog
     launcher: Launcher
     metrics: Metrics
+    runtime_settings: Mapping[str, Mapping[str, Any]]
 
 
 class Pool:
@@ -62,6 +68,10 @@ class Pool:
         self.description: Description | None = None
         self.fault = ""
         """Why the pool could not load, or collapsed."""
+        self.asleep = False
+        """True for a pool that will never load. It holds requests until its backend has woken."""
+        self.wanted = False
+        """Whether a request has come."""
         self._site = site
         self._on_collapse = on_collapse
         self._changed = threading.Condition()
@@ -80,7 +90,7 @@ class Pool:
         return self.queue.closed and not any(slot.thread.is_alive() for slot in self.slots)
 
     def batch_sizes(self) -> dict[int, int]:
-        total = sum((slot.batch_sizes.copy() for slot in self.slots), Counter[int]())
+        total = sum((slot.feeder.batch_sizes.copy() for slot in self.slots), Counter[int]())
         return dict(sorted(total.items()))
 
     def startup(self) -> Startup | None:
@@ -91,12 +101,25 @@ class Pool:
     def suits(self, revision: Revision) -> bool:
         """Whether these workers can carry on as that revision."""
         same_workers = self.settings.same_workers(BackendSettings.parse(revision.settings))
-        return self.serving and revision.model == self.revision.model and same_workers
+        return (self.serving or self.asleep) and revision.model == self.revision.model and same_workers
 
     def adopt(self, revision: Revision) -> None:
         self.revision, self.settings = revision, BackendSettings.parse(revision.settings)
 
+    def check_settings(self) -> None:
+        """What can be known without starting a worker."""
+        settings, catalog = self.settings, self._site.catalog
+        self._site.launcher.check(settings.environment)
+        try:
+            runtime = catalog.runtime(self._version().manifest.declared.impl)
+            placing.check(
+                catalog, runtime, settings.device.partition(":")[0], installed_here=not settings.environment
+            )
+        except BundleError as error:
+            raise ModelbayError("load_failed", str(error)) from None
+
     def verify(self) -> None:
+        self._site.launcher.check(self.settings.environment)
         if not self._verified:
             self._site.registry.verify(self._version().manifest)
         self._verified = True
@@ -180,10 +203,18 @@ class Pool:
             threads=self.settings.threads or max(1, usable_cores() // self.settings.workers),
             worker=worker,
             backend_options=msgspec.json.encode(self.settings.options),
+            runtime_settings=msgspec.json.encode(
+                self._site.runtime_settings.get(declared.impl.partition(".")[0], {})
+            ),
+            memory_limit=self.settings.memory_limit and int(self.settings.memory_limit),
+            strict_math=self.settings.strict_math,
+            legacy=bool(declared.legacy_implhash),
         )
 
     def launch(self, assignment: Assignment) -> Process:
-        return self._site.launcher.launch(assignment, self.output.add, self.queue.wake)
+        return self._site.launcher.launch(
+            assignment, self.settings.environment, self.output.add, self.queue.wake
+        )
 
     def notice(self, slot: Slot) -> None:
         """A slot's worker is running, or has failed."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from backends.messages import Outcome
 from serving.errors import ModelbayError
-from serving.tickets import Piece, Task, Ticket
+from serving.tickets import DOES_NOT_FIT, Piece, Task, Ticket
 
 _MOST_BATCH_BYTES = 256 << 20
 _FIRST_BATCH = 8
@@ -38,7 +38,13 @@ class Queue:
         self._cut_short: ModelbayError | None = None
         self.waiting = 0
         self.opened_at = 0.0
+        self._last_ended = 0.0
         self.closed = False
+
+    @property
+    def idle_seconds(self) -> float:
+        with self._work:
+            return 0 if self._unfinished else time.monotonic() - max(self.opened_at, self._last_ended)
 
     def open(self) -> None:
         """Let the workers at it. Until now, requests only wait."""
@@ -102,6 +108,9 @@ class Queue:
         with self._work:
             for (ticket, index), outcome in results:
                 if ticket.ended.is_set():
+                    continue
+                if outcome.out_of_memory:  # The library's own words go to the log: they list other processes.
+                    self._end(ticket, ticket.request.error("out_of_memory", DOES_NOT_FIT, index))
                     continue
                 if outcome.error is not None:
                     code = "invalid_input" if outcome.callers_fault else "model_error"
@@ -169,6 +178,7 @@ class Queue:
         if ticket.deaths:
             self._suspects = deque(task for task in self._suspects if task[0] is not ticket)
         self._unfinished.discard(ticket)
+        self._last_ended = time.monotonic()
         ticket.error = error
         ticket.ended.set()
         ticket.pieces.put(None)

@@ -13,8 +13,8 @@ from serving.backend import Backend
 from serving.errors import ModelbayError
 from serving.journal import Journal
 from serving.launcher import LocalLauncher
-from serving.machine import Operation
 from serving.metrics import Metrics
+from serving.operations import Operation
 from serving.pool import Site
 from serving.revisions import History, Revision, Strategy
 from serving.sources import open_source
@@ -33,6 +33,7 @@ class Service:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.catalog = Catalog()
+        runtime_settings = self.catalog.checked_settings(settings.runtimes)
         self._folder = StorageFolder(settings.storage)
         self.database = Database(self._folder.database)
         limits = Limits(settings.max_bundle_size, settings.max_bundle_files)
@@ -41,7 +42,8 @@ class Service:
         self.started = threading.Event()
         """Set once every stored or declared backend has loaded, or failed to."""
         self.draining = False
-        self._site = Site(self.registry, LocalLauncher(self._folder.temporary), self.metrics)
+        launcher = LocalLauncher(self._folder.temporary, settings.environments)
+        self._site = Site(self.registry, self.catalog, launcher, self.metrics, runtime_settings)
         # One lock for the set of backends and for deletes, so that no version goes as a backend takes it up.
         self._lock = self.registry.no_deletes
         self.backends: dict[str, Backend] = {}  # Replaced, never edited, so that readers need no lock.

@@ -16,14 +16,15 @@ class State(StrEnum):
 
 
 TRANSITIONS: dict[State, set[State]] = {
-    State.INITIALIZED: {State.LOADING, State.ERROR, State.EXITING},
-    # A failed load goes back to the old workers, or loads the old version again.
-    State.LOADING: {State.LOADED, State.RUNNING, State.LOADING, State.ERROR, State.EXITING},
+    # A lazy backend starts without workers.
+    State.INITIALIZED: {State.LOADING, State.CLEANED, State.ERROR, State.EXITING},
+    # A failed load goes back to the old workers or to sleep, or loads the old version again.
+    State.LOADING: {State.LOADED, State.RUNNING, State.CLEANED, State.LOADING, State.ERROR, State.EXITING},
     State.LOADED: {State.RUNNING, State.CLEANING},
-    # Running follows itself when settings change without new workers.
+    # Running and Cleaned follow themselves when settings change without new workers.
     State.RUNNING: {State.LOADING, State.CLEANING, State.RUNNING, State.ERROR, State.EXITING},
     State.CLEANING: {State.CLEANED},
-    State.CLEANED: {State.RUNNING, State.LOADING},
+    State.CLEANED: {State.RUNNING, State.LOADING, State.CLEANED, State.EXITING},
     State.ERROR: {State.LOADING, State.EXITING},
     State.EXITING: {State.EXITED},
     State.EXITED: set(),

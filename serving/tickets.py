@@ -11,6 +11,8 @@ from backends.messages import Call, Item, Outcome
 from serving.errors import ModelbayError
 from storage.records import Version
 
+DOES_NOT_FIT = "there is not enough memory for this input; send a smaller one, or give the backend more"
+
 
 @dataclass
 class Request:

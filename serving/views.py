@@ -31,6 +31,7 @@ class Version(Struct):
     name: str
     version: str
     implhash: str
+    legacy_implhash: str | None
     digest: str
     disthash: str
     impl: str
@@ -47,6 +48,7 @@ class Version(Struct):
             name=manifest.name,
             version=manifest.version,
             implhash=manifest.implhash,
+            legacy_implhash=manifest.declared.legacy_implhash,
             digest=manifest.digest,
             disthash=version.disthash,
             impl=manifest.declared.impl,
@@ -62,6 +64,7 @@ class Worker(Struct):
     pid: int
     state: str
     model: str
+    device: str | None
 
 
 class Rollout(Struct):
@@ -87,6 +90,7 @@ class Backend(Struct):
     previous: Version | None
     rollout: Rollout
     device: str | None
+    device_reason: str | None
     workers: list[Worker]
     last_error: str | None
     settings: dict[str, Any]

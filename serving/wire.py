@@ -1,17 +1,18 @@
 """The channel between the server and one worker: length-prefixed msgpack frames on a socket.
 
-The server sends an `Assignment` and gets `Report`s until the model runs. Each `Batch` after that is
-answered by `Outcomes` until every call has one. A model that streams instead takes one step for each `Batch`,
-and answers with one `Outcomes`.
+Both say `Hello`. Then the server sends an `Assignment`, and gets `Report`s until the model runs. Each `Batch`
+after that is answered by `Outcomes` until every call has one. A model that streams instead takes one step for
+each `Batch`, and answers with one `Outcomes`.
 """
 
+import select
 import socket
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from backends.messages import Call, Description, Outcome, Tuning
+from backends.messages import Assignment, Call, Description, Item, Outcome, Placed, Tuning
 
 T = TypeVar("T")
 WorkerState = Literal["Loading", "Preheating", "Running", "Exited", "Error"]
@@ -22,6 +23,7 @@ _PREFIX = 4
 class Report(msgspec.Struct):
     state: WorkerState
     reason: str = ""
+    placed: Placed | None = None
     description: Description | None = None
 
 
@@ -34,6 +36,16 @@ class Batch(msgspec.Struct, array_like=True):
 
 class Outcomes(msgspec.Struct, array_like=True):
     outcomes: list[Outcome]
+
+
+class Hello(msgspec.Struct):
+    """The fields of every other message. A side that lacked one would drop it unnoticed."""
+
+    fields: list[tuple[str, ...]]
+
+
+_MESSAGES = (Assignment, Tuning, Report, Placed, Description, Batch, Call, Item, Outcomes, Outcome)
+HELLO = Hello([each.__struct_fields__ for each in _MESSAGES])
 
 
 class Channel:
@@ -61,6 +73,12 @@ class Channel:
             return msgspec.msgpack.decode(self._reader.read(size), type=kind)
         except (ConnectionError, msgspec.DecodeError):
             raise EOFError from None
+
+    def stays_silent(self, seconds: float) -> bool:
+        """For the worker, to which messages come one at a time."""
+        poll = select.poll()  # The descriptor's number comes from the server, and may be too high for select.
+        poll.register(self._socket, select.POLLIN)
+        return not poll.poll(1000 * seconds)
 
     def interrupt(self) -> None:
         """End the conversation. Safe while another thread sends or receives."""

@@ -19,10 +19,15 @@ from backends.catalog import Catalog
 from backends.context import apply_distro
 from backends.errors import BundleError
 from backends.examples import run_examples
+from backends.memory import DeviceLost, is_out_of_memory
 from backends.messages import Assignment, Tuning
 from backends.pipeline import Pipeline, explain
 from backends.runner import StreamingRunner
-from serving.wire import Batch, Channel, Outcomes, Report
+from backends.stepping import Stepper
+from serving.wire import HELLO, Batch, Channel, Hello, Outcomes, Report
+
+_BURST_IS_OVER = 1.0
+_MAKE_ROOM = " (raise memory_limit, use fewer workers, or switch with the replace strategy)"
 
 
 def main(channel_fd: int, lifeline_fd: int, scratch: Path) -> None:
@@ -37,36 +42,48 @@ def main(channel_fd: int, lifeline_fd: int, scratch: Path) -> None:
     os.set_inheritable(channel_fd, False)
     channel = Channel(socket.socket(fileno=channel_fd))
     with suppress(EOFError):
+        channel.receive(Hello)
+        channel.send(HELLO)
         if pipeline := _load(channel, channel.receive(Assignment), scratch):
-            _serve(channel, pipeline)
+            try:
+                _serve(channel, pipeline)
+            except DeviceLost as error:
+                print(f"The device can no longer be used: {error}", file=sys.stderr)
+                os._exit(os.EX_SOFTWARE)  # Cleaning up would call into it.
 
 
 def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline | None:
     try:
         _load_public_names()
-        pipeline = factory.build(assignment, Catalog(), scratch)
+        pipeline = factory.build(
+            assignment, Catalog(), scratch, lambda placed: channel.send(Report("Loading", placed=placed))
+        )
         channel.send(Report("Preheating"))
         _tune(pipeline, assignment.examples_tuning)
         run_examples(pipeline, msgspec.json.decode(assignment.examples), assignment.tolerance)
         _tune(pipeline, assignment.tuning)
+        pipeline.steward.note_level()
         report = Report("Running", description=factory.describe(pipeline))
     except BaseException as error:
         if not isinstance(error, BundleError):
             traceback.print_exc()
-        channel.send(Report("Error", explain(error)))
+        channel.send(Report("Error", explain(error) + _MAKE_ROOM * is_out_of_memory(error)))
         return None
     channel.send(report)
     return pipeline
 
 
 def _serve(channel: Channel, pipeline: Pipeline) -> None:
+    stepper = Stepper(pipeline) if isinstance(pipeline.runner, StreamingRunner) else None
     while True:
+        pipeline.steward.look()
+        if channel.stays_silent(_BURST_IS_OVER):
+            pipeline.steward.rest()
         batch = channel.receive(Batch)
         if batch.tuning is not None:
             _tune(pipeline, batch.tuning)
-        streams = isinstance(pipeline.runner, StreamingRunner)
         for outcomes in (
-            [pipeline.step(batch.calls, batch.cancelled)] if streams else pipeline.run(batch.calls)
+            [stepper.step(batch.calls, batch.cancelled)] if stepper else pipeline.run(batch.calls)
         ):
             channel.send(Outcomes(outcomes))
 

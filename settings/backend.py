@@ -1,13 +1,17 @@
 """The settings that one backend runs under."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    ByteSize,
     Field,
     JsonValue,
     ModelWrapValidatorHandler,
     PrivateAttr,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -25,7 +29,17 @@ class BackendSettings(Record):
     threads: int | None = Field(default=None, ge=1, le=1024)
     """Threads per worker. Default: usable cores / workers."""
     device: str = Field(default="auto", pattern=r"^[a-z][a-z0-9_-]*(:[0-9]{1,4})?$")
-    """auto, or a device plugin's name with an optional :INDEX."""
+    """auto, cpu, cuda, rocm or another device plugin's name, with an optional :INDEX."""
+    memory_limit: ByteSize | None = None
+    """For each worker, in bytes or as 8GiB: of its GPU's memory, or on the CPU its resident memory."""
+    strict_math: bool | None = None
+    """On a GPU, do without TF32 and the attention fast path. Default: true on rocm."""
+    environment: BackendId | None = None
+    """Which of the server's `environments` the workers run in. Default: the server's own Python."""
+    lazy: bool = False
+    """Load on the first request."""
+    idle_timeout: float | None = Field(default=None, gt=0, le=_WEEK)
+    """Seconds without a request before the workers end. The next request brings them back."""
     max_batch_size: int = Field(default=32, ge=1, le=65_536)
     """Most items that a worker takes at once."""
     max_queue: int = Field(default=4096, ge=1, le=1_000_000)
@@ -59,10 +73,18 @@ class BackendSettings(Record):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_switches(cls, value: Any) -> Any:
-        if isinstance(value, bool):
+    def _no_switches(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and info.field_name not in ("lazy", "strict_math"):
             raise ValueError(f"{str(value).lower()} is not a valid value here")
         return value
+
+    @field_validator("memory_limit", mode="wrap")
+    @classmethod
+    def _plausible(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        with suppress(ValueError, OverflowError):
+            if (limit := validate(given)) is None or 1 << 20 <= limit < 1 << 60:
+                return limit
+        raise ValueError("give a size from 1 MiB up, such as 8GiB")
 
     def given(self) -> dict[str, Any]:
         """The backend settings that were spelt out, without a subclass's own fields."""
@@ -90,5 +112,5 @@ class BackendSettings(Record):
 
     def same_workers(self, other: "BackendSettings") -> bool:
         """Whether workers started under these settings can carry on under the other."""
-        keys = ("workers", "threads", "device", "options")
+        keys = ("workers", "threads", "device", "memory_limit", "strict_math", "environment", "options")
         return all(getattr(self, key) == getattr(other, key) for key in keys)

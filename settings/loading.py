@@ -14,7 +14,8 @@ _VARIABLES = {f"MODELBAY_{key.upper()}": key for key in ServerSettings.model_fie
 _READ_ELSEWHERE = {"MODELBAY_URL", "MODELBAY_CONFIG"}
 # Kubernetes sets these in every pod once a Service has a name that starts with "modelbay".
 _SERVICE_LINK = re.compile(r"\w*_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP)|PORT=(tcp|udp)://)")
-_TEXT_KEYS = {"id", "model", "source", "storage", "host", "token", "predict_token"}
+_TABLES = ("environments", "runtimes")
+_TEXT_KEYS = {"environment", "id", "model", "source", "storage", "host", "token", "predict_token"}
 
 
 def load_settings(file: Path | None, environ: Mapping[str, str], flags: Mapping[str, Any]) -> ServerSettings:
@@ -34,7 +35,8 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
         if name not in _VARIABLES:
             raise SettingsError(f"environment: {unknown_key(name, [*_VARIABLES, *_READ_ELSEWHERE])}")
         if value.strip():
-            given[_VARIABLES[name]] = value.strip()
+            key = _VARIABLES[name]
+            given[key] = _parsed(value, name) if key in _TABLES else value.strip()
     return given
 
 
@@ -48,6 +50,9 @@ class _Loader(yaml.SafeLoader):
             if name in seen:
                 raise yaml.YAMLError(f'line {key.start_mark.line + 1}: "{name}" is given twice')
             seen.add(name)
+            if name == "environments" and isinstance(value, yaml.MappingNode):
+                for label, _ in value.value:
+                    label.tag = "tag:yaml.org,2002:str"
             if name in _TEXT_KEYS and isinstance(value, yaml.ScalarNode) and not value.tag.endswith(":null"):
                 value.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
@@ -59,19 +64,27 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _parsed(text: str | bytes, origin: object) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise SettingsError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
 def _from_file(file: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(file.read_bytes(), _Loader) or {}
+        content = _parsed(file.read_bytes(), file) or {}
     except OSError as error:
         raise SettingsError(f"cannot read {file}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise SettingsError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         raise SettingsError(f"{file} must hold `key: value` lines")
     for key in content:
         if key not in ServerSettings.model_fields:
             raise SettingsError(f"{file}: {unknown_key(str(key), ServerSettings.model_fields)}")
     _anchor(content, "storage", file)
+    if isinstance(environments := content.get("environments"), dict):
+        for name in environments:
+            _anchor(environments, name, file)
     if isinstance(content.get("backends"), list):
         for backend in content["backends"]:
             _anchor(backend, "source", file)

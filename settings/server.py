@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import platformdirs
-from pydantic import ByteSize, Field, field_validator, model_validator
+from pydantic import ByteSize, Field, JsonValue, field_validator, model_validator
 
 from settings.backend import BackendId, BackendSettings
 from settings.checking import Record
@@ -54,12 +54,20 @@ class ServerSettings(Record):
     max_bundle_size: Size = ByteSize(256 << 30)
     max_bundle_files: int = Field(default=20_000, ge=1)
     max_json_depth: int = Field(default=100, ge=2, le=200)
+    environments: dict[BackendId, Path] = Field(default_factory=dict)
+    runtimes: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
     backends: tuple[Declaration, ...] = ()
 
     @field_validator("storage")
     @classmethod
     def _absolute(cls, folder: Path) -> Path:
         return folder.expanduser().absolute()
+
+    @field_validator("environments")
+    @classmethod
+    def _all_absolute(cls, paths: dict[str, Path]) -> dict[str, Path]:
+        """Links stay: a virtual environment's interpreter is one."""
+        return {name: path.expanduser().absolute() for name, path in paths.items()}
 
     @field_validator("log_format", "log_level", mode="before")
     @classmethod

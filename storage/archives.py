@@ -23,6 +23,13 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
 }
 _UNSUPPORTED = {b"7z\xbc\xaf": "7z", b"Rar!": "RAR", b"\x28\xb5\x2f\xfd": "zstd"}
+# Every ONNX file opens with its IR version, and every frozen graph with a node, which opens with its name.
+_MODELS = {
+    rb"....TFL3": "model.tflite",
+    rb"RKNN": "model.rknn",
+    rb"\x08": "model.onnx",
+    rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n[\x01-\x7f][\w.]": "model.pb",
+}
 _ARCHIVE_NAME = re.compile(r".*\.(tar|tgz|gz|bz2|xz|zip)", re.IGNORECASE)
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeError)
 _HEADER_EXTENSIONS = {tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK}
@@ -81,9 +88,10 @@ def _unpack(stream: _Peeked, filename: str, staging: Staging) -> None:
 def _name(head: bytes, filename: str) -> str:
     """What to call a lone file that is no zip."""
     name = base_name(filename)
-    looks_like_onnx = head.startswith(b"\x08")  # Every ONNX file opens with its IR version.
-    if looks_like_onnx and (not Path(name).suffix or _ARCHIVE_NAME.fullmatch(name) or name.endswith(".bin")):
-        return "model.onnx"
+    if not Path(name).suffix or _ARCHIVE_NAME.fullmatch(name) or name.endswith(".bin"):
+        for opening, standard_name in _MODELS.items():
+            if re.match(opening, head, re.DOTALL):
+                return standard_name
     if _ARCHIVE_NAME.fullmatch(name):
         raise _damaged("it does not start like a tar, tar.gz or zip file")
     return name or "model"

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from storage import archives, metadata, records
+from storage import aiserving, archives, metadata, records
 from storage.distro import edited
 from storage.errors import InvalidBundle, InvalidValue
 from storage.names import name_from_file
@@ -16,7 +16,9 @@ from storage.staging import Readable, Staging
 Describe = Callable[[Path, Collection[str], Declared], Declared]
 """Checks the files as their runtime would, and fills in `impl` and `labels`."""
 
-_LONE_MODELS = {".onnx": ".onnx", ".pt2": ".pt2", ".pt": ".pt", ".pth": ".pt"}
+_LONE_MODELS = {".onnx": ".onnx", ".pt2": ".pt2", ".pt": ".pt", ".pth": ".pt"} | {
+    each: each for each in (".pb", ".tflite", ".rknn")
+}
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,11 @@ def stage(stream: Readable, filename: str, staging: Staging, describe: Describe)
     found = [name for name in metadata.FILE_NAMES if files.pop(name, None)]
     if len(found) > 1:
         raise InvalidBundle(f"the bundle has both {' and '.join(found)}; keep one")
+    read = metadata.read
+    if not found and aiserving.is_bundle(tree, files):
+        read, found = aiserving.read, [name for name in aiserving.FILE_NAMES if files.pop(name, None)]
     try:
-        meta = metadata.read(tree / found[0]) if found else metadata.Metadata()
+        meta = read(tree / found[0]) if found else metadata.Metadata()
         for name in found:
             (tree / name).unlink()
         declared = describe(tree, files, meta.declared)
@@ -49,7 +54,7 @@ def stage(stream: Readable, filename: str, staging: Staging, describe: Describe)
         written_for = meta.distro if meta.examples_distro is None else meta.examples_distro
         examples_distro = edited(Distro(), written_for, declared.labels)
     except InvalidValue as error:
-        raise InvalidBundle(f"model.yaml: {error}") from None
+        raise InvalidBundle(f"{found[0] if found else 'model.yaml'}: {error}") from None
     return StagedBundle(
         tree=tree,
         files=tuple(sorted(files.values())),

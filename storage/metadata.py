@@ -1,5 +1,6 @@
 """Read and write `model.yaml`."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ def read_table(content: bytes) -> dict[str, Any]:
 
 
 def read(file: Path) -> Metadata:
-    table = read_table(_head(file))
+    table = read_table(head(file))
     refuse_unknown_keys(table, _KEYS)
     given = {key: value for key, value in table.items() if value is not None}
     name, version = (_label(key, given.pop(key, None)) for key in ("name", "version"))
@@ -55,6 +56,8 @@ def read(file: Path) -> Metadata:
         declared = msgspec.convert(given, Declared)
     except msgspec.ValidationError as error:
         raise InvalidValue(str(error).replace("`$.", "`")) from None
+    if declared.legacy_implhash is not None and not re.fullmatch(r"[0-9a-f]{32}", declared.legacy_implhash):
+        raise InvalidValue('"legacy_implhash" must be 32 hex digits')
     for requirement in declared.requires:
         _check_requirement(requirement)
     for number, example in enumerate(declared.examples, start=1):
@@ -79,7 +82,7 @@ def expects_outputs(declared: Declared) -> bool:
     return any("output" in example for example in declared.examples)
 
 
-def _head(file: Path) -> bytes:
+def head(file: Path) -> bytes:
     with file.open("rb") as stream:
         return stream.read(_MOST_BYTES + 1)
 
@@ -90,7 +93,7 @@ def _label(key: str, value: Any) -> str | None:
 
 def _labels(given: Any, folder: Path) -> Any:
     if isinstance(given, str):
-        content = _head(_file_in(folder, "labels", given))
+        content = head(_file_in(folder, "labels", given))
         if len(content) > _MOST_BYTES:
             raise InvalidValue(f'the labels file "{given}" is larger than {_MOST_BYTES >> 20} MiB')
         try:

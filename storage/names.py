@@ -34,7 +34,11 @@ def base_name(filename: str) -> str:
 def name_from_file(filename: str) -> str | None:
     """A valid model name from whatever a file is called. A final slash marks a folder: its dots all stay."""
     stem = base_name(filename[:-1]) if filename.endswith("/") else _PACKAGING.sub("", base_name(filename))
-    plain = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
+    return label_from_text(stem)
+
+
+def label_from_text(text: str) -> str | None:
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
     return re.sub(r"[^A-Za-z0-9._-]+", "-", plain).strip("._-")[:128] or None
 
 

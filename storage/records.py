@@ -37,6 +37,8 @@ class Declared(msgspec.Struct, frozen=True, omit_defaults=True):
     options: dict[str, Any] = {}
     examples: tuple[dict[str, Any], ...] = ()
     tolerance: float | None = None
+    legacy_implhash: str | None = None
+    """Set for a bundle from AI-Serving, which knew it by this hash."""
 
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -42,9 +42,10 @@ class Registry:
             self._versions[manifest.ref] = _version(manifest, distro)
 
     def versions(self, model: str | None = None) -> list[Version]:
-        """All versions, or those with this name or implhash, oldest first."""
+        """All versions, or those with this name or implhash, or else this legacy implhash, oldest first."""
         every = self._versions.values()
-        return [each for each in every if model in (None, each.manifest.name, each.manifest.implhash)]
+        own = [each for each in every if model in (None, each.manifest.name, each.manifest.implhash)]
+        return own or [each for each in every if model == each.manifest.declared.legacy_implhash]
 
     def get(self, ref: str) -> Version | None:
         return self._versions.get(ref)
@@ -58,6 +59,8 @@ class Registry:
             way_out = f"import it, or {nearest(model[:200], names)}" if names else "import it first"
             raise ModelNotFound(f"there is no model {model[:200]!r}; {way_out}")
         if wanted := [each for each in known if not colon or each.manifest.version == label]:
+            if len(names := sorted({each.manifest.name for each in wanted})) > 1:
+                raise ModelNotFound(f"{address} could be {' or '.join(names)}; use the name")
             return wanted[-1]
         labels = ", ".join(each.manifest.version for each in known[-10:])
         raise ModelNotFound(f"{model} has no version {label[:200]!r}; its latest are: {labels}")

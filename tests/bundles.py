@@ -1,6 +1,8 @@
 """Bundles and archives, made on the spot."""
 
+import hashlib
 import io
+import json
 import tarfile
 import textwrap
 import zipfile
@@ -107,3 +109,15 @@ def onnx_model(nodes=None, inputs=None, outputs=None, weights=()):
     nodes = [helper.make_node(*node[:3], **dict(*node[3:])) for node in nodes or [("Add", ["x", "x"], ["y"])]]
     graph = helper.make_graph(nodes, "test", specs(inputs), specs(outputs), list(weights))
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+
+
+def ai_serving(impl, files, *, pre, post, labels=("cat", "dog"), **more):
+    """A tar.gz as AI-Serving packs it. `pre` and `post` are the bodies of its two functions of `data`."""
+    config = {"name": "pets", "version": "1", "labels": labels, "head": "fc", "bone": "net", "impl": impl}
+    implhash = hashlib.md5(f"{''.join(labels)}fcnet{impl}".encode()).hexdigest()
+    config |= {"implhash": implhash, "modelext": "", **more}
+    for name, body in (("pre_dataprocess", pre), ("post_dataprocess", post)):
+        code = textwrap.indent(textwrap.dedent(body), "    ")
+        files = {f"{name}.py": f"import json\nimport numpy as np\n\ndef {name}(data):\n{code}", **files}
+    files = {"distros.json" if "threshold" in more else "configs.json": json.dumps(config, indent=2), **files}
+    return tar({f"{implhash}/{name}": each for name, each in files.items() if each is not None}, "w:gz")

@@ -102,6 +102,13 @@ class Server:
         version = self.client.import_model(source, name=name)
         return f"{version['name']}:{version['version']}"
 
+    def upload(self, content, **query):
+        """Import an archive's bytes. Gives the version."""
+        reply = self.http.post("/api/v1/models", content=content, params=query)
+        if reply.is_error:
+            raise ModelbayError(reply.json()["error"]["code"], reply.json()["error"]["message"])
+        return reply.json()
+
     def cli(self, *arguments, **more):
         return run(*arguments, MODELBAY_URL=self.url, **more)
 

@@ -11,6 +11,8 @@ import pytest
 from tests import bundles
 from tests.servers import refused
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -18,11 +18,16 @@ from backends.runtimes import transformers_models as models
 
 
 def _load(kind: Any, context: Context) -> Any:
+    arguments = models.placement(context)
+    if not context.options[
+        "device_map"
+    ]:  # With one, `device` is ignored, and only transformers' modules move.
+        arguments.pop("device_map", None)
     model = kind(
         str(context.path),
         device=context.device,
         trust_remote_code=context.options["trust_remote_code"],
-        model_kwargs=models.placement(context),
+        model_kwargs=arguments,
     )
     if "text" in model.modalities and isinstance(model.tokenizer, transformers.PreTrainedTokenizerBase):
         models.check_tokenizer(model.tokenizer)

@@ -1,5 +1,6 @@
 """Text generation. Requests join and leave the running batch between tokens."""
 
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -165,6 +166,10 @@ class Generator(StreamingRunner):
             try:
                 return self._decoder.run(spans)
             except Exception as error:
+                for span in spans:
+                    if not span.memory.length:  # A newcomer's cache must not take the others' room.
+                        span.memory.layers.clear()
                 if len(spans) == 1:
+                    traceback.clear_frames(error.__traceback__)
                     return [error]
         return [self._run([span])[0] for span in spans]

@@ -14,8 +14,7 @@ _MOST_BYTES = 64 << 20
 
 def read_any_json(bundle: Bundle, name: str) -> Any:
     try:
-        with (bundle.path / name).open("rb") as file:
-            return json.loads(file.read(_MOST_BYTES))
+        return json.loads(bundle.head(name, _MOST_BYTES))
     except (ValueError, RecursionError) as error:
         raise BundleError(f"{name} is not valid JSON: {error}") from None
 
@@ -32,10 +31,9 @@ def is_checkpoint(bundle: Bundle) -> bool:
 
 
 def has_decision_engine(bundle: Bundle) -> bool:
-    if "inference.py" not in bundle.files:
-        return False
-    with (bundle.path / "inference.py").open("rb") as file:
-        return b"class DecisionEngine" in file.read(_MOST_BYTES)
+    return "inference.py" in bundle.files and b"class DecisionEngine" in bundle.head(
+        "inference.py", _MOST_BYTES
+    )
 
 
 def is_for_transformers(bundle: Bundle) -> bool:

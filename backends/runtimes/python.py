@@ -1,5 +1,6 @@
 """Any model that a `handler.py` wraps in a `Model` class."""
 
+import importlib.util
 import re
 from typing import Any
 
@@ -10,6 +11,8 @@ from backends.plugin import Bundle, Runtime
 from backends.runner import Runner
 
 _DEFINES_MODEL = re.compile(rb"^(\xef\xbb\xbf)?class Model\b", re.MULTILINE)
+_IMPORT = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
+_BUILT_ON_TORCH = {"transformers", "sentence_transformers", "diffusers", "timm", "torchvision", "ultralytics"}
 _MOST_BYTES = 4 << 20
 
 
@@ -29,14 +32,25 @@ class Python(Runtime):
     name = "python"
 
     def recognise(self, bundle: Bundle) -> bool:
-        if "handler.py" not in bundle.files:
-            return False
-        with (bundle.path / "handler.py").open("rb") as handler:
-            return bool(_DEFINES_MODEL.search(handler.read(_MOST_BYTES)))
+        return "handler.py" in bundle.files and bool(
+            _DEFINES_MODEL.search(bundle.head("handler.py", _MOST_BYTES))
+        )
 
     def check(self, bundle: Bundle) -> None:
         if "handler.py" not in bundle.files:
             raise BundleError("`impl: python` needs a handler.py, with a `class Model`, at the bundle's top")
+
+    def libraries(self, bundle: Bundle) -> set[str]:
+        """Those that the handler imports, also by way of the bundle's other modules and packages."""
+        names, left = {"handler"}, set(bundle.having(".py"))
+        while reached := {file for file in left if file.partition("/")[0].removesuffix(".py") in names}:
+            left -= reached
+            for line in (
+                b"".join(each) for file in reached for each in _IMPORT.findall(bundle.head(file, _MOST_BYTES))
+            ):
+                names.update(re.findall(r"(?:^|,)\s*(\w+)", line.decode()))
+        names |= {"torch"} if names & _BUILT_ON_TORCH else set()
+        return {name for name in names & {"torch", "onnxruntime"} if importlib.util.find_spec(name)}
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         return PythonRunner(context)

@@ -2,28 +2,17 @@
 
 import zipfile
 from dataclasses import dataclass, field
-from typing import Literal
-
-import msgspec
 
 from backends.context import Context
 from backends.errors import BundleError
 from backends.hookspecs import hookimpl
+from backends.options import InputOption
 from backends.plugin import Bundle, Runtime
 from backends.runner import Runner, TensorOptions
 from backends.runtimes import huggingface
 
 SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".torchscript", ".ts", ".jit")
 WEIGHTS_SUFFIXES = (".safetensors", ".pth.tar", "pytorch_model.bin")
-
-Dtype = Literal[
-    "float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"
-]
-
-
-class Input(msgspec.Struct, forbid_unknown_fields=True):
-    dtype: Dtype | None = None
-    shape: list[int | str] | None = None
 
 
 @dataclass(kw_only=True)
@@ -32,7 +21,7 @@ class TorchOptions(TensorOptions):
     allow_training_mode: bool = False
     partial_weights: bool = False
     weights_key: str | None = None
-    inputs: dict[str, Input] = field(default_factory=dict)
+    inputs: dict[str, InputOption] = field(default_factory=dict)
 
 
 def model_file(bundle: Bundle) -> str:
@@ -42,6 +31,7 @@ def model_file(bundle: Bundle) -> str:
 class Torch(Runtime):
     name = "torch"
     aliases = ("pytorch",)
+    variants = ("structureSplit", "structureEmbed")
     modules = ("torch",)
     install = "modelbay[cpu]"
     options = TorchOptions
@@ -55,9 +45,8 @@ class Torch(Runtime):
 
     def check(self, bundle: Bundle) -> None:
         name = model_file(bundle)
-        with (bundle.path / name).open("rb") as file:
-            if file.read(4) == b"PK\3\4" and not zipfile.is_zipfile(file):
-                raise BundleError(f'"{name}" is cut short; copy it again')
+        if bundle.head(name, 4) == b"PK\3\4" and not zipfile.is_zipfile(bundle.path / name):
+            raise BundleError(f'"{name}" is cut short; copy it again')
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.torch_runner import load

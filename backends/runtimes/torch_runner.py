@@ -4,7 +4,7 @@ import inspect
 import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from backends.bundle_code import make_importable
 from backends.context import Context
 from backends.errors import BundleError
-from backends.options import unknown
+from backends.options import with_input_options
 from backends.runner import TensorSpec
 from backends.runtimes import torch_graphs
 from backends.runtimes.torch_weights import load_weights, read_checkpoint
@@ -32,13 +32,15 @@ _OTHER_DEVICE = re.compile(rb'(device": ?)\{"type": ?"(?!cpu|meta)\w+", ?"index"
 class TorchRunner(TensorRunner):
     def __init__(
         self,
+        model: Any,
         forward: Forward,
         context: Context,
         inputs: Sequence[TensorSpec],
         outputs: Sequence[TensorSpec] = (),
         floats: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__(context, _overridden(inputs, context.options["inputs"]), outputs)
+        super().__init__(context, with_input_options(inputs, context.options["inputs"]), outputs)
+        self.model = model
         self._forward, self._device, self._floats = forward, context.device, floats
         self._dtypes = {spec.name: getattr(torch, spec.dtype) for spec in self.inputs if spec.dtype}
 
@@ -104,18 +106,6 @@ def _named(result: Any, prefix: str = "") -> dict[str, Any]:
     return {name: value for key, part in parts.items() for name, value in _named(part, key).items()}
 
 
-def _overridden(inputs: Sequence[TensorSpec], given: dict[str, Any]) -> list[TensorSpec]:
-    specs = {spec.name: spec for spec in inputs}
-    for name, wanted in given.items():
-        if name not in specs:
-            raise BundleError(unknown("input in options.inputs", name, specs))
-        shape = specs[name].shape
-        if wanted["shape"] is not None:
-            shape = tuple("any" if size == -1 else size for size in wanted["shape"])
-        specs[name] = replace(specs[name], dtype=wanted["dtype"] or specs[name].dtype, shape=shape)
-    return list(specs.values())
-
-
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -148,7 +138,7 @@ def _exported(file: Path, context: Context) -> TorchRunner:
         )
         return module(*args, **kwargs)
 
-    runner = TorchRunner(forward, context, inputs, [_exported_spec(*pair) for pair in named.items()])
+    runner = TorchRunner(module, forward, context, inputs, [_exported_spec(*pair) for pair in named.items()])
     squashed = {id(samples[node.name]) for node in program.graph.nodes if torch_graphs.is_probability(node)}
     runner.probabilities = [name for name, sample in named.items() if id(sample) in squashed]
     return runner
@@ -203,7 +193,7 @@ def _eager(model: Any, context: Context) -> TorchRunner:
     def forward(feed: dict[str, torch.Tensor]) -> Any:
         return model(*(feed[name] for name in by_position), **{k: feed[k] for k in feed.keys() - by_position})
 
-    runner = TorchRunner(forward, context, inputs, floats=floats)
+    runner = TorchRunner(model, forward, context, inputs, floats=floats)
     if isinstance(model, torch.nn.Sequential) and isinstance(model[-1], torch.nn.Softmax | torch.nn.Sigmoid):
         runner.probabilities = ["output"]
     return runner

@@ -18,7 +18,11 @@ def placement(context: Context) -> dict[str, Any]:
     """Arguments for `from_pretrained`."""
     dtype, device_map = context.options["dtype"], context.options["device_map"]
     if context.device != "cpu":
-        return {"dtype": dtype, "device_map": device_map or context.device}
+        arguments = {"dtype": dtype, "device_map": device_map or context.device}
+        if device_map and context.memory_limit:  # Its planner sees free memory, and not the cap.
+            for_weights = int(0.9 * context.memory_limit)
+            arguments["max_memory"] = dict.fromkeys(range(torch.cuda.device_count()), for_weights)
+        return arguments
     places = device_map.values() if isinstance(device_map, dict) else [device_map]
     if elsewhere := [str(place) for place in places if place not in (None, "auto", "cpu")]:
         raise BundleError(f"options.device_map asks for {elsewhere[0]}, but the backend's device is the cpu")

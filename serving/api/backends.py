@@ -8,7 +8,7 @@ from serving.api.health import Status
 from serving.api.routing import Reply, Routes
 from serving.backend import Backend
 from serving.errors import ModelbayError
-from serving.machine import Operation
+from serving.operations import Operation
 from serving.revisions import Strategy
 from serving.service import Service
 from settings.backend import BackendId, BackendSettings
@@ -133,9 +133,9 @@ def restart_backend(service: Service, id: str, query: Wait, body: Restart) -> Re
 
 @routes("GET", f"{BACKEND}/ready", access="predict")
 def backend_ready(service: Service, id: str) -> Status:
-    """200 if the backend can answer now; else 503."""
+    """200 if the backend can answer now, or will load for the next request; else 503."""
     machine = service.backend(id).machine
-    if not machine.pool.ready:
+    if not machine.ready:
         raise ModelbayError("not_ready", f'the backend "{id}" ({machine.state}) has no running worker')
     return Status("ok")
 

@@ -64,21 +64,27 @@ class Compatible(Record):
 
 def find(service: Service, name: str | None, task: str) -> Backend:
     backend = service.named(name) if name else None
-    if backend and backend.task not in (None, task):
+    if backend and backend.learn_task() not in (None, task):
         hint = "; set `task: decision` on a copy of it" if task == "decision" else ""
         message = f'the task of "{backend.id}" is {backend.task}, and this route needs {task}{hint}'
         raise ModelbayError("invalid_input", message, "model")
     if backend:
         return backend
     able = [each for _, each in sorted(service.backends.items()) if each.task == task]
-    if len(able) == 1 and (not name or name in _DEFAULT_NAMES.get(task, ())):
-        return able[0]
+    unknown = [each for each in service.backends.values() if not each.task and each.machine.ready]
+    if not name or name in _DEFAULT_NAMES.get(task, ()):
+        if not able and len(unknown) == 1 and unknown[0].learn_task() == task:
+            return unknown[0]
+        if len(able) == 1:
+            return able[0]
     if not service.started.is_set():
         raise ModelbayError("not_ready", "the server is starting")
     problem = f"there is no model {name[:200]!r}" if name else "the request names no model"
     choice = (
         f"choose from: {', '.join(each.id for each in able)}" if able else f"no backend has the task {task}"
     )
+    if unknown:
+        choice += f"; or name a lazy one that has not loaded yet: {', '.join(each.id for each in unknown)}"
     raise ModelbayError("model_not_found", f"{problem}; {choice}", "model")
 
 
@@ -151,7 +157,9 @@ def list_served_models(service: Service) -> Models:
             continue
         ref, facts = f"{version.name}:{version.version}", backend.facts
         for name in dict.fromkeys((backend.id, *backend.settings["aliases"])):
-            listing.models.append(NamedModel(name, f"{ref} ({backend.task})", version.created[:10]))
+            listing.models.append(
+                NamedModel(name, f"{ref} ({backend.task or 'not loaded yet'})", version.created[:10])
+            )
             listing.data.append(
                 Model(
                     id=name,

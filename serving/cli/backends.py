@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from serving.cli import output
-from serving.cli.models import upload
+from serving.cli.models import already_there, upload
 from serving.cli.options import Command, Remote, pairs, value_of, with_remote, with_settings
 from serving.errors import ModelbayError
 from serving.revisions import Strategy
@@ -30,7 +30,10 @@ How = Annotated[Strategy | None, typer.Option(help="replace unloads first, for w
 def _model(remote: Remote, target: str, name: str | None, version: str | None) -> str:
     """A word that is both a stored model and a path is the path: the user has just typed or completed it."""
     if is_source(target):
-        return output.ref(upload(remote, target, name, version))
+        found, is_new = upload(remote, target, name, version)
+        if found["labels"] and not is_new:
+            output.note(already_there(found))
+        return output.ref(found)
     if name or version:
         raise ModelbayError(
             "invalid_input", f"--name and --version are for a SOURCE, and there is no file {target}"
@@ -61,7 +64,10 @@ def _operate(remote: Remote, id: str, operation: Callable[[], dict[str, Any]]) -
                 watcher.join(2)
     model = output.ref(status["candidate"] or status["model"])
     settled = status["state"] == "Running" and not status["candidate"]
-    remote.show(status, f"{id} is running {model}" if settled else f"{id} is {status['state']}: {model}")
+    text = f"{id} is running {model}" if settled else f"{id} is {status['state']}: {model}"
+    if status["state"] == "Cleaned" and status["ready"] and not status["candidate"]:
+        text = f"{id} will load {model} for the next request"
+    remote.show(status, text)
 
 
 @with_remote
@@ -171,7 +177,9 @@ def status(remote: Remote, id: Annotated[str | None, typer.Argument(help="Defaul
 
 
 def _details(backend: dict[str, Any], events: list[dict[str, Any]]) -> None:
-    facts = {key: backend[key] for key in ("id", "state", "task", "device", "queue", "last_error")}
+    facts = {
+        key: backend[key] for key in ("id", "state", "task", "device", "device_reason", "queue", "last_error")
+    }
     facts |= {key: backend[key] and output.ref(backend[key]) for key in ("model", "candidate", "previous")}
     facts["workers"] = ", ".join(f"{each['pid']} ({each['state']})" for each in backend["workers"])
     facts["settings"] = " ".join(f"{key}={json.dumps(value)}" for key, value in backend["settings"].items())

@@ -14,6 +14,8 @@ from serving.cli.options import Command, JsonFlag, with_settings
 
 SOURCE_HELP = "A folder, an archive, a model file or hf:org/name\\[@revision]."
 
+Config = Annotated[Path | None, typer.Option(envvar="MODELBAY_CONFIG", help="A YAML settings file.")]
+
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
@@ -30,9 +32,7 @@ def serve(
     host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1. Any other needs a token.")] = None,
     port: Annotated[int | None, typer.Option(help="Default: 8080. 0 takes a free one.")] = None,
     storage: Annotated[Path | None, typer.Option(help="Default: the user's data folder.")] = None,
-    config: Annotated[
-        Path | None, typer.Option(envvar="MODELBAY_CONFIG", help="A YAML settings file.")
-    ] = None,
+    config: Config = None,
     log_format: Annotated[str | None, typer.Option(help="text or json.")] = None,
     log_level: Annotated[str | None, typer.Option(help="debug, info, warning or error.")] = None,
 ) -> None:
@@ -47,31 +47,42 @@ def serve(
 
 @with_settings
 def check(
-    source: Annotated[str, typer.Argument(help=SOURCE_HELP)], settings: dict[str, Any], json: JsonFlag = False
+    source: Annotated[str, typer.Argument(help=SOURCE_HELP)],
+    settings: dict[str, Any],
+    config: Config = None,
+    json: JsonFlag = False,
 ) -> None:
     """Load a bundle and run its examples, with no server."""
     import msgspec
 
     from serving import logs
     from serving.service import Service
-    from settings.server import ServerSettings
+    from settings.loading import load_settings
 
     logs.configure("text", "critical")
     logs.show_worker_output()
     with _plain_errors(), tempfile.TemporaryDirectory(prefix="modelbay-") as folder:
-        service = Service(ServerSettings(storage=Path(folder)))
+        variables = {
+            name: os.environ.get(name, "") for name in ("MODELBAY_ENVIRONMENTS", "MODELBAY_RUNTIMES")
+        }
+        service = Service(load_settings(config, variables, {"storage": folder, "host": "127.0.0.1"}))
         try:
             with service.staged(source) as bundle:
                 manifest = service.registry.add(bundle)[0].manifest
             with output.bar(f"Loading {manifest.name}", in_bytes=False) as update:
                 update(0, None)
-                status = service.start(None, manifest.ref, None, settings, wait=True).status()
+                status = service.start(
+                    None, manifest.ref, None, settings | {"lazy": False}, wait=True
+                ).status()
         finally:
             service.close()
             service.release()
     count = len(manifest.declared.examples)
     if json:
-        described = {key: getattr(status, key) for key in ("model", "task", "device", "inputs", "outputs")}
+        described = {
+            key: getattr(status, key)
+            for key in ("model", "task", "device", "device_reason", "inputs", "outputs")
+        }
         return output.as_json(msgspec.to_builtins({"ok": True, "examples": count, **described}))
     examples = f"{count} example{'s' * (count > 1)} passed" if count else "it has no examples"
     return output.say(

@@ -14,9 +14,16 @@ from serving.errors import ModelbayError
 Model = Annotated[str, typer.Argument(help="name:version, or a name for its last added version.")]
 
 
-def upload(remote: Remote, source: str, name: str | None, version: str | None) -> dict[str, Any]:
+def upload(remote: Remote, source: str, name: str | None, version: str | None) -> tuple[dict[str, Any], bool]:
+    """Also says whether the version is new."""
+    known = [*map(output.ref, remote.client.models())]
     with output.bar(f"Importing {source}", in_bytes=True) as update:
-        return remote.client.import_model(source, name=name, version=version, progress=update)
+        found = remote.client.import_model(source, name=name, version=version, progress=update)
+    return found, output.ref(found) not in known
+
+
+def already_there(found: dict[str, Any]) -> str:
+    return f"{output.ref(found)} is already there. Its threshold and mapping stay; see `modelbay distro`"
 
 
 @with_remote
@@ -29,15 +36,9 @@ def import_(
     ] = None,
 ) -> None:
     """Upload a model to the registry."""
-    known = [*map(output.ref, remote.client.models())]
-    found = upload(remote, source, name, version)
-    if output.ref(found) in known:
-        remote.show(
-            found,
-            f"{output.ref(found)} is already there. Its threshold and mapping stay; see `modelbay distro`",
-        )
-    else:
-        remote.show(found, f"Imported {output.ref(found)} ({found['impl']}, {output.size(found['size'])})")
+    found, is_new = upload(remote, source, name, version)
+    imported = f"Imported {output.ref(found)} ({found['impl']}, {output.size(found['size'])})"
+    remote.show(found, imported if is_new else already_there(found))
 
 
 @with_remote

@@ -74,7 +74,12 @@ def _setting(meaning: str, metavar: str, *names: str) -> Any:
 def _settings(
     workers: Annotated[str | None, _setting("Inference subprocesses.", "N")] = None,
     threads: Annotated[str | None, _setting("Threads per worker.", "N")] = None,
-    device: Annotated[str | None, _setting("auto, or a device such as cpu.", "NAME")] = None,
+    device: Annotated[str | None, _setting("auto, cpu, cuda, cuda:1, rocm, ...", "NAME")] = None,
+    memory_limit: Annotated[str | None, _setting("For each worker, such as 8GiB.", "SIZE")] = None,
+    strict_math: Annotated[bool | None, _setting("No TF32 or attention fast path on a GPU.", "")] = None,
+    environment: Annotated[str | None, _setting("One of the server's environments.", "NAME")] = None,
+    lazy: Annotated[bool | None, _setting("Load on the first request.", "")] = None,
+    idle_timeout: Annotated[str | None, _setting("Before idle workers end.", "SECONDS")] = None,
     max_batch_size: Annotated[str | None, _setting("Most items in one batch.", "N")] = None,
     max_queue: Annotated[str | None, _setting("Most items that may wait.", "N")] = None,
     timeout: Annotated[str | None, _setting("For a request, waiting included.", "SECONDS")] = None,
@@ -88,8 +93,15 @@ def _settings(
         list[str] | None, _setting("A runtime option; repeatable.", "KEY=VALUE", "--option")
     ] = None,
 ) -> dict[str, Any]:
-    given = {key: text for key, text in locals().items() if isinstance(text, str)}
-    settings = {key: None if text == "default" else value_of(text) for key, text in given.items()}
+    given = {key: text for key, text in locals().items() if isinstance(text, str | bool)}
+    settings = {
+        key: None
+        if text == "default"
+        else text
+        if isinstance(text, bool) or key == "environment"
+        else value_of(text)
+        for key, text in given.items()
+    }
     if aliases:
         settings["aliases"] = None if aliases == ["default"] else aliases
     return settings | ({"options": None if options == ["default"] else pairs(options)} if options else {})

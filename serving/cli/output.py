@@ -27,6 +27,11 @@ def error(message: str) -> None:
     print(f"error: {printable(message)}", file=sys.stderr)
 
 
+def note(text: str) -> None:
+    """Stays out of the output that a script reads."""
+    print(printable(text), file=sys.stderr)
+
+
 def say(text: str) -> None:
     print(printable(text), flush=True)
 

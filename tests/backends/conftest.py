@@ -1,26 +1,36 @@
 """Models loaded in the test's own process, which saves importing torch for each."""
 
+import functools
 import json
 import sys
 
+import msgspec
 import pytest
 
 from backends import factory
 from backends.catalog import Catalog
 from backends.context import apply_distro
 from backends.messages import Assignment, Call, Item, Tuning
+from backends.stepping import Stepper
 
 
 class Loaded:
-    def __init__(self, path, scratch, task, labels, options, pinned):
-        catalog = Catalog()
+    def __init__(self, path, scratch, task, labels, options, pinned, catalog=None, **placing):
+        catalog = catalog or Catalog()
         files = tuple(sorted(str(each.relative_to(path)) for each in path.rglob("*") if each.is_file()))
         self.impl, named = catalog.identify(path, files, "", options)
         assignment = Assignment(
             str(path), files, self.impl, task, labels or named, (), json.dumps(options).encode(), b"[]", None,
-            Tuning(), Tuning(), "auto", 1, 0, json.dumps(pinned).encode(),
+            Tuning(), Tuning(), "cpu", 1, 0, json.dumps(pinned).encode(),
         )  # fmt: skip
-        self.pipeline = factory.build(assignment, catalog, scratch)
+        assignment = msgspec.structs.replace(assignment, **placing)
+        self.pipeline = factory.build(
+            assignment, catalog, scratch, lambda placed: setattr(self, "placed", placed)
+        )
+
+    @functools.cached_property
+    def stepper(self):
+        return Stepper(self.pipeline)
 
     def tune(self, threshold=None, mapping=None):
         apply_distro(self.pipeline.context, threshold, mapping)
@@ -54,9 +64,9 @@ def load(tmp_path, monkeypatch):
         for name in ("handler", "model"):
             sys.modules.pop(name, None)
 
-    def load_folder(path, task=None, labels=(), pinned=None, **options):
+    def load_folder(path, task=None, labels=(), pinned=None, worker=None, **options):
         forget_bundle_code()
-        return Loaded(path, tmp_path, task, labels, options, pinned or {})
+        return Loaded(path, tmp_path, task, labels, options, pinned or {}, **(worker or {}))
 
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)

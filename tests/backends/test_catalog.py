@@ -21,7 +21,8 @@ def test_a_broken_plugin_is_listed_with_its_reason_and_the_rest_work(folder, nam
     monkeypatch.syspath_prepend(folder({f"{name}.py": f"from modelbay import hookimpl\n{code}"}))
     catalog = Catalog([EntryPoint("a-broken", name, "modelbay"), *entry_points(group="modelbay")])
     *working, broken = catalog.runtimes()
-    assert [each.name for each in working if each.available] == ["onnx", "python", "torch", "transformers"]
+    assert working == Catalog().runtimes()
+    assert {"onnx", "python", "torch", "transformers"} <= {each.name for each in working if each.available}
     assert (broken.name, broken.available) == ("a-broken", False)
     assert reason in broken.reason
 
@@ -34,7 +35,15 @@ def test_an_alias_is_resolved_and_impl_settles_a_dispute(folder):
     assert catalog.identify(path, files, "pytorch", {}) == ("torch", ())
 
 
-def test_auto_takes_the_cpu_and_an_unknown_device_is_named():
-    assert Catalog().device("auto").name == "cpu"
+@pytest.mark.parametrize("extra", ["64.tflite", "saved_model.pb", "tf_model.h5", "model.rknn"])
+@pytest.mark.parametrize(
+    ("files", "impl"), [({"model.pt": b"0"}, "torch"), ({"handler.py": "class Model: ..."}, "python")]
+)
+def test_a_converted_copy_beside_a_model_starts_no_dispute(folder, files, impl, extra):
+    files = files | {extra: b"0"}
+    assert Catalog().identify(folder(files), files, "", {}) == (impl, ())
+
+
+def test_an_unknown_device_is_named():
     with pytest.raises(BundleError, match='unknown device "tpu"'):
         Catalog().device("tpu")

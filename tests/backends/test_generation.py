@@ -32,7 +32,7 @@ def run(model, joining):
     """`joining` has calls by step. Gives each call's pieces, output and last step."""
     results, pieces, step = {}, {}, 0
     while len(results) < sum(map(len, joining.values())):
-        for outcome in model.pipeline.step(joining.get(step, []), []):
+        for outcome in model.stepper.step(joining.get(step, []), []):
             assert outcome.error is None
             if outcome.partial:
                 pieces.setdefault(outcome.id, []).append(json.loads(outcome.output)["text"])
@@ -74,10 +74,10 @@ def test_requests_wait_in_order_for_room_in_the_cache(load, llama):
 
 
 def test_a_cancelled_request_gives_its_room_up(load, llama):
-    pipeline = load(llama[0], cache_tokens=25).pipeline
-    pipeline.step([call(0, "a", max_tokens=24, **ENDLESS), call(1, "a", max_tokens=1)], [])
-    assert [each.id for each in pipeline.step([], [0]) if not each.partial] == [1]
-    assert pipeline.step([], []) == []
+    stepper = load(llama[0], cache_tokens=25).stepper
+    stepper.step([call(0, "a", max_tokens=24, **ENDLESS), call(1, "a", max_tokens=1)], [])
+    assert [each.id for each in stepper.step([], [0]) if not each.partial] == [1]
+    assert stepper.step([], []) == []
 
 
 def test_logprobs_are_the_models_own_whatever_the_sampling(load, llama):

@@ -250,7 +250,7 @@ def test_a_damaged_version_costs_the_running_one_nothing(server, puppet, folder,
     assert server.client.switch("b", name)["model"]["version"] == "2"
 
 
-@pytest.mark.parametrize("key", ["lazy", "idle_timeout", "memory_limit", "environment", "wokers"])
+@pytest.mark.parametrize("key", ["memory", "wokers"])
 def test_an_unknown_setting_is_an_error(server, puppet, key):
     reply = server.http.post("/api/v1/backends", json={"model": server.add(puppet()), key: 1})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, key)

@@ -1,0 +1,110 @@
+"""The ML libraries on a GPU. Making one proves that it can compute there, or says what to install."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from backends.errors import BundleError
+from backends.memory import is_out_of_memory
+from backends.plugin import OnnxProvider
+
+if TYPE_CHECKING:
+    from backends.devices.gpu import Gpu
+
+_TRIAL_MODEL = bytes.fromhex(  # y = Relu(x), on one float, as an ONNX file.
+    "08073a330a0c0a0178120179220452656c751201675a0f0a0178120a0a08080112040a020801620f0a0179120a0a08080112040a"
+    "02080142040a00100d"
+)
+
+
+class Library:
+    """The methods mean what `Device`'s do."""
+
+    def set_up(self, memory_limit: int | None, strict_math: bool) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def check(self) -> None:
+        self.synchronize()  # Once a context is spoilt, every call on it fails.
+
+    def cached_bytes(self) -> int:
+        return 0
+
+    def peak_bytes(self) -> int:
+        return 0
+
+    def empty_cache(self) -> None: ...
+
+
+class Torch(Library):
+    def __init__(self, gpu: Gpu, count: int) -> None:
+        import torch
+
+        self._torch, self._indexes = torch, range(count)
+        this = f"torch {torch.__version__}"
+        if not getattr(torch.version, gpu.torch_build, None):
+            raise BundleError(f"{this} is not built for {gpu.vendor} GPUs; {gpu.torch_advice}")
+        for index in self._indexes:
+            try:
+                lacking = gpu.lacks_architecture(torch, index)
+                fault = lacking and f"it has no code for {lacking}"
+                if not fault:
+                    (torch.ones(1, device=f"cuda:{index}") + 1).item()
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                fault = str(error).strip().partition("\n")[0]
+            if fault:
+                built = f", built for {' '.join(kinds)}," if (kinds := torch.cuda.get_arch_list()) else ""
+                raise BundleError(f"{this}{built} cannot use this GPU ({fault}); {gpu.torch_advice}")
+
+    def set_up(self, memory_limit: int | None, strict_math: bool) -> None:
+        cuda, backends = self._torch.cuda, self._torch.backends
+        for index in self._indexes if memory_limit else ():
+            share = (memory_limit or 0) / cuda.get_device_properties(index).total_memory
+            cuda.set_per_process_memory_fraction(min(share, 1.0), index)
+        if strict_math:
+            backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = False
+            backends.mha.set_fastpath_enabled(False)
+
+    def synchronize(self) -> None:
+        for index in self._indexes:
+            self._torch.cuda.synchronize(index)
+
+    def cached_bytes(self) -> int:
+        return sum(map(self._torch.cuda.memory_reserved, self._indexes))
+
+    def peak_bytes(self) -> int:
+        peak = sum(map(self._torch.cuda.max_memory_allocated, self._indexes))
+        for index in self._indexes:
+            self._torch.cuda.reset_peak_memory_stats(index)
+        return int(peak)
+
+    def empty_cache(self) -> None:
+        self._torch.cuda.empty_cache()
+
+
+class OnnxRuntime(Library):
+    """Its runs return when they are done, and it takes its settings with each session."""
+
+    def __init__(self, choices: Sequence[OnnxProvider], advice: str) -> None:
+        import onnxruntime
+
+        from backends.onnx_sessions import open_session
+
+        self.providers = [each for each in choices if each[0] in onnxruntime.get_available_providers()][:1]
+        if not self.providers:
+            raise BundleError(f"this build of ONNX Runtime has no {choices[0][0]}; {advice}")
+        if self.providers[0][0] == "CUDAExecutionProvider" and hasattr(onnxruntime, "preload_dlls"):
+            onnxruntime.preload_dlls()  # Finds the CUDA libraries that pip installed.
+        try:  # A provider is listed even where it cannot load.
+            self._trial = open_session(_TRIAL_MODEL, self.providers, threads=1)
+            self.check()
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise BundleError(f"{str(error).strip()[:300]}; {advice}") from None
+
+    def check(self) -> None:
+        self._trial.run(None, {"x": [1.0]})

@@ -1,0 +1,23 @@
+"""Open ONNX Runtime sessions that stay on the provider that was asked for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from backends.errors import BundleError
+from backends.plugin import OnnxProvider
+
+_CPU = "CPUExecutionProvider"
+
+
+def open_session(model: Path | bytes, providers: Sequence[OnnxProvider], threads: int) -> Any:
+    """Left alone, ONNX Runtime moves to the CPU when a provider fails, at load or in a later run."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options, [*providers, (_CPU, {})], enable_fallback=0)
+    session.disable_fallback()  # For releases that ignore the argument.
+    if providers and providers[0][0] not in session.get_providers():
+        raise BundleError(f"ONNX Runtime's {providers[0][0]} did not load")
+    return session

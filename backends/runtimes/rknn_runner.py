@@ -1,0 +1,54 @@
+"""RKNNLite as a runner. It reports faults by what it returns, and writes the cause to the log."""
+
+import atexit
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rknnlite.api import RKNNLite
+
+from backends.context import Context
+from backends.errors import BundleError
+from backends.options import with_input_options
+from backends.runner import TensorSpec
+from backends.tensor_runner import TensorRunner
+from backends.tensors import Tensors
+
+
+class RknnRunner(TensorRunner):
+    opaque = True
+
+    def __init__(self, file: Path, context: Context) -> None:
+        self._model = RKNNLite()
+        atexit.register(self._model.release)
+        if self._model.load_rknn(str(file)) != 0:
+            raise BundleError(f'RKNN could not read "{file.name}"; the log has its message')
+        core = context.device.partition(":")[2]
+        if self._model.init_runtime(**({"core_mask": 1 << int(core)} if core else {})) != 0:
+            raise BundleError(
+                "RKNN could not start the model; it must be compiled for this chip, and librknnrt.so must be "
+                "as new as the toolkit that compiled it"
+            )
+        layout, given = context.options["data_format"], context.options["inputs"]
+        self._layout = {"data_format": layout} if layout else {}
+        # The library does not say what a model takes, and a compiled model's batch size is fixed.
+        dtype = None if hasattr(context.module("handler"), "preprocess") else "float32"
+        inputs = [TensorSpec(name, dtype) for name in given or ["input"]]
+        super().__init__(context, with_input_options(inputs, given), batchable=False)
+
+    def run(self, feed: Tensors) -> dict[str, Any]:
+        outputs = self.infer(
+            [each.astype(np.float32) if each.dtype == np.float64 else each for each in feed.values()]
+        )
+        return (
+            {"output": outputs[0]}
+            if len(outputs) == 1
+            else {f"output_{n}": each for n, each in enumerate(outputs)}
+        )
+
+    def infer(self, inputs: Sequence[Any]) -> Any:
+        outputs = self._model.inference(inputs, **self._layout)
+        if outputs is None:
+            raise BundleError("RKNN could not run the model on this input; the log has its message")
+        return outputs

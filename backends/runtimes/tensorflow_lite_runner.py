@@ -1,0 +1,134 @@
+"""A LiteRT interpreter as a runner. Callers of a quantised model deal in real numbers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+from numpy.typing import NDArray
+
+from backends.context import Context
+from backends.errors import BundleError, InputError
+from backends.options import chosen_signature
+from backends.runner import TensorSpec
+from backends.runtimes.probabilities import is_probability
+from backends.tensor_runner import KEEPS_STATE, TensorRunner
+from backends.tensors import Tensors, as_text, to_numpy
+
+Details = dict[str, Any]
+
+
+class LiteRunner(TensorRunner):
+    ordered = False
+
+    def __init__(self, file: Path, context: Context) -> None:
+        self._interpreter = model = Interpreter(model_path=str(file), num_threads=context.threads)
+        self._raw, self._keeps_state = context.options["raw_integers"], context.options["allow_state"]
+        signatures, wanted = model.get_signature_list(), context.options["signature"]
+        self._signature = chosen_signature(wanted, signatures) if signatures or wanted else None
+        self._inputs, self._outputs = self._details("get_input_details"), self._details("get_output_details")
+        self._read_graph(model._get_ops_details())
+        inputs, outputs = (
+            [self._spec(*pair) for pair in each.items()] for each in (self._inputs, self._outputs)
+        )
+        # Free axes are 1 until a request comes, which may be too small for the model.
+        if not any(-1 in each["shape_signature"][1:] for each in model.get_input_details()):
+            model.allocate_tensors()
+        super().__init__(context, inputs, outputs, batchable=not self._keeps_state)
+
+    def prepare(self, item: Any, context: Context) -> Tensors:
+        """An array that has the model's own integer type is taken to be quantised already."""
+        if isinstance(item, Mapping):
+            item = {name: self._real(self._inputs.get(name), value) for name, value in item.items()}
+        elif len(self._inputs) == 1:
+            item = self._real(next(iter(self._inputs.values())), item)
+        feed = super().prepare(item, context)
+        return {name: self._quantised(name, array) for name, array in feed.items()}
+
+    def run(self, feed: Tensors) -> dict[str, Any]:
+        model = self._interpreter
+        if not self._keeps_state:
+            model.reset_all_variables()  # A recurrent layer would carry one request into the next.
+        results = (
+            model.get_signature_runner(self._signature)(**feed) if self._signature else self._invoke(feed)
+        )
+        return {name: as_text(name, self._real(each, results[name])) for name, each in self._outputs.items()}
+
+    def _read_graph(self, operators: list[Details]) -> None:
+        """Those of the main subgraph."""
+        names = {each["op_name"] for each in operators}
+        if flex := sorted(name for name in names if name.startswith("Flex")):
+            raise BundleError(
+                f"the model needs TensorFlow's own operators ({flex[0]}); serve its SavedModel instead"
+            )
+        if "ASSIGN_VARIABLE" in names and not self._keeps_state:
+            raise BundleError(KEEPS_STATE)
+        makers = {
+            index: (each["op_name"], [*each["inputs"]]) for each in operators for index in each["outputs"]
+        }
+        makers |= {each["index"]: ("INPUT", []) for each in self._interpreter.get_input_details()}
+        main = {each["name"] for each in self._interpreter.get_output_details()}
+        self.opaque = any(each["name"] not in main for each in self._outputs.values())
+        self.probabilities = [
+            name
+            for name, each in self._outputs.items()
+            if not self.opaque
+            and is_probability(each["index"], lambda index: makers.get(index, ("CONST", [])))
+        ]
+
+    def _invoke(self, feed: Tensors) -> Tensors:
+        model = self._interpreter
+        for name, array in feed.items():
+            model.resize_tensor_input(self._inputs[name]["index"], array.shape)
+        model.allocate_tensors()
+        for name, array in feed.items():
+            model.set_tensor(self._inputs[name]["index"], array)
+        model.invoke()
+        return {name: model.get_tensor(each["index"]) for name, each in self._outputs.items()}
+
+    def _details(self, method: str) -> dict[str, Details]:
+        """By the signature's names if there is one, and in the file's order."""
+        own = {each["name"]: each for each in getattr(self._interpreter, method)()}
+        if not self._signature:
+            return own
+        named = getattr(self._interpreter.get_signature_runner(self._signature), method)()
+        order = {name: position for position, name in enumerate(own)}
+        return dict(sorted(named.items(), key=lambda pair: order.get(pair[1]["name"], 0)))
+
+    def _spec(self, name: str, details: Details) -> TensorSpec:
+        dtype = np.dtype(np.float32 if self._scale(details) else details["dtype"])
+        return TensorSpec.of(name, "bytes" if dtype.kind in "SO" else dtype.name, details["shape_signature"])
+
+    def _scale(self, details: Details) -> float:
+        """0 for a tensor that is passed as it is."""
+        return (
+            0
+            if self._raw or np.dtype(details["dtype"]).kind not in "iu"
+            else float(details["quantization"][0])
+        )
+
+    def _real(self, details: Details | None, value: Any) -> Any:
+        value = to_numpy(value)
+        if not details or not self._scale(details) or getattr(value, "dtype", None) != details["dtype"]:
+            return value
+        return (value.astype(np.float32) - details["quantization"][1]) * np.float32(self._scale(details))
+
+    def _quantised(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        details = self._inputs[name]
+        if array.dtype.kind == "O":
+            encoded = [each.encode() if isinstance(each, str) else each for each in array.flat]
+            return np.array(encoded, dtype=object).reshape(array.shape)
+        if not (scale := self._scale(details)):
+            return array
+        limits, zero = np.iinfo(details["dtype"]), details["quantization"][1]
+        steps, width = np.round(array / scale + zero), limits.max - limits.min
+        # Calibration leaves some values a little outside. Far outside, they are on another scale.
+        if not np.all((limits.min - width <= steps) & (steps <= limits.max + width)):
+            raise InputError(
+                f'input "{name}" takes numbers from {(limits.min - zero) * scale:.4g} to '
+                f"{(limits.max - zero) * scale:.4g}; to send {limits.dtype} values as they are, set "
+                "options.raw_integers"
+            )
+        quantised: NDArray[Any] = np.clip(steps, limits.min, limits.max).astype(details["dtype"])
+        return quantised

@@ -1,0 +1,1 @@
+"""Stand-ins for hardware and servers that the tests cannot have."""
