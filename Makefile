@@ -1,11 +1,12 @@
 PYTHON ?= python3
 PORT ?= 8080
+SEED ?= 1
 BIN := .venv/bin
 DEMO := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install run test test-all test-slow test-gpu lint
+.PHONY: install run test test-all test-slow test-gpu chaos lint
 
 install: .venv/.installed
 
@@ -31,6 +32,10 @@ test-slow: .venv/.runtimes
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+chaos: install
+	CHAOS=full SEED=$(SEED) $(BIN)/pytest --capture=no --quiet tests/chaos
+	$(BIN)/python benchmarks/resilience.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -36,6 +36,8 @@ class Assignment(Struct, frozen=True):
     strict_math: bool | None = None
     legacy: bool = False
     """Whether the bundle came from AI-Serving."""
+    sealed: bool = False
+    """Then `path` is in a private folder in memory, and nothing of the worker's may go to disk."""
 
 
 class Placed(Struct, frozen=True):
@@ -91,3 +93,5 @@ class Outcome(Struct, array_like=True):
     partial: bool = False
     """True for a piece of a stream, after which more follows."""
     out_of_memory: bool = False
+    non_finite: bool = False
+    """Whether some null in the output stands for NaN or an infinity."""

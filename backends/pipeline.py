@@ -1,6 +1,7 @@
 """Take a batch of requests through the handler and the runner, so that none can harm another."""
 
 import copy
+import dataclasses
 import sys
 import time
 import traceback
@@ -126,7 +127,9 @@ class Pipeline:
         try:
             if isinstance(output, BaseException):
                 raise output
-            outcome.output, outcome.usage = to_json(self._postprocess(output, context)), context.usage
+            answer = self._postprocess(output, context)
+            outcome.output, outcome.usage = to_json(answer), context.usage
+            outcome.non_finite = b"null" in outcome.output and _has_non_finite(answer)
         except _FAILURES as error:
             failed(outcome, call, error)
         outcome.postprocess = time.perf_counter() - started
@@ -167,6 +170,16 @@ def to_json(value: Any) -> bytes:
         return orjson.dumps(value, _plain, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
     except orjson.JSONEncodeError as error:
         raise BundleError(f"the model's output cannot be written as JSON: {error}") from None
+
+
+def _has_non_finite(value: Any) -> bool:
+    value = to_numpy(value)
+    if isinstance(value, float | np.floating | np.ndarray):
+        return np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all()
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    parts = value.values() if isinstance(value, Mapping) else value
+    return isinstance(value, Mapping | list | tuple | set) and any(map(_has_non_finite, parts))
 
 
 def _plain(value: Any) -> Any:

@@ -1,29 +1,31 @@
-"""A named serving slot: what can be asked of it, and what it shows."""
+"""A named serving slot, and what can be asked of it."""
 
 import time
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
-from serving import revisions, views
+from serving import dispatch, revisions
 from serving.errors import ModelbayError
-from serving.journal import Journal
+from serving.journal import Journal, Stored
 from serving.machine import Machine
 from serving.operations import UNASKED, Kind, Operation
 from serving.pool import Site
-from serving.revisions import History, Revision, Strategy
+from serving.replay import Replay
+from serving.revisions import Plan, Revision, Strategy
 from serving.tickets import Answer, Piece, Request
-from settings.backend import BackendSettings
+from settings.backend import WORKER_KEYS, BackendSettings
+from settings.guards import Guards
 from storage.records import Manifest
 
 
 class Backend:
-    def __init__(self, id: str, history: History, site: Site, journal: Journal) -> None:
+    def __init__(self, id: str, stored: Stored, site: Site, journal: Journal) -> None:
         self.id = id
         self.journal = journal
-        self.machine = Machine(id, history, site, journal)
-        self._registry = site.registry
+        self.machine = Machine(id, stored, site, journal)
+        self.registry = site.registry
 
     @property
     def active(self) -> Revision:
@@ -48,32 +50,23 @@ class Backend:
         return self.task
 
     def predict(self, request: Request) -> Answer:
-        [answer] = self._events(request)
+        [answer] = dispatch.events(self.machine, request)
         assert isinstance(answer, Answer)
         return answer
 
     def stream(self, request: Request) -> Generator[Piece | Answer, None, None]:
         """Pieces as they are made, then the whole answer. Closing it cancels the request."""
         request.streamed = True
-        return self._events(request)
-
-    def _events(self, request: Request) -> Generator[Piece | Answer, None, None]:
-        answer = None
-        while answer is None:
-            pool = self.machine.pool_for_request()
-            try:
-                answer = yield from pool.answer(request)
-            except ModelbayError as error:
-                pool.meter.count(error.code)
-                raise
-        pool.meter.count("ok")
-        pool.meter.time(time.monotonic() - request.arrived, answer.queued, answer.inference)
-        yield answer
+        return dispatch.events(self.machine, request)
 
     def names(self) -> set[str]:
         """What it answers to, or will once its operation commits."""
-        operation = self.machine.operation
-        revisions = (self.active, *(operation.history[-1:] if operation else ()))
+        operation, plan = self.machine.operation, self.machine.plan
+        revisions = [
+            self.active,
+            *([operation.pool.revision] if operation else ()),
+            *([plan.other] if plan else ()),
+        ]
         return {self.id, *(alias for each in revisions for alias in each.settings.get("aliases", ()))}
 
     def restore(self) -> Operation:
@@ -82,17 +75,73 @@ class Backend:
             return self._begin("restore", self.active)
 
     def switch(
-        self, manifest: Manifest, changes: Mapping[str, Any], strategy: Strategy, kind: Kind = "switch"
+        self, manifest: Manifest, changes: Mapping[str, Any], strategy: Strategy, guards: Guards | None
     ) -> Operation:
+        """Without `guards`, it is a start."""
         with self.machine.lock:
-            return self._begin(
-                kind, Revision(manifest.ref, manifest.digest, self._settings(changes), strategy)
+            revision = Revision(manifest.ref, manifest.digest, self._settings(changes), strategy)
+            if not guards:
+                return self._begin("start", revision)
+            self._refuse_if_busy()
+            history, plan = self.machine.history, self.machine.plan
+            replay = Replay(guards.min_agreement, force=guards.force)
+            terms = (guards.canary or 0, guards.probation or 0, guards.max_failures)
+            is_probation = plan and not plan.candidate
+            if guards.canary or guards.shadow:
+                if is_probation:
+                    message = (
+                        f'"{self.id}" is on probation, and has room for one trial; promote or roll back first'
+                    )
+                    raise ModelbayError("operation_in_progress", message)
+                plan = Plan("shadow" if guards.shadow else "canary", revision, *terms)
+                return self.machine.begin("switch", history, plan, strategy, replay)
+            if not (is_probation and revision.model == self.active.model):  # A repeat leaves it running.
+                # A version that has not passed its probation is nothing to go back to.
+                history = revisions.without_trial(history, plan) if plan else history
+                plan = _probation(history[-1], revision, *terms[1:])
+            return self.machine.begin("switch", revisions.extended(history, revision), plan, strategy, replay)
+
+    def promote(self, probation: float | None, *, force: bool = False) -> Operation:
+        """Make the candidate active. In probation, end it early, or change its length."""
+        with self.machine.lock:
+            self._refuse_if_busy()
+            history, plan, trial = self.machine.history, self.machine.plan, self.machine.trial
+            if not plan:
+                last = self.machine.rollout
+                since = f"; its last rollout is {last.status}: {last.reason}" if last.reason else ""
+                raise ModelbayError(
+                    "version_conflict", f'"{self.id}" has no canary, shadow or probation{since}'
+                )
+            if not plan.candidate:
+                return self.machine.begin(
+                    "promote", history, replace(plan, probation=probation) if probation else None
+                )
+            if trial and not force and (objection := trial.objection()):
+                raise ModelbayError("replay_refused", f"{objection}. To promote it anyway, use --force")
+            seconds = plan.probation if probation is None else probation
+            following = _probation(self.active, plan.other, seconds, plan.max_failures)
+            return self.machine.begin(
+                "promote", revisions.extended(history, plan.other), following, "overlap"
             )
 
     def change(self, changes: Mapping[str, Any], strategy: Strategy | None) -> Operation:
+        """The other version of a trial changes too, or its end would undo this."""
         with self.machine.lock:
-            changed = msgspec.structs.replace(self.active, settings=self._settings(changes))
-            return self._begin("change", changed, strategy)
+            changed = replace(self.active, settings=self._settings(changes))
+            if not (plan := self.machine.plan):
+                return self._begin("change", changed, strategy)
+            self._refuse_if_busy()
+            # In probation, the old version keeps its workers, and the settings that they were proven under.
+            shared = {
+                key: value for key, value in changes.items() if plan.candidate or key not in WORKER_KEYS
+            }
+            other = replace(plan.other, settings=self._settings(shared, plan.other))
+            history = self.machine.history
+            if not plan.candidate:
+                history = (*revisions.without_trial(history, plan)[:-1], other)
+            return self.machine.begin(
+                "change", revisions.extended(history, changed), replace(plan, other=other), strategy
+            )
 
     def restart(self, strategy: Strategy | None) -> Operation:
         with self.machine.lock:
@@ -101,26 +150,29 @@ class Backend:
     def rollback(
         self, if_current: str | None, strategy: Strategy | None, check: Callable[[Revision], None]
     ) -> Operation:
-        """Drop what is loading, or else step back one revision.
+        """Drop what is loading, or else the version on trial, or else step back one revision.
 
         With `if_current`, leave that version altogether, so that a second try finds it no longer current.
         """
         with self.machine.lock:
-            self._refuse_if_busy(but=("switch", "change", "restart", "restore", "start"))
-            loading, history = self._loading(), self.machine.history
-            current = loading.history[-1].model if loading else self.active.model
+            self._refuse_if_busy(but=("switch", "promote", "change", "restart", "restore", "start"))
+            loading, history, plan = self._loading(), self.machine.history, self.machine.plan
+            current = (self.candidate() or self.active).model
             if if_current not in (None, current):
                 message = f'"{self.id}" is on {current}, not {if_current}, so nothing was rolled back'
                 raise ModelbayError("version_conflict", message, "if_current")
-            if not loading or not self.active.ran:
-                history = revisions.stepped_back(history, self._exists)
-            while history and history[-1].model == if_current:
-                history = revisions.stepped_back(history, self._exists)
+            if plan and not (loading and loading.kind == "switch"):
+                history, plan = revisions.without_trial(history, plan), None
+            elif not plan:
+                if not loading or not self.active.ran:
+                    history = revisions.stepped_back(history, self._exists)
+                while history and history[-1].model == if_current:
+                    history = revisions.stepped_back(history, self._exists)
             if not history:
                 message = f'"{self.id}" has no earlier revision to go back to; switch or stop it'
                 raise ModelbayError("version_conflict", message)
             check(history[-1])
-            return self.machine.begin("rollback", history, strategy or self.active.strategy)
+            return self.machine.begin("rollback", history, plan, strategy or self.active.strategy)
 
     def stop(self, reason: str, *, for_good: bool) -> Operation:
         with self.machine.lock:
@@ -132,54 +184,35 @@ class Backend:
     def use_of(self, manifest: Manifest) -> str | None:
         """Why this version may not be deleted, if it may not."""
         with self.machine.lock:
-            previous = self._previous()
+            previous = self.previous()
             if manifest.ref == self.active.model:
                 return f'active on the backend "{self.id}"'
             if previous and manifest.ref == previous.model:
                 return f'the rollback target of the backend "{self.id}"'
+            if self.machine.plan and manifest.ref == self.machine.plan.other.model:
+                return f'the candidate of the backend "{self.id}"'
             if any(pool.revision.model == manifest.ref for pool in self.machine.pools()):
                 return f'loading or draining on the backend "{self.id}"'
             return None
 
-    def status(self) -> views.Backend:
-        machine = self.machine
-        with machine.lock:
-            pool, loading = machine.pool, self._loading()
-            described = machine.description
-            places = [placed for slot in pool.slots if (placed := slot.placed) and pool.serving]
-            return views.Backend(
-                id=self.id,
-                state=machine.state.value,
-                ready=machine.ready,
-                model=self._view(self.active),
-                candidate=self._view(loading.history[-1]) if loading and self.active.ran else None,
-                previous=self._view(self._previous()),
-                rollout=machine.rollout,
-                device=", ".join(dict.fromkeys(each.device for each in places)) or None,
-                device_reason="; ".join(dict.fromkeys(each.reason for each in places)) or None,
-                workers=[
-                    views.Worker(process.pid, slot.state, each.revision.model, slot.device)
-                    for each in machine.pools()
-                    for slot in each.slots
-                    if (process := slot.process) and process.alive
-                ],
-                last_error=machine.last_error,
-                settings=BackendSettings.parse(self.active.settings).model_dump(),
-                task=described.task if described else None,
-                inputs=described.inputs if described else [],
-                outputs=described.outputs if described else [],
-                queue=sum(each.queue.waiting for each in machine.pools()),
-                facts=described.facts if described else {},
-                batch_sizes=pool.batch_sizes(),
-                startup=pool.startup(),
-            )
+    def candidate(self) -> Revision | None:
+        """The revision that is loading, or in a canary or a shadow."""
+        loading, plan = self._loading(), self.machine.plan
+        return loading.pool.revision if loading else plan.candidate if plan else None
+
+    def previous(self) -> Revision | None:
+        """The revision that was active before."""
+        if (plan := self.machine.plan) and not plan.candidate:
+            return plan.other
+        history = revisions.stepped_back(self.machine.history, self._exists)
+        return history[-1] if history else None
 
     def _begin(self, kind: Kind, revision: Revision, strategy: Strategy | None = None) -> Operation:
         self._refuse_if_busy()
         if not revision.model:
             raise ModelbayError("model_not_found", f'"{self.id}" has no model yet; switch it to one')
-        revision = msgspec.structs.replace(revision, strategy=strategy or revision.strategy, ran=True)
-        return self.machine.begin(kind, revisions.extended(self.machine.history, revision))
+        revision = replace(revision, strategy=strategy or revision.strategy, ran=True)
+        return self.machine.begin(kind, revisions.extended(self.machine.history, revision), self.machine.plan)
 
     def _refuse_if_busy(self, but: tuple[Kind, ...] = ()) -> None:
         self._refuse_if_stopping()
@@ -201,17 +234,16 @@ class Backend:
         droppable = operation and not operation.committed and operation.kind not in ("restore", *UNASKED)
         return operation if droppable else None
 
-    def _settings(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        return BackendSettings.parse(self.active.settings).changed(changes).given()
-
-    def _previous(self) -> Revision | None:
-        history = revisions.stepped_back(self.machine.history, self._exists)
-        return history[-1] if history else None
+    def _settings(self, changes: Mapping[str, Any], base: Revision | None = None) -> dict[str, Any]:
+        return BackendSettings.parse((base or self.active).settings).changed(changes).given()
 
     def _exists(self, revision: Revision) -> bool:
-        version = self._registry.get(revision.model)
+        version = self.registry.get(revision.model)
         return version is not None and version.manifest.digest == revision.digest
 
-    def _view(self, revision: Revision | None) -> views.Version | None:
-        version = revision and self._registry.get(revision.model)
-        return views.Version.of(version) if version else None
+
+def _probation(old: Revision, new: Revision, seconds: float, max_failures: int) -> Plan | None:
+    """A revision that keeps the same workers has nothing to fall back on, nor any need."""
+    same_workers = BackendSettings.parse(old.settings).same_workers(BackendSettings.parse(new.settings))
+    is_other = new.model != old.model or not same_workers
+    return Plan("probation", old, 0, seconds, max_failures) if seconds and is_other else None

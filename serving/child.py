@@ -1,5 +1,6 @@
 """The process that holds the app. `serving.server` says how it relates to its parent."""
 
+import gc
 import logging
 import os
 import threading
@@ -39,7 +40,9 @@ def load_app(
         os._exit(1)
     threading.Thread(target=_follow_parent, args=(service, pipe), daemon=True).start()
     threading.Thread(target=_start, args=(service, sources, pipe), daemon=True).start()
-    return create_app(service)
+    app = create_app(service)
+    gc.freeze()  # A full collection would walk every imported module, and stall all requests meanwhile.
+    return app
 
 
 def _start(service: Service, sources: Sequence[str], pipe: Connection) -> None:

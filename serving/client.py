@@ -1,8 +1,10 @@
 """The Python client. Answers are the API's JSON, as dicts and lists."""
 
 import base64
+import functools
 import json
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +18,7 @@ from serving.revisions import Strategy
 from serving.sources import open_source
 
 _DEFAULT_URL = "http://127.0.0.1:8080"
+_LONGEST_RESTART = 60.0
 
 Json = dict[str, Any]
 Progress = Callable[[int, int | None], None]
@@ -85,13 +88,23 @@ class Client:
         file: str | os.PathLike[str],
         *,
         image: bool = False,
+        encrypt_to: str | Iterable[str] | None = None,
         progress: Progress | None = None,
     ) -> Path:
-        """Download a version as tar, or tar.gz or zip if `file` is so named. It appears only when whole."""
+        """Download a version as tar, or tar.gz or zip if `file` is so named. It appears only when whole.
+
+        With `encrypt_to`, one public key or several, it is sealed for those servers.
+        """
         target = Path(file)
-        name = target.name.lower()
+        name = target.name.lower().removesuffix(".age")
         form = "zip" if name.endswith(".zip") else "tar.gz" if name.endswith((".gz", ".tgz")) else "tar"
         query = {"format": form, "kind": "image" if image else "distro"}
+        if encrypt_to is not None:
+            query["encrypt_to"] = encrypt_to if isinstance(encrypt_to, str) else ",".join(encrypt_to)
+        elif target.suffix.lower() == ".age" and not self.model(model)["sealed"]:
+            raise ModelbayError(
+                "invalid_input", f"{target.name} would not be encrypted; give --encrypt-to a key"
+            )
         path = f"{self._version_path(model)}/export"
         draft = target.parent / f".{target.name}.{os.getpid()}.part"
         try:
@@ -151,8 +164,30 @@ class Client:
         wait: bool = True,
         **settings: Any,
     ) -> Json:
+        """Beside settings, it takes force, min_agreement, canary, shadow, probation and max_failures."""
         body = _given(model=model, strategy=strategy, digest=digest) | settings
         return self._call("POST", _path("backends", id, "switch"), body=body, params={"wait": wait})
+
+    def promote(
+        self, id: str, *, probation: float | None = None, force: bool = False, wait: bool = True
+    ) -> Json:
+        body = _given(probation=probation, force=force)
+        return self._call("POST", _path("backends", id, "promote"), body=body, params={"wait": wait})
+
+    def await_verdict(self, id: str, model: str) -> Json:
+        """Wait out the probation of `model`, a name:version. Raises `rolled_back` unless it stays."""
+
+        def is_on_it(status: Json) -> bool:
+            return bool(status["model"]) and "{name}:{version}".format(**status["model"]) == model
+
+        def is_settled(status: Json) -> bool:
+            rollout = status["rollout"]["status"]
+            return rollout != "in_progress" and not (rollout == "probation" and is_on_it(status))
+
+        status = self._poll(lambda: self.backend(id), is_settled)
+        if status["rollout"]["status"] != "succeeded" or not is_on_it(status):
+            raise ModelbayError("rolled_back", f"{model} did not pass: {status['rollout']['reason']}")
+        return status
 
     def rollback(
         self, id: str, *, if_current: str | None = None, strategy: Strategy | None = None, wait: bool = True
@@ -178,16 +213,70 @@ class Client:
     def logs(self, id: str, *, after: int = 0) -> list[Json]:
         return list(self._call("GET", _path("backends", id, "logs"), params={"after": after})["lines"])
 
-    def predict(self, id: str, input: Any, *, parameters: Mapping[str, Any] | None = None) -> Json:
-        """`input` is any JSON value, arrays included, or bytes, or a `Path` whose content is sent."""
+    def predict(
+        self,
+        id: str,
+        input: Any,
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        routing_key: str | None = None,
+    ) -> Json:
+        """`input` is any JSON value, arrays included, or bytes, or a `Path` whose content is sent.
+
+        In a canary, requests with one `routing_key` go to one version.
+        """
         body = {"input": input, **_given(parameters=parameters)}
-        return self._call("POST", _path("backends", id, "predict"), body=body)
+        return self._call("POST", _path("backends", id, "predict"), body=body, headers=_routing(routing_key))
 
     def predict_many(
-        self, id: str, inputs: Iterable[Any], *, parameters: Mapping[str, Any] | None = None
+        self,
+        id: str,
+        inputs: Iterable[Any],
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        routing_key: str | None = None,
     ) -> Json:
         body = {"inputs": list(inputs), **_given(parameters=parameters)}
-        return self._call("POST", _path("backends", id, "predict"), body=body)
+        return self._call("POST", _path("backends", id, "predict"), body=body, headers=_routing(routing_key))
+
+    def submit(
+        self, id: str, input: Any, *, parameters: Mapping[str, Any] | None = None, job: str | None = None
+    ) -> Json:
+        """Store a request to run later. With a `job` id of your own, a retry does not run it twice."""
+        body = {"input": input, **_given(parameters=parameters, id=job)}
+        return self._call("POST", _path("backends", id, "jobs"), body=body)
+
+    def submit_many(
+        self,
+        id: str,
+        inputs: Iterable[Any],
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        job: str | None = None,
+    ) -> Json:
+        body = {"inputs": list(inputs), **_given(parameters=parameters, id=job)}
+        return self._call("POST", _path("backends", id, "jobs"), body=body)
+
+    def job(self, job: str, *, wait: bool = False) -> Json:
+        """With `wait`, it returns once the job is done or has failed."""
+        read = functools.partial(self._call, "GET", _path("jobs", job))
+        return self._poll(read, lambda found: found["status"] in ("done", "failed")) if wait else read()
+
+    def delete_job(self, job: str) -> Json:
+        return self._call("DELETE", _path("jobs", job))
+
+    def _poll(self, read: Callable[[], Json], is_final: Callable[[Json], bool]) -> Json:
+        """Carries on through a restart of the server, once it has had an answer."""
+        found, last_answer, pause = read(), time.monotonic(), 0.02
+        while not is_final(found):
+            time.sleep(pause := min(1.5 * pause, 1))
+            try:
+                found, last_answer = read(), time.monotonic()
+            except ModelbayError as error:
+                is_down = error.status in (None, 502, 503)
+                if not is_down or time.monotonic() - last_answer > _LONGEST_RESTART:
+                    raise
+        return found
 
     def _version_path(self, model: str) -> str:
         name, colon, version = model.partition(":")
@@ -197,7 +286,8 @@ class Client:
 
     def _call(self, method: str, path: str, *, body: Any = None, **request: Any) -> Json:
         if body is not None:
-            request |= {"content": _encode(body), "headers": {"Content-Type": "application/json"}}
+            headers = {"Content-Type": "application/json", **request.get("headers", {})}
+            request |= {"content": _encode(body), "headers": headers}
         with self._translated():
             return _check(self._http.request(method, path, **request), json_wanted=True)
 
@@ -231,6 +321,10 @@ def _path(*segments: str) -> str:
         if not segment.strip(".") or "/" in segment:
             raise ModelbayError("invalid_input", f"{segment!r} is not a name, a version or a backend id")
     return "/api/v1/" + "/".join(quote(segment, safe="", errors="replace") for segment in segments)
+
+
+def _routing(key: str | None) -> dict[str, str]:
+    return {"X-Routing-Key": quote(key, errors="replace")} if key else {}
 
 
 def _given(**values: Any) -> Json:

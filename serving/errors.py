@@ -1,5 +1,7 @@
 """The one error that the server reports and the client raises, and the status of each code."""
 
+import msgspec
+
 STATUSES = {
     "invalid_input": 400,
     "unauthorized": 401,
@@ -10,12 +12,14 @@ STATUSES = {
     "method_not_allowed": 405,
     "version_conflict": 409,
     "backend_exists": 409,
+    "job_conflict": 409,
     "in_use": 409,
     "operation_in_progress": 409,
     "too_large": 413,
     "invalid_bundle": 422,
     "digest_mismatch": 422,
     "load_failed": 422,
+    "replay_refused": 422,
     "queue_full": 429,
     "model_error": 500,
     "worker_crashed": 500,
@@ -25,6 +29,14 @@ STATUSES = {
     "deadline_exceeded": 504,
     "disk_full": 507,
 }
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Error(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str
 
 
 class ModelbayError(Exception):
@@ -36,6 +48,14 @@ class ModelbayError(Exception):
         self.message = message
         self.param = param
         self.status = status or STATUSES.get(code)
+
+    def described(self) -> Error:
+        status = self.status or 500
+        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        message, param = (
+            text and text.encode(errors="replace").decode() for text in (self.message, self.param)
+        )
+        return Error(message or "", kind, param, self.code)
 
     def __str__(self) -> str:
         return self.message

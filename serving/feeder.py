@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Loss = Literal["crashed", "stalled", "over_limit"]
 
+_SPARE_SECONDS = 0.2
 _REGROWTH = 0.01  # Items per batch. Each try at a size that is too large costs a load.
 
 log = logging.getLogger("modelbay")
@@ -42,7 +43,7 @@ class Feeder:
     ) -> None:
         self._model, self._disthash = model, None
         run = self._run_in_steps if model.streams else self._run_batch
-        while tasks := self._pool.queue.take(self._batch_size, wanted):
+        while tasks := self._pool.queue.take(self._batch_size, wanted, self._spare_size()):
             run(channel, tasks)
             on_batch()
             del tasks  # An idle worker must not keep the last requests' bodies alive.
@@ -120,6 +121,9 @@ class Feeder:
         self._pool.queue.finish(
             [(held[each.id] if each.partial else held.pop(each.id), each) for each in outcomes]
         )
+
+    def _spare_size(self) -> int:
+        return affordable(self._seconds_per_item, _SPARE_SECONDS) if self._seconds_per_item else 1
 
     def _batch_size(self, waiting: int) -> int:
         settings, model = self._pool.settings, self._model

@@ -1,14 +1,22 @@
-"""What is written down about one backend: its history, its events, and the declaration last applied."""
+"""What is written down about one backend: its history, trial and events, and its last declaration."""
 
 import logging
 from typing import Any
 
-from serving.revisions import History
+import msgspec
+
+from serving.revisions import History, Plan
 from serving.states import State
-from serving.views import now
+from serving.views import Rollout, now
 from storage.database import Database, Event
 
 log = logging.getLogger("modelbay")
+
+
+class Stored(msgspec.Struct, omit_defaults=True):
+    history: History
+    plan: Plan | None = None
+    rollout: Rollout = Rollout()
 
 
 class Journal:
@@ -18,8 +26,8 @@ class Journal:
         self.declaration: Any = None
         """A declaration counts as applied once it commits, or once a user's own change has overruled it."""
 
-    def commit(self, history: History) -> None:
-        self._database.put("backends", self._backend, {"history": history})
+    def commit(self, stored: Stored) -> None:
+        self._database.put("backends", self._backend, stored)
         self._settle_declaration()
 
     def forget(self) -> None:

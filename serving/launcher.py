@@ -28,6 +28,16 @@ _MEMORY_CHECK_SECONDS = 0.02
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 _SECRETS = ("MODELBAY_TOKEN", "MODELBAY_PREDICT_TOKEN")
 _OUR_PYTHON = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+_CACHES = (
+    "TMPDIR",
+    "HF_MODULES_CACHE",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "TRITON_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "NUMBA_CACHE_DIR",
+)
+"""Where libraries write what they derive from a model."""
 _NO_CALLS_HOME = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -68,7 +78,8 @@ class LocalLauncher:
         self, assignment: Assignment, environment: str | None, output: Output, on_exit: Callable[[], None]
     ) -> Process:
         python = self._python(environment)
-        return _Subprocess(python, assignment, tempfile.mkdtemp(dir=self._temporary), output, on_exit)
+        scratch = tempfile.mkdtemp(dir=Path(assignment.path).parent if assignment.sealed else self._temporary)
+        return _Subprocess(python, assignment, scratch, output, on_exit)
 
     def _python(self, environment: str | None) -> Path | None:
         if environment is None:
@@ -115,7 +126,8 @@ class _Subprocess:
                 ],
                 pass_fds=descriptors,
                 cwd=assignment.path,
-                env=_variables(assignment.threads, python),
+                env=_variables(assignment.threads, python)
+                | dict.fromkeys(_CACHES * assignment.sealed, scratch),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -1,46 +1,56 @@
-"""The state machine: carry a backend from one revision to another, one operation at a time."""
+"""The state machine: what a backend runs, and the one operation at a time that changes it."""
 
+import logging
 import threading
 from collections.abc import Callable
 
 from backends.messages import Description
+from serving import moves
 from serving.errors import ModelbayError
 from serving.faults import translate
-from serving.journal import Journal
+from serving.journal import Journal, Stored
 from serving.operations import ROLLOUTS, Kind, Operation
 from serving.output import WorkerOutput
 from serving.pool import Pool, Site, unavailable
-from serving.revisions import History, Revision, Strategy
+from serving.replay import Replay
+from serving.revisions import History, Plan, Revision, Strategy
+from serving.sample import Sample
 from serving.states import State, advance
+from serving.trial import Trial
+from serving.upkeep import Upkeep
 from serving.views import Rollout
 
-_FIRST_RETRY, _LONGEST_RETRY = 10.0, 300.0
+_STORE_AGAIN_AFTER = 5.0
+
+log = logging.getLogger("modelbay")
 
 
 class Machine:
-    """`pool` is where requests go. It is always replaced before it is retired, so that a request which a
-    retired pool sends on finds the next one.
+    """`pool` is where requests go, unless `trial` says otherwise. Each is replaced before its pool is
+    retired, so that a request which a retired pool sends on finds the next one.
     """
 
-    def __init__(self, backend: str, history: History, site: Site, journal: Journal) -> None:
+    def __init__(self, backend: str, stored: Stored, site: Site, journal: Journal) -> None:
         self.lock = threading.RLock()
         self.state = State.INITIALIZED
-        self.history = history
+        self.history, self.plan, self.rollout = stored.history, stored.plan, stored.rollout
+        self.trial: Trial | None = None
+        """The plan's pools. Without them, the plan waits to be resumed."""
+        self.sample = Sample()
         self.output = WorkerOutput(backend)
         self.operation: Operation | None = None
         self.description: Description | None = None
         """Of the model that ran last."""
         self.last_error: str | None = None
-        self.rollout = Rollout()
+        self.trusted = self.history[-1].ran
+        """Whether the active revision is worth falling back on."""
         self.stopping = False
         self._backend, self._site, self._journal = backend, site, journal
-        self._trusted = history[-1].ran  # Whether the active revision is worth falling back on.
-        self._retry_after = _FIRST_RETRY
-        self._timer: threading.Timer | None = None
+        self._upkeep = Upkeep(self)
         self._on_demand = False  # From falling asleep until running again, or failing to.
         self._pools: list[Pool] = []
-        self.pool = self._new_pool(history[-1])  # Never loaded: requests wait in it for the first operation.
-        journal.record(self.state, history[-1].model or "declared")
+        self.pool = self.new_pool(self.history[-1])  # Never loaded: requests wait for the first operation.
+        journal.record(self.state, self.history[-1].model or "declared")
 
     @property
     def ready(self) -> bool:
@@ -50,7 +60,7 @@ class Machine:
         pool = self.pool
         pool.wanted = True
         if pool.asleep:
-            self._check_pool()
+            self._upkeep.check()
         return pool
 
     def pools(self) -> list[Pool]:
@@ -59,34 +69,115 @@ class Machine:
             self._pools = [pool for pool in self._pools if not pool.gone]
             return self._pools
 
-    def begin(self, kind: Kind, history: History, strategy: Strategy | None = None) -> Operation:
+    def begin(
+        self,
+        kind: Kind,
+        history: History,
+        plan: Plan | None,
+        strategy: Strategy | None = None,
+        replay: Replay | None = None,
+    ) -> Operation:
         """One that is still loading is cancelled for this one; one that has committed finishes first."""
         with self.lock:
-            pool = self._new_pool(history[-1])
-            operation = Operation(kind, history, pool, strategy or history[-1].strategy)
-            if kind in ROLLOUTS:
-                self.rollout = Rollout("in_progress", f"{kind} to {history[-1].model}")
-            return self._run(operation, self._move)
+            candidate = plan.candidate if plan and kind == "switch" else None
+            pool = self.new_pool(candidate or history[-1])
+            operation = Operation(kind, history, plan, pool, strategy or history[-1].strategy, replay)
+            operation.stored = kind == "wake"  # A full disk must not keep it asleep.
+            return self._run(operation, moves.add_candidate if candidate else moves.activate)
+
+    def conclude(self, kind: Kind, history: History, cause: str) -> None:
+        """End the trial. Going back must not depend on the disk, nor on the old version loading."""
+        operation = Operation(kind, history, None, self.new_pool(history[-1]), cause=cause, stored=True)
+        self.drop_plan(history, operation.rollout())
+        self._run(operation, moves.activate)
+
+    def drop_plan(self, history: History, rollout: Rollout) -> None:
+        with self.lock:
+            self.history, self.plan, self.rollout = history, None, rollout
+            self._store()
+
+    def resume_trial(self) -> None:
+        if not self.trial:
+            self.serve_from(self.pool)
+        assert self.trial
+        if self.trial.other.queue.closed:  # Its workers kept crashing.
+            self.do("collapse", self.pause_trial)
+        else:
+            self._run(Operation("resume", self.history, self.plan, self.trial.other), moves.resume)
+
+    def do(self, kind: Kind, work: Callable[[], None], cancel_reason: str = "") -> Operation:
+        """An operation that loads nothing, and cannot be cancelled."""
+        operation = Operation(kind, self.history, self.plan, self.pool, committed=True)
+        return self._run(operation, lambda *_: work(), cancel_reason)
 
     def stop(self, reason: str) -> Operation:
         with self.lock:
             self.stopping = True
             self.pool.cancel_load(reason)
-            operation = Operation("stop", self.history, self.pool, committed=True)
-            return self._run(operation, lambda _: self._exit(reason), cancel_reason=reason)
+            return self.do("stop", lambda: self._exit(reason), cancel_reason=reason)
 
     def fail(self, reason: str) -> None:
-        """Enter Error. A revision that has run before is tried again, at growing intervals."""
         self.pool.retire(unavailable(self._backend))
+        self.pause_trial()
         with self.lock:
-            self.last_error, self._trusted, self._on_demand = reason, False, False
-            self._enter(State.ERROR, reason)
-            if self.history[-1].ran:
-                self._after(self._retry_after, self._retry)
-                self._retry_after = min(2 * self._retry_after, _LONGEST_RETRY)
+            self.last_error, self.trusted, self._on_demand = reason, False, False
+            self.enter(State.ERROR, reason)
+
+    def sleep(self, reason: str) -> None:
+        """Free the workers. The pool that takes their place brings new ones when a request comes."""
+        with self.lock:
+            sleeping = self.new_pool(self.history[-1])
+            sleeping.asleep = self._on_demand = True
+            old, self.pool = self.pool, sleeping
+        if old.serving:
+            self.enter(State.CLEANING, reason)
+        old.retire()
+        self.enter(State.CLEANED, f"{reason}; the next request loads it")
+
+    def serve_from(self, pool: Pool, other: Pool | None = None) -> None:
+        """Send requests to this loaded pool. If there is a plan, `other` or a new pool stands beside it."""
+        with self.lock:
+            plan, trial = self.plan, self.trial
+            if not plan:
+                trial = None
+            elif trial and (trial.active, trial.other, trial.plan.mode) == (pool, other, plan.mode):
+                trial.plan = plan
+            else:
+                self.trial = trial = Trial(plan, pool, other or self.new_pool(plan.other), self._upkeep.check)
+            pool.queue.open()
+            self.pool, self.description = pool, pool.description
+            self.trial = trial
+
+    def pause_trial(self) -> None:
+        """Free the other pool. The plan stays."""
+        with self.lock:
+            trial, self.trial = self.trial, None
+        if trial and trial.other is not self.pool:
+            trial.other.retire()
+
+    def commit(self, operation: Operation) -> None:
+        with self.lock:
+            operation.raise_if_cancelled()
+            if not operation.stored:
+                rollout = operation.rollout() if operation.kind in ROLLOUTS else self.rollout
+                self._journal.commit(Stored(operation.history, operation.plan, rollout))
+            self.history, self.plan, operation.committed = operation.history, operation.plan, True
+        self.sample.trim(operation.pool.settings.sample_size)
+
+    def new_pool(self, revision: Revision) -> Pool:
+        with self.lock:
+            pool = Pool(self._backend, revision, self._site, self.output, self._upkeep.check)
+            self._pools = [*self.pools(), pool]
+            return pool
+
+    def enter(self, state: State, reason: str) -> None:
+        with self.lock:
+            self.state = advance(self.state, state)
+            self._on_demand &= state is not State.RUNNING
+            self._journal.record(state, reason)
 
     def _run(
-        self, operation: Operation, work: Callable[[Operation], None], cancel_reason: str = ""
+        self, operation: Operation, work: Callable[["Machine", Operation], None], cancel_reason: str = ""
     ) -> Operation:
         earlier, self.operation = self.operation, operation
         if earlier and operation.can_follow(earlier):
@@ -95,216 +186,49 @@ class Machine:
             earlier.cancel(cancel_reason or f"cancelled by a {operation.kind}")
         elif earlier:  # A rollback or a stop must not wait for the old version's longest stream.
             for pool in self.pools():
-                if pool not in (earlier.pool, operation.pool):
+                if pool not in (earlier.pool, operation.pool, self.pool):
                     pool.queue.hurry(
                         ModelbayError("not_ready", f"the stream was ended by a {operation.kind}")
                     )
-        if self._timer:
-            self._timer.cancel()
+        self._upkeep.pause()
 
-        def run() -> None:
+        def run(earlier: Operation | None) -> None:
             if earlier:
                 earlier.done.wait()
             try:
-                work(operation)
+                work(self, operation)
             except Exception as error:
                 operation.error = translate(error)
             with self.lock:
+                if operation.kind in ROLLOUTS:
+                    self.rollout = operation.outcome()
                 if self.operation is operation:
                     self.operation = None
-                self._check_pool()
+                self._upkeep.check()
             operation.done.set()
 
-        threading.Thread(target=run, name=f"{self._backend}-{operation.kind}", daemon=True).start()
+        threading.Thread(
+            target=run, args=(earlier,), name=f"{self._backend}-{operation.kind}", daemon=True
+        ).start()
         return operation
 
-    def _move(self, operation: Operation) -> None:
-        old, new = self.pool, operation.pool
-        what = f"{new.revision.model} ({operation.kind})"
-        may_sleep = new.settings.lazy or new.settings.idle_timeout
-        if (
-            operation.kind not in ("restart", "wake")
-            and old.suits(new.revision)
-            and (old.serving or may_sleep)
-        ):
-            return self._adjust(operation, what)
-        if new.settings.lazy and self.state is State.INITIALIZED and operation.kind in ("start", "restore"):
-            return self._start_asleep(operation, what)
-        was_serving, was_asleep = old.serving, old.asleep
-        overlap = old.serving and operation.strategy == "overlap"
-        try:
-            if not overlap:
-                self._make_room(old, operation)
-            self._enter(State.LOADING, what)
-            new.load()
-            self._commit(operation)
-        except Exception as error:
-            raise self._recover(operation, translate(error), was_asleep) from None
-        self._enter(State.LOADED, f"every worker has loaded {new.revision.model} and passed its examples")
-        new.queue.open()
-        self.pool, self.description = new, new.description
-        if overlap:
-            self._clean(old)
-        self._retry_after, self.last_error, self._trusted = _FIRST_RETRY, None, True
-        self._note_success(operation, what)
-        self._enter(State.RUNNING, what)
-        if new.settings.lazy and not (was_serving or new.wanted or operation.kind == "wake"):
-            self._sleep("it is lazy, and was loaded only to be checked")
-        return None
-
-    def _start_asleep(self, operation: Operation, what: str) -> None:
-        try:
-            operation.pool.check_settings()
-            self._commit(operation)
-        except Exception as error:
-            raise self._recover(operation, translate(error)) from None
-        operation.pool.retire()
-        self._trusted = True
-        self._sleep(f"{what}; it is lazy")
-
-    def _sleep(self, reason: str) -> None:
-        """Free the workers. The pool that takes their place brings new ones when a request comes."""
+    def _store(self) -> None:
+        """Until it works."""
         with self.lock:
-            sleeping = self._new_pool(self.history[-1])
-            sleeping.asleep = self._on_demand = True
-            old, self.pool = self.pool, sleeping
-        if old.serving:
-            self._enter(State.CLEANING, reason)
-        old.retire()
-        self._enter(State.CLEANED, f"{reason}; the next request loads it")
-
-    def _adjust(self, operation: Operation, what: str) -> None:
-        """Change settings that need no new workers."""
-        operation.pool.retire()
-        unchanged = operation.history == self.history
-        try:
-            self._commit(operation)
-        except Exception as error:
-            self.rollout = Rollout("failed", str(error))
-            raise
-        self.pool.adopt(operation.pool.revision)
-        self._note_success(operation, what)
-        if not unchanged:
-            self._enter(
-                self.state, f"{what}, {'still asleep' if self.pool.asleep else 'on the same workers'}"
-            )
-
-    def _make_room(self, old: Pool, operation: Operation) -> None:
-        if old.serving:  # Before giving up a model that works.
-            operation.pool.verify()
-            operation.raise_if_cancelled()
-        self.pool = operation.pool
-        if old.serving:
-            self._clean(old)
-        else:
-            old.retire()
-
-    def _clean(self, pool: Pool) -> None:
-        self._enter(State.CLEANING, f"draining {pool.revision.model}")
-        pool.retire()
-        self._enter(State.CLEANED, f"the workers of {pool.revision.model} are gone")
-
-    def _commit(self, operation: Operation) -> None:
-        with self.lock:
-            operation.raise_if_cancelled()
-            if operation.kind != "wake":  # A full disk must not keep it asleep.
-                self._journal.commit(operation.history)
-            self.history, operation.committed = operation.history, True
-
-    def _note_success(self, operation: Operation, reason: str) -> None:
-        if operation.kind in ROLLOUTS:
-            self.rollout = Rollout("rolled_back" if operation.kind == "rollback" else "succeeded", reason)
-
-    def _recover(self, operation: Operation, cause: ModelbayError, was_asleep: bool = False) -> ModelbayError:
-        """After a failed load, get back to the active revision if possible. Gives the caller's error."""
-        failed = operation.pool
-        self.last_error = reason = f"{failed.revision.model} did not load: {cause}"
-        if operation.kind in ROLLOUTS:
-            self.rollout = Rollout("rolled_back" if operation.cancelled else "failed", reason)
-        if self.pool is not failed:
-            failed.retire()
-        if self.pool.serving:
-            self._enter(State.RUNNING, reason)
-        elif self.operation is not operation:
-            pass  # The next operation takes over the requests that wait.
-        elif was_asleep and operation.kind != "wake":
-            self._sleep(reason)
-        elif self._trusted and operation.kind not in ("restore", "wake"):
-            self._fall_back(operation, reason)
-        else:
-            self.fail(reason)
-        code = "load_failed" if cause.code == "model_not_found" else cause.code
-        return ModelbayError(code, reason, cause.param)
-
-    def _fall_back(self, operation: Operation, reason: str, *, last_try: bool = False) -> None:
-        """Load the active revision again. It gets two tries, as an outage hangs on it."""
-        with self.lock:
-            if self.stopping:
-                return
-            failed, self.pool = self.pool, self._new_pool(self.history[-1])
-        failed.retire()
-        model = self.pool.revision.model
-        self._enter(State.LOADING, f"going back to {model}, as {reason}")
-        try:
-            self.pool.load()
-        except Exception as error:
-            if self.operation is operation and last_try:
-                self.fail(f"{reason}; then {model} did not load either: {translate(error)}")
-            elif self.operation is operation:
-                self._fall_back(operation, reason, last_try=True)
-            return
-        self._enter(State.LOADED, f"every worker has loaded {model} and passed its examples")
-        self.description = self.pool.description
-        self.pool.queue.open()
-        self._enter(State.RUNNING, reason)
+            try:
+                if not self.stopping:
+                    self._journal.commit(Stored(self.history, self.plan, self.rollout))
+            except OSError as error:
+                log.error(
+                    "the end of the trial is not stored yet: %s", error, extra={"backend": self._backend}
+                )
+                timer = threading.Timer(_STORE_AGAIN_AFTER, self._store)
+                timer.daemon = True
+                timer.start()
 
     def _exit(self, reason: str) -> None:
-        self._enter(State.EXITING, reason)
-        for pool in self.pools():
+        self.enter(State.EXITING, reason)
+        guarded = self.trial and self.trial.new  # It goes first, while the old version can still step in.
+        for pool in sorted(self.pools(), key=lambda each: each is not guarded):
             pool.retire(ModelbayError("not_ready", f'the backend "{self._backend}" is not running: {reason}'))
-        self._enter(State.EXITED, reason)
-
-    def _retry(self) -> None:
-        with self.lock:
-            if self.state is State.ERROR and not self.operation:
-                self.begin("retry", self.history)
-
-    def _check_pool(self) -> None:
-        """Notice a crash loop, idleness, or a request for a sleeping backend. While an operation runs,
-        its end does the noticing.
-        """
-        with self.lock:
-            pool, patience = self.pool, self.pool.settings.idle_timeout
-            if self.operation or self.stopping:
-                return
-            if pool.asleep and pool.wanted and self.state is State.CLEANED:
-                self.begin("wake", self.history)
-            elif self.state is State.RUNNING and not pool.serving:
-                self._run(
-                    Operation("collapse", self.history, pool, committed=True), lambda _: self.fail(pool.fault)
-                )
-            elif (
-                self.state is State.RUNNING and patience and (left := patience - pool.queue.idle_seconds) > 0
-            ):
-                self._after(max(left, 0.01), self._check_pool)
-            elif self.state is State.RUNNING and patience:
-                idle = Operation("sleep", self.history, pool, committed=True)
-                self._run(idle, lambda _: self._sleep(f"idle for {patience:g} s"))
-
-    def _after(self, seconds: float, action: Callable[[], None]) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = threading.Timer(seconds, action)
-        self._timer.daemon = True
-        self._timer.start()
-
-    def _new_pool(self, revision: Revision) -> Pool:
-        pool = Pool(self._backend, revision, self._site, self.output, self._check_pool)
-        self._pools = [*self.pools(), pool]
-        return pool
-
-    def _enter(self, state: State, reason: str) -> None:
-        with self.lock:
-            self.state = advance(self.state, state)
-            self._on_demand &= state is not State.RUNNING
-            self._journal.record(state, reason)
+        self.enter(State.EXITED, reason)

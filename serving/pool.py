@@ -2,11 +2,10 @@
 
 import logging
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from queue import Empty
 from typing import Any
 
 import msgspec
@@ -23,10 +22,10 @@ from serving.output import WorkerOutput
 from serving.queue import Queue
 from serving.revisions import Revision
 from serving.slot import Slot
-from serving.tickets import Answer, Piece, Request, Ticket, too_many_inputs
 from serving.views import Startup
 from serving.wire import WorkerState
 from settings.backend import BackendSettings
+from storage.bundle import StagedBundle
 from storage.records import Version
 from storage.registry import Registry
 
@@ -75,7 +74,8 @@ class Pool:
         self._site = site
         self._on_collapse = on_collapse
         self._changed = threading.Condition()
-        self._verified = False
+        self._contents: StagedBundle | None = None
+        self._holding = ExitStack()
 
     @property
     def serving(self) -> bool:
@@ -88,6 +88,11 @@ class Pool:
     @property
     def gone(self) -> bool:
         return self.queue.closed and not any(slot.thread.is_alive() for slot in self.slots)
+
+    @property
+    def version(self) -> Version | None:
+        """With its distro as it is now. None once it has been deleted."""
+        return self._site.registry.get(self.revision.model)
 
     def batch_sizes(self) -> dict[int, int]:
         total = sum((slot.feeder.batch_sizes.copy() for slot in self.slots), Counter[int]())
@@ -120,9 +125,9 @@ class Pool:
 
     def verify(self) -> None:
         self._site.launcher.check(self.settings.environment)
-        if not self._verified:
-            self._site.registry.verify(self._version().manifest)
-        self._verified = True
+        if not self._contents:
+            self._site.registry.verify(manifest := self._version().manifest)
+            self._contents = self._holding.enter_context(self._site.registry.contents(manifest))
 
     def load(self) -> None:
         """Return once every worker has loaded and passed its examples."""
@@ -142,54 +147,27 @@ class Pool:
             if not self.description:
                 self.fault = self.fault or reason
                 self._changed.notify_all()
+        self.queue.drop_copies()  # A replay is part of the load.
 
     def retire(self, error: ModelbayError | None = None) -> None:
         """Drain, then end the workers. Requests still left get `error`, or else move to the next pool."""
         self._close(self.settings.drain_timeout if self.serving else 0, error)
         for slot in self.slots:
             slot.thread.join()
+        self._holding.close()
 
-    def answer(self, request: Request) -> Generator[Piece, None, Answer | None]:
-        """Gives a stream's pieces, then returns. None means that the pool was retired: ask the next one."""
-        settings = self.settings
-        if len(request.items) > settings.max_queue and not request.admitted:
-            raise too_many_inputs(settings.max_queue)
-        version = self._site.registry.get(self.revision.model)
-        if version is None:  # Lost from the disk, or else deleted since this pool was retired.
-            if self.queue.closed and not self.queue.refusal:
-                return None
-            raise unavailable(self.backend)
-        ticket = Ticket(request, version, request.arrived + settings.timeout)
-        self.queue.put(ticket, settings.max_queue)
-        try:
-            while piece := ticket.pieces.get(timeout=max(0, ticket.deadline - time.monotonic())):
-                yield piece
-                ticket.deadline = time.monotonic() + settings.timeout  # A stream may go on while it moves.
-        except Empty:
-            stage = "running" if ticket.started else "waiting"
-            message = f"the request was still {stage} after {settings.timeout:g} s, the backend's timeout"
-            self.queue.fail(ticket, ModelbayError("deadline_exceeded", message))
-        except GeneratorExit:
-            self.queue.fail(ticket, ModelbayError("cancelled", "the caller has left"))
-            self.meter.count("cancelled")
-            raise
-        if ticket.error:
-            raise ModelbayError(*ticket.error.args)  # A copy, as several requests may share one error.
-        if not ticket.answered:
-            return None
-        loading = max(0.0, self.queue.opened_at - request.arrived)
-        outcomes = [ticket.outcomes[index] for index in range(len(request.items))]
-        queued, running = ticket.started - request.arrived - loading, time.monotonic() - ticket.started
-        return Answer(ticket.version, outcomes, queued, running, loading)
+    def would_give(self, version: Version, options: dict[str, Any]) -> bool:
+        """Whether an answer from that version and distro, under those options, is this pool's answer too."""
+        return version is self.version and options == self.settings.options
 
     def assignment(self, worker: int, *, verify: bool) -> Assignment:
-        version = self._version()
-        manifest, declared = version.manifest, version.manifest.declared
+        assert self._contents
+        version, bundle, declared = self._version(), self._contents, self._contents.declared
         if verify:
-            self._site.registry.verify(manifest)
+            self._site.registry.verify(version.manifest)
         return Assignment(
-            path=str(self._site.registry.path(manifest)),
-            files=tuple(file.path for file in manifest.files),
+            path=str(bundle.tree),
+            files=tuple(file.path for file in bundle.files),
             impl=declared.impl,
             task=declared.task,
             labels=declared.labels,
@@ -197,7 +175,7 @@ class Pool:
             options=msgspec.json.encode(declared.options | self.settings.options),
             examples=msgspec.json.encode(declared.examples),
             tolerance=declared.tolerance,
-            examples_tuning=Tuning(manifest.examples_distro.threshold, manifest.examples_distro.mapping),
+            examples_tuning=Tuning(bundle.examples_distro.threshold, bundle.examples_distro.mapping),
             tuning=Tuning(version.distro.threshold, version.distro.mapping),
             device=self.settings.device,
             threads=self.settings.threads or max(1, usable_cores() // self.settings.workers),
@@ -209,6 +187,7 @@ class Pool:
             memory_limit=self.settings.memory_limit and int(self.settings.memory_limit),
             strict_math=self.settings.strict_math,
             legacy=bool(declared.legacy_implhash),
+            sealed=bundle.sealed,
         )
 
     def launch(self, assignment: Assignment) -> Process:

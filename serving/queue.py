@@ -3,12 +3,13 @@
 import math
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
+from typing import get_args
 
 from backends.messages import Outcome
 from serving.errors import ModelbayError
-from serving.tickets import DOES_NOT_FIT, Piece, Task, Ticket
+from serving.tickets import DOES_NOT_FIT, Piece, Purpose, Task, Ticket
 
 _MOST_BATCH_BYTES = 256 << 20
 _FIRST_BATCH = 8
@@ -30,16 +31,23 @@ class Queue:
         lock = threading.Lock()
         self._work = threading.Condition(lock)
         self._emptied = threading.Condition(lock)
-        self._turns: OrderedDict[Ticket, None] = OrderedDict()
+        self._lanes: dict[Purpose, OrderedDict[Ticket, None]] = {
+            each: OrderedDict() for each in get_args(Purpose)
+        }
+        self._counts: Counter[Purpose] = Counter()
         self._suspects: deque[Task] = deque()
         self._unfinished: set[Ticket] = set()
         self.refusal: ModelbayError | None = None
         self._idle = 0
         self._cut_short: ModelbayError | None = None
-        self.waiting = 0
         self.opened_at = 0.0
         self._last_ended = 0.0
         self.closed = False
+
+    @property
+    def waiting(self) -> int:
+        """Clients' items."""
+        return self._counts["client"]
 
     @property
     def idle_seconds(self) -> float:
@@ -47,9 +55,9 @@ class Queue:
             return 0 if self._unfinished else time.monotonic() - max(self.opened_at, self._last_ended)
 
     def open(self) -> None:
-        """Let the workers at it. Until now, requests only wait."""
+        """Let the workers at it. Until now, only copies are run."""
         with self._work:
-            self.opened_at = time.monotonic()
+            self.opened_at = self.opened_at or time.monotonic()
             self._work.notify_all()
 
     def close(self, patience: float, error: ModelbayError | None) -> None:
@@ -57,6 +65,11 @@ class Queue:
         with self._work:
             if not self.closed:
                 self.closed, self.refusal = True, error
+            for ticket in list(self._unfinished):
+                if ticket.request.purpose == "copy" or (
+                    ticket.request.purpose == "job" and not ticket.started
+                ):
+                    self._end(ticket, None if ticket.request.purpose == "copy" else self.refusal)
             self._emptied.wait_for(lambda: not self._unfinished, patience)
             for ticket in list(self._unfinished):
                 if self.refusal or not ticket.begun:
@@ -65,6 +78,11 @@ class Queue:
             self._emptied.wait_for(lambda: not self._unfinished or self._cut_short)
             for ticket in list(self._unfinished):
                 self._end(ticket, self._cut_short)
+
+    def drop_copies(self) -> None:
+        with self._work:
+            for ticket in [each for each in self._unfinished if each.request.purpose == "copy"]:
+                self._end(ticket, None)
 
     def hurry(self, error: ModelbayError) -> None:
         """If this queue is draining, its streams get no more time than other requests."""
@@ -80,17 +98,22 @@ class Queue:
                 raise ModelbayError("queue_full", f"the queue is full (max_queue is {limit}); try again soon")
             ticket.request.admitted = True
             self._unfinished.add(ticket)
-            self._turns[ticket] = None
-            self.waiting += len(ticket.waiting)
+            self._lanes[ticket.request.purpose][ticket] = None
+            self._counts[ticket.request.purpose] += len(ticket.waiting)
             return self._work.notify()
 
-    def take(self, size: Callable[[int], int], wanted: Callable[[], bool]) -> list[Task]:
-        """Wait for a batch of up to `size(waiting)` items. Empty once `wanted` turns false; see `wake`."""
+    def take(
+        self, size: Callable[[int], int], wanted: Callable[[], bool], spare: int | None = None
+    ) -> list[Task]:
+        """Wait for a batch of up to `size(waiting)` items. Empty once `wanted` turns false; see `wake`.
+
+        `spare` is the most for a batch that a client might come to wait behind.
+        """
         with self._work:
             self._idle += 1
             self._work.wait_for(lambda: not wanted() or self._has_work())
             self._idle -= 1
-            tasks = self._batch(size(self.waiting)) if wanted() else []
+            tasks = self._batch(size, spare) if wanted() else []
             if self._has_work():
                 self._work.notify()
             return tasks
@@ -98,7 +121,7 @@ class Queue:
     def top_up(self, size: Callable[[int], int]) -> list[Task]:
         """Items to join a running batch, without waiting. Idle workers and suspects go first."""
         with self._work:
-            return [] if self._idle or self._suspects else self._batch(size(self.waiting))
+            return [] if self._idle or self._suspects else self._batch(size)
 
     def wake(self) -> None:
         with self._work:
@@ -134,9 +157,10 @@ class Queue:
         with self._work:
             if not ticket.ended.is_set():
                 ticket.waiting.appendleft(index)
-                self._turns[ticket] = None
-                self._turns.move_to_end(ticket, last=False)
-                self.waiting += 1
+                turns = self._lanes[ticket.request.purpose]
+                turns[ticket] = None
+                turns.move_to_end(ticket, last=False)
+                self._counts[ticket.request.purpose] += 1
                 self._work.notify()
 
     def run_alone(self, task: Task) -> None:
@@ -147,38 +171,49 @@ class Queue:
                 self._work.notify()
 
     def _has_work(self) -> bool:
-        return bool(self.opened_at and (self._suspects or self._turns))
+        return bool(self._suspects or self._next_lane())
 
-    def _batch(self, size: int) -> list[Task]:
+    def _next_lane(self) -> Purpose | None:
+        for purpose, turns in self._lanes.items():
+            if turns and (self.opened_at or purpose == "copy"):
+                return purpose
+        return None
+
+    def _batch(self, size: Callable[[int], int], spare: int | None = None) -> list[Task]:
         """One item from each request in turn, so that a long list does not hold up the others."""
         if self._suspects:
             return [self._suspects.popleft()]
+        if not (purpose := self._next_lane()):
+            return []
         tasks: list[Task] = []
+        turns, most = self._lanes[purpose], size(self._counts[purpose])
+        if spare and purpose != "client" and self.opened_at:
+            most = min(most, spare)
         room, now = _MOST_BATCH_BYTES, time.monotonic()
-        while self._turns and len(tasks) < size and room > 0:
-            ticket = next(iter(self._turns))
+        while turns and len(tasks) < most and room > 0:
+            ticket = next(iter(turns))
             if tasks and ticket.version.disthash != tasks[0][0].version.disthash:
                 break
             index = ticket.waiting.popleft()
             tasks.append((ticket, index))
             room -= len(ticket.request.items[index].content) + len(ticket.request.parameters)
             ticket.started = ticket.started or now
-            self._turns.move_to_end(ticket)
+            turns.move_to_end(ticket)
             if not ticket.waiting:
-                del self._turns[ticket]
-        self.waiting -= len(tasks)
+                del turns[ticket]
+        self._counts[purpose] -= len(tasks)
         return tasks
 
     def _end(self, ticket: Ticket, error: ModelbayError | None) -> None:
         if ticket.ended.is_set():
             return
-        if ticket in self._turns:
-            del self._turns[ticket]
-            self.waiting -= len(ticket.waiting)
+        if ticket in (turns := self._lanes[ticket.request.purpose]):
+            del turns[ticket]
+            self._counts[ticket.request.purpose] -= len(ticket.waiting)
         if ticket.deaths:
             self._suspects = deque(task for task in self._suspects if task[0] is not ticket)
         self._unfinished.discard(ticket)
-        self._last_ended = time.monotonic()
+        ticket.finished = self._last_ended = time.monotonic()
         ticket.error = error
         ticket.ended.set()
         ticket.pieces.put(None)

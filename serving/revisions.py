@@ -25,6 +25,35 @@ class Revision(msgspec.Struct, frozen=True):
 History = tuple[Revision, ...]
 
 
+class Plan(msgspec.Struct, frozen=True):
+    """A trial: a second revision that runs beside the active one."""
+
+    mode: Literal["canary", "shadow", "probation"]
+    other: Revision
+    """The candidate; in probation, the old revision."""
+    percent: float = 0
+    probation: float = 0
+    """Seconds. For a canary or a shadow, of the probation that follows its promotion."""
+    max_failures: int = 5
+
+    @property
+    def candidate(self) -> Revision | None:
+        return None if self.mode == "probation" else self.other
+
+    def __str__(self) -> str:
+        amounts = {"canary": f" at {self.percent:g}%", "probation": f" of {self.probation:g} s"}
+        return self.mode + amounts.get(self.mode, "")
+
+
+def without_trial(history: History, plan: Plan) -> History:
+    """The history once a trial is rolled back."""
+    if plan.candidate:
+        return history
+    while history and history[-1] != plan.other:
+        history = history[:-1]
+    return history or (plan.other,)
+
+
 def extended(history: History, revision: Revision) -> History:
     """Asking for what is already active adds nothing, so a repeated switch does not cost the way back."""
     active = history[-1]

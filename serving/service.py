@@ -11,22 +11,27 @@ from backends.catalog import Catalog
 from serving import importer, views
 from serving.backend import Backend
 from serving.errors import ModelbayError
-from serving.journal import Journal
+from serving.jobs import Jobs
+from serving.journal import Journal, Stored
 from serving.launcher import LocalLauncher
 from serving.metrics import Metrics
 from serving.operations import Operation
 from serving.pool import Site
-from serving.revisions import History, Revision, Strategy
+from serving.revisions import Revision, Strategy
 from serving.sources import open_source
+from serving.status import status_of
 from settings.backend import BackendSettings
+from settings.guards import Guards
 from settings.server import ServerSettings
 from storage.bundle import StagedBundle
 from storage.database import Database
 from storage.distro import nearest
 from storage.folder import StorageFolder
+from storage.jobs import JobStore
 from storage.records import Manifest, Version
 from storage.registry import Registry
 from storage.staging import Limits
+from storage.vault import Vault
 
 
 class Service:
@@ -37,7 +42,8 @@ class Service:
         self._folder = StorageFolder(settings.storage)
         self.database = Database(self._folder.database)
         limits = Limits(settings.max_bundle_size, settings.max_bundle_files)
-        self.registry = Registry(self._folder, self.database, limits)
+        vault = Vault(settings.identity, settings.memory_folder, settings.storage)
+        self.registry = Registry(self._folder, self.database, limits, vault)
         self.metrics = Metrics(self.statuses)
         self.started = threading.Event()
         """Set once every stored or declared backend has loaded, or failed to."""
@@ -47,13 +53,18 @@ class Service:
         # One lock for the set of backends and for deletes, so that no version goes as a backend takes it up.
         self._lock = self.registry.no_deletes
         self.backends: dict[str, Backend] = {}  # Replaced, never edited, so that readers need no lock.
+        self._job_store = JobStore(
+            self._folder.jobs, settings.max_jobs, settings.max_jobs_size, settings.job_ttl
+        )
+        self.jobs = Jobs(self._job_store, lambda id: self.backends.get(id))
         for id, stored in self.database.all("backends").items():
-            self.add_backend(id, msgspec.convert(stored["history"], History))
+            self.add_backend(id, msgspec.convert(stored, Stored))
 
     def close(self) -> None:
         """Drain every backend. The stored state stays, for the next start."""
         with self._lock:
             self.draining = True
+            self.jobs.stop_taking()
             stops = [
                 each.machine.operation
                 if each.machine.stopping
@@ -62,10 +73,12 @@ class Service:
             ]
         for operation in filter(None, stops):
             operation.done.wait()
+        self.jobs.wait()
 
     def release(self) -> None:
         """Give up the storage folder."""
         self.database.close()
+        self._job_store.close()
         self._folder.close()
 
     def staged(self, source: str) -> AbstractContextManager[StagedBundle]:
@@ -109,9 +122,9 @@ class Service:
                 raise ModelbayError("backend_exists", message, "aliases")
 
     def statuses(self) -> list[views.Backend]:
-        return [backend.status() for _, backend in sorted(self.backends.items())]
+        return [status_of(backend) for _, backend in sorted(self.backends.items())]
 
-    def add_backend(self, id: str, history: History) -> Backend:
+    def add_backend(self, id: str, stored: Stored) -> Backend:
         with self._lock:
             if self.draining:
                 raise ModelbayError("not_ready", "the server is shutting down")
@@ -119,7 +132,7 @@ class Service:
                 raise ModelbayError(
                     "backend_exists", f'the backend "{id}" exists; use switch, or another id', "id"
                 )
-            backend = Backend(id, history, self._site, Journal(self.database, id))
+            backend = Backend(id, stored, self._site, Journal(self.database, id))
             self.backends = {**self.backends, id: backend}
             return backend
 
@@ -130,7 +143,7 @@ class Service:
         with self._lock:
             manifest = self._find(model, digest)
             self.refuse_taken_names(id or manifest.name, given.get("aliases"))
-            untried = (Revision(manifest.ref, manifest.digest, given, ran=False),)
+            untried = Stored((Revision(manifest.ref, manifest.digest, given, ran=False),))
             backend = self.add_backend(id or manifest.name, untried)
             try:
                 if not wait:  # Nobody is there to hear of a failure, so it has to be found later.
@@ -138,7 +151,7 @@ class Service:
             except OSError:
                 self._remove(backend)
                 raise
-            operation = backend.switch(manifest, {}, "overlap", "start")
+            operation = backend.switch(manifest, {}, "overlap", None)
         if wait:
             operation.done.wait()
             if operation.error and not backend.machine.stopping:
@@ -148,11 +161,22 @@ class Service:
         return backend
 
     def switch(
-        self, id: str, model: str, digest: str | None, changes: Mapping[str, Any], strategy: Strategy
+        self,
+        id: str,
+        model: str,
+        digest: str | None,
+        changes: Mapping[str, Any],
+        strategy: Strategy,
+        guards: Guards,
     ) -> Operation:
+        if strategy == "replace" and guards.needs_both:
+            message = (
+                "canary, shadow and probation run both versions at once, so they need the overlap strategy"
+            )
+            raise ModelbayError("invalid_input", message, "strategy")
         with self._lock:
             self.refuse_taken_names(id, changes.get("aliases"))
-            return self.backend(id).switch(self._find(model, digest), changes, strategy)
+            return self.backend(id).switch(self._find(model, digest), changes, strategy, guards)
 
     def change(self, id: str, changes: Mapping[str, Any], strategy: Strategy | None) -> Operation:
         with self._lock:

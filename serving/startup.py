@@ -11,9 +11,11 @@ from typing import Any
 
 from serving.errors import ModelbayError
 from serving.faults import translate
+from serving.journal import Stored
 from serving.revisions import Revision
 from serving.service import Service
 from serving.states import State
+from settings.guards import Guards
 from settings.server import Declaration
 from storage.bundle import StagedBundle
 
@@ -34,6 +36,7 @@ def start_up(service: Service, sources: Sequence[str]) -> None:
             _declare(service, declaration)
     for id in service.backends:
         _restore(service, id)
+    service.jobs.start()
     for id in service.backends:
         _await(service, id)
     service.started.set()
@@ -63,7 +66,7 @@ def _declare(service: Service, declaration: Declaration) -> None:
     except Exception as error:
         reason = f"its declaration cannot be applied: {translate(error)}"
         try:
-            service.add_backend(id, (Revision("", "", settings, ran=False),)).machine.fail(reason)
+            service.add_backend(id, Stored((Revision("", "", settings, ran=False),))).machine.fail(reason)
         except ModelbayError:  # It has a stored revision, which is served.
             log.error("%s", reason, extra={"backend": id})
 
@@ -91,10 +94,10 @@ def _apply(service: Service, id: str, model: str | StagedBundle, settings: dict[
         address = model if isinstance(model, str) else service.registry.add(model)[0].manifest.ref
         with service.registry.no_deletes:
             manifest = service.registry.resolve(address).manifest
-            untried = (Revision(manifest.ref, manifest.digest, settings, ran=False),)
+            untried = Stored((Revision(manifest.ref, manifest.digest, settings, ran=False),))
             backend = backend or service.add_backend(id, untried)
             backend.journal.declaration = wanted
-            backend.switch(manifest, changes, "overlap", "switch" if backend.active.ran else "start")
+            backend.switch(manifest, changes, "overlap", Guards() if backend.active.ran else None)
 
 
 def _restore(service: Service, id: str) -> None:

@@ -1,17 +1,47 @@
 """A request for predictions, its progress through one pool, and its answer."""
 
+import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
+from typing import Any, Literal, Self
+
+import msgspec
 
 from backends.messages import Call, Item, Outcome
+from serving import verdicts
 from serving.errors import ModelbayError
 from storage.records import Version
 
+Purpose = Literal["client", "job", "copy"]
+"""In the order that workers take them. A copy is for a comparison, and nobody waits for it."""
+
 DOES_NOT_FIT = "there is not enough memory for this input; send a smaller one, or give the backend more"
+
+
+class Progress:
+    """Lets another thread see whether a request has begun to run, and call it off."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self._ticket: Ticket | None = None
+        self._withdraw: Callable[[], None] = lambda: None
+
+    @property
+    def started(self) -> bool:
+        return bool(self._ticket and self._ticket.started)
+
+    def follow(self, ticket: "Ticket", withdraw: Callable[[], None]) -> None:
+        self._ticket, self._withdraw = ticket, withdraw
+        if self.cancelled:
+            withdraw()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._withdraw()
 
 
 @dataclass
@@ -27,6 +57,38 @@ class Request:
     arrived: float = field(default_factory=time.monotonic)
     admitted: bool = False
     """Once one queue has taken the request, no other may turn it away for being full."""
+    purpose: Purpose = "client"
+    routing_key: str | None = None
+    begun: bool = False
+    """Whether the caller has had a piece of a stream."""
+    gives: Any = None
+    """The type that its route needs each output to have, if it needs one."""
+    progress: Progress | None = None
+
+    def check(self, outcome: Outcome) -> None:
+        try:
+            if self.gives:
+                msgspec.json.decode(outcome.output, type=self.gives)
+        except msgspec.ValidationError as error:
+            raise ModelbayError(
+                "model_error", f"the model's output does not suit this route: {error}"
+            ) from None
+
+    @property
+    def size(self) -> int:
+        return len(self.parameters) + sum(len(item.content) + 100 for item in self.items)
+
+    def again(self, purpose: Purpose) -> Self:
+        """The same input, for the server's own use."""
+        return replace(
+            self,
+            purpose=purpose,
+            arrived=time.monotonic(),
+            streamed=False,
+            admitted=True,
+            begun=False,
+            progress=None,
+        )
 
     def call(self, number: int, index: int) -> Call:
         return Call(number, self.id, self.items[index], self.parameters, self.streamed)
@@ -64,12 +126,18 @@ class Ticket:
         self.deaths: Counter[int] = Counter()
         self.outcomes: dict[int, Outcome] = {}
         self.error: ModelbayError | None = None
-        self.started = 0.0
+        self.started = self.finished = 0.0
         self.ended = threading.Event()
         self.pieces: SimpleQueue[Piece | None] = SimpleQueue()
         """Ends with None."""
         self.begun = False
         """Whether a piece has gone out, after which the request cannot start again."""
+
+    def next_piece(self) -> Piece | None:
+        """None once it has ended. Raises `queue.Empty` at the deadline."""
+        return self.pieces.get(
+            timeout=None if self.deadline == math.inf else max(0, self.deadline - time.monotonic())
+        )
 
     @property
     def answered(self) -> bool:
@@ -97,8 +165,37 @@ class Answer:
         return min(sum({outcome.inference for outcome in self.outcomes}), self.running)
 
     @property
+    def work(self) -> float:
+        """The workers' time, with each batch's shared among its items."""
+        return sum(
+            each.preprocess + each.inference / each.batch_size + each.postprocess for each in self.outcomes
+        )
+
+    @property
+    def non_finite(self) -> bool:
+        return any(outcome.non_finite for outcome in self.outcomes)
+
+    def agreement(self, other: "Answer", task: str | None) -> list[bool]:
+        """For each output that can be compared."""
+        pairs = zip(self.outcomes, other.outcomes, strict=True)
+        votes = (verdicts.agree(ours.output, theirs.output, task) for ours, theirs in pairs)
+        return [vote for vote in votes if vote is not None]
+
+    @property
     def usage(self) -> Counter[str]:
         total: Counter[str] = Counter()
         for outcome in self.outcomes:
             total.update(outcome.usage)
         return total
+
+
+Result = Answer | ModelbayError | None
+"""None means that the pool was retired first."""
+
+
+def fault_of(new: Result, old: Answer | None) -> str | None:
+    """What is wrong with a new version's result, where the old version has answered."""
+    if not isinstance(new, Answer):
+        return f"{new.code}: {new.message[:500]}" if new else "its workers were ended"
+    pairs = zip(new.outcomes, old.outcomes if old else (), strict=False)
+    return "it gave NaN or an infinity" if any(a.non_finite and not b.non_finite for a, b in pairs) else None

@@ -40,6 +40,7 @@ class Version(Struct):
     labels: tuple[str, ...]
     threshold: tuple[float, ...] | float | None
     mapping: tuple[str, ...] | None
+    sealed: bool
 
     @classmethod
     def of(cls, version: records.Version) -> Self:
@@ -57,6 +58,7 @@ class Version(Struct):
             labels=manifest.declared.labels,
             threshold=version.distro.threshold,
             mapping=version.distro.mapping,
+            sealed=manifest.sealed,
         )
 
 
@@ -67,11 +69,50 @@ class Worker(Struct):
     device: str | None
 
 
-class Rollout(Struct):
-    """How the last change of revision went: none, in_progress, succeeded, failed or rolled_back."""
+class Replay(Struct, frozen=True):
+    """`status` is passed, refused or skipped. `latency_ratio` is the new time over the old."""
+
+    status: str
+    reason: str | None
+    requests: int = 0
+    agreement: float | None = None
+    latency_ratio: float | None = None
+    warnings: list[str] = []
+
+
+class Tally(Struct, frozen=True):
+    model: str
+    requests: int
+    errors: int
+    median_ms: float | None
+    p95_ms: float | None
+
+
+class Trial(Struct, frozen=True):
+    """`failures` counts the new version's errors on requests that the old one answered. `agreement` is over
+    the `compared` outputs, and `dropped` counts the copies that were not sent.
+    """
+
+    mode: str
+    percent: float | None
+    seconds_left: float | None
+    old: Tally
+    new: Tally
+    failures: int
+    compared: int
+    agreement: float | None
+    dropped: int
+
+
+class Rollout(Struct, frozen=True):
+    """How the last change of revision went: none, in_progress, canary, shadow, probation, succeeded, failed
+    or rolled_back.
+    """
 
     status: str = "none"
     reason: str | None = None
+    replay: Replay | None = None
+    trial: Trial | None = None
 
 
 class Startup(Struct):

@@ -4,6 +4,7 @@ import faulthandler
 import fcntl
 import importlib
 import os
+import resource
 import signal
 import socket
 import sys
@@ -53,6 +54,8 @@ def main(channel_fd: int, lifeline_fd: int, scratch: Path) -> None:
 
 
 def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline | None:
+    if assignment.sealed:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
         _load_public_names()
         pipeline = factory.build(

@@ -20,6 +20,9 @@ from settings.checking import Record, SettingsError
 
 BackendId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
 
+WORKER_KEYS = ("workers", "threads", "device", "memory_limit", "strict_math", "environment", "options")
+"""The settings that a running worker cannot take up."""
+
 _WEEK = 7 * 24 * 3600
 
 
@@ -52,6 +55,8 @@ class BackendSettings(Record):
     """Seconds that a worker may take to load and preheat."""
     drain_timeout: float = Field(default=30, ge=0, le=_WEEK)
     """Seconds that outgoing workers get to finish their requests."""
+    sample_size: int = Field(default=32, ge=0, le=1024)
+    """Recent requests kept in memory, to replay on a new version. 0 for private data or side effects."""
     aliases: list[Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]] = Field(
         default_factory=list, max_length=100
     )
@@ -74,7 +79,10 @@ class BackendSettings(Record):
     @field_validator("*", mode="before")
     @classmethod
     def _no_switches(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and info.field_name not in ("lazy", "strict_math"):
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (
+            bool,
+            bool | None,
+        ):
             raise ValueError(f"{str(value).lower()} is not a valid value here")
         return value
 
@@ -112,5 +120,4 @@ class BackendSettings(Record):
 
     def same_workers(self, other: "BackendSettings") -> bool:
         """Whether workers started under these settings can carry on under the other."""
-        keys = ("workers", "threads", "device", "memory_limit", "strict_math", "environment", "options")
-        return all(getattr(self, key) == getattr(other, key) for key in keys)
+        return all(getattr(self, key) == getattr(other, key) for key in WORKER_KEYS)

@@ -81,7 +81,8 @@ def _from_file(file: Path) -> dict[str, Any]:
     for key in content:
         if key not in ServerSettings.model_fields:
             raise SettingsError(f"{file}: {unknown_key(str(key), ServerSettings.model_fields)}")
-    _anchor(content, "storage", file)
+    for key in ("storage", "identity", "memory_folder"):
+        _anchor(content, key, file)
     if isinstance(environments := content.get("environments"), dict):
         for name in environments:
             _anchor(environments, name, file)

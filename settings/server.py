@@ -54,11 +54,16 @@ class ServerSettings(Record):
     max_bundle_size: Size = ByteSize(256 << 30)
     max_bundle_files: int = Field(default=20_000, ge=1)
     max_json_depth: int = Field(default=100, ge=2, le=200)
+    max_jobs: int = Field(default=10_000, ge=1, le=1_000_000)
+    max_jobs_size: Size = ByteSize(1 << 30)
+    job_ttl: float = Field(default=24 * 3600, gt=0, le=366 * 24 * 3600)
+    identity: Path = Field(default_factory=lambda: platformdirs.user_config_path("modelbay") / "identity.txt")
+    memory_folder: Path = Path("/dev/shm")
     environments: dict[BackendId, Path] = Field(default_factory=dict)
     runtimes: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
     backends: tuple[Declaration, ...] = ()
 
-    @field_validator("storage")
+    @field_validator("storage", "identity", "memory_folder")
     @classmethod
     def _absolute(cls, folder: Path) -> Path:
         return folder.expanduser().absolute()

@@ -1,6 +1,7 @@
 """Unpack an upload into staging. Its first bytes say what it is, whatever it is called."""
 
 import bz2
+import errno
 import gzip
 import io
 import lzma
@@ -31,15 +32,24 @@ _MODELS = {
     rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n[\x01-\x7f][\w.]": "model.pb",
 }
 _ARCHIVE_NAME = re.compile(r".*\.(tar|tgz|gz|bz2|xz|zip)", re.IGNORECASE)
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeError)
+_DAMAGE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    ValueError,
+    NotImplementedError,
+)
 _HEADER_EXTENSIONS = {tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK}
 
 
 def unpack(stream: Readable, filename: str, staging: Staging) -> None:
     try:
-        _unpack(_Peeked(stream), filename, staging)
+        _unpack(Peeked(stream), filename, staging)
     except (*_DAMAGE, OSError) as error:
-        if isinstance(error, OSError) and error.errno:  # The disk's fault; gzip and bz2 give no errno.
+        # Otherwise it is the disk's fault. gzip and bz2 give no errno, and a zip can ask to seek below 0.
+        if isinstance(error, OSError) and error.errno not in (None, 0, errno.EINVAL):
             raise
         raise _damaged(error) from None
 
@@ -48,7 +58,7 @@ def _damaged(cause: object) -> InvalidBundle:
     return InvalidBundle(f"the archive is cut short or damaged ({cause}); pack and send it again")
 
 
-class _Peeked:
+class Peeked:
     """A stream whose first bytes can be looked at, and whose reads are short only at its end."""
 
     def __init__(self, stream: Readable) -> None:
@@ -64,7 +74,7 @@ class _Peeked:
         return data
 
 
-def _unpack(stream: _Peeked, filename: str, staging: Staging) -> None:
+def _unpack(stream: Peeked, filename: str, staging: Staging) -> None:
     if not stream.head:
         raise InvalidBundle("the upload is empty; send an archive or a model file as the body")
     if stream.head[257:262] == b"ustar" or not stream.head.strip(b"\0"):

@@ -31,6 +31,7 @@ class StagedBundle:
     version: str | None
     distro: Distro | None
     examples_distro: Distro
+    sealed: bool = False
 
 
 def stage(stream: Readable, filename: str, staging: Staging, describe: Describe) -> StagedBundle:

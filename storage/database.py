@@ -1,22 +1,16 @@
-"""state.db: everything that changes after an import. A write is on disk when it returns."""
+"""state.db: everything that changes after an import."""
 
-import errno
-import sqlite3
-import threading
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from storage.errors import StorageError
+from storage.sqlite import Sqlite
 
 Table = Literal["distros", "counters", "backends", "declarations"]
 
 _EVENTS_KEPT = 1000
 _SCHEMA = """
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = FULL;
-BEGIN;
 CREATE TABLE IF NOT EXISTS distros (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS counters (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS backends (key TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -26,7 +20,6 @@ CREATE TABLE IF NOT EXISTS events (
     backend TEXT NOT NULL, time TEXT NOT NULL, state TEXT NOT NULL, reason TEXT NOT NULL
 );
 CREATE INDEX IF NOT EXISTS events_by_backend ON events (backend, id);
-COMMIT;
 """
 
 
@@ -36,20 +29,11 @@ class Event(msgspec.Struct, frozen=True):
     reason: str
 
 
-class Database:
+class Database(Sqlite):
     """JSON values by key in each `Table`, and each backend's events."""
 
     def __init__(self, file: Path) -> None:
-        self._lock = threading.Lock()
-        try:
-            self._connection = sqlite3.connect(file, check_same_thread=False)
-            self._connection.executescript(_SCHEMA)
-        except sqlite3.Error as error:
-            raise StorageError(f"cannot open {file}: {error}") from None
-
-    def close(self) -> None:
-        with self._lock:
-            self._connection.close()
+        super().__init__(file, _SCHEMA)
 
     def all(self, table: Table) -> dict[str, Any]:
         rows = self._run(f"SELECT key, value FROM {table}")
@@ -76,11 +60,3 @@ class Database:
     def trim_events(self, backend: str, keep: int) -> None:
         older = "SELECT id FROM events WHERE backend = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
         self._run(f"DELETE FROM events WHERE id IN ({older})", backend, keep)
-
-    def _run(self, statement: str, *values: Any) -> list[Any]:
-        try:
-            with self._lock, self._connection:
-                return self._connection.execute(statement, values).fetchall()
-        except sqlite3.OperationalError as error:
-            code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
-            raise OSError(code, f"state.db: {error}") from error

@@ -31,3 +31,11 @@ class InUse(StorageError):
 
 class Damaged(StorageError):
     code = "digest_mismatch"
+
+
+class JobConflict(StorageError):
+    code = "job_conflict"
+
+
+class StoreFull(StorageError):
+    code = "queue_full"

@@ -17,6 +17,7 @@ class StorageFolder:
         self.models = root / "models"
         self.blobs = root / "blobs"
         self.database = root / "state.db"
+        self.jobs = root / "jobs.db"
         self.temporary = root / ".modelbay-tmp"
         root.mkdir(parents=True, exist_ok=True)
         self._lock = filelock.FileLock(root / "lock", thread_local=False)

@@ -53,6 +53,8 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     files: tuple[File, ...]
     examples_distro: Distro = Distro()
     """The distro that the examples' outputs were written for, so that a site's edits cannot fail a load."""
+    sealed: bool = False
+    """Then `files` lists the encrypted file, `declared` is only a part, and `digest` is the plaintext's."""
 
     @property
     def ref(self) -> str:

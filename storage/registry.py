@@ -1,5 +1,6 @@
 """The registry: which versions exist, what they are called, and who may remove them."""
 
+import dataclasses
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -10,7 +11,8 @@ from typing import Any
 
 import msgspec
 
-from storage import metadata, records
+from storage import age, metadata, records, sealed
+from storage.archives import Peeked
 from storage.bundle import Describe, StagedBundle, stage
 from storage.database import Database
 from storage.distro import edited, nearest
@@ -20,16 +22,20 @@ from storage.names import checked_label
 from storage.records import Distro, Manifest, Version
 from storage.shelf import Shelf
 from storage.staging import Limits, Readable, Staging
+from storage.vault import Vault
 
 UsedBy = Callable[[Manifest], str | None]
 """Says how a version is in use, if it is."""
 
 
 class Registry:
-    def __init__(self, folder: StorageFolder, database: Database, limits: Limits) -> None:
+    def __init__(
+        self, folder: StorageFolder, database: Database, limits: Limits, vault: Vault | None = None
+    ) -> None:
         self.limits = limits
         self._folder = folder
         self._database = database
+        self._vault = vault
         self._shelf = Shelf(folder)
         self._writing = threading.RLock()
         self.no_deletes = threading.RLock()
@@ -78,7 +84,11 @@ class Registry:
     def staged(self, stream: Readable, filename: str, describe: Describe) -> Iterator[StagedBundle]:
         try:
             with self.workspace() as folder:
-                yield stage(stream, filename, Staging(folder, self.limits), describe)
+                upload, staging = Peeked(stream), Staging(folder, self.limits)
+                if self._vault and age.is_encrypted(upload.head):
+                    yield sealed.stage_sealed(upload, filename, staging, describe, self._vault)
+                else:
+                    yield stage(upload, filename, staging, describe)
         except OSError:
             with self._writing:
                 self._shelf.release_unused()
@@ -97,10 +107,13 @@ class Registry:
         with self._writing:
             stored = [each.manifest for each in self._versions.values()]
             if existing := self._same(bundle, name, label):
+                if existing.manifest.sealed != bundle.sealed:  # Neither can mend the other.
+                    return existing, False
                 good = msgspec.structs.replace(
                     existing.manifest, files=bundle.files, declared=bundle.declared
                 )
                 self._shelf.repair(good, bundle.tree, [*stored, good])
+                self._shelf.release(existing.manifest)  # Sealing gives other bytes each time.
                 return self._publish(good, existing.distro), False
             manifest = Manifest(
                 name=name,
@@ -112,6 +125,7 @@ class Registry:
                 declared=bundle.declared,
                 files=bundle.files,
                 examples_distro=bundle.examples_distro,
+                sealed=bundle.sealed,
             )
             if tuning is None:
                 siblings = self.versions(manifest.implhash)
@@ -136,6 +150,30 @@ class Registry:
             raise Damaged(
                 f"{manifest.ref} is damaged: {'; '.join(problems[:10])}. Import a good copy to repair it"
             )
+
+    @contextmanager
+    def contents(self, manifest: Manifest) -> Iterator[StagedBundle]:
+        """What a worker loads. A sealed version's files last only as long as this."""
+        folder = self.path(manifest)
+        if manifest.sealed:
+            assert self._vault
+            with sealed.opened(folder, manifest, self.limits, self._vault) as bundle:
+                yield dataclasses.replace(bundle, sealed=True)
+        else:
+            names = (manifest.name, manifest.version)
+            yield StagedBundle(
+                folder,
+                manifest.files,
+                manifest.declared,
+                manifest.digest,
+                *names,
+                None,
+                manifest.examples_distro,
+            )
+
+    def export_sealed(self, manifest: Manifest) -> Path:
+        self.verify(manifest)
+        return self.path(manifest) / sealed.FILE_NAME
 
     def export(self, version: Version, *, with_distro: bool) -> dict[str, Path | bytes]:
         """The files of a bundle that imports as this version."""

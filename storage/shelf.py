@@ -82,6 +82,10 @@ class Shelf:
             self._discard(self.path(manifest))
         with suppress(OSError):  # Other versions are still in it.
             self.path(manifest).parent.rmdir()
+        self.release(manifest)
+
+    def release(self, manifest: Manifest) -> None:
+        """Free those of its blobs that no version links to."""
         self._blobs.release(file.sha256 for file in manifest.files)
 
     def release_unused(self) -> None:
@@ -94,7 +98,7 @@ class Shelf:
             f'"{file.path}" {why}' for file in manifest.files if (why := fault(folder / file.path, file))
         ]
         found += [f'"{path}" is code that was not imported' for path in self._stray_code(manifest)]
-        if records.digest(manifest.files, manifest.declared) != manifest.digest:
+        if not manifest.sealed and records.digest(manifest.files, manifest.declared) != manifest.digest:
             found.append("the manifest does not match its digest")
         return found
 

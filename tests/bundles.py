@@ -32,7 +32,16 @@ class Model:
 
     def predict(self, items, contexts):
         time.sleep(self.options.get("delay", 0))
+        if "notes" in self.options:
+            with open(self.options["notes"], "a") as notes:
+                notes.writelines(f"{item}\\n" for item in items)
+        if "turns" in self.options and Path(self.options["turns"]).exists():
+            turns = Path(self.options["turns"])
+            return [self.misbehave(turns.read_text() if turns.is_file() else "") for item in items]
         return [self.obey(item) for item in items][: -1 if "short" in items else None]
+
+    def misbehave(self, how):
+        return {"echo": float("nan")} if how == "nan" else self.obey(how or "poison")
 
     def obey(self, item):
         time.sleep(self.options.get("item_delay", 0))

@@ -10,6 +10,8 @@ import typesafe_sdk
 
 from tests.backends.language_models import entailment_chances, greedy, letter_chances
 
+pytestmark = pytest.mark.slow
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
     "The capital of France is",
@@ -169,7 +171,6 @@ def test_decisions_by_a_causal_model(server, typesafe):
     assert server.http.post("/v1/decision/batches", json=many).status_code == 422
 
 
-@pytest.mark.slow
 def test_decisions_by_an_nli_model(server, typesafe):
     repository = "facebook/bart-large-mnli"
     server.client.start("b", server.add(f"hf:{repository}"), threads=1, options={"task": "decision"})

@@ -1,7 +1,11 @@
 """What a released version stored must open in every later one. Add formats here; never edit one."""
 
+import hashlib
+import json
 import sqlite3
 from contextlib import closing
+
+import pyrage
 
 from tests import bundles
 
@@ -74,3 +78,56 @@ def test_a_format_1_export_imports_with_its_digest(launch, tmp_path):
     answer = launch(tmp_path / "m.tar").client.predict("m", 0)
     assert answer["output"] == [1, ["y"]]
     assert (answer["model"]["implhash"], answer["model"]["digest"]) == (IMPLHASH, DIGEST)
+
+
+FORMAT_1_TRIAL = """
+CREATE TABLE backends (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO backends VALUES('m', '{"history":[{"model":"m:1","digest":"DIGEST","settings":{"lazy":true}}],
+    "plan":{"mode":"canary","other":{"model":"m:1","digest":"DIGEST","settings":{"options":{"x":2}}},
+        "percent":25.0,"probation":60.0,"max_failures":5},
+    "rollout":{"status":"succeeded","reason":"m:1 (switch)","trial":null,"replay":
+        {"status":"passed","reason":null,"requests":3,"agreement":1.0,"latency_ratio":1.0,"warnings":[]}}}');
+"""
+FORMAT_1_JOBS = """
+CREATE TABLE jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, backend TEXT NOT NULL,
+    status TEXT NOT NULL, created REAL NOT NULL, expires REAL NOT NULL, request_sha256 TEXT NOT NULL,
+    size INTEGER NOT NULL, content BLOB NOT NULL
+);
+INSERT INTO jobs VALUES(1, 'waiting', 'm', 'queued', 1, 9e9, '', 49, x'REQUEST');
+INSERT INTO jobs VALUES(2, 'over', 'm', 'done', 1, 9e9, '', 12, CAST('{"output":7}' AS BLOB));
+""".replace(
+    "REQUEST",
+    b"\x84\xa5items\x91\x92\xc4\x010\xc3\xaaparameters\xc4\x02{}\xa6listed\xc2\xabrouting_key\xc0".hex(),
+)
+
+
+def test_a_format_1_sealed_version_trial_and_jobs_go_on(launch, tmp_path):
+    identity = pyrage.x25519.Identity.generate()
+    export = bundles.tar({"model.yaml": FORMAT_1_EXPORT, "handler.py": HANDLER})
+    sealed = pyrage.encrypt(export, [identity.to_public()])
+    manifest = {
+        "name": "m",
+        "version": "1",
+        "implhash": IMPLHASH,
+        "digest": DIGEST,
+        "created": "",
+        "sequence": 1,
+    }
+    manifest |= {"declared": {"impl": "python", "labels": ["a"]}, "sealed": True}
+    manifest["files"] = [["sealed.age", len(sealed), hashlib.sha256(sealed).hexdigest()]]
+    files = {".manifest.json": json.dumps(manifest), "sealed.age": sealed}
+    storage = bundles.write(tmp_path / "own/storage", {"format": "1\n", "../key": str(identity)})
+    bundles.write(storage / f"models/{IMPLHASH}/1", files)
+    for name, script in (("state.db", filled(FORMAT_1_TRIAL)), ("jobs.db", FORMAT_1_JOBS)):
+        with closing(sqlite3.connect(storage / name)) as database:
+            database.executescript(script)
+
+    client = launch("--identity", tmp_path / "own/key").client
+    assert [client.job(each, wait=True)["output"] for each in ("waiting", "over")] == [[1, ["a"]], 7]
+    rollout = client.backend("m")["rollout"]
+    assert (rollout["status"], rollout["trial"]["percent"], rollout["replay"]["requests"]) == (
+        "canary",
+        25,
+        3,
+    )

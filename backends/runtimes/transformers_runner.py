@@ -7,9 +7,9 @@ import msgspec
 import torch
 import transformers
 
+from backends.comparing import difference
 from backends.context import Context
 from backends.errors import BundleError
-from backends.examples import difference
 from backends.language.deciding import Decider
 from backends.language.generation import Generator
 from backends.options import unknown

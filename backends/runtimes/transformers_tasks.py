@@ -154,7 +154,7 @@ class TokenClassifier(_TextRunner):
             # A group such as PER follows the distro of the label that begins it, B-PER.
             names = (entity[key], f"B-{entity[key]}", f"I-{entity[key]}")
             index = next(context.labels.index(name) for name in names if name in context.labels)
-            if entity["score"] >= scores.threshold_of(index, context):
+            if not entity["score"] < scores.threshold_of(index, context):  # NaN stays, to be noticed.
                 renamed = context.mapping[index] != context.labels[index]
                 kept.append(entity | {key: context.mapping[index]} if renamed else entity)
         return kept
@@ -202,7 +202,7 @@ class Detector(_PictureRunner):
         kept = [
             {"label": scores.name_of(each["index"], context), "score": each["score"], "box": each["box"]}
             for each in output
-            if each["score"] >= (scores.threshold_of(each["index"], context) or usual)
+            if not each["score"] < (scores.threshold_of(each["index"], context) or usual)
         ]
         return sorted(kept, key=lambda each: -each["score"])[: scores.top_k(context, None)]
 

@@ -21,6 +21,7 @@ from serving.api import (
     embeddings,
     guard,
     health,
+    jobs,
     models,
     openapi,
     predict,
@@ -30,7 +31,7 @@ from serving.errors import ModelbayError
 from serving.faults import translate
 from serving.service import Service
 
-_MODULES = (health, models, backends, predict, compatible, embeddings, completions, decisions)
+_MODULES = (health, models, backends, predict, jobs, compatible, embeddings, completions, decisions)
 ROUTES: list[Route] = [route for module in _MODULES for route in module.routes]
 
 _SAFE_ID = re.compile(r"[A-Za-z0-9._:=+/-]{1,128}")

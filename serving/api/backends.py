@@ -1,7 +1,7 @@
 """Routes that start, change and stop backends."""
 
 from msgspec import Struct
-from pydantic import Field
+from pydantic import Field, StrictFloat
 
 from serving import views
 from serving.api.health import Status
@@ -11,8 +11,10 @@ from serving.errors import ModelbayError
 from serving.operations import Operation
 from serving.revisions import Strategy
 from serving.service import Service
+from serving.status import status_of
 from settings.backend import BackendId, BackendSettings
 from settings.checking import Record
+from settings.guards import LONGEST_PROBATION, Guards
 from storage.database import Event
 
 routes = Routes()
@@ -54,9 +56,16 @@ class Start(_Target):
     """Default: the model's name."""
 
 
-class Switch(_Target):
+class Switch(_Target, Guards):
     strategy: Strategy = "overlap"
     """`replace` unloads the old version first, for when two copies do not fit."""
+
+
+class Promote(Record):
+    probation: StrictFloat | None = Field(default=None, ge=0, le=LONGEST_PROBATION)
+    """Seconds of probation to follow. Default: as the switch said."""
+    force: bool = False
+    """Promote a shadow that has been failing."""
 
 
 class Restart(Record):
@@ -76,7 +85,7 @@ class Rollback(Restart):
 def _outcome(backend: Backend, operation: Operation, query: Wait) -> Reply[views.Backend]:
     if query.wait:
         operation.wait()
-    return Reply(backend.status(), 200 if query.wait else 202)
+    return Reply(status_of(backend), 200 if query.wait else 202)
 
 
 @routes("GET", "/api/v1/backends")
@@ -89,13 +98,13 @@ def list_backends(service: Service) -> Backends:
 def start_backend(service: Service, query: Wait, body: Start) -> Reply[views.Backend]:
     """Serve a version under a new backend id."""
     backend = service.start(body.id, body.model, body.digest, body.given(), wait=query.wait)
-    return Reply(backend.status(), 201 if query.wait else 202)
+    return Reply(status_of(backend), 201 if query.wait else 202)
 
 
 @routes("GET", BACKEND)
 def read_backend(service: Service, id: str) -> views.Backend:
     """One backend."""
-    return service.backend(id).status()
+    return status_of(service.backend(id))
 
 
 @routes("PATCH", BACKEND, statuses=(200, 202))
@@ -108,19 +117,26 @@ def change_backend(service: Service, id: str, query: Wait, body: Change) -> Repl
 @routes("DELETE", BACKEND)
 def stop_backend(service: Service, id: str) -> views.Backend:
     """Drain and stop a backend."""
-    return service.stop(id).status()
+    return status_of(service.stop(id))
 
 
 @routes("POST", f"{BACKEND}/switch", statuses=(200, 202))
 def switch_backend(service: Service, id: str, query: Wait, body: Switch) -> Reply[views.Backend]:
     """Change the version without dropping requests. If the new one fails, the old one stays."""
-    operation = service.switch(id, body.model, body.digest, body.changes(), body.strategy)
+    operation = service.switch(id, body.model, body.digest, body.changes(), body.strategy, body)
     return _outcome(service.backend(id), operation, query)
+
+
+@routes("POST", f"{BACKEND}/promote", statuses=(200, 202))
+def promote_backend(service: Service, id: str, query: Wait, body: Promote) -> Reply[views.Backend]:
+    """Make the canary or the shadow the active version, or end probation early."""
+    backend = service.backend(id)
+    return _outcome(backend, backend.promote(body.probation, force=body.force), query)
 
 
 @routes("POST", f"{BACKEND}/rollback", statuses=(200, 202))
 def rollback_backend(service: Service, id: str, query: Wait, body: Rollback) -> Reply[views.Backend]:
-    """Drop the version that is loading, or else step back one revision."""
+    """Drop the version that is loading or on trial, or else step back one revision."""
     return _outcome(service.backend(id), service.rollback(id, body.if_current, body.strategy), query)
 
 

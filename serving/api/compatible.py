@@ -1,5 +1,6 @@
 """What the OpenAI-style routes share: naming a backend as `model`, and asking it."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -10,6 +11,7 @@ from msgspec import Struct
 from pydantic import BeforeValidator, model_validator
 
 from backends.messages import Item, Outcome
+from serving.api.predict import new_request
 from serving.api.routing import Routes
 from serving.backend import Backend
 from serving.errors import ModelbayError
@@ -98,7 +100,13 @@ def one_or_several(given: str | list[Any], field: str) -> tuple[list[Any], bool]
 
 
 def request_for(
-    backend: Backend, values: Iterable[Any], parameters: Mapping[str, Any], field: str, *, listed: bool
+    backend: Backend,
+    values: Iterable[Any],
+    parameters: Mapping[str, Any],
+    field: str,
+    *,
+    listed: bool,
+    gives: Any,
 ) -> Request:
     """Items may repeat a part of the body, such as a query, so they are counted as they are made."""
     items: list[Item] = []
@@ -107,15 +115,11 @@ def request_for(
             raise too_many_inputs(len(items))
         items.append(Item(msgspec.json.encode(value), is_json=True))
         flask.g.seat.hold_copy(len(items[-1].content))
-    return Request(flask.g.request_id, items, msgspec.json.encode(parameters), listed, field)
+    return dataclasses.replace(new_request(items, parameters, listed, field), gives=gives)
 
 
 def read(outcome: Outcome, kind: type[T]) -> T:
-    """A handler may have changed an output into something that this route cannot give."""
-    try:
-        return msgspec.json.decode(outcome.output, type=kind)
-    except msgspec.ValidationError as error:
-        raise ModelbayError("model_error", f"the model's output does not suit this route: {error}") from None
+    return msgspec.json.decode(outcome.output, type=kind)
 
 
 def outputs(answer: Answer, kind: type[T]) -> Iterator[T]:

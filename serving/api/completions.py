@@ -9,7 +9,7 @@ from pydantic import Field
 
 from serving.api.compatible import Compatible, Whole, find, one_or_several, request_for
 from serving.api.routing import Routes
-from serving.api.transcript import ChatTranscript, Transcript
+from serving.api.transcript import ChatTranscript, Text, Transcript
 from serving.errors import ModelbayError
 from serving.service import Service
 from settings.checking import Record
@@ -130,7 +130,7 @@ def _generate(
         parameters["max_tokens"] = body.max_completion_tokens
     values = (prompt | {"choice": choice} for prompt in prompts for choice in range(body.n))
     field, listed = next(iter(prompts[0])), len(prompts) > 1 and body.n == 1
-    request = request_for(backend, values, parameters, field, listed=listed)
+    request = request_for(backend, values, parameters, field, listed=listed, gives=Text)
     transcript = kind(request.id, backend.id, body.n)
     if not body.stream:
         return transcript.whole(backend.predict(request))

@@ -7,9 +7,9 @@ from msgspec import Struct
 from pydantic import Field
 
 from serving.api.compatible import Compatible, find, outputs, request_for
-from serving.api.predict import Timing, timing_of
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
+from serving.predictions import Timing, timing_of
 from serving.service import Service
 from settings.checking import Record
 
@@ -85,7 +85,7 @@ def decide(service: Service, body: Decide) -> Decision:
     """Answer questions about one state."""
     backend = find(service, body.model, "decision")
     value = {"state": body.state, "questions": body.questions}
-    answer = backend.predict(request_for(backend, [value], {}, "questions", listed=False))
+    answer = backend.predict(request_for(backend, [value], {}, "questions", listed=False, gives=_Output))
     [output] = outputs(answer, _Output)
     return Decision(
         model=backend.id,
@@ -110,7 +110,7 @@ def decide_many(service: Service, body: DecideMany) -> Decisions:
         raise ModelbayError("invalid_input", "two states have the same id", "states")
     backend = find(service, body.model, "decision")
     values = ({"state": each.state, "questions": body.questions} for each in body.states)
-    answer = backend.predict(request_for(backend, values, {}, "states", listed=True))
+    answer = backend.predict(request_for(backend, values, {}, "states", listed=True, gives=_Output))
     decided = [*outputs(answer, _Output)]
     results = [
         Result(state.id, output.answers, _usage(outcome.usage), output.prompt_sha256)

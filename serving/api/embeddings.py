@@ -63,7 +63,9 @@ def create_embeddings(service: Service, body: Embed) -> Embeddings:
             "invalid_input", '"input" takes texts, or pictures as data: URLs, not objects', "input"
         )
     parameters = body.chosen("dimensions", "input_type", "truncate")
-    answer = backend.predict(request_for(backend, values, parameters, "input", listed=listed))
+    answer = backend.predict(
+        request_for(backend, values, parameters, "input", listed=listed, gives=list[float])
+    )
     vectors = zip(outputs(answer, list[float]), answer.outcomes, strict=True)
     encoded = (
         _base64(each) if body.encoding_format == "base64" else Raw(raw.output) for each, raw in vectors
@@ -108,7 +110,9 @@ def rerank(service: Service, body: Rerank) -> Ranking:
     backend = find(service, body.model, "rerank")
     texts = [each.get("text") if isinstance(each, dict) else each for each in body.documents]
     pairs = ({"query": body.query, "document": text} for text in texts)
-    answer = backend.predict(request_for(backend, pairs, body.chosen("truncate"), "documents", listed=True))
+    answer = backend.predict(
+        request_for(backend, pairs, body.chosen("truncate"), "documents", listed=True, gives=float)
+    )
     results = [
         Ranked(index, score, {"text": str(texts[index])} if body.return_documents else UNSET)
         for index, score in enumerate(outputs(answer, float))

@@ -17,7 +17,7 @@ from serving.api.routing import Reply, Routes
 from serving.errors import ModelbayError
 from serving.service import Service
 from settings.checking import Record
-from storage import metadata
+from storage import age, metadata
 from storage.names import checked_label
 from storage.staging import Readable
 
@@ -25,6 +25,7 @@ routes = Routes()
 
 _VERSION = "/api/v1/models/<model>/<version>"
 _MEDIA_TYPES = {"tar": "application/x-tar", "tar.gz": "application/gzip", "zip": "application/zip"}
+_SEALED = "application/octet-stream"
 _MOST_IN_DISTRO = 4 << 20
 
 
@@ -55,6 +56,8 @@ class ExportQuery(Record):
     format: Literal["tar", "tar.gz", "zip"] = "tar"
     kind: Literal["distro", "image"] = "distro"
     """An image leaves the threshold and the mapping out."""
+    encrypt_to: str | None = None
+    """Public keys, with commas between them. The export is then an age file that only they can open."""
 
 
 class PruneQuery(Record):
@@ -171,16 +174,33 @@ def verify_model(service: Service, model: str, version: str) -> Verified:
     "GET",
     f"{_VERSION}/export",
     holds_thread=True,
-    described={"gives": dict.fromkeys(_MEDIA_TYPES.values(), FILE)},
+    described={"gives": dict.fromkeys([*_MEDIA_TYPES.values(), _SEALED], FILE)},
 )
 def export_model(service: Service, model: str, version: str, query: ExportQuery) -> flask.Response:
     """Stream a version as an archive that imports with the same digest."""
     found = service.registry.resolve(f"{model}:{version}")
+    stem = f"{found.manifest.name}-{found.manifest.version}"
+    if found.manifest.sealed:
+        if query.encrypt_to:
+            message = f"{found.manifest.ref} is sealed, and exports only as it came; seal the original anew"
+            raise ModelbayError("invalid_input", message, "encrypt_to")
+        file = service.registry.export_sealed(found.manifest)
+        return _download(packing.chunks_of(file), f"{stem}.age", _SEALED, packing.size_of(file))
     entries = service.registry.export(found, with_distro=query.kind == "distro")
-    filename = f"{found.manifest.name}-{found.manifest.version}.{query.format}"
+    chunks = packing.zipped(entries) if query.format == "zip" else packing.tar(entries)
+    chunks = packing.gzipped(chunks) if query.format == "tar.gz" else chunks
+    if "encrypt_to" in flask.request.args:  # An empty one must not give plaintext.
+        given = ",".join(flask.request.args.getlist("encrypt_to"))
+        keys = [key.strip() for key in given.split(",")]
+        return _download(age.encrypt(chunks, keys), f"{stem}.{query.format}.age", _SEALED)
+    size = packing.tar_size(entries) if query.format == "tar" else None
+    return _download(chunks, f"{stem}.{query.format}", _MEDIA_TYPES[query.format], size)
+
+
+def _download(
+    chunks: Iterator[bytes], filename: str, media_type: str, size: int | None = None
+) -> flask.Response:
     headers = {"Content-Disposition": f'attachment; filename="{filename}"'}
-    if query.format == "tar":
-        chunks, headers["Content-Length"] = packing.tar(entries), str(packing.tar_size(entries))
-    else:
-        chunks = packing.zipped(entries) if query.format == "zip" else packing.gzipped(packing.tar(entries))
-    return flask.Response(chunks, headers=headers, content_type=_MEDIA_TYPES[query.format])
+    return flask.Response(
+        chunks, headers=headers | ({"Content-Length": str(size)} if size else {}), content_type=media_type
+    )

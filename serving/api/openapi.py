@@ -10,20 +10,12 @@ from typing import Any, Self
 import msgspec
 
 from serving.api.routing import Route
-from serving.errors import ModelbayError
+from serving.errors import Error, ModelbayError
 
 FILE = {"type": "string", "format": "binary"}
 
 _REFERENCE = "#/components/schemas/{name}"
 _PATH_PARAMETER = re.compile(r"<(?:path:)?(\w+)>")
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-
-
-class Error(msgspec.Struct):
-    message: str
-    type: str
-    param: str | None
-    code: str
 
 
 class Failure(msgspec.Struct):
@@ -31,9 +23,7 @@ class Failure(msgspec.Struct):
 
     @classmethod
     def of(cls, error: ModelbayError) -> Self:
-        status = error.status or 500
-        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        return cls(Error(error.message.encode(errors="replace").decode(), kind, error.param, error.code))
+        return cls(error.described())
 
 
 def form(json_part: str) -> dict[str, Any]:

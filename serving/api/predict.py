@@ -2,8 +2,7 @@
 
 import io
 import re
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flask
@@ -11,14 +10,15 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from backends.messages import Item
-from serving import views
 from serving.api import bodies
 from serving.api.backends import BACKEND
 from serving.api.openapi import FILE, form
 from serving.api.routing import Routes
+from serving.backend import Backend
 from serving.errors import ModelbayError
+from serving.predictions import Prediction, prediction_of
 from serving.service import Service
-from serving.tickets import Answer, Request, too_many_inputs
+from serving.tickets import Request, too_many_inputs
 from settings.checking import unknown_key
 
 routes = Routes()
@@ -38,49 +38,39 @@ class Predict(Struct):
     parameters: dict[str, Any] | UnsetType = UNSET
 
 
-class Timing(Struct, omit_defaults=True):
-    queue_ms: float
-    preprocess_ms: float
-    inference_ms: float
-    postprocess_ms: float
-    server_ms: float
-    batch_size: int
-    load_ms: float | UnsetType = UNSET
+TAKES = {"application/json": Predict, "multipart/form-data": form("parameters"), "*/*": FILE}
 
 
-class Prediction(Struct, kw_only=True):
-    """Has `output` for an `input`, and `outputs` for `inputs`."""
-
-    output: Any = UNSET
-    outputs: list[Any] | UnsetType = UNSET
-    model: views.Identity
-    timing: Timing
-    usage: dict[str, int] | UnsetType = UNSET
-
-
-@routes(
-    "POST",
-    f"{BACKEND}/predict",
-    access="predict",
-    holds_thread=True,
-    described={
-        "takes": {"application/json": Predict, "multipart/form-data": form("parameters"), "*/*": FILE}
-    },
-)
+@routes("POST", f"{BACKEND}/predict", access="predict", holds_thread=True, described={"takes": TAKES})
 def predict(service: Service, id: str) -> Prediction:
     """Run the model. A raw body is one item; query arguments are parameters."""
-    backend, settings = service.backend(id), service.settings
-    body = bodies.message(settings)
-    reader = _Reader(settings.max_json_depth, backend.settings.max_queue)
+    backend = service.backend(id)
+    request, _ = read_request(service, backend, Predict)
+    return prediction_of(backend.predict(request), request.listed, flask.g.started)
+
+
+def read_request(service: Service, backend: Backend, form: type[Predict]) -> tuple[Request, dict[str, Raw]]:
+    """Also gives a JSON body's fields."""
+    settings, body = service.settings, bodies.message(service.settings)
+    reader = _Reader(settings.max_json_depth, backend.settings.max_queue, form.__struct_fields__)
     if bodies.is_multipart():
         items, listed, parameters = reader.multipart(*body.parts(io.BytesIO, settings.max_body_size))
     else:
         items, listed, parameters = reader.whole(body.whole(), flask.request.mimetype)
-    parameters = reader.texts(flask.request.args) | parameters
-    request = Request(
-        flask.g.request_id, items, msgspec.json.encode(parameters), listed, "inputs" if listed else "input"
-    )
-    return _prediction(backend.predict(request), listed, flask.g.started)
+    if len(items) > backend.settings.max_queue:
+        raise too_many_inputs(backend.settings.max_queue)
+    query = {
+        key: text
+        for key, text in flask.request.args.items()
+        if key != "id" or key not in form.__struct_fields__
+    }
+    parameters = reader.texts(query) | parameters
+    return new_request(items, parameters, listed, "inputs" if listed else "input"), reader.fields
+
+
+def new_request(items: list[Item], parameters: Mapping[str, Any], listed: bool, place: str) -> Request:
+    key = flask.request.environ.get("HTTP_X_ROUTING_KEY")
+    return Request(flask.g.request_id, items, msgspec.json.encode(parameters), listed, place, routing_key=key)
 
 
 _Parsed = tuple[list[Item], bool, dict[str, Any]]
@@ -88,7 +78,9 @@ _Parsed = tuple[list[Item], bool, dict[str, Any]]
 
 
 class _Reader:
-    def __init__(self, most_depth: int, most_items: int) -> None:
+    def __init__(self, most_depth: int, most_items: int, keys: Sequence[str]) -> None:
+        self.fields: dict[str, Raw] = {}
+        self._keys = keys
         self._depth = most_depth
         self._most_items = most_items
 
@@ -98,13 +90,11 @@ class _Reader:
         if not _is_json(content, media_type):
             return [Item(content, is_json=False)], False, {}
         try:
-            fields = bodies.parse_json(content, dict[str, Raw], self._depth)
+            self.fields = fields = bodies.parse_json(content, dict[str, Raw], self._depth)
         except ModelbayError as error:
             raise ModelbayError(error.code, f"{error}; {_USAGE}") from None
-        for key in fields.keys() - Predict.__struct_fields__:
-            raise ModelbayError(
-                "invalid_input", f"{unknown_key(key[:200], Predict.__struct_fields__)} ({_USAGE})"
-            )
+        for key in fields.keys() - self._keys:
+            raise ModelbayError("invalid_input", f"{unknown_key(key[:200], self._keys)} ({_USAGE})")
         if ("input" in fields) == ("inputs" in fields):
             raise ModelbayError("invalid_input", f'give either "input" or "inputs": {_USAGE}', "input")
         parameters = self._parameters(bytes(fields.get("parameters", b"")))
@@ -122,6 +112,8 @@ class _Reader:
     def multipart(self, fields: Any, files: Any) -> _Parsed:
         """Each file is an item. Other fields are parameters, unless they are called input or inputs."""
         texts = [text for key in ("input", "inputs") for text in fields.poplist(key)]
+        if "id" in self._keys and "id" in fields:
+            self.fields["id"] = Raw(msgspec.json.encode(fields.pop("id")))
         given = (
             files.pop("parameters").read() if "parameters" in files else fields.pop("parameters", "").encode()
         )
@@ -165,31 +157,3 @@ def _is_json(content: bytes, media_type: str) -> bool:
     if media_type in _CURL_DEFAULTS:
         return start.lstrip().startswith(b"{") or not _BINARY.search(start)
     return media_type == "text/plain" and bool(_ENVELOPE.match(start))  # What fetch() sends by default.
-
-
-def timing_of(answer: Answer, started: float) -> Timing:
-    outcomes = answer.outcomes
-    return Timing(
-        queue_ms=_ms(answer.queued),
-        preprocess_ms=_ms(sum(each.preprocess for each in outcomes)),
-        inference_ms=_ms(answer.inference),
-        postprocess_ms=_ms(sum(each.postprocess for each in outcomes)),
-        server_ms=_ms(time.monotonic() - started),
-        batch_size=max(each.batch_size for each in outcomes),
-        load_ms=_ms(answer.loading) if answer.loading else UNSET,
-    )
-
-
-def _prediction(answer: Answer, listed: bool, started: float) -> Prediction:
-    outputs = [Raw(each.output) for each in answer.outcomes]
-    return Prediction(
-        output=UNSET if listed else outputs[0],
-        outputs=outputs if listed else UNSET,
-        model=views.Identity.of(answer.version),
-        timing=timing_of(answer, started),
-        usage=dict(answer.usage) or UNSET,
-    )
-
-
-def _ms(seconds: float) -> float:
-    return round(1000 * seconds, 3)

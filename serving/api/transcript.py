@@ -21,7 +21,7 @@ from storage.records import Version
 log = logging.getLogger("modelbay")
 
 
-class _Text(msgspec.Struct):
+class Text(msgspec.Struct):
     text: str
     logprobs: list[dict[str, Any]] | None = None
     finish_reason: str | None = None
@@ -41,7 +41,7 @@ class Transcript:
 
     def whole(self, answer: Answer) -> flask.Response:
         choices = [
-            self._choice(index, each, in_stream=False) for index, each in enumerate(outputs(answer, _Text))
+            self._choice(index, each, in_stream=False) for index, each in enumerate(outputs(answer, Text))
         ]
         return json_response(self._envelope(self._object, answer.version, choices, usage=self._usage(answer)))
 
@@ -63,7 +63,7 @@ class Transcript:
         return flask.Response(lines(), headers=headers, content_type="text/event-stream; charset=utf-8")
 
     def _chunks(self, event: Piece | Answer, with_usage: bool) -> Iterator[dict[str, Any]]:
-        texts = {event.index: read(event.outcome, _Text)} if isinstance(event, Piece) else self._rest(event)
+        texts = {event.index: read(event.outcome, Text)} if isinstance(event, Piece) else self._rest(event)
         for index, text in texts.items():
             yield self._envelope(
                 self._chunk_object, event.version, [self._choice(index, text, in_stream=True)]
@@ -73,9 +73,9 @@ class Transcript:
         if with_usage and isinstance(event, Answer):
             yield self._envelope(self._chunk_object, event.version, [], usage=self._usage(event))
 
-    def _rest(self, answer: Answer) -> dict[int, _Text]:
+    def _rest(self, answer: Answer) -> dict[int, Text]:
         """What the pieces have not brought: the reasons, and everything from a model that does not stream."""
-        rest = dict(enumerate(outputs(answer, _Text)))
+        rest = dict(enumerate(outputs(answer, Text)))
         for index, text in rest.items():
             characters, tokens = self._sent.get(index, (0, 0))
             text.text, text.logprobs = text.text[characters:], (text.logprobs or [])[tokens:] or None
@@ -94,7 +94,7 @@ class Transcript:
         read, made = answer.usage["input_tokens"] // self._choices_per_prompt, answer.usage["output_tokens"]
         return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
-    def _choice(self, index: int, text: _Text, *, in_stream: bool) -> dict[str, Any]:
+    def _choice(self, index: int, text: Text, *, in_stream: bool) -> dict[str, Any]:
         return {
             "index": index,
             **self._content(index, text.text, in_stream),

@@ -1,24 +1,32 @@
 """Commands for a server's backends."""
 
-import json
+import functools
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from serving.cli import output
 from serving.cli.models import already_there, upload
-from serving.cli.options import Command, Remote, pairs, value_of, with_remote, with_settings
+from serving.cli.options import (
+    Command,
+    Id,
+    Probation,
+    Remote,
+    pairs,
+    value_of,
+    with_guards,
+    with_remote,
+    with_settings,
+)
+from serving.cli.status import replay_in_words, trial_in_words
 from serving.errors import ModelbayError
 from serving.revisions import Strategy
 from serving.sources import is_source
 
-Id = Annotated[str, typer.Argument(help="The backend's id.")]
 Target = Annotated[str, typer.Argument(help="name[:version] in the registry, or a SOURCE to import first.")]
 Name = Annotated[str | None, typer.Option(help="The name to import a SOURCE under.")]
 Version = Annotated[str | None, typer.Option(help="The version to import a SOURCE as.")]
@@ -65,9 +73,36 @@ def _operate(remote: Remote, id: str, operation: Callable[[], dict[str, Any]]) -
     model = output.ref(status["candidate"] or status["model"])
     settled = status["state"] == "Running" and not status["candidate"]
     text = f"{id} is running {model}" if settled else f"{id} is {status['state']}: {model}"
+    if status["rollout"]["status"] == "in_progress":
+        text = f"{id} has begun to change to {model}; `modelbay status {id}` shows how that goes"
     if status["state"] == "Cleaned" and status["ready"] and not status["candidate"]:
         text = f"{id} will load {model} for the next request"
+    if status["rollout"]["status"] in ("canary", "shadow", "probation"):
+        text = f"{id} is running {output.ref(status['model'])}, {trial_in_words(status)}"
     remote.show(status, text)
+
+
+def _guarded(
+    remote: Remote,
+    id: str,
+    operation: Callable[[], dict[str, Any]],
+    expected: str | None,
+    *,
+    verbose: bool = False,
+) -> dict[str, Any]:
+    """Report the replay, and wait until it is known whether the `expected` version stays."""
+    status = operation()
+    replay = status["rollout"]["replay"]
+    # A script that runs a plain switch hears only of warnings.
+    if replay and (verbose or replay["warnings"] or sys.stderr.isatty()):
+        output.note(f"replay {replay_in_words(replay)}")
+    if expected and status["rollout"]["status"] == "probation":
+        output.note(f"{output.ref(status['model'])} is {trial_in_words(status)}")
+    # Even where it is over already: the verdict may have come before the answer did.
+    if expected:
+        status = remote.client.await_verdict(id, expected)
+        output.note(status["rollout"]["reason"])
+    return status
 
 
 @with_remote
@@ -89,8 +124,10 @@ def start(
 
 @with_remote
 @with_settings
+@with_guards
 def switch(
     remote: Remote,
+    guards: dict[str, Any],
     settings: dict[str, Any],
     id: Id,
     model: Target,
@@ -100,12 +137,40 @@ def switch(
     digest: Digest = None,
     wait: Wait = True,
 ) -> None:
-    """Change a backend's version without losing a request."""
+    """Change a backend's version without losing a request. With --probation, wait for the verdict."""
     remote.client.backend(id)  # Before an upload, which may be long.
     ref, how = _model(remote, model, name, version), strategy or "overlap"
+
+    def ask() -> dict[str, Any]:
+        return remote.client.switch(id, ref, strategy=how, digest=digest, wait=wait, **guards, **settings)
+
+    waits = wait and bool(guards.get("probation")) and not guards.keys() & {"canary", "shadow"}
     _operate(
-        remote, id, lambda: remote.client.switch(id, ref, strategy=how, digest=digest, wait=wait, **settings)
+        remote,
+        id,
+        lambda: _guarded(
+            remote,
+            id,
+            ask,
+            expected=output.ref(remote.client.model(ref)) if waits else None,
+            verbose=bool(guards),
+        ),
     )
+
+
+@with_remote
+def promote(
+    remote: Remote,
+    id: Id,
+    probation: Probation = None,
+    force: Annotated[bool, typer.Option("--force", help="Even a shadow that has been failing.")] = False,
+    wait: Wait = True,
+) -> None:
+    """Make the canary or the shadow active, or end probation early."""
+    before = remote.client.backend(id)
+    expected = output.ref(before["candidate"] or before["model"]) if wait else None
+    ask = functools.partial(remote.client.promote, id, probation=probation, force=force, wait=wait)
+    _operate(remote, id, lambda: _guarded(remote, id, ask, expected))
 
 
 @with_remote
@@ -116,7 +181,7 @@ def rollback(
     strategy: How = None,
     wait: Wait = True,
 ) -> None:
-    """Drop the version that is loading, or else step back one revision."""
+    """Drop the version that is loading or on trial, or else step back one revision."""
     _operate(
         remote, id, lambda: remote.client.rollback(id, if_current=if_current, strategy=strategy, wait=wait)
     )
@@ -154,114 +219,12 @@ def stop(remote: Remote, id: Id) -> None:
     remote.show(remote.client.stop(id), f"Stopped {id}")
 
 
-@with_remote
-def status(remote: Remote, id: Annotated[str | None, typer.Argument(help="Default: all.")] = None) -> None:
-    """Show the backends, or one in detail."""
-    if id is not None:
-        found = remote.client.backend(id)
-        return remote.show(found, lambda: _details(found, remote.client.events(id)))
-    every = remote.client.backends()
-    rows = [
-        (
-            each["id"],
-            each["state"],
-            output.ref(each["model"]),
-            len(each["workers"]),
-            each["device"] or "-",
-            each["queue"],
-        )
-        for each in every
-    ]
-    columns = ("ID", "STATE", "MODEL", "WORKERS", "DEVICE", "QUEUE")
-    return remote.show({"backends": every}, lambda: output.table(columns, rows))
-
-
-def _details(backend: dict[str, Any], events: list[dict[str, Any]]) -> None:
-    facts = {
-        key: backend[key] for key in ("id", "state", "task", "device", "device_reason", "queue", "last_error")
-    }
-    facts |= {key: backend[key] and output.ref(backend[key]) for key in ("model", "candidate", "previous")}
-    facts["workers"] = ", ".join(f"{each['pid']} ({each['state']})" for each in backend["workers"])
-    facts["settings"] = " ".join(f"{key}={json.dumps(value)}" for key, value in backend["settings"].items())
-    output.table(("", ""), [(key, value) for key, value in facts.items() if value not in (None, "")])
-    print()
-    output.table(
-        ("TIME", "STATE", "REASON"),
-        [(each["time"][:19], each["state"], each["reason"]) for each in events[-10:]],
-    )
-
-
-@with_remote
-def logs(
-    remote: Remote,
-    id: Id,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
-) -> None:
-    """Print what a backend's workers wrote."""
-    lines = remote.client.logs(id)
-    if remote.json and not follow:
-        return output.as_json({"lines": lines})
-    seen = 0
-    while True:
-        for line in lines:
-            output.say(
-                json.dumps(line) if remote.json else f"{line['time'][:19]} [{line['pid']}] {line['text']}"
-            )
-            seen = line["seq"]
-        if not follow:
-            return None
-        time.sleep(0.3)
-        lines = remote.client.logs(id, after=seen)
-
-
-@with_remote
-def predict(
-    remote: Remote,
-    id: Id,
-    input: Annotated[str, typer.Argument(help="Text, JSON, a file (or @FILE), or - for standard input.")],
-    parameter: Annotated[
-        list[str] | None, typer.Option("--parameter", "-p", metavar="KEY=VALUE", help="Repeatable.")
-    ] = None,
-    text: Annotated[bool, typer.Option("--text", help="Send INPUT as text, whatever it looks like.")] = False,
-) -> None:
-    """Send one input, and print the output."""
-    item, parameters = input if text else _item(input), pairs(parameter)
-    whole_request = isinstance(item, dict) and item.keys() - {"parameters"} in ({"input"}, {"inputs"})
-    request: Any = item if whole_request else {"input": item}
-    parameters = (request.get("parameters") or {}) | parameters
-    if "inputs" in request:
-        answer = remote.client.predict_many(id, request["inputs"], parameters=parameters)
-    else:
-        answer = remote.client.predict(id, request["input"], parameters=parameters)
-    output.as_json(answer if remote.json else answer.get("outputs", answer.get("output")))
-
-
-def _item(typed: str) -> Any:
-    file = Path(typed.removeprefix("@"))
-    with suppress(OSError, ValueError):  # Long text is no valid path.
-        if typed == "-" or file.is_file():
-            content = sys.stdin.buffer.read() if typed == "-" else file.read_bytes()
-            with suppress(ValueError, RecursionError):
-                if typed == "-" or file.suffix.lower() == ".json":
-                    return json.loads(content)
-            return content
-    if file.suffix.lower() in _FILE_SUFFIXES and not any(map(str.isspace, typed)):
-        raise ModelbayError(
-            "invalid_input", f"there is no readable file {file}; to send the words, add --text"
-        )
-    return value_of(typed)
-
-
-_FILE_SUFFIXES = {".json", ".txt", ".jpg", ".jpeg", ".png", ".webp", ".wav", ".mp3", ".flac", ".ogg"}
-
 COMMANDS: dict[str, Command] = {
     "start": start,
     "switch": switch,
+    "promote": promote,
     "rollback": rollback,
     "set": set_,
     "restart": restart,
     "stop": stop,
-    "status": status,
-    "logs": logs,
-    "predict": predict,
 }

@@ -11,10 +11,14 @@ import typer
 
 from serving.cli import output
 from serving.cli.options import Command, JsonFlag, with_settings
+from serving.errors import ModelbayError
 
 SOURCE_HELP = "A folder, an archive, a model file or hf:org/name\\[@revision]."
 
+_CHECK_READS = ("MODELBAY_ENVIRONMENTS", "MODELBAY_RUNTIMES", "MODELBAY_IDENTITY", "MODELBAY_MEMORY_FOLDER")
+
 Config = Annotated[Path | None, typer.Option(envvar="MODELBAY_CONFIG", help="A YAML settings file.")]
+Identity = Annotated[Path | None, typer.Option(help="The file with the secret key for sealed bundles.")]
 
 
 @contextmanager
@@ -33,6 +37,7 @@ def serve(
     port: Annotated[int | None, typer.Option(help="Default: 8080. 0 takes a free one.")] = None,
     storage: Annotated[Path | None, typer.Option(help="Default: the user's data folder.")] = None,
     config: Config = None,
+    identity: Identity = None,
     log_format: Annotated[str | None, typer.Option(help="text or json.")] = None,
     log_level: Annotated[str | None, typer.Option(help="debug, info, warning or error.")] = None,
 ) -> None:
@@ -41,6 +46,7 @@ def serve(
     from settings.loading import load_settings
 
     flags = {"host": host, "port": port, "storage": storage, "log_format": log_format, "log_level": log_level}
+    flags["identity"] = identity
     with _plain_errors():
         server.serve(load_settings(config, os.environ, flags), sources or [])
 
@@ -57,27 +63,26 @@ def check(
 
     from serving import logs
     from serving.service import Service
+    from serving.status import status_of
     from settings.loading import load_settings
 
     logs.configure("text", "critical")
     logs.show_worker_output()
     with _plain_errors(), tempfile.TemporaryDirectory(prefix="modelbay-") as folder:
-        variables = {
-            name: os.environ.get(name, "") for name in ("MODELBAY_ENVIRONMENTS", "MODELBAY_RUNTIMES")
-        }
+        variables = {name: os.environ.get(name, "") for name in _CHECK_READS}
         service = Service(load_settings(config, variables, {"storage": folder, "host": "127.0.0.1"}))
         try:
             with service.staged(source) as bundle:
                 manifest = service.registry.add(bundle)[0].manifest
+            with service.registry.contents(manifest) as contents:
+                count = len(contents.declared.examples)
             with output.bar(f"Loading {manifest.name}", in_bytes=False) as update:
                 update(0, None)
-                status = service.start(
-                    None, manifest.ref, None, settings | {"lazy": False}, wait=True
-                ).status()
+                backend = service.start(None, manifest.ref, None, settings | {"lazy": False}, wait=True)
+                status = status_of(backend)
         finally:
             service.close()
             service.release()
-    count = len(manifest.declared.examples)
     if json:
         described = {
             key: getattr(status, key)
@@ -90,4 +95,25 @@ def check(
     )
 
 
-COMMANDS: dict[str, Command] = {"serve": serve, "check": check}
+def keygen(config: Config = None, identity: Identity = None, json: JsonFlag = False) -> None:
+    """Give the server an identity for sealed bundles, unless it has one, and print its public key."""
+    from settings.loading import load_settings
+    from storage import age
+
+    with _plain_errors():
+        variables = {"MODELBAY_IDENTITY": os.environ.get("MODELBAY_IDENTITY", "")}
+        file = load_settings(config, variables, {"identity": identity, "host": "127.0.0.1"}).identity
+        try:
+            is_new = age.create_identity(file)
+        except OSError as error:
+            raise ModelbayError("invalid_input", f"cannot write {file}: {error.strerror}") from None
+        key = age.public_keys(file)[0]
+    if json:
+        return output.as_json({"public_key": key, "identity": str(file), "created": is_new})
+    output.note(
+        f"{'Wrote' if is_new else 'Kept'} the secret key in {file}. Give --encrypt-to this public key:"
+    )
+    return output.say(key)
+
+
+COMMANDS: dict[str, Command] = {"serve": serve, "check": check, "keygen": keygen}

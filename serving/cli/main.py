@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from serving.cli import backends, local, models, output
+from serving.cli import backends, local, models, output, predicting, status
 from serving.errors import ModelbayError
 
 
@@ -29,8 +29,9 @@ def build() -> typer.Typer:
     ) -> None:
         """Push a model over HTTP, serve it, and switch versions without losing a request."""
 
-    for panel, module in (("On this machine", local), ("Models", models), ("Backends", backends)):
-        for name, command in module.COMMANDS.items():
+    panels = {"On this machine": [local], "Models": [models], "Backends": [backends, status, predicting]}
+    for panel, modules in panels.items():
+        for name, command in (each for module in modules for each in module.COMMANDS.items()):
             app.command(name, rich_help_panel=panel)(command)
     return app
 

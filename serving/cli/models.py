@@ -19,11 +19,14 @@ def upload(remote: Remote, source: str, name: str | None, version: str | None) -
     known = [*map(output.ref, remote.client.models())]
     with output.bar(f"Importing {source}", in_bytes=True) as update:
         found = remote.client.import_model(source, name=name, version=version, progress=update)
+    if source.lower().endswith(".age") and not found["sealed"]:
+        output.note(f"WARNING: the server keeps {output.ref(found)} unsealed; delete it, and import again")
     return found, output.ref(found) not in known
 
 
 def already_there(found: dict[str, Any]) -> str:
-    return f"{output.ref(found)} is already there. Its threshold and mapping stay; see `modelbay distro`"
+    there = f"{output.ref(found)} is already there{', sealed' if found['sealed'] else ''}"
+    return f"{there}. Its threshold and mapping stay; see `modelbay distro`"
 
 
 @with_remote
@@ -37,7 +40,8 @@ def import_(
 ) -> None:
     """Upload a model to the registry."""
     found, is_new = upload(remote, source, name, version)
-    imported = f"Imported {output.ref(found)} ({found['impl']}, {output.size(found['size'])})"
+    details = [found["impl"], output.size(found["size"]), *(["sealed"] if found["sealed"] else ())]
+    imported = f"Imported {output.ref(found)} ({', '.join(details)})"
     remote.show(found, imported if is_new else already_there(found))
 
 
@@ -47,12 +51,19 @@ def export(
     model: Model,
     file: Annotated[Path, typer.Option("--output", "-o", help="A .tar, .tar.gz or .zip file.")],
     image: Annotated[bool, typer.Option("--image", help="Leave the threshold and the mapping out.")] = False,
+    encrypt_to: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Seal it for the server with this public key; repeatable."),
+    ] = None,
 ) -> None:
     """Download a version as an archive."""
     found = remote.client.model(model)
     with output.bar(f"Exporting {output.ref(found)}", in_bytes=True) as update:
-        remote.client.export_model(output.ref(found), file, image=image, progress=update)
-    remote.show(found | {"file": str(file)}, f"Exported {output.ref(found)} to {file}")
+        remote.client.export_model(
+            output.ref(found), file, image=image, encrypt_to=encrypt_to or None, progress=update
+        )
+    sealed = ", sealed" * bool(encrypt_to or found["sealed"])
+    remote.show(found | {"file": str(file)}, f"Exported {output.ref(found)} to {file}{sealed}")
 
 
 @with_remote
@@ -65,7 +76,7 @@ def models(
         (
             each["name"],
             each["version"],
-            each["impl"],
+            each["impl"] + " (sealed)" * each["sealed"],
             output.size(each["size"]),
             each["created"][:19],
             each["digest"][:19],

@@ -50,6 +50,7 @@ class Remote:
             for_people()
 
 
+Id = Annotated[str, typer.Argument(help="The backend's id.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -86,6 +87,7 @@ def _settings(
     worker_timeout: Annotated[str | None, _setting("Before a silent worker is replaced.", "SECONDS")] = None,
     load_timeout: Annotated[str | None, _setting("For a worker to load.", "SECONDS")] = None,
     drain_timeout: Annotated[str | None, _setting("For outgoing workers to finish.", "SECONDS")] = None,
+    sample_size: Annotated[str | None, _setting("Requests kept for replay; 0 for none.", "N")] = None,
     aliases: Annotated[
         list[str] | None, _setting("Another name on the /v1 routes; repeatable.", "NAME", "--alias")
     ] = None,
@@ -107,6 +109,26 @@ def _settings(
     return settings | ({"options": None if options == ["default"] else pairs(options)} if options else {})
 
 
+def _guard(meaning: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=meaning, metavar=metavar, rich_help_panel="Guards")
+
+
+Probation = Annotated[float | None, _guard("Keep the old version ready to step in.", metavar="SECONDS")]
+
+
+def _guards(
+    force: Annotated[bool, _guard("Skip the replay of recent requests.", "--force")] = False,
+    min_agreement: Annotated[float | None, _guard("Of the replayed outputs.", metavar="0..1")] = None,
+    canary: Annotated[float | None, _guard("Give it this share of the requests.", metavar="PERCENT")] = None,
+    shadow: Annotated[bool, _guard("Give it copies of the requests.", "--shadow")] = False,
+    probation: Probation = None,
+    max_failures: Annotated[
+        int | None, _guard("In 100 requests, before a rollback. Default: 5.", metavar="N")
+    ] = None,
+) -> dict[str, Any]:
+    return {key: value for key, value in locals().items() if value is not None and value is not False}
+
+
 def value_of(text: str) -> Any:
     """JSON where it reads as JSON, else the text itself."""
     try:
@@ -123,4 +145,5 @@ def pairs(texts: list[str] | None, read: Callable[[str], Any] = value_of) -> dic
 
 
 with_remote = _expand("remote", _remote)
+with_guards = _expand("guards", _guards)
 with_settings = _expand("settings", _settings)

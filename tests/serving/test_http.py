@@ -188,7 +188,9 @@ def test_each_token_opens_only_its_routes(launch, folder):
             assert refusals == [
                 401,
                 401,
-                None if path.endswith(("predict", "ready")) or path.startswith("/v1/") else 403,
+                None
+                if path.endswith(("predict", "ready", "/jobs", "/jobs/job")) or path.startswith("/v1/")
+                else 403,
                 None,
             ], path
     seen = server.output("b", 1)

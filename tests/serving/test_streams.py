@@ -31,6 +31,8 @@ PLUGIN = """
             return [self.tick(item, contexts[0].options["mark"]) for item in items]
 
         def tick(self, item, mark):
+            if mark == "x":
+                return RuntimeError("a bad version")
             item["text"] += mark
             return Step({"text": mark}, item["gate"].exists(), {"text": item["text"]})
 
@@ -230,3 +232,12 @@ def test_requests_run_again_together_and_one_that_keeps_crashing_fails_alone(
     with pytest.raises(openai.InternalServerError, match="exited with status 1"):
         complete("crash")
     assert complete("/").choices[0].text == "a"
+
+
+def test_in_probation_a_stream_that_fails_before_its_first_piece_comes_from_the_old_version(
+    server, ticker, complete, tmp_path
+):
+    server.client.start("b", ticker("a"))
+    server.client.switch("b", ticker("x"), probation=600, max_failures=1)
+    assert "".join(each.choices[0].text for each in complete(tmp_path, stream=True)) == "a"
+    wait_until(lambda: server.client.backend("b")["rollout"]["status"] == "rolled_back")

@@ -1,0 +1,102 @@
+"""Commands that show what backends are doing."""
+
+import json
+import time
+from typing import Annotated, Any
+
+import typer
+
+from serving.cli import output
+from serving.cli.options import Command, Id, Remote, with_remote
+
+
+@with_remote
+def status(remote: Remote, id: Annotated[str | None, typer.Argument(help="Default: all.")] = None) -> None:
+    """Show the backends, or one in detail."""
+    if id is not None:
+        found = remote.client.backend(id)
+        return remote.show(found, lambda: _details(found, remote.client.events(id)))
+    every = remote.client.backends()
+    rows = [
+        (
+            each["id"],
+            each["state"],
+            output.ref(each["model"]),
+            len(each["workers"]),
+            each["device"] or "-",
+            each["queue"],
+        )
+        for each in every
+    ]
+    columns = ("ID", "STATE", "MODEL", "WORKERS", "DEVICE", "QUEUE")
+    return remote.show({"backends": every}, lambda: output.table(columns, rows))
+
+
+def _details(backend: dict[str, Any], events: list[dict[str, Any]]) -> None:
+    facts = {
+        key: backend[key] for key in ("id", "state", "task", "device", "device_reason", "queue", "last_error")
+    }
+    facts |= {key: backend[key] and output.ref(backend[key]) for key in ("model", "candidate", "previous")}
+    facts["workers"] = ", ".join(f"{each['pid']} ({each['state']})" for each in backend["workers"])
+    rollout = backend["rollout"]
+    facts["rollout"] = rollout["reason"] and f"{rollout['status']}: {rollout['reason']}"
+    facts["replay"] = rollout["replay"] and replay_in_words(rollout["replay"])
+    if trial := rollout["trial"]:
+        agreement = (
+            f"agreement {trial['agreement']:.0%} on {trial['compared']} outputs" if trial["compared"] else ""
+        )
+        parts = (trial_in_words(backend), f"{trial['failures']} failure(s)", agreement)
+        facts["trial"] = ", ".join(filter(None, parts))
+        for side in ("old", "new"):
+            times = ", median {median_ms:g} ms, p95 {p95_ms:g} ms" * bool(trial[side]["median_ms"])
+            facts[side] = ("{model}: {requests} requests, {errors} errors" + times).format(**trial[side])
+    facts["settings"] = " ".join(f"{key}={json.dumps(value)}" for key, value in backend["settings"].items())
+    output.table(("", ""), [(key, value) for key, value in facts.items() if value not in (None, "")])
+    print()
+    output.table(
+        ("TIME", "STATE", "REASON"),
+        [(each["time"][:19], each["state"], each["reason"]) for each in events[-10:]],
+    )
+
+
+@with_remote
+def logs(
+    remote: Remote,
+    id: Id,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
+) -> None:
+    """Print what a backend's workers wrote."""
+    lines = remote.client.logs(id)
+    if remote.json and not follow:
+        return output.as_json({"lines": lines})
+    seen = 0
+    while True:
+        for line in lines:
+            output.say(
+                json.dumps(line) if remote.json else f"{line['time'][:19]} [{line['pid']}] {line['text']}"
+            )
+            seen = line["seq"]
+        if not follow:
+            return None
+        time.sleep(0.3)
+        lines = remote.client.logs(id, after=seen)
+
+
+def replay_in_words(replay: dict[str, Any]) -> str:
+    if replay["status"] != "passed":
+        return f"{replay['status']}: {replay['reason']}"
+    agreement = "not measured" if replay["agreement"] is None else f"{replay['agreement']:.0%}"
+    warnings = "".join(f"; WARNING: {each}" for each in replay["warnings"])
+    latency = f"{replay['latency_ratio']:.2f} times the latency"
+    return f"passed on {replay['requests']} request(s): agreement {agreement}, {latency}{warnings}"
+
+
+def trial_in_words(status: dict[str, Any]) -> str:
+    mode, trial = status["rollout"]["status"], status["rollout"]["trial"] or {}
+    if mode == "probation":
+        return "on probation" + (f" for {trial['seconds_left']:.0f} s more" if trial else "")
+    share = f" at {trial['percent']:g}%" if trial.get("percent") else ""
+    return f"with {output.ref(status['candidate'])} as a {mode}{share}"
+
+
+COMMANDS: dict[str, Command] = {"status": status, "logs": logs}

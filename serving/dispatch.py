@@ -1,0 +1,78 @@
+"""Take a request to the pool that should answer it. In a trial, the old version makes up for the new."""
+
+import time
+from collections.abc import Generator
+from contextlib import nullcontext
+from dataclasses import replace
+
+from serving import asking
+from serving.errors import ModelbayError
+from serving.machine import Machine
+from serving.pool import Pool
+from serving.sample import Recorded
+from serving.tickets import Answer, Piece, Request, Result, fault_of
+from serving.trial import Trial
+
+
+def events(machine: Machine, request: Request) -> Generator[Piece | Answer, None, None]:
+    result: Result = None
+    while result is None:
+        # A trial is published before its pool and withdrawn after it, so one of the two looks finds it.
+        trial, pool = machine.trial, machine.pool_for_request()
+        if trial := trial or machine.trial:
+            pool = trial.route(request)
+        with trial.watching(request) if trial else nullcontext():
+            result = yield from _ask(pool, request)
+            if result is not None and (trial := trial or machine.trial):
+                trial.count(pool, result)
+                if pool is trial.new:
+                    pool, result = yield from _guard(machine, trial, request, result)
+    if isinstance(result, ModelbayError):
+        raise result
+    if pool is machine.pool or (trial and pool is trial.old):
+        machine.sample.add(
+            Recorded(request, result, pool.settings.options), machine.pool.settings.sample_size
+        )
+    if trial:
+        trial.copy(pool, request, result)
+    yield result
+
+
+def _ask(pool: Pool, request: Request) -> Generator[Piece, None, Result]:
+    try:
+        answer = yield from asking.answer(pool, request)
+    except ModelbayError as error:
+        pool.meter.count(error.code)
+        return error.with_traceback(None)  # Its frames would hold the request until a collection.
+    if answer:
+        pool.meter.count("ok")
+        pool.meter.time(time.monotonic() - request.arrived, answer.queued, answer.inference)
+    return answer
+
+
+def _guard(
+    machine: Machine, trial: Trial, request: Request, result: Answer | ModelbayError
+) -> Generator[Piece, None, tuple[Pool, Answer | ModelbayError]]:
+    """The pool whose result the client gets, and that result."""
+    if isinstance(result, Answer) and not result.non_finite:
+        trial.note(None)
+        return trial.new, result
+    if request.begun:  # A stream cannot start again.
+        trial.note(fault_of(result, None) or "it gave NaN or an infinity")
+        return trial.new, result
+    second = replace(request, arrived=time.monotonic())
+    old, rescue = trial.old, (yield from _ask(trial.old, second))
+    while rescue is None:  # The old version has other workers by now, or is gone.
+        if (old := current.old if (current := machine.trial) else machine.pool_for_request()) is trial.new:
+            break
+        rescue = yield from _ask(old, second)
+    if rescue is not None:
+        trial.count(old, rescue)
+    if isinstance(rescue, Answer) and ((fault := fault_of(result, rescue)) or second.begun):
+        trial.note(fault)
+        return old, rescue
+    # Where both refuse, the old version's word that the input is at fault is worth more than a crash.
+    is_callers = (
+        isinstance(result, ModelbayError) and isinstance(rescue, ModelbayError) and rescue.status == 400
+    )
+    return (old, rescue) if is_callers and rescue is not None else (trial.new, result)

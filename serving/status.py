@@ -1,0 +1,58 @@
+"""What a backend shows of itself."""
+
+import msgspec
+
+from serving import views
+from serving.backend import Backend
+from serving.machine import Machine
+from serving.operations import ROLLOUTS
+from serving.revisions import Revision
+from settings.backend import BackendSettings
+
+
+def status_of(backend: Backend) -> views.Backend:
+    def view(revision: Revision | None) -> views.Version | None:
+        version = revision and backend.registry.get(revision.model)
+        return views.Version.of(version) if version else None
+
+    machine = backend.machine
+    with machine.lock:
+        pool, described = machine.pool, machine.description
+        places = [placed for slot in pool.slots if (placed := slot.placed) and pool.serving]
+        return views.Backend(
+            id=backend.id,
+            state=machine.state.value,
+            ready=machine.ready,
+            model=view(backend.active),
+            candidate=view(backend.candidate()) if backend.active.ran else None,
+            previous=view(backend.previous()),
+            rollout=_rollout(machine),
+            device=", ".join(dict.fromkeys(each.device for each in places)) or None,
+            device_reason="; ".join(dict.fromkeys(each.reason for each in places)) or None,
+            workers=[
+                views.Worker(process.pid, slot.state, each.revision.model, slot.device)
+                for each in machine.pools()
+                for slot in each.slots
+                if (process := slot.process) and process.alive
+            ],
+            last_error=machine.last_error,
+            settings=BackendSettings.parse(backend.active.settings).model_dump(),
+            task=described.task if described else None,
+            inputs=described.inputs if described else [],
+            outputs=described.outputs if described else [],
+            queue=sum(each.queue.waiting for each in machine.pools()),
+            facts=described.facts if described else {},
+            batch_sizes=pool.batch_sizes(),
+            startup=pool.startup(),
+        )
+
+
+def _rollout(machine: Machine) -> views.Rollout:
+    rollout, operation = machine.rollout, machine.operation
+    if operation and operation.kind in ROLLOUTS:
+        rollout = (
+            operation.outcome() if operation.error and not machine.plan else operation.rollout("in_progress")
+        )
+    elif machine.plan:
+        rollout = msgspec.structs.replace(rollout, status=machine.plan.mode)
+    return msgspec.structs.replace(rollout, trial=machine.trial.view() if machine.trial else None)

@@ -1,0 +1,38 @@
+"""How carefully a switch lets a new version in."""
+
+from typing import Self
+
+from pydantic import Field, StrictFloat, StrictInt, model_validator
+
+from settings.checking import Record, SettingsError
+
+LONGEST_PROBATION = 30 * 24 * 3600
+
+
+class Guards(Record):
+    force: bool = False
+    """Skip the replay of recent requests."""
+    min_agreement: StrictFloat | None = Field(default=None, ge=0, le=1)
+    """The share of replayed outputs that must agree with the active version's."""
+    canary: StrictFloat | None = Field(default=None, gt=0, le=100)
+    """Send this percentage of requests to the new version, until promote or rollback."""
+    shadow: bool = False
+    """Copy requests to the new version, until promote or rollback."""
+    probation: StrictFloat | None = Field(default=None, ge=0, le=LONGEST_PROBATION)
+    """Seconds for which the old version stays ready to step in, once the new one is active."""
+    max_failures: StrictInt = Field(default=5, ge=1, le=100)
+    """Roll back once the new version has failed this many of its last 100 requests, and the old has not."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.canary and self.shadow:
+            raise SettingsError("give canary or shadow, not both", "shadow")
+        if self.force and self.min_agreement:
+            raise SettingsError("force skips the replay that min_agreement needs; give one of them", "force")
+        if "max_failures" in self.model_fields_set and not self.needs_both:
+            raise SettingsError("max_failures is for a canary, a shadow or a probation", "max_failures")
+        return self
+
+    @property
+    def needs_both(self) -> bool:
+        return bool(self.canary or self.shadow or self.probation)

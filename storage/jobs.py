@@ -1,0 +1,102 @@
+"""jobs.db: requests to run later, and their results. Its large writes must not hold state.db up."""
+
+import hashlib
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from storage.errors import JobConflict, StoreFull, TooLarge
+from storage.sqlite import Sqlite
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, backend TEXT NOT NULL,
+    status TEXT NOT NULL, created REAL NOT NULL, expires REAL NOT NULL, request_sha256 TEXT NOT NULL,
+    size INTEGER NOT NULL, content BLOB NOT NULL
+);
+CREATE INDEX IF NOT EXISTS jobs_in_order ON jobs (status, backend, number);
+CREATE INDEX IF NOT EXISTS jobs_by_expiry ON jobs (expires, size);
+"""
+_COLUMNS = "number, id, backend, status, created, expires, content"
+
+
+class Job(NamedTuple):
+    number: int
+    """Never given twice, even to jobs with one id."""
+    id: str
+    backend: str
+    status: str
+    """queued, done or failed."""
+    created: float
+    expires: float
+    content: bytes
+    """The request while it is queued; then the result."""
+
+
+class JobStore(Sqlite):
+    def __init__(self, file: Path, most_jobs: int, most_bytes: int, lifetime: float) -> None:
+        super().__init__(file, _SCHEMA)
+        self._most_jobs, self._most_bytes, self._lifetime = most_jobs, most_bytes, lifetime
+
+    def add(self, id: str, backend: str, request: bytes) -> Job:
+        """Gives the job that is there already, if this is a retry."""
+        sha256, now = hashlib.sha256(request).hexdigest(), time.time()
+        with self._lock:
+            earlier = self._run("SELECT backend, request_sha256 FROM jobs WHERE id = ?", id)
+            if earlier and earlier[0] != (backend, sha256):
+                raise JobConflict(f'the job "{id}" exists with another request; give a new id, or delete it')
+            if not earlier:
+                self._check_room(len(request), jobs=1)
+                row = (id, backend, now, now + self._lifetime, sha256, len(request), request)
+                self._run("INSERT INTO jobs VALUES (NULL, ?, ?, 'queued', ?, ?, ?, ?, ?)", *row)
+            return self._find("id = ?", id)[0]
+
+    def get(self, id: str) -> Job | None:
+        return next(iter(self._find("id = ?", id)), None)
+
+    def next(self, backend: str, but: Collection[int]) -> Job | None:
+        wanted = f"status = 'queued' AND backend = ? AND number NOT IN ({','.join('?' * len(but))})"
+        return next(iter(self._find(f"{wanted} ORDER BY number LIMIT 1", backend, *but)), None)
+
+    def backends(self) -> list[str]:
+        """Those that have queued jobs."""
+        return [
+            backend for (backend,) in self._run("SELECT DISTINCT backend FROM jobs WHERE status = 'queued'")
+        ]
+
+    def finish(self, job: Job, status: str, result: bytes) -> None:
+        with self._lock:
+            if status == "done":  # An error is small, and must always fit.
+                self._check_room(len(result) - len(job.content), jobs=0)
+            values = (status, time.time() + self._lifetime, len(result), result, job.number)
+            self._run(
+                "UPDATE jobs SET status = ?, expires = ?, size = ?, content = ? "
+                "WHERE number = ? AND status = 'queued'",
+                *values,
+            )
+
+    def delete(self, job: Job) -> None:
+        self._run("DELETE FROM jobs WHERE number = ?", job.number)
+
+    def expire(self, never_ran: bytes, but: Collection[int]) -> None:
+        """Results go. A job that is still queued fails with `never_ran`, so that its owner can find out."""
+        with self._lock:
+            now = time.time()
+            self._run("DELETE FROM jobs WHERE expires < ? AND status != 'queued'", now)
+            self._run(
+                "UPDATE jobs SET status = 'failed', expires = ?, size = ?, content = ? "
+                f"WHERE expires < ? AND number NOT IN ({','.join('?' * len(but))})",
+                *(now + self._lifetime, len(never_ran), never_ran, now, *but),
+            )
+
+    def _find(self, condition: str, *values: object) -> list[Job]:
+        return [Job(*row) for row in self._run(f"SELECT {_COLUMNS} FROM jobs WHERE {condition}", *values)]
+
+    def _check_room(self, size: int, jobs: int) -> None:
+        [(count, held)] = self._run("SELECT count(*), total(size) FROM jobs")
+        if size > self._most_bytes:
+            raise TooLarge(f"the job is larger than max_jobs_size ({self._most_bytes:,} bytes)")
+        if (jobs and count >= self._most_jobs) or (size > 0 and held + size > self._most_bytes):
+            limits = f"max_jobs is {self._most_jobs:,}, max_jobs_size {self._most_bytes:,} bytes"
+            raise StoreFull(f"the job store is full ({limits}); delete the jobs whose results you have")
