@@ -14,6 +14,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.servers import wait_until
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [
     f"Text {number} is about {'many different things, ' * (number % 7) ** 2}cats." for number in range(62)
 ]

@@ -235,6 +235,7 @@ def test_a_lite_model_without_a_signature_or_with_several(server, tf, session, f
             folder({"m.tflite": tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "m")).convert()}),
             name,
         ),
+        force=True,  # It is another model altogether, which replay would refuse.
     )
     assert server.output("b", [1, 2]) == {"y": [3, 6]}
     server.client.set("b", options={"signature": "double"})
