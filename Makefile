@@ -6,7 +6,7 @@ DEMO := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install run test test-all test-slow test-gpu chaos lint
+.PHONY: install run test test-all test-slow test-gpu chaos bench lint
 
 install: .venv/.installed
 
@@ -36,6 +36,9 @@ test-gpu: install
 chaos: install
 	CHAOS=full SEED=$(SEED) $(BIN)/pytest --capture=no --quiet tests/chaos
 	$(BIN)/python benchmarks/resilience.py
+
+bench: install
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -18,11 +18,9 @@ from backends.errors import BundleError
 from backends.memory import Steward
 from backends.messages import Assignment, Description, Placed
 from backends.options import checked_options, checked_settings
-from backends.pipeline import Pipeline
+from backends.pipeline import HOOKS, Pipeline
 from backends.plugin import Bundle, Device, Placement, Runtime
 from backends.runner import StreamingRunner
-
-_HOOKS = ("preprocess", "postprocess")
 
 
 def build(
@@ -94,11 +92,12 @@ def describe(pipeline: Pipeline) -> Description:
         isinstance(runner, StreamingRunner),
         runner.batch_seconds,
         runner.most_at_once,
+        pipeline.hooks,
     )
 
 
 def _check_hooks(handler: ModuleType) -> None:
-    hooks = [name for name in _HOOKS if hasattr(handler, name)]
+    hooks = [name for name in HOOKS if hasattr(handler, name)]
     for name in hooks:
         try:
             inspect.signature(getattr(handler, name)).bind("value", "context")
@@ -109,7 +108,7 @@ def _check_hooks(handler: ModuleType) -> None:
         except ValueError:  # A builtin, which names no arguments.
             continue
     for name in () if hooks or hasattr(handler, "Model") else vars(handler):
-        if meant := difflib.get_close_matches(name.lower(), _HOOKS, n=1, cutoff=0.85):
+        if meant := difflib.get_close_matches(name.lower(), HOOKS, n=1, cutoff=0.85):
             raise BundleError(f'nothing would call "{name}" in handler.py; did you mean "{meant[0]}"?')
 
 

@@ -60,6 +60,19 @@ class Description(Struct, frozen=True):
     streams: bool
     batch_seconds: float | None
     most_at_once: int | None
+    hooks: tuple[str, ...]
+    """Which of preprocess and postprocess stand between the caller and the declared tensors."""
+
+
+class Tensor(Struct, frozen=True, array_like=True):
+    """Says what the next `size` bytes of some content are."""
+
+    name: str
+    datatype: str
+    """As the Open Inference Protocol names it."""
+    shape: tuple[int, ...]
+    size: int
+    is_json: bool = False
 
 
 class Item(Struct, frozen=True, array_like=True):
@@ -67,6 +80,7 @@ class Item(Struct, frozen=True, array_like=True):
 
     content: bytes
     is_json: bool
+    tensors: tuple[Tensor, ...] = ()
 
 
 class Call(Struct, frozen=True, array_like=True):
@@ -76,10 +90,12 @@ class Call(Struct, frozen=True, array_like=True):
     parameters: bytes
     """A JSON object."""
     streamed: bool = False
+    outputs: tuple[str, ...] | None = None
+    """Asks for arrays as tensors, not as JSON: those with these names, or all if it is empty."""
 
 
 class Outcome(Struct, array_like=True):
-    """The answer to the call with this id, as JSON, or its error. Times are in seconds."""
+    """The answer to the call with this id, as JSON or as `tensors`, or its error. Times are in seconds."""
 
     id: int
     output: bytes = b""
@@ -94,4 +110,5 @@ class Outcome(Struct, array_like=True):
     """True for a piece of a stream, after which more follows."""
     out_of_memory: bool = False
     non_finite: bool = False
-    """Whether some null in the output stands for NaN or an infinity."""
+    """Whether the output has NaN or an infinity, which JSON shows as null."""
+    tensors: tuple[Tensor, ...] = ()

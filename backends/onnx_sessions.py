@@ -1,6 +1,6 @@
 """Open ONNX Runtime sessions that stay on the provider that was asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,19 @@ from backends.plugin import OnnxProvider
 _CPU = "CPUExecutionProvider"
 
 
-def open_session(model: Path | bytes, providers: Sequence[OnnxProvider], threads: int) -> Any:
+def open_session(
+    model: Path | bytes,
+    providers: Sequence[OnnxProvider],
+    threads: int,
+    weights: Mapping[str, Any] | None = None,
+) -> Any:
     """Left alone, ONNX Runtime moves to the CPU when a provider fails, at load or in a later run."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # The server needs the cores too.
+    if weights:  # It copies them.
+        values = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, weights.values())]
+        options.add_external_initializers([*weights], values)
     session = onnxruntime.InferenceSession(model, options, [*providers, (_CPU, {})], enable_fallback=0)
     session.disable_fallback()  # For releases that ignore the argument.
     if providers and providers[0][0] not in session.get_providers():

@@ -1,6 +1,5 @@
 """Take a batch of requests through the handler and the runner, so that none can harm another."""
 
-import copy
 import dataclasses
 import sys
 import time
@@ -13,15 +12,18 @@ import msgspec
 import numpy as np
 import orjson
 
-from backends import media
+from backends import binary_tensors, media
 from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.memory import Steward, is_out_of_memory
-from backends.messages import Call, Outcome
+from backends.messages import Call, Item, Outcome
 from backends.options import unknown
 from backends.runner import Runner
+from backends.tensor_runner import TensorRunner
 from backends.tensors import to_numpy
 
+_JSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+HOOKS = ("preprocess", "postprocess")
 _FAILURES = (Exception, SystemExit, KeyboardInterrupt)  # A handler's `sys.exit` fails its request only.
 
 
@@ -39,7 +41,9 @@ class Pipeline:
         self.runner = runner
         self.context = context
         self.steward = steward
-        self.may_stream = not hasattr(handler, "postprocess")  # Pieces would get past it.
+        self.hooks = tuple(name for name in HOOKS if hasattr(handler, name))
+        self._gives_tensors = isinstance(runner, TensorRunner) and "postprocess" not in self.hooks
+        self.may_stream = "postprocess" not in self.hooks  # Pieces would get past it.
         self._preprocess: Callable[..., Any] | None = getattr(handler, "preprocess", None)
         self._postprocess: Callable[..., Any] = getattr(handler, "postprocess", runner.finish)
         self._parameters = None if handler else runner.parameters
@@ -68,7 +72,8 @@ class Pipeline:
     def _try(self, calls: Sequence[Call]) -> Iterator[tuple[list[Outcome], bool]]:
         """Outcomes, and whether they are one failure that several calls share."""
         jobs, refused = self.accept(calls)
-        yield refused, False
+        if refused:
+            yield refused, False
         if not jobs:
             return
         started = time.perf_counter()
@@ -97,13 +102,16 @@ class Pipeline:
         return jobs, refused
 
     def _prepare(self, call: Call) -> tuple[Any, Context]:
-        context = copy.copy(self.context)
-        context.request_id, context.parameters = call.request_id, _parse(call.parameters)
-        context.passby, context.usage = {}, {}
+        context = object.__new__(Context)  # copy.copy would take longer than all the rest.
+        context.__dict__ = vars(self.context).copy()
+        context.request_id, context.passby, context.usage = call.request_id, {}, {}
+        context.parameters = {} if call.parameters == b"{}" else _parse(call.parameters)
         for name in context.parameters:
             if self._parameters is not None and name not in self._parameters:
                 raise InputError(unknown("parameter", name, self._parameters))
-        item = media.unwrap(_parse(call.item.content)) if call.item.is_json else call.item.content
+        if call.item.tensors and not (self._preprocess or self.runner.takes_tensors):
+            raise InputError('this model takes one BYTES tensor, called "input"')
+        item = _value(call.item)
         if self._preprocess:
             try:
                 item = self._preprocess(item, context)
@@ -127,13 +135,31 @@ class Pipeline:
         try:
             if isinstance(output, BaseException):
                 raise output
-            answer = self._postprocess(output, context)
-            outcome.output, outcome.usage = to_json(answer), context.usage
-            outcome.non_finite = b"null" in outcome.output and _has_non_finite(answer)
+            self._answer(call, outcome, output, context)
         except _FAILURES as error:
             failed(outcome, call, error)
         outcome.postprocess = time.perf_counter() - started
         return outcome
+
+    def _answer(self, call: Call, outcome: Outcome, output: Any, context: Context) -> None:
+        wants_tensors = call.outputs is not None
+        as_it_is = wants_tensors and self._gives_tensors and isinstance(output, Mapping)
+        answer = output if as_it_is else self._postprocess(output, context)
+        outcome.usage = context.usage
+        if wants_tensors and (arrays := binary_tensors.chosen(answer, call.outputs or (), to_json)):
+            outcome.tensors, outcome.output = binary_tensors.pack(
+                arrays, self.runner.outputs if as_it_is else ()
+            )
+            outcome.non_finite = _has_non_finite(arrays)
+        else:
+            outcome.output = to_json(answer)
+            outcome.non_finite = b"null" in outcome.output and _has_non_finite(answer)
+
+
+def _value(item: Item) -> Any:
+    if item.tensors:
+        return binary_tensors.unpack(item)
+    return media.unwrap(_parse(item.content)) if item.is_json else item.content
 
 
 def _parse(content: bytes) -> Any:
@@ -167,7 +193,7 @@ def failed(outcome: Outcome, call: Call, error: BaseException) -> Outcome:
 
 def to_json(value: Any) -> bytes:
     try:
-        return orjson.dumps(value, _plain, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+        return orjson.dumps(value, _plain, _JSON_OPTIONS)
     except orjson.JSONEncodeError as error:
         raise BundleError(f"the model's output cannot be written as JSON: {error}") from None
 

@@ -54,6 +54,9 @@ class Runner(ABC):
     parameters: Collection[str] | None = None
     """The request parameters that it honours; others are refused. None lets any through."""
 
+    takes_tensors: bool = True
+    """False if its items are never arrays. The /v2 routes then tell their callers what to send."""
+
     facts: Mapping[str, Any] = {}
     """What to show of the model, as JSON values: max_model_len, dimensions, modalities, costs, ..."""
     batch_seconds: float | None = None

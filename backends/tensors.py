@@ -24,6 +24,16 @@ def to_numpy(value: Any) -> Any:
     return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
 
 
+def from_bfloat16(bits: NDArray[Any]) -> NDArray[Any]:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def to_bfloat16(array: NDArray[Any]) -> NDArray[Any]:
+    """Its bits, rounded to nearest, ties to even."""
+    bits = np.array(array, np.float32, order="C").view(np.uint32)
+    return np.array((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, np.uint16)
+
+
 def as_text(name: str, array: NDArray[Any]) -> NDArray[Any]:
     """As in TensorFlow Serving, an output's strings are text unless its name ends in _bytes."""
     if array.dtype.kind not in "SO":
@@ -56,7 +66,7 @@ def to_feed(item: Any, specs: Sequence[TensorSpec]) -> Tensors:
     for spec in required:
         if spec.name not in item:
             raise InputError(f'input "{spec.name}" is missing; this model takes {_usage(required)}')
-    return {spec.name: _shaped(_cast(item[spec.name], spec), spec) for spec in specs if spec.name in item}
+    return {spec.name: _shaped(cast(item[spec.name], spec), spec) for spec in specs if spec.name in item}
 
 
 def _usage(specs: Sequence[TensorSpec]) -> str:
@@ -67,7 +77,7 @@ def _show(shape: Sequence[int | str] | None) -> str:
     return "[...]" if shape is None else f"[{', '.join(map(str, shape))}]"
 
 
-def _cast(value: Any, spec: TensorSpec) -> NDArray[Any]:
+def cast(value: Any, spec: TensorSpec) -> NDArray[Any]:
     value = to_numpy(value)
     try:
         array = np.asarray(value)
@@ -76,7 +86,7 @@ def _cast(value: Any, spec: TensorSpec) -> NDArray[Any]:
             f'input "{spec.name}" is ragged: its rows differ in length. This model takes {_show(spec.shape)}'
         ) from None
     if spec.dtype == "string":
-        return _only(str, "text", value, spec)
+        return _only(str, "text", as_text("", array) if array.dtype.kind == "O" else value, spec)
     if spec.dtype == "bytes":
         unwrapped = np.vectorize(media.unwrap, otypes=[object])(np.asarray(value, dtype=object))
         return _only(str | bytes, 'text or {"b64": ...}', unwrapped, spec)

@@ -1,8 +1,8 @@
-"""Measure continuous batching against `generate`, shared states in decisions, and decision accuracy.
+"""Measure shared states in decisions, and decision accuracy.
 
-    .venv/bin/python benchmarks/language.py [generation] [sharing] [accuracy]
+    .venv/bin/python benchmarks/language.py [sharing] [accuracy]
 
-Downloads 2.3 GB of models. Exits with 1 if a target is missed.
+Downloads 1.9 GB of models. Exits with 1 if a target is missed.
 """
 
 import json
@@ -10,19 +10,14 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import transformers
 from harness import Server, report, running, timed
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ("the sea", "bread", "old trains", "winter")
-FORMS = ("A story about {}:", "Three facts about {} are", "Nobody knows why {}", "My essay on {} begins with")
-PROMPTS = [form.format(topic) for topic in TOPICS for form in FORMS]
-NEW_TOKENS = 32
 ROUNDS = 3
 
 
@@ -31,49 +26,6 @@ def serving(server: Server, repository: str, **options: Any) -> Iterator[None]:
     server.client.start("b", server.client.import_model(f"hf:{repository}")["name"], options=options)
     yield
     server.client.stop("b")
-
-
-def compare_generation(server: Server, repository: str) -> bool:
-    model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype="float32")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
-    end = model.generation_config.eos_token_id  # Both sides are kept from ending early.
-    texts: dict[str, list[str]] = {}
-
-    def generate(prompt: str) -> str:
-        ids = tokenizer(prompt, return_tensors="pt")
-        made = model.generate(
-            **ids, max_new_tokens=NEW_TOKENS, do_sample=False, suppress_tokens=[end], pad_token_id=end
-        )
-        return tokenizer.decode(
-            made[0, -NEW_TOKENS:], skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-
-    def request(prompt: str) -> str:
-        body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logit_bias": {end: -100}}
-        return server.http.post("/v1/completions", json=body, timeout=120).json()["choices"][0]["text"]
-
-    with serving(server, repository), ThreadPoolExecutor(len(PROMPTS)) as clients:
-        generate(PROMPTS[0])
-        request(PROMPTS[0])
-        rounds = [
-            (
-                timed(lambda: texts.update(own=[*map(generate, PROMPTS)])),
-                timed(lambda: texts.update(served=[*clients.map(request, PROMPTS)])),
-            )
-            for _ in range(ROUNDS)
-        ]
-    if texts["own"] != texts["served"]:
-        sys.exit(f"{repository}: the texts differ")
-    own, served = (len(PROMPTS) * NEW_TOKENS / statistics.median(side) for side in zip(*rounds, strict=True))
-    print(repository)
-    report("  generate, one request at a time", own, "/s")
-    report(f"  modelbay, {len(PROMPTS)} clients", served, "/s")
-    return report("  ratio", served / own, "", 4, at_least=True)
-
-
-def generation(server: Server) -> list[bool]:
-    transformers.logging.set_verbosity_error()
-    return [compare_generation(server, repository) for repository in ("distilbert/distilgpt2", SMOL)]
 
 
 def sharing(server: Server) -> list[bool]:
@@ -119,7 +71,7 @@ def _verdict(answer: dict[str, Any]) -> Any:
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (generation, sharing, accuracy)}
+    measures = {each.__name__: each for each in (sharing, accuracy)}
     if unknown := set(sys.argv[1:]) - measures.keys():
         sys.exit(f"unknown: {', '.join(unknown)}\n{__doc__}")
     with tempfile.TemporaryDirectory(prefix="modelbay-benchmark-") as folder, running(Path(folder)) as server:

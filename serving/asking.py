@@ -4,12 +4,15 @@ import math
 import time
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from queue import Empty
 from typing import Any, cast
 
 from serving.errors import ModelbayError
 from serving.pool import Pool, unavailable
 from serving.tickets import Answer, Piece, Request, Result, Ticket, too_many_inputs
+
+_INFERENCE = attrgetter("inference")
 
 
 def answer(pool: Pool, request: Request) -> Generator[Piece, None, Answer | None]:
@@ -19,7 +22,7 @@ def answer(pool: Pool, request: Request) -> Generator[Piece, None, Answer | None
         return (yield from _collect(pool, ticket)) if ticket else None
     except GeneratorExit:
         _withdraw(pool, [ticket])
-        pool.meter.count("cancelled")
+        pool.meter.failed("cancelled")
         raise
 
 
@@ -76,11 +79,13 @@ def _collect(pool: Pool, ticket: Ticket) -> Generator[Piece, None, Answer | None
     if not ticket.answered:
         return None
     loading = max(0.0, pool.queue.opened_at - request.arrived)
-    outcomes = [ticket.outcomes[index] for index in range(len(request.items))]
-    for outcome in outcomes:
+    outcomes = [*map(ticket.outcomes.__getitem__, range(len(request.items)))]
+    for outcome in outcomes if request.gives else ():
         request.check(outcome)
     queued, running = ticket.started - request.arrived - loading, ticket.finished - ticket.started
-    return Answer(ticket.version, outcomes, queued, running, loading)
+    # Batch mates report the same time, and items that run side by side overlap.
+    inference = min(sum(set(map(_INFERENCE, outcomes))), running)
+    return Answer(ticket.version, outcomes, queued, running, loading, inference)
 
 
 def _withdraw(pool: Pool, tickets: Sequence[Ticket | None]) -> None:

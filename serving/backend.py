@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from backends.messages import Description
 from serving import dispatch, revisions
 from serving.errors import ModelbayError
 from serving.journal import Journal, Stored
@@ -49,10 +50,20 @@ class Backend:
                     raise ModelbayError("deadline_exceeded", f'"{self.id}" was still loading at its timeout')
         return self.task
 
+    def learn_description(self) -> Description:
+        self.learn_task()
+        if not (description := self.machine.description):
+            raise ModelbayError("not_ready", f'the backend "{self.id}" ({self.machine.state}) has not loaded')
+        return description
+
     def predict(self, request: Request) -> Answer:
         [answer] = dispatch.events(self.machine, request)
         assert isinstance(answer, Answer)
         return answer
+
+    def predict_on(self, version: str, request: Request) -> Answer:
+        """Only the active version can be asked for by name. No other answers in its place."""
+        return dispatch.pinned(self.machine, version, request)
 
     def stream(self, request: Request) -> Generator[Piece | Answer, None, None]:
         """Pieces as they are made, then the whole answer. Closing it cancels the request."""

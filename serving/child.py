@@ -10,10 +10,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-import prometheus_client
-
 from serving import greeting, logs
-from serving.api.app import create_app
+from serving.api.app import App
 from serving.errors import ModelbayError
 from serving.faults import translate
 from serving.service import Service
@@ -29,7 +27,6 @@ def load_app(
     parent_end.close()
     os.setsid()  # Ctrl-C then reaches the parent alone.
     logs.configure(settings.log_format, settings.log_level)
-    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     try:
         service = Service(settings)
     except Exception as error:
@@ -40,7 +37,7 @@ def load_app(
         os._exit(1)
     threading.Thread(target=_follow_parent, args=(service, pipe), daemon=True).start()
     threading.Thread(target=_start, args=(service, sources, pipe), daemon=True).start()
-    app = create_app(service)
+    app = App(service)
     gc.freeze()  # A full collection would walk every imported module, and stall all requests meanwhile.
     return app
 

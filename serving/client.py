@@ -124,7 +124,7 @@ class Client:
 
     def models(self, name: str | None = None) -> list[Json]:
         """Every version, or those of one model, oldest first."""
-        return list(self._call("GET", _path("models", name) if name else _path("models"))["models"])
+        return list(self._call("GET", api_path("models", name) if name else api_path("models"))["models"])
 
     def model(self, model: str) -> Json:
         return self._call("GET", self._version_path(model))
@@ -140,19 +140,19 @@ class Client:
         return self._call("DELETE", self._version_path(model))
 
     def prune(self, name: str, *, keep: int) -> Json:
-        return self._call("DELETE", _path("models", name), params={"keep": keep})
+        return self._call("DELETE", api_path("models", name), params={"keep": keep})
 
     def backends(self) -> list[Json]:
-        return list(self._call("GET", _path("backends"))["backends"])
+        return list(self._call("GET", api_path("backends"))["backends"])
 
     def backend(self, id: str) -> Json:
-        return self._call("GET", _path("backends", id))
+        return self._call("GET", api_path("backends", id))
 
     def start(
         self, id: str, model: str, *, digest: str | None = None, wait: bool = True, **settings: Any
     ) -> Json:
         body = _given(id=id, model=model, digest=digest) | settings
-        return self._call("POST", _path("backends"), body=body, params={"wait": wait})
+        return self._call("POST", api_path("backends"), body=body, params={"wait": wait})
 
     def switch(
         self,
@@ -166,13 +166,13 @@ class Client:
     ) -> Json:
         """Beside settings, it takes force, min_agreement, canary, shadow, probation and max_failures."""
         body = _given(model=model, strategy=strategy, digest=digest) | settings
-        return self._call("POST", _path("backends", id, "switch"), body=body, params={"wait": wait})
+        return self._call("POST", api_path("backends", id, "switch"), body=body, params={"wait": wait})
 
     def promote(
         self, id: str, *, probation: float | None = None, force: bool = False, wait: bool = True
     ) -> Json:
         body = _given(probation=probation, force=force)
-        return self._call("POST", _path("backends", id, "promote"), body=body, params={"wait": wait})
+        return self._call("POST", api_path("backends", id, "promote"), body=body, params={"wait": wait})
 
     def await_verdict(self, id: str, model: str) -> Json:
         """Wait out the probation of `model`, a name:version. Raises `rolled_back` unless it stays."""
@@ -193,25 +193,29 @@ class Client:
         self, id: str, *, if_current: str | None = None, strategy: Strategy | None = None, wait: bool = True
     ) -> Json:
         body = _given(if_current=if_current, strategy=strategy)
-        return self._call("POST", _path("backends", id, "rollback"), body=body, params={"wait": wait})
+        return self._call("POST", api_path("backends", id, "rollback"), body=body, params={"wait": wait})
 
     def set(self, id: str, *, strategy: Strategy | None = None, wait: bool = True, **settings: Any) -> Json:
         """Change a backend's settings. None brings a default back."""
         body = _given(strategy=strategy) | settings
-        return self._call("PATCH", _path("backends", id), body=body, params={"wait": wait})
+        return self._call("PATCH", api_path("backends", id), body=body, params={"wait": wait})
 
     def restart(self, id: str, *, strategy: Strategy | None = None, wait: bool = True) -> Json:
         body = _given(strategy=strategy)
-        return self._call("POST", _path("backends", id, "restart"), body=body, params={"wait": wait})
+        return self._call("POST", api_path("backends", id, "restart"), body=body, params={"wait": wait})
 
     def stop(self, id: str) -> Json:
-        return self._call("DELETE", _path("backends", id))
+        return self._call("DELETE", api_path("backends", id))
+
+    def examples(self, id: str) -> Json:
+        """`examples` are bodies for predict. They are `made_up` if the bundle has none."""
+        return self._call("GET", api_path("backends", id, "examples"))
 
     def events(self, id: str) -> list[Json]:
-        return list(self._call("GET", _path("backends", id, "events"))["events"])
+        return list(self._call("GET", api_path("backends", id, "events"))["events"])
 
     def logs(self, id: str, *, after: int = 0) -> list[Json]:
-        return list(self._call("GET", _path("backends", id, "logs"), params={"after": after})["lines"])
+        return list(self._call("GET", api_path("backends", id, "logs"), params={"after": after})["lines"])
 
     def predict(
         self,
@@ -226,7 +230,9 @@ class Client:
         In a canary, requests with one `routing_key` go to one version.
         """
         body = {"input": input, **_given(parameters=parameters)}
-        return self._call("POST", _path("backends", id, "predict"), body=body, headers=_routing(routing_key))
+        return self._call(
+            "POST", api_path("backends", id, "predict"), body=body, headers=_routing(routing_key)
+        )
 
     def predict_many(
         self,
@@ -237,14 +243,16 @@ class Client:
         routing_key: str | None = None,
     ) -> Json:
         body = {"inputs": list(inputs), **_given(parameters=parameters)}
-        return self._call("POST", _path("backends", id, "predict"), body=body, headers=_routing(routing_key))
+        return self._call(
+            "POST", api_path("backends", id, "predict"), body=body, headers=_routing(routing_key)
+        )
 
     def submit(
         self, id: str, input: Any, *, parameters: Mapping[str, Any] | None = None, job: str | None = None
     ) -> Json:
         """Store a request to run later. With a `job` id of your own, a retry does not run it twice."""
         body = {"input": input, **_given(parameters=parameters, id=job)}
-        return self._call("POST", _path("backends", id, "jobs"), body=body)
+        return self._call("POST", api_path("backends", id, "jobs"), body=body)
 
     def submit_many(
         self,
@@ -255,15 +263,15 @@ class Client:
         job: str | None = None,
     ) -> Json:
         body = {"inputs": list(inputs), **_given(parameters=parameters, id=job)}
-        return self._call("POST", _path("backends", id, "jobs"), body=body)
+        return self._call("POST", api_path("backends", id, "jobs"), body=body)
 
     def job(self, job: str, *, wait: bool = False) -> Json:
         """With `wait`, it returns once the job is done or has failed."""
-        read = functools.partial(self._call, "GET", _path("jobs", job))
+        read = functools.partial(self._call, "GET", api_path("jobs", job))
         return self._poll(read, lambda found: found["status"] in ("done", "failed")) if wait else read()
 
     def delete_job(self, job: str) -> Json:
-        return self._call("DELETE", _path("jobs", job))
+        return self._call("DELETE", api_path("jobs", job))
 
     def _poll(self, read: Callable[[], Json], is_final: Callable[[Json], bool]) -> Json:
         """Carries on through a restart of the server, once it has had an answer."""
@@ -281,13 +289,13 @@ class Client:
     def _version_path(self, model: str) -> str:
         name, colon, version = model.partition(":")
         if not colon:
-            version = self._call("GET", _path("models", name))["models"][-1]["version"]
-        return _path("models", name, version)
+            version = self._call("GET", api_path("models", name))["models"][-1]["version"]
+        return api_path("models", name, version)
 
     def _call(self, method: str, path: str, *, body: Any = None, **request: Any) -> Json:
         if body is not None:
             headers = {"Content-Type": "application/json", **request.get("headers", {})}
-            request |= {"content": _encode(body), "headers": headers}
+            request |= {"content": encode(body), "headers": headers}
         with self._translated():
             return _check(self._http.request(method, path, **request), json_wanted=True)
 
@@ -315,7 +323,7 @@ def _check(reply: httpx.Response, *, json_wanted: bool = False) -> Json:
         raise ModelbayError("unexpected_response", message, None, reply.status_code) from None
 
 
-def _path(*segments: str) -> str:
+def api_path(*segments: str) -> str:
     """Text that would change the route, such as `..`, names nothing."""
     for segment in segments:
         if not segment.strip(".") or "/" in segment:
@@ -331,7 +339,7 @@ def _given(**values: Any) -> Json:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _encode(body: Any) -> bytes:
+def encode(body: Any) -> bytes:
     try:
         return json.dumps(body, default=_plain, allow_nan=False, separators=(",", ":")).encode()
     except (TypeError, ValueError, OSError) as error:

@@ -3,7 +3,9 @@
 import time
 from collections.abc import Generator
 from contextlib import nullcontext
-from dataclasses import replace
+from typing import cast
+
+from msgspec.structs import replace
 
 from serving import asking
 from serving.errors import ModelbayError
@@ -13,6 +15,8 @@ from serving.sample import Recorded
 from serving.tickets import Answer, Piece, Request, Result, fault_of
 from serving.trial import Trial
 
+_UNWATCHED = nullcontext()
+
 
 def events(machine: Machine, request: Request) -> Generator[Piece | Answer, None, None]:
     result: Result = None
@@ -21,7 +25,7 @@ def events(machine: Machine, request: Request) -> Generator[Piece | Answer, None
         trial, pool = machine.trial, machine.pool_for_request()
         if trial := trial or machine.trial:
             pool = trial.route(request)
-        with trial.watching(request) if trial else nullcontext():
+        with trial.watching(request) if trial else _UNWATCHED:
             result = yield from _ask(pool, request)
             if result is not None and (trial := trial or machine.trial):
                 trial.count(pool, result)
@@ -38,15 +42,38 @@ def events(machine: Machine, request: Request) -> Generator[Piece | Answer, None
     yield result
 
 
+def pinned(machine: Machine, version: str, request: Request) -> Answer:
+    while True:
+        pool = machine.pool_for_request()
+        check_version(pool.backend, pool.revision.model, version)
+        if result := _finished(_ask(pool, request)):
+            if isinstance(result, ModelbayError):
+                raise result
+            return result
+
+
+def check_version(backend: str, active: str, version: str) -> None:
+    if version != (label := active.partition(":")[2]):
+        message = f'"{backend}" serves the version {label}, not {version[:200]!r}; ask for that, or for none'
+        raise ModelbayError("model_not_found", message)
+
+
+def _finished(asking: Generator[Piece, None, Result]) -> Result:
+    try:
+        while True:
+            next(asking)
+    except StopIteration as end:
+        return cast(Result, end.value)
+
+
 def _ask(pool: Pool, request: Request) -> Generator[Piece, None, Result]:
     try:
         answer = yield from asking.answer(pool, request)
     except ModelbayError as error:
-        pool.meter.count(error.code)
+        pool.meter.failed(error.code)
         return error.with_traceback(None)  # Its frames would hold the request until a collection.
     if answer:
-        pool.meter.count("ok")
-        pool.meter.time(time.monotonic() - request.arrived, answer.queued, answer.inference)
+        pool.meter.answered(time.monotonic() - request.arrived, answer.queued, answer.inference)
     return answer
 
 

@@ -57,7 +57,7 @@ class Feeder:
             self._fit_in_memory = len(held) // 2
         for task in reversed(held) if self._model.streams else held:
             ticket, index = task
-            ticket.deaths[index] += 1
+            ticket.deaths[index] = ticket.deaths.get(index, 0) + 1
             if verdict := self._verdict(task, cause, loss, alone=len(held) == 1):
                 queue.fail(ticket, ticket.request.error(*verdict, index))
             else:
@@ -82,7 +82,7 @@ class Feeder:
     def _is_suspect(self, task: Task, but_for: int = 0) -> bool:
         """Generations, one at a time, would use up everyone's timeout. So they get one more try together."""
         ticket, index = task
-        return ticket.deaths[index] - but_for > int(self._model.streams)
+        return ticket.deaths.get(index, 0) - but_for > int(self._model.streams)
 
     def _run_batch(self, channel: Channel, tasks: list[Task]) -> None:
         started = time.monotonic()
@@ -95,15 +95,15 @@ class Feeder:
         """Between steps, new items join and abandoned ones leave. A suspect gets no company."""
         alone = self._is_suspect(tasks[0])
         while tasks or self.held:
-            self._send(
-                channel, tasks, [number for number, (each, _) in self.held.items() if each.ended.is_set()]
-            )
+            self._send(channel, tasks, [number for number, (each, _) in self.held.items() if each.ended])
             self._receive(channel)
             tasks = [] if alone else self._pool.queue.top_up(self._batch_size)
 
     def _send(self, channel: Channel, tasks: list[Task], cancelled: Sequence[int] = ()) -> None:
-        joining = {next(self._ids): task for task in tasks}
-        self.held = {number: task for number, task in self.held.items() if number not in cancelled} | joining
+        joining = {number: task for task, number in zip(tasks, self._ids, strict=False)}
+        for number in cancelled:
+            del self.held[number]
+        self.held |= joining
         calls = [ticket.request.call(number, index) for number, (ticket, index) in joining.items()]
         tuning = None
         if tasks and (version := tasks[0][0].version).disthash != self._disthash:
@@ -111,9 +111,9 @@ class Feeder:
             tuning = Tuning(version.distro.threshold, version.distro.mapping)
         self._fit_in_memory += _REGROWTH * bool(tasks)
         channel.limit_wait(self._pool.settings.stall_limit)
-        channel.send(Batch(calls, tuning, list(cancelled)))
+        channel.send_batch(Batch(calls, tuning, list(cancelled)))
         if self.held:
-            self._pool.meter.batch_size.observe(len(self.held))
+            self._pool.meter.batch(len(self.held))
             self.batch_sizes[len(self.held)] += 1
 
     def _receive(self, channel: Channel) -> None:

@@ -3,26 +3,13 @@
 import json
 import logging
 import shlex
-from typing import Any
 
 from serving import views
+from serving.examples import file_for, input_for
 from serving.service import Service
 from settings.server import ServerSettings
 
 _MOST_VALUES = 64
-_FILES = {"image-classification": "picture.jpg", "object-detection": "picture.jpg"}
-_FILES["automatic-speech-recognition"] = "sound.wav"
-
-_TEXT = "I love this product!"
-_INPUTS = {
-    "embedding": _TEXT,
-    "rerank": {"query": "Is it good?", "document": _TEXT},
-    "decision": {
-        "state": _TEXT,
-        "questions": {"happy": {"type": "noul", "instructions": "Is the writer happy?"}},
-    },
-    "text-generation": "Once upon a time",
-}
 
 log = logging.getLogger("modelbay")
 
@@ -49,21 +36,8 @@ def _curl_line(service: Service, backend: views.Backend) -> str:
     target = f"curl {shlex.quote(f'{url(service.settings)}/api/v1/backends/{backend.id}/predict')}{token}"
     examples = service.registry.resolve(service.backend(backend.id).active.model).manifest.declared.examples
     short = [each["input"] for each in examples if "input" in each and len(json.dumps(each["input"])) < 400]
-    file = "picture.jpg" if backend.facts.get("modalities") == ["image"] else _FILES.get(backend.task or "")
-    file = file or ("FILE" if examples and "file" in examples[0] else None)
+    file = file_for(backend) or ("FILE" if examples and "file" in examples[0] else None)
     if file and not short:
         return f"{target} -F file=@{file}"
-    tensors = {spec["name"]: _ones(spec) for spec in backend.inputs if spec["required"]}
-    sample = short[0] if short else _INPUTS.get(backend.task or "") or tensors or _TEXT
+    sample = short[0] if short else input_for(backend, _MOST_VALUES)
     return f"{target} -d {shlex.quote(json.dumps({'input': sample}))}"
-
-
-def _ones(spec: dict[str, Any]) -> Any:
-    value: Any = "text" if spec["dtype"] == "string" else 1
-    count = 1
-    for size in reversed(spec["shape"] or ()):
-        count *= size if isinstance(size, int) else 1
-        if count > _MOST_VALUES:
-            return "..."
-        value = [value] * (size if isinstance(size, int) else 1)
-    return "..." if spec["shape"] is None else value

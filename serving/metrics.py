@@ -1,87 +1,127 @@
 """Prometheus metrics."""
 
-from collections import Counter as Tally
-from collections.abc import Callable, Iterator
-from functools import cached_property
+import threading
+from bisect import bisect_right
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from math import inf
 
 import prometheus_client as prometheus
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from serving import views
 from serving.states import State
 
 _LABELS = ("backend", "model", "version")
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
-_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, inf)
+_HISTOGRAMS = {
+    "request_duration_seconds": ("Time to answer a request.", _SECONDS),
+    "queue_duration_seconds": ("Time that a request waited.", _SECONDS),
+    "inference_duration_seconds": ("Time in the model, per request.", _SECONDS),
+    "batch_size": ("Items that a worker took at once.", (1, 2, 4, 8, 16, 32, 64, 128, 256, inf)),
+}
+_MOST_NOTED = 256
 
 
-class Metrics:
+class _Histogram:
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self.counts, self.total = dict.fromkeys(bounds, 0), 0.0
+
+    def add(self, values: Iterable[float]) -> None:
+        ordered = sorted(values)
+        self.total += sum(ordered)
+        for bound in self.counts:
+            self.counts[bound] += bisect_right(ordered, bound)
+
+
+class Meter:
+    """The series of one version under one backend. Each appears when it is first used.
+
+    Requests and batches are only noted, and added up many at a time: one by one, that took an eighth of the
+    server's time for a request.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.codes: Counter[str] = Counter()
+        self.restarts = 0
+        self.histograms = [_Histogram(bounds) for _, bounds in _HISTOGRAMS.values()]
+        self._answers: deque[tuple[float, float, float]] = deque()
+        self._batches: deque[int] = deque()
+
+    def answered(self, total: float, queued: float, inference: float) -> None:
+        self._answers.append((total, queued, inference))
+        if len(self._answers) > _MOST_NOTED:
+            self.add_up()
+
+    def batch(self, size: int) -> None:
+        self._batches.append(size)
+        if len(self._batches) > _MOST_NOTED:
+            self.add_up()
+
+    def failed(self, code: str) -> None:
+        with self.lock:
+            self.codes[code] += 1
+
+    def restarted(self) -> None:
+        with self.lock:
+            self.restarts += 1
+
+    def add_up(self) -> None:
+        with self.lock:
+            answers = [self._answers.popleft() for _ in range(len(self._answers))]
+            self.codes += Counter(ok=len(answers))
+            for histogram, times in zip(self.histograms, zip(*answers, strict=True), strict=False):
+                histogram.add(times)
+            self.histograms[-1].add([self._batches.popleft() for _ in range(len(self._batches))])
+
+
+class Metrics(Collector):
     def __init__(self, backends: Callable[[], list[views.Backend]]) -> None:
+        self._meters: dict[tuple[str, str, str], Meter] = {}
         self._registry = registry = prometheus.CollectorRegistry()
         registry.register(_Gauges(backends))
+        registry.register(self)
         prometheus.ProcessCollector(namespace="modelbay", registry=registry)
 
-        def counter(name: str, meaning: str, *more: str) -> prometheus.Counter:
-            return prometheus.Counter(name, meaning, (*_LABELS, *more), "modelbay", registry=registry)
-
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> prometheus.Histogram:
-            return prometheus.Histogram(
-                name, meaning, _LABELS, "modelbay", registry=registry, buckets=buckets
-            )
-
-        self.requests = counter("requests_total", "Predict requests, by error code or ok.", "code")
-        self.restarts = counter("worker_restarts_total", "Workers that died or hung, and were replaced.")
-        self.duration = histogram("request_duration_seconds", "Time to answer a request.", _SECONDS)
-        self.queued = histogram("queue_duration_seconds", "Time that a request waited.", _SECONDS)
-        self.inference = histogram("inference_duration_seconds", "Time in the model, per request.", _SECONDS)
-        self.batch_size = histogram("batch_size", "Items that a worker took at once.", _SIZES)
-
-    def meter(self, backend: str, ref: str) -> "Meter":
+    def meter(self, backend: str, ref: str) -> Meter:
         model, _, version = ref.partition(":")
-        return Meter(self, (backend, model, version))
+        return self._meters.setdefault((backend, model, version), Meter())
 
     def drop(self, **labels: str) -> None:
         """Forget the series of a stopped backend or a deleted version."""
-        for metric in (
-            self.requests,
-            self.restarts,
-            self.duration,
-            self.queued,
-            self.inference,
-            self.batch_size,
-        ):
-            metric.remove_by_labels(labels)
+        for key in [*self._meters]:
+            if labels.items() <= dict(zip(_LABELS, key, strict=True)).items():
+                self._meters.pop(key, None)
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)
 
-
-class Meter:
-    """The series of one version under one backend. Each appears when it is first used."""
-
-    def __init__(self, metrics: Metrics, labels: tuple[str, str, str]) -> None:
-        self._metrics, self._labels = metrics, labels
-
-    @cached_property
-    def batch_size(self) -> prometheus.Histogram:
-        return self._metrics.batch_size.labels(*self._labels)
-
-    @cached_property
-    def restarts(self) -> prometheus.Counter:
-        return self._metrics.restarts.labels(*self._labels)
-
-    @cached_property
-    def _timers(self) -> list[prometheus.Histogram]:
-        metrics = self._metrics
-        return [each.labels(*self._labels) for each in (metrics.duration, metrics.queued, metrics.inference)]
-
-    def count(self, code: str) -> None:
-        self._metrics.requests.labels(*self._labels, code).inc()
-
-    def time(self, total: float, queued: float, inference: float) -> None:
-        for timer, seconds in zip(self._timers, (total, queued, inference), strict=True):
-            timer.observe(seconds)
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "modelbay_requests", "Predict requests, by error code or ok.", labels=(*_LABELS, "code")
+        )
+        restarts = CounterMetricFamily(
+            "modelbay_worker_restarts", "Workers that died or hung, and were replaced.", labels=_LABELS
+        )
+        families = [
+            HistogramMetricFamily(f"modelbay_{name}", meaning, labels=_LABELS)
+            for name, (meaning, _) in _HISTOGRAMS.items()
+        ]
+        for labels, meter in self._meters.copy().items():
+            meter.add_up()
+            with meter.lock:
+                for code, count in meter.codes.items():
+                    requests.add_metric((*labels, code), count)
+                if meter.restarts:
+                    restarts.add_metric(labels, meter.restarts)
+                for family, each in zip(families, meter.histograms, strict=True):
+                    if each.counts[inf]:
+                        buckets = [(floatToGoString(bound), count) for bound, count in each.counts.items()]  # type: ignore[no-untyped-call]
+                        family.add_metric(labels, buckets, each.total)
+        yield from (requests, restarts, *families)
 
 
 class _Gauges(Collector):
@@ -103,6 +143,6 @@ class _Gauges(Collector):
             queue.add_metric(labels, backend.queue)
             for state in State:
                 states.add_metric([*labels, state.value], state == backend.state)
-            for (ref, phase), count in Tally((each.model, each.state) for each in backend.workers).items():
+            for (ref, phase), count in Counter((each.model, each.state) for each in backend.workers).items():
                 workers.add_metric([backend.id, *ref.split(":"), phase], count)
         yield from (ready, states, queue, workers)

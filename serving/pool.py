@@ -206,7 +206,7 @@ class Pool:
                 slot.close()
                 return
             log.warning("replacing a worker: %s", slot.fault, extra={"backend": self.backend})
-            self.meter.restarts.inc()
+            self.meter.restarted()
             if any(each.failures < _CRASH_LOOP or each.state == "Running" for each in self.slots):
                 return
             self.fault = f"the workers keep failing: {slot.fault}"

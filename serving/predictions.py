@@ -30,28 +30,29 @@ class Prediction(Struct, kw_only=True):
 
 
 def timing_of(answer: Answer, started: float) -> Timing:
-    outcomes = answer.outcomes
-    return Timing(
-        queue_ms=_ms(answer.queued),
-        preprocess_ms=_ms(sum(each.preprocess for each in outcomes)),
-        inference_ms=_ms(answer.inference),
-        postprocess_ms=_ms(sum(each.postprocess for each in outcomes)),
-        server_ms=_ms(time.monotonic() - started),
-        batch_size=max(each.batch_size for each in outcomes),
-        load_ms=_ms(answer.loading) if answer.loading else UNSET,
+    before = after = 0.0
+    batch_size = 1
+    for each in answer.outcomes:
+        before += each.preprocess
+        after += each.postprocess
+        batch_size = max(batch_size, each.batch_size)
+    return Timing(  # Whole microseconds; round() takes far longer.
+        answer.queued // 1e-6 / 1000,
+        before // 1e-6 / 1000,
+        answer.inference // 1e-6 / 1000,
+        after // 1e-6 / 1000,
+        (time.monotonic() - started) // 1e-6 / 1000,
+        batch_size,
+        answer.loading // 1e-6 / 1000 if answer.loading else UNSET,
     )
 
 
 def prediction_of(answer: Answer, listed: bool, started: float) -> Prediction:
-    outputs = [Raw(each.output) for each in answer.outcomes]
+    outcomes = answer.outcomes
     return Prediction(
-        output=UNSET if listed else outputs[0],
-        outputs=outputs if listed else UNSET,
+        output=UNSET if listed else Raw(outcomes[0].output),
+        outputs=[Raw(each.output) for each in outcomes] if listed else UNSET,
         model=views.Identity.of(answer.version),
         timing=timing_of(answer, started),
-        usage=dict(answer.usage) or UNSET,
+        usage=(dict(answer.usage) if listed else outcomes[0].usage) or UNSET,
     )
-
-
-def _ms(seconds: float) -> float:
-    return round(1000 * seconds, 3)

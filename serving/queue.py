@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import get_args
 
@@ -28,13 +28,13 @@ def affordable(seconds_per_item: float | None, seconds: float) -> int:
 
 class Queue:
     def __init__(self) -> None:
-        lock = threading.Lock()
+        self._lock = lock = threading.Lock()
         self._work = threading.Condition(lock)
         self._emptied = threading.Condition(lock)
         self._lanes: dict[Purpose, OrderedDict[Ticket, None]] = {
             each: OrderedDict() for each in get_args(Purpose)
         }
-        self._counts: Counter[Purpose] = Counter()
+        self._counts = dict.fromkeys(self._lanes, 0)
         self._suspects: deque[Task] = deque()
         self._unfinished: set[Ticket] = set()
         self.refusal: ModelbayError | None = None
@@ -51,18 +51,18 @@ class Queue:
 
     @property
     def idle_seconds(self) -> float:
-        with self._work:
+        with self._lock:
             return 0 if self._unfinished else time.monotonic() - max(self.opened_at, self._last_ended)
 
     def open(self) -> None:
         """Let the workers at it. Until now, only copies are run."""
-        with self._work:
+        with self._lock:
             self.opened_at = self.opened_at or time.monotonic()
             self._work.notify_all()
 
     def close(self, patience: float, error: ModelbayError | None) -> None:
         """Take no more, and give the rest some time. Those left end with `error`; None sends them on."""
-        with self._work:
+        with self._lock:
             if not self.closed:
                 self.closed, self.refusal = True, error
             for ticket in list(self._unfinished):
@@ -80,27 +80,28 @@ class Queue:
                 self._end(ticket, self._cut_short)
 
     def drop_copies(self) -> None:
-        with self._work:
+        with self._lock:
             for ticket in [each for each in self._unfinished if each.request.purpose == "copy"]:
                 self._end(ticket, None)
 
     def hurry(self, error: ModelbayError) -> None:
         """If this queue is draining, its streams get no more time than other requests."""
-        with self._work:
+        with self._lock:
             self._cut_short = error
             self._emptied.notify_all()
 
     def put(self, ticket: Ticket, limit: int) -> None:
-        with self._work:
+        with self._lock:
             if self.closed:
                 return self._end(ticket, self.refusal)
-            if not ticket.request.admitted and self.waiting + len(ticket.waiting) > limit:
+            request = ticket.request
+            if not request.admitted and self._counts["client"] + len(ticket.waiting) > limit:
                 raise ModelbayError("queue_full", f"the queue is full (max_queue is {limit}); try again soon")
-            ticket.request.admitted = True
+            request.admitted = True
             self._unfinished.add(ticket)
-            self._lanes[ticket.request.purpose][ticket] = None
-            self._counts[ticket.request.purpose] += len(ticket.waiting)
-            return self._work.notify()
+            self._lanes[request.purpose][ticket] = None
+            self._counts[request.purpose] += len(ticket.waiting)
+            return self._work.notify() if self._idle else None
 
     def take(
         self, size: Callable[[int], int], wanted: Callable[[], bool], spare: int | None = None
@@ -109,28 +110,29 @@ class Queue:
 
         `spare` is the most for a batch that a client might come to wait behind.
         """
-        with self._work:
+        with self._lock:
             self._idle += 1
-            self._work.wait_for(lambda: not wanted() or self._has_work())
+            while (is_wanted := wanted()) and not self._has_work():
+                self._work.wait()
             self._idle -= 1
-            tasks = self._batch(size, spare) if wanted() else []
-            if self._has_work():
+            tasks = self._batch(size, spare) if is_wanted else []
+            if self._idle and self._has_work():
                 self._work.notify()
             return tasks
 
     def top_up(self, size: Callable[[int], int]) -> list[Task]:
         """Items to join a running batch, without waiting. Idle workers and suspects go first."""
-        with self._work:
+        with self._lock:
             return [] if self._idle or self._suspects else self._batch(size)
 
     def wake(self) -> None:
-        with self._work:
+        with self._lock:
             self._work.notify_all()
 
     def finish(self, results: Iterable[tuple[Task, Outcome]]) -> None:
-        with self._work:
+        with self._lock:
             for (ticket, index), outcome in results:
-                if ticket.ended.is_set():
+                if ticket.ended:
                     continue
                 if outcome.out_of_memory:  # The library's own words go to the log: they list other processes.
                     self._end(ticket, ticket.request.error("out_of_memory", DOES_NOT_FIT, index))
@@ -148,14 +150,14 @@ class Queue:
                     self._end(ticket, None)
 
     def fail(self, ticket: Ticket, error: ModelbayError) -> None:
-        with self._work:
+        with self._lock:
             self._end(ticket, error)
 
     def run_again(self, task: Task) -> None:
         """Put an item back, ahead of the others."""
         ticket, index = task
-        with self._work:
-            if not ticket.ended.is_set():
+        with self._lock:
+            if not ticket.ended:
                 ticket.waiting.appendleft(index)
                 turns = self._lanes[ticket.request.purpose]
                 turns[ticket] = None
@@ -165,8 +167,8 @@ class Queue:
 
     def run_alone(self, task: Task) -> None:
         """Run an item again, next, and without batch mates that it could take down with it."""
-        with self._work:
-            if not task[0].ended.is_set():
+        with self._lock:
+            if not task[0].ended:
                 self._suspects.append(task)
                 self._work.notify()
 
@@ -198,14 +200,15 @@ class Queue:
             tasks.append((ticket, index))
             room -= len(ticket.request.items[index].content) + len(ticket.request.parameters)
             ticket.started = ticket.started or now
-            turns.move_to_end(ticket)
-            if not ticket.waiting:
+            if ticket.waiting:
+                turns.move_to_end(ticket)
+            else:
                 del turns[ticket]
         self._counts[purpose] -= len(tasks)
         return tasks
 
     def _end(self, ticket: Ticket, error: ModelbayError | None) -> None:
-        if ticket.ended.is_set():
+        if ticket.ended:
             return
         if ticket in (turns := self._lanes[ticket.request.purpose]):
             del turns[ticket]
@@ -215,7 +218,7 @@ class Queue:
         self._unfinished.discard(ticket)
         ticket.finished = self._last_ended = time.monotonic()
         ticket.error = error
-        ticket.ended.set()
+        ticket.ended = True
         ticket.pieces.put(None)
         if self.closed:
             self._emptied.notify_all()

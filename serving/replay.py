@@ -1,12 +1,13 @@
 """Try a loaded candidate on requests that the active version has answered, before any client meets it."""
 
+import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import replace
 
 import msgspec
+from msgspec.structs import replace
 
 from backends.messages import Description
 from serving import verdicts, views
@@ -110,9 +111,11 @@ class Replay:
         if not (before and after and before.task == after.task == "embedding"):
             return found
         declared = (before.facts.get("dimensions"), after.facts.get("dimensions"))
-        outputs = ([msgspec.json.decode(each.outcomes[0].output) for each in pair] for pair in pairs)
+        outputs = (
+            [msgspec.json.decode(verdicts.as_json(each.outcomes[0])) for each in pair] for pair in pairs
+        )
         vectors = [(old, new) for old, new in outputs if verdicts.is_vector(old) and verdicts.is_vector(new)]
         # A handler's model declares none.
         old, new = declared if all(declared) or not vectors else map(len, vectors[0])
         cosine = statistics.median(verdicts.cosine(*pair) for pair in vectors) if vectors else None
-        return replace(found, cosine=cosine, dimensions=(old, new) if old and new else None)
+        return dataclasses.replace(found, cosine=cosine, dimensions=(old, new) if old and new else None)

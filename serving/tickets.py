@@ -1,15 +1,15 @@
 """A request for predictions, its progress through one pool, and its answer."""
 
 import math
-import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Any, Literal, Self
 
 import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from backends.messages import Call, Item, Outcome
 from serving import verdicts
@@ -44,8 +44,7 @@ class Progress:
         self._withdraw()
 
 
-@dataclass
-class Request:
+class Request(Struct):
     id: str
     items: Sequence[Item]
     parameters: bytes = b"{}"
@@ -64,6 +63,10 @@ class Request:
     gives: Any = None
     """The type that its route needs each output to have, if it needs one."""
     progress: Progress | None = None
+    outputs: tuple[str, ...] | None = None
+    """The tensors to answer with; see `Call`."""
+    each_parameters: Sequence[bytes] = ()
+    """For each item, in place of `parameters`."""
 
     def check(self, outcome: Outcome) -> None:
         try:
@@ -76,7 +79,10 @@ class Request:
 
     @property
     def size(self) -> int:
-        return len(self.parameters) + sum(len(item.content) + 100 for item in self.items)
+        size = len(self.parameters) + sum(map(len, self.each_parameters)) + 300 * len(self.outputs or ())
+        for item in self.items:
+            size += len(item.content) + 100 + 500 * len(item.tensors)
+        return size
 
     def again(self, purpose: Purpose) -> Self:
         """The same input, for the server's own use."""
@@ -91,7 +97,8 @@ class Request:
         )
 
     def call(self, number: int, index: int) -> Call:
-        return Call(number, self.id, self.items[index], self.parameters, self.streamed)
+        parameters = self.each_parameters[index] if self.each_parameters else self.parameters
+        return Call(number, self.id, self.items[index], parameters, self.streamed, self.outputs)
 
     def error(self, code: str, message: str, index: int) -> ModelbayError:
         place = f"{self.place}[{index}]" if self.listed else self.place
@@ -104,8 +111,7 @@ def too_many_inputs(limit: int) -> ModelbayError:
     )
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(Struct, frozen=True):
     """A part of one item's output, for a caller who streams."""
 
     version: Version
@@ -123,11 +129,11 @@ class Ticket:
         self.version = version
         self.deadline = deadline
         self.waiting = deque(range(len(request.items)))
-        self.deaths: Counter[int] = Counter()
+        self.deaths: dict[int, int] = {}
         self.outcomes: dict[int, Outcome] = {}
         self.error: ModelbayError | None = None
         self.started = self.finished = 0.0
-        self.ended = threading.Event()
+        self.ended = False
         self.pieces: SimpleQueue[Piece | None] = SimpleQueue()
         """Ends with None."""
         self.begun = False
@@ -148,8 +154,7 @@ Task = tuple[Ticket, int]
 """One item of a ticket, by its index."""
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(Struct, frozen=True):
     """Times are in seconds."""
 
     version: Version
@@ -158,11 +163,7 @@ class Answer:
     running: float
     loading: float
     """How long the request waited for the model to load."""
-
-    @property
-    def inference(self) -> float:
-        """Batch mates report the same time, and items that run side by side overlap."""
-        return min(sum({outcome.inference for outcome in self.outcomes}), self.running)
+    inference: float
 
     @property
     def work(self) -> float:
@@ -178,7 +179,7 @@ class Answer:
     def agreement(self, other: "Answer", task: str | None) -> list[bool]:
         """For each output that can be compared."""
         pairs = zip(self.outcomes, other.outcomes, strict=True)
-        votes = (verdicts.agree(ours.output, theirs.output, task) for ours, theirs in pairs)
+        votes = (verdicts.outcomes_agree(ours, theirs, task) for ours, theirs in pairs)
         return [vote for vote in votes if vote is not None]
 
     @property

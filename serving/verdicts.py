@@ -9,7 +9,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from backends import elements
 from backends.comparing import difference
+from backends.messages import Outcome
 from serving.revisions import Plan
 
 WINDOW = 100
@@ -77,7 +79,12 @@ def replay_refusal(found: Findings, min_agreement: float | None) -> str | None:
     if min_agreement and found.agreement is None:
         return "min_agreement was asked for, and there were no requests to compare"
     if min_agreement and found.agreement is not None and found.agreement < min_agreement:
-        return f"its agreement on {found.requests} requests is {found.agreement:.3g}, below {min_agreement:g}"
+        figure = (
+            f"its agreement on {found.requests} requests is {found.agreement:.3g}, below {min_agreement:g}"
+        )
+        if found.cosine is None:
+            return figure
+        return f"{figure} (the share of cosines above {_SAME_DIRECTION}; their median is {found.cosine:.4f})"
     return None
 
 
@@ -92,6 +99,39 @@ def in_canary(key: str, candidate: str, percent: float) -> bool:
     """Raising the share keeps the keys that were in. Each candidate gets other keys."""
     place = int.from_bytes(hashlib.sha256(f"{candidate} {key}".encode(errors="replace")).digest()[:4])
     return place < percent / 100 * (1 << 32)
+
+
+def as_json(outcome: Outcome) -> bytes:
+    """Tensors as flat lists: by name, if there are several. Null if they are too large to look into."""
+    if not outcome.tensors:
+        return outcome.output
+    if len(outcome.output) > _MOST_COMPARED:
+        return b"null"
+    parts = elements.split(outcome.tensors, outcome.output)
+    lists = {tensor.name: elements.read(tensor, content) for tensor, content in parts}
+    return msgspec.json.encode(lists if len(lists) > 1 else lists.popitem()[1])
+
+
+def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
+    if _layout(old) != _layout(new):
+        return False
+    if old.tensors and max(len(old.output), len(new.output)) > _MOST_COMPARED:
+        return old.output == new.output or None
+    if task == "classification" and len(old.tensors) == 1 and math.prod(old.tensors[0].shape[-1:]) > 1:
+        return _top_classes(old) == _top_classes(new)
+    return agree(as_json(old), as_json(new), task)
+
+
+def _layout(outcome: Outcome) -> dict[str, Any]:
+    return {each.name: (each.datatype, each.shape) for each in outcome.tensors}
+
+
+def _top_classes(outcome: Outcome) -> list[int]:
+    [tensor] = outcome.tensors
+    scores, width = elements.read(tensor, outcome.output), tensor.shape[-1]
+    return [
+        max(range(start, start + width), key=scores.__getitem__) for start in range(0, len(scores), width)
+    ]
 
 
 def agree(old: bytes, new: bytes, task: str | None) -> bool | None:

@@ -5,19 +5,25 @@ after that is answered by `Outcomes` until every call has one. A model that stre
 each `Batch`, and answers with one `Outcomes`.
 """
 
+import io
 import select
 import socket
+import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from backends.messages import Assignment, Call, Description, Item, Outcome, Placed, Tuning
+from backends.messages import Assignment, Call, Description, Item, Outcome, Placed, Tensor, Tuning
 
 T = TypeVar("T")
 WorkerState = Literal["Loading", "Preheating", "Running", "Exited", "Error"]
 
 _PREFIX = 4
+_LARGE = 1 << 16
+_SOCKET_BUFFER = 4 << 20  # The system may grant less.
 
 
 class Report(msgspec.Struct):
@@ -32,6 +38,8 @@ class Batch(msgspec.Struct, array_like=True):
     tuning: Tuning | None
     """The distro for these calls and later ones; None if it is unchanged."""
     cancelled: list[int]
+    attached: dict[int, int] = {}
+    """For the channel: the sizes of the contents that follow the frame, by their calls' places."""
 
 
 class Outcomes(msgspec.Struct, array_like=True):
@@ -44,7 +52,7 @@ class Hello(msgspec.Struct):
     fields: list[tuple[str, ...]]
 
 
-_MESSAGES = (Assignment, Tuning, Report, Placed, Description, Batch, Call, Item, Outcomes, Outcome)
+_MESSAGES = (Assignment, Tuning, Report, Placed, Description, Batch, Call, Item, Tensor, Outcomes, Outcome)
 HELLO = Hello([each.__struct_fields__ for each in _MESSAGES])
 
 
@@ -52,27 +60,68 @@ class Channel:
     """Raises EOFError once the other side is gone, and TimeoutError when it is silent for too long."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        self._reader = connection.makefile("rb", buffering=1 << 16)
+        connection.setblocking(True)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        self._socket, self._limit = connection, 0.0
+        self._reader = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False), 1 << 16)
+        self._encoder = msgspec.msgpack.Encoder()
 
     def limit_wait(self, seconds: float) -> None:
-        self._socket.settimeout(max(seconds, 0.001))
+        """By the kernel's timeouts. Python's own would add a poll to each send and receive."""
+        if seconds != self._limit:
+            self._limit, microseconds = seconds, max(1000, int(1e6 * seconds))
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                self._socket.setsockopt(
+                    socket.SOL_SOCKET, option, struct.pack("ll", *divmod(microseconds, 10**6))
+                )
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Any, attached: Sequence[bytes] = ()) -> None:
         frame = bytearray(_PREFIX)
-        msgspec.msgpack.Encoder().encode_into(message, frame, _PREFIX)
+        self._encoder.encode_into(message, frame, _PREFIX)
         frame[:_PREFIX] = (len(frame) - _PREFIX).to_bytes(_PREFIX)
         try:
             self._socket.sendall(frame)
+            for content in attached:
+                self._socket.sendall(content)
         except ConnectionError:
             raise EOFError from None
+        except BlockingIOError:
+            raise TimeoutError from None
 
     def receive(self, kind: type[T]) -> T:
         try:
-            size = int.from_bytes(self._reader.read(_PREFIX))
-            return msgspec.msgpack.decode(self._reader.read(size), type=kind)
-        except (ConnectionError, msgspec.DecodeError):
+            return msgspec.msgpack.decode(self._read(int.from_bytes(self._read(_PREFIX))), type=kind)
+        except msgspec.DecodeError:
             raise EOFError from None
+
+    def send_batch(self, batch: Batch) -> None:
+        """Large items follow the frame as they are, which saves a copy on each side."""
+        attached = []
+        for place, call in enumerate(batch.calls):
+            if len(call.item.content) > _LARGE:
+                attached.append(call.item.content)
+                batch.attached[place] = len(call.item.content)
+                batch.calls[place] = replace(call, item=replace(call.item, content=b""))
+        self.send(batch, attached)
+
+    def receive_batch(self) -> Batch:
+        batch = self.receive(Batch)
+        for place, size in batch.attached.items():
+            call = batch.calls[place]
+            batch.calls[place] = replace(call, item=replace(call.item, content=self._read(size)))
+        return batch
+
+    def _read(self, size: int) -> bytes:
+        try:
+            content = self._reader.read(size)
+            if content is None or len(content) < size:  # The other side has gone, or has stopped.
+                with suppress(BlockingIOError):
+                    if not self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                        raise EOFError
+                raise TimeoutError
+        except ConnectionError:
+            raise EOFError from None
+        return content
 
     def stays_silent(self, seconds: float) -> bool:
         """For the worker, to which messages come one at a time."""

@@ -25,7 +25,7 @@ from backends.messages import Assignment, Tuning
 from backends.pipeline import Pipeline, explain
 from backends.runner import StreamingRunner
 from backends.stepping import Stepper
-from serving.wire import HELLO, Batch, Channel, Hello, Outcomes, Report
+from serving.wire import HELLO, Channel, Hello, Outcomes, Report
 
 _BURST_IS_OVER = 1.0
 _MAKE_ROOM = " (raise memory_limit, use fewer workers, or switch with the replace strategy)"
@@ -82,7 +82,7 @@ def _serve(channel: Channel, pipeline: Pipeline) -> None:
         pipeline.steward.look()
         if channel.stays_silent(_BURST_IS_OVER):
             pipeline.steward.rest()
-        batch = channel.receive(Batch)
+        batch = channel.receive_batch()
         if batch.tuning is not None:
             _tune(pipeline, batch.tuning)
         for outcomes in (

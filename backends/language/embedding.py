@@ -63,14 +63,14 @@ class Embedder(Runner):
     def decode(self, ids: list[int]) -> str:
         raise NotImplementedError
 
-    def preheat(self) -> None:
+    def preheat(self, padding: float = 1.0) -> None:
         def run(rows: int, words: int) -> int:
             text = " ".join(["word"] * words)
             self.encode([text] * (rows if self.batchable else 1), None)
             return (rows if self.batchable else 1) * min(self.length(text), self.max_length or 10**9)
 
         takes_text = "text" in self.modalities
-        self._costs = Costs.measure(run) if takes_text else Costs(seconds_per_pass=1.0)
+        self._costs = Costs.measure(run, padding) if takes_text else Costs(seconds_per_pass=1.0)
         sample = self.sample()
         self._width = len(self.encode([sample], None if takes_text else PICTURE)[0])
         self.facts = {
@@ -97,7 +97,7 @@ class Embedder(Runner):
             raise InputError(unknown("input_type", wanted.input_type, self.prompts))
         if self._is_picture(item):
             return Planned(context.image(item), 1, PICTURE)
-        text = self._from_ids(item, context) if item and isinstance(item, list) else as_text(item)
+        text = self._from_ids(item, context) if isinstance(item, list) and item else as_text(item)
         prompt = wanted.input_type or self.default_prompt
         count = self.length(self.prompts.get(prompt or "", "") + text)
         if not count:

@@ -40,6 +40,7 @@ class SentenceEmbedder(Embedder):
         self.batchable = context.options["batchable"] is not False
         self.modalities = [each for each in ("text", "image") if each in model.modalities]
         self.max_length = model.max_seq_length if (model.max_seq_length or 0) < 10**9 else None
+        self.tokenizer = model.tokenizer if self.modalities == ["text"] else None
         self.prompts, self.default_prompt = model.prompts, model.default_prompt_name
         self.preheat()
 
@@ -104,12 +105,15 @@ class Reranker(Runner):
         self.batchable = context.options["batchable"] is not False
         activations = {"sigmoid": torch.nn.Sigmoid(), "none": torch.nn.Identity()}
         self._activation = activations.get(context.options["activation"])
+        self.tokenizer = self.model.tokenizer
+        self.preheat()
 
+    def preheat(self, padding: float = 1.0) -> None:
         def run(rows: int, words: int) -> int:
             pair = ("word", " ".join(["word"] * words))
             return len(self._score([pair] * rows, None)) * min(self._length(pair), self.model.max_seq_length)
 
-        self._costs = Costs.measure(run)
+        self._costs = Costs.measure(run, padding)
         self.batch_seconds = self._costs.batch_seconds
         self.facts = {"max_model_len": self.model.max_seq_length, "costs": dataclasses.asdict(self._costs)}
 

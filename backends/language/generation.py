@@ -8,6 +8,7 @@ import torch
 
 from backends.context import Context
 from backends.errors import InputError
+from backends.language import few_rows
 from backends.language.decoder import Decoder, Memory, Span
 from backends.language.embedding import check_ids
 from backends.language.parameters import checked
@@ -74,7 +75,10 @@ class Generation:
         self._text += self._stream.end()
         context.usage |= {"input_tokens": self.prompt_length, "output_tokens": made}
         reason = "stop" if ended or self._stream.stopped else "length"
-        return Step(self._piece(), done=True, output=self._since(0, 0) | {"finish_reason": reason})
+        output = self._since(0, 0) | {"finish_reason": reason}
+        if self._settings.token_ids:
+            output["token_ids"] = self.ids[self.prompt_length : len(self.ids) - ended]
+        return Step(self._piece(), done=True, output=output)
 
     def _note(self, logits: torch.Tensor, token: int) -> None:
         """Log probabilities are the model's own: before temperature, penalties and bias."""
@@ -105,6 +109,7 @@ class Generator(StreamingRunner):
         self.model, tokenizer, self._length = models.load_causal(context)
         self.batchable = context.options["batchable"] is not False
         self._words = Vocabulary(tokenizer, self.model.get_input_embeddings().num_embeddings)
+        few_rows.speed_up(self.model)
         self._decoder = Decoder(self.model)
         self._room = context.options["cache_tokens"]
         own = self.model.generation_config

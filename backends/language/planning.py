@@ -15,9 +15,11 @@ T = TypeVar("T")
 class Costs:
     seconds_per_pass: float = 0.0
     seconds_per_token: float = 1.0
+    padding: float = 1.0
+    """What a padding token costs, as a share of a real one."""
 
     @classmethod
-    def measure(cls, run: Callable[[int, int], int]) -> Self:
+    def measure(cls, run: Callable[[int, int], int], padding: float = 1.0) -> Self:
         """`run(rows, words)` makes one pass, and gives the number of tokens in it."""
 
         def best(rows: int, words: int) -> tuple[float, int]:
@@ -29,7 +31,7 @@ class Costs:
 
         (short, few), (long, many) = best(1, 1), best(4, 48)
         per_token = max((long - short) / max(many - few, 1), 1e-9)
-        return cls(max(short - few * per_token, 0.0), per_token)
+        return cls(max(short - few * per_token, 0.0), per_token, padding)
 
     @property
     def batch_seconds(self) -> float:
@@ -42,7 +44,7 @@ def plan(lengths: Sequence[int], costs: Costs) -> list[list[int]]:
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
     cheapest = [(0.0, 0)]  # For each prefix: its cost, and where its last pass starts.
     for end, last in enumerate(order, start=1):
-        row = costs.seconds_per_token * lengths[last]
+        row = costs.padding * costs.seconds_per_token * lengths[last]  # The rest is the same in any plan.
         options = ((cheapest[start][0] + row * (end - start), start) for start in range(end))
         cost, start = min(options)
         cheapest.append((cost + costs.seconds_per_pass, start))

@@ -26,6 +26,8 @@ class Settings(Struct):
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     """How many alternatives to report beside each token's own log probability."""
     echo: bool = False
+    token_ids: bool = False
+    """Also give the new tokens' ids."""
 
 
 class Sampler:

@@ -15,7 +15,7 @@ from backends.onnx_sessions import open_session
 from backends.runner import TensorSpec
 from backends.runtimes import onnx_graph
 from backends.tensor_runner import TensorRunner
-from backends.tensors import Tensors
+from backends.tensors import Tensors, from_bfloat16, to_bfloat16
 
 _DTYPES = {"float": "float32", "double": "float64"}
 _WITH_ARENA = ("CUDAExecutionProvider", "ROCMExecutionProvider", "MIGraphXExecutionProvider")
@@ -71,13 +71,11 @@ def _spec(node: Any) -> TensorSpec:
 def _to_value(array: NDArray[Any], spec: TensorSpec) -> Any:
     if spec.dtype != "bfloat16":
         return onnxruntime.OrtValue.ortvalue_from_numpy(array.copy(order="C"))
-    bits = array.copy(order="C").view(np.uint32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # To nearest, ties to even.
-    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(np.array(rounded, np.uint16), _BFLOAT16)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(to_bfloat16(array), _BFLOAT16)
 
 
 def _from_value(value: Any) -> Any:
     if value.element_type() != _BFLOAT16:
         return value.numpy()
     bits = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint16)
-    return (bits.astype(np.uint32) << 16).view(np.float32).reshape(value.shape())
+    return from_bfloat16(bits).reshape(value.shape())

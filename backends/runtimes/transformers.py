@@ -27,6 +27,8 @@ class TransformersOptions:
     task: str | None = None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     int8: bool = False
+    engine: Literal["auto", "torch", "onnx"] = "auto"
+    precision: Literal["full", "int8"] = "full"
     device_map: str | dict[str, str | int] | None = None
     drop_modules: tuple[str, ...] = ()
     token_ids: bool = False

@@ -10,6 +10,7 @@ import transformers
 from backends.comparing import difference
 from backends.context import Context
 from backends.errors import BundleError
+from backends.language import engines
 from backends.language.deciding import Decider
 from backends.language.generation import Generator
 from backends.options import unknown
@@ -59,14 +60,21 @@ def load(bundle: Bundle, context: Context) -> Runner:
         raise BundleError(unknown("task", task, _TASKS))
     runner = _runner(task, bundle, config, architecture, context)
     before = _sample_answer(runner, context)  # The first call is the slow one.
+
+    def changed(tolerance: float) -> str | None:
+        try:
+            return difference(_sample_answer(runner, context), before, tolerance)
+        except Exception as error:
+            return explain(error)
+
     if dropped := context.options["drop_modules"]:
         models.drop_modules(runner.model, dropped)
-        try:
-            changed = difference(_sample_answer(runner, context), before, tolerance=1e-6)
-        except Exception as error:
-            changed = explain(error)
-        if changed:
-            raise BundleError(f"options.drop_modules changes the model's answer: {changed}")
+        if change := changed(1e-6):
+            raise BundleError(f"options.drop_modules changes the model's answer: {change}")
+    facts = engines.choose(runner.model, getattr(runner, "tokenizer", None), context, lambda: changed(1e-4))
+    if facts.get("engine") == "onnx" and hasattr(runner, "preheat"):
+        runner.preheat(padding=engines.PADDING)
+    runner.facts, runner.takes_tensors = {**runner.facts, **facts}, False
     return runner  # type: ignore[no-any-return]
 
 

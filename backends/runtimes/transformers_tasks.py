@@ -68,14 +68,14 @@ class _TextRunner(PipelineRunner):
 
     def __init__(self, pipeline: Any, context: Context) -> None:
         super().__init__(pipeline, context)
-        config, self._tokenizer = pipeline.model.config, pipeline.tokenizer
-        if self._tokenizer.model_max_length > 1e9:  # The tokenizer names no limit.
-            self._tokenizer.model_max_length = getattr(config, "max_position_embeddings", 10**9)
+        config, self.tokenizer = pipeline.model.config, pipeline.tokenizer
+        if self.tokenizer.model_max_length > 1e9:  # The tokenizer names no limit.
+            self.tokenizer.model_max_length = getattr(config, "max_position_embeddings", 10**9)
         can_pad = (
-            self._tokenizer.pad_token_id is not None and getattr(config, "pad_token_id", None) is not None
+            self.tokenizer.pad_token_id is not None and getattr(config, "pad_token_id", None) is not None
         )
         self.batchable = self.batchable and can_pad
-        pads_safely = config.model_type in _PADDING_IS_SAFE and self._tokenizer.padding_side == "right"
+        pads_safely = config.model_type in _PADDING_IS_SAFE and self.tokenizer.padding_side == "right"
         self._step = _PADDING_STEP if pads_safely else 1
 
     def sample(self) -> str:
@@ -83,8 +83,8 @@ class _TextRunner(PipelineRunner):
 
     def _group(self, texts: dict[str, str], context: Context) -> int:
         """Texts of about one length share a batch: padding costs more than batching gains."""
-        length = len(self._tokenizer(**texts, verbose=False)["input_ids"])
-        limit = self._tokenizer.model_max_length
+        length = len(self.tokenizer(**texts, verbose=False)["input_ids"])
+        limit = self.tokenizer.model_max_length
         if length > limit and not _parameter(context, "truncate", bool, "true or false"):
             raise InputError(
                 f"the text has {length} tokens and this model takes {limit}; shorten it, or set "

@@ -1,12 +1,9 @@
-"""The Flask app: every route, behind one guard and one way of reporting errors."""
+"""The app: every route, behind one guard and one way of reporting errors."""
 
 import functools
-import logging
 import re
 import threading
-import time
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,63 +16,92 @@ from serving.api import (
     completions,
     decisions,
     embeddings,
+    exchange,
     guard,
     health,
+    inference,
     jobs,
     models,
     openapi,
     predict,
+    repository,
 )
-from serving.api.routing import Route, json_response
+from serving.api.routing import Payload, Route, json_payload
 from serving.errors import ModelbayError
 from serving.faults import translate
 from serving.service import Service
 
-_MODULES = (health, models, backends, predict, jobs, compatible, embeddings, completions, decisions)
-ROUTES: list[Route] = [route for module in _MODULES for route in module.routes]
+_NATIVE = (health, models, backends, predict, jobs)
+_COMPATIBLE = (compatible, embeddings, completions, decisions, inference, repository)
+ROUTES: list[Route] = [route for module in (*_NATIVE, *_COMPATIBLE) for route in module.routes]
 
-_SAFE_ID = re.compile(r"[A-Za-z0-9._:=+/-]{1,128}")
 _MOST_DRAINED = 64 << 20
 _MOST_DRAINING = 8  # These hold threads but no seats.
 
-log = logging.getLogger("modelbay")
+_View = Callable[..., Payload | flask.Response]
 
 
-def create_app(service: Service) -> flask.Flask:
-    app = flask.Flask("modelbay", static_folder=None, root_path="/")
-    app.url_map.strict_slashes = app.url_map.merge_slashes = False
-    room = guard.Room(service.settings)
+class App:
+    """Flask, with a shortcut around it for the `direct` routes. Their errors are still Flask's to report."""
 
-    @functools.cache
-    def description() -> Any:
-        return openapi.describe(ROUTES)
+    def __init__(self, service: Service) -> None:
+        self._flask = app = flask.Flask("modelbay", static_folder=None, root_path="/")
+        self._shortcuts: list[tuple[re.Pattern[str], _View]] = []
+        app.url_map.strict_slashes = app.url_map.merge_slashes = False
+        room = guard.Room(service.settings)
 
-    def openapi_json(_: Service) -> Any:
-        return description()
+        @functools.cache
+        def description() -> Any:
+            return openapi.describe(ROUTES)
 
-    for route in (*ROUTES, Route("GET", "/openapi.json", openapi_json, access="open")):
-        view = _guarded(route, service, room)
-        app.add_url_rule(route.path, f"{route.method} {route.path}", view, methods=[route.method])
-    app.before_request(_begin)
-    app.after_request(_finish)
-    app.register_error_handler(Exception, functools.partial(_report, threading.Semaphore(_MOST_DRAINING)))
-    return app
+        def openapi_json(_: Service) -> Any:
+            return description()
+
+        for route in (*ROUTES, Route("GET", "/openapi.json", openapi_json, access="open")):
+            view = _guarded(route, service, room)
+            app.add_url_rule(route.path, f"{route.method} {route.path}", view, methods=[route.method])
+            if route.direct:
+                pattern = re.sub(r"<(\w+)>", r"(?P<\1>[A-Za-z0-9._-]+)", f"{route.method} {route.path}")
+                self._shortcuts.append((re.compile(pattern), view))
+        app.before_request(_raise_failure)
+        app.after_request(_finish)
+        app.register_error_handler(Exception, functools.partial(_report, threading.Semaphore(_MOST_DRAINING)))
+
+    def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        current = exchange.Exchange(environ)
+        try:
+            return self._shortcut(current, start_response) or self._flask(environ, start_response)
+        finally:
+            current.forget()
+
+    def _shortcut(self, current: exchange.Exchange, start_response: Any) -> list[bytes] | None:
+        asked = f"{current.environ['REQUEST_METHOD']} {current.environ['PATH_INFO']}"
+        for pattern, view in self._shortcuts:
+            if found := pattern.fullmatch(asked):
+                try:
+                    payload: Any = view(**found.groupdict())
+                except Exception as error:
+                    current.failure = error
+                    break
+                start_response("200 OK", payload.headers + current.end(200))
+                return [payload.body]
+        return None
 
 
-def _guarded(route: Route, service: Service, room: guard.Room) -> Callable[..., flask.Response]:
+def _guarded(route: Route, service: Service, room: guard.Room) -> _View:
     handle = route.bind(service)
 
-    def view(**arguments: Any) -> flask.Response:
-        guard.check_caller(service.settings, route.access, flask.request.headers)  # type: ignore[arg-type]
-        flask.g.routine = route.method == "GET" or route.access == "predict"
-        flask.g.invalid_status = route.invalid_status
+    def view(**arguments: Any) -> Payload | flask.Response:
+        current = exchange.current()
+        guard.check_caller(service.settings, route.access, current.environ)
+        current.route = route
         if not route.holds_thread:
             return handle(**arguments)
-        flask.g.seat = seat = room.enter()
+        current.seat = seat = room.enter()
         streams = False
         try:
             response = handle(**arguments)
-            if streams := response.is_streamed:
+            if not isinstance(response, Payload) and (streams := response.is_streamed):
                 response.response = _Seated(response.response, seat)
             return response
         finally:
@@ -103,31 +129,26 @@ class _Seated:
         self.close()
 
 
-def _begin() -> None:
-    offered = flask.request.headers.get("X-Request-Id", "")
-    flask.g.request_id = offered if _SAFE_ID.fullmatch(offered) else uuid.uuid4().hex
-    flask.g.started = time.monotonic()
+def _raise_failure() -> None:
+    if failure := vars(exchange.current()).pop("failure", None):  # Its frames hold the request's body.
+        raise failure
 
 
 def _finish(response: flask.Response) -> flask.Response:
-    request, error = flask.request, flask.g.get("error")
-    response.headers["X-Request-Id"] = flask.g.request_id
-    if request.path.startswith("/v1/"):
-        response.headers["X-TypeSafe-Request-Id"] = flask.g.request_id
-    response.headers["X-Content-Type-Options"] = "nosniff"
-    level = logging.DEBUG if flask.g.get("routine") else logging.INFO
-    if error and error.code not in ("not_ready", "queue_full"):  # Those come in floods.
-        level = logging.ERROR if response.status_code >= 500 else logging.INFO
-    elapsed = 1000 * (time.monotonic() - flask.g.started)
-    parts = (request.method, request.path[:300], response.status_code, elapsed, f": {error}" if error else "")
-    log.log(level, "%s %s %d in %.0f ms%s", *parts, extra={"request_id": flask.g.request_id})
+    response.headers.extend(exchange.current().end(response.status_code))
     return response
 
 
 def _report(draining: threading.Semaphore, cause: Exception) -> flask.Response:
-    flask.g.error = error = _from_router(cause) if isinstance(cause, HTTPException) else translate(cause)
-    status = flask.g.get("invalid_status", 400) if error.code == "invalid_input" else error.status or 500
-    response = json_response(openapi.Failure.of(error), status)
+    current = exchange.current()
+    error = _from_router(cause) if isinstance(cause, HTTPException) else translate(cause)
+    current.error = ModelbayError(*error.args)
+    status = (
+        current.route.invalid_status
+        if current.route and error.code == "invalid_input"
+        else error.status or 500
+    )
+    response = flask.make_response(json_payload(openapi.failure_for(flask.request.path).of(error), status))
     if status in (429, 503):
         response.headers["Retry-After"] = "1"
     if status == 401:

@@ -8,6 +8,7 @@ from serving.api.health import Status
 from serving.api.routing import Reply, Routes
 from serving.backend import Backend
 from serving.errors import ModelbayError
+from serving.examples import Examples, examples_of
 from serving.operations import Operation
 from serving.revisions import Strategy
 from serving.service import Service
@@ -154,6 +155,16 @@ def backend_ready(service: Service, id: str) -> Status:
     if not machine.ready:
         raise ModelbayError("not_ready", f'the backend "{id}" ({machine.state}) has no running worker')
     return Status("ok")
+
+
+@routes("GET", f"{BACKEND}/examples", holds_thread=True)
+def backend_examples(service: Service, id: str) -> Examples:
+    """Requests to try: the bundle's examples, or else one made up for the task."""
+    backend = service.backend(id)
+    manifest = service.registry.resolve(backend.active.model).manifest
+    if not manifest.declared.examples:
+        backend.learn_task()
+    return examples_of(service.registry, manifest, status_of(backend))
 
 
 @routes("GET", f"{BACKEND}/events")

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
-import flask
 import msgspec
 import zstandard
 from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.formparser import FormDataParser
 
+from serving.api import exchange
 from serving.errors import ModelbayError
 from settings.server import ServerSettings
 
@@ -26,8 +26,8 @@ class Body:
     """Granian ends a body that was cut off as if it were whole, so count the bytes."""
 
     def __init__(self, limit: int, setting: str, on_bytes: Callable[[int], None] = lambda _: None) -> None:
-        request = flask.request
-        self._stream, self._promised = request.environ["wsgi.input"], request.content_length
+        current = exchange.current()
+        self._stream, self._promised = current.environ["wsgi.input"], current.length
         self._limit, self._setting, self._on_bytes = limit, setting, on_bytes
         self._read = self._counted = 0
         self._count(self._promised or 0)
@@ -40,8 +40,7 @@ class Body:
         self._read += len(data)
         self._count(self._read)
         if size and not data and self._read < (self._promised or 0):
-            message = f"the body was cut off after {self._read:,} of {self._promised:,} bytes; send it again"
-            raise ModelbayError("invalid_input", message)
+            raise _cut_off(self._read, self._promised or 0)
         return data
 
     def decompress(self) -> None:
@@ -59,7 +58,7 @@ class Body:
         self, file_for: Callable[[], IO[bytes]], most_in_field: int
     ) -> tuple[MultiDict[str, str], MultiDict[str, FileStorage]]:
         """The fields and files of a multipart body."""
-        request = flask.request
+        request = exchange.current().request
         parser = FormDataParser(
             lambda *_, **__: file_for(),
             max_form_memory_size=most_in_field,
@@ -89,25 +88,45 @@ class Body:
 
 def message(settings: ServerSettings) -> Body:
     """The body of any request but an import. Its bytes count against the request's seat, if it has one."""
-    encoding = flask.request.headers.get("Content-Encoding", "identity").lower()
+    current = exchange.current()
+    encoding = current.environ.get("HTTP_CONTENT_ENCODING", "identity").lower()
     if encoding not in ("identity", "zstd"):
         raise ModelbayError(
             "invalid_input", f"Content-Encoding {encoding[:50]!r} is not read; use zstd, or none"
         )
-    seat = flask.g.get("seat")
+    seat = current.seat
     body = Body(settings.max_body_size, "max_body_size", seat.hold if seat else lambda _: None)
     if encoding == "zstd":
         body.decompress()
     return body
 
 
+def whole(settings: ServerSettings) -> bytes:
+    """The same, all at once. Most bodies are plain and of known length, and take the short way."""
+    current = exchange.current()
+    size, environ = current.length, current.environ
+    if not size or size > settings.max_body_size or "HTTP_CONTENT_ENCODING" in environ:
+        return message(settings).whole()
+    if current.seat:
+        current.seat.hold(size)
+    content: bytes = environ["wsgi.input"].read(size)  # Granian's waits for all of it.
+    if len(content) < size:
+        raise _cut_off(len(content), size)
+    return content
+
+
+def _cut_off(read: int, promised: int) -> ModelbayError:
+    message = f"the body was cut off after {read:,} of {promised:,} bytes; send it again"
+    return ModelbayError("invalid_input", message)
+
+
 def is_multipart() -> bool:
-    return flask.request.mimetype == "multipart/form-data"
+    return exchange.current().media_type == "multipart/form-data"
 
 
 def read_object(settings: ServerSettings) -> dict[str, Any]:
     """The JSON object in the body, whatever the content type says. No body is an empty object."""
-    content = message(settings).whole()
+    content = whole(settings)
     return parse_json(content, dict[str, Any], settings.max_json_depth) if content.strip() else {}
 
 
@@ -157,6 +176,11 @@ def longer_than(json_list: bytes, limit: int) -> bool:
     while b"[" in inside:
         inside = re.sub(rb"\[,*+\]", b"", inside)
     return len(inside) >= limit
+
+
+def marks_in(json: bytes) -> int:
+    """Its brackets and commas, which bound the objects that parsing it would make."""
+    return len(_structure(json))
 
 
 def _structure(json: bytes, without: bytes = b"") -> bytes:

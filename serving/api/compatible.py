@@ -1,16 +1,15 @@
 """What the OpenAI-style routes share: naming a backend as `model`, and asking it."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, TypeVar
 
-import flask
 import msgspec
 from msgspec import Struct
 from pydantic import BeforeValidator, model_validator
 
 from backends.messages import Item, Outcome
+from serving.api import exchange
 from serving.api.predict import new_request
 from serving.api.routing import Routes
 from serving.backend import Backend
@@ -110,12 +109,16 @@ def request_for(
 ) -> Request:
     """Items may repeat a part of the body, such as a query, so they are counted as they are made."""
     items: list[Item] = []
+    seat = exchange.current().seat
+    assert seat
     for value in values:
         if len(items) == backend.settings.max_queue:
             raise too_many_inputs(len(items))
         items.append(Item(msgspec.json.encode(value), is_json=True))
-        flask.g.seat.hold_copy(len(items[-1].content))
-    return dataclasses.replace(new_request(items, parameters, listed, field), gives=gives)
+        seat.hold_copy(len(items[-1].content))
+    request = new_request(items, parameters, listed, field)
+    request.gives = gives
+    return request
 
 
 def read(outcome: Outcome, kind: type[T]) -> T:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from pydantic import Field
 
 from serving.api.compatible import Compatible, Whole, find, one_or_several, request_for
-from serving.api.routing import Routes
+from serving.api.routing import Payload, Routes
 from serving.api.transcript import ChatTranscript, Text, Transcript
 from serving.errors import ModelbayError
 from serving.service import Service
@@ -86,7 +86,7 @@ class EditorToken(Struct):
 
 
 @routes("POST", "/v1/completions", **_GENERATES)
-def create_completion(service: Service, body: Complete) -> flask.Response:
+def create_completion(service: Service, body: Complete) -> Payload | flask.Response:
     """Continue a text."""
     values, _ = one_or_several(body.prompt, "prompt")
     prompts = [{"prompt": each, "suffix": body.suffix} for each in values]
@@ -95,7 +95,7 @@ def create_completion(service: Service, body: Complete) -> flask.Response:
 
 
 @routes("POST", "/v1/chat/completions", **_GENERATES)
-def create_chat_completion(service: Service, body: Chat) -> flask.Response:
+def create_chat_completion(service: Service, body: Chat) -> Payload | flask.Response:
     """Answer a conversation, through the model's chat template."""
     parameters = body.chosen(*_SAMPLING, *_PENALTIES)
     if body.logprobs:
@@ -106,7 +106,7 @@ def create_chat_completion(service: Service, body: Chat) -> flask.Response:
 
 
 @routes("POST", "/v1/engines/<engine>/completions", **_GENERATES)
-def create_engine_completion(service: Service, engine: str, body: Complete) -> flask.Response:
+def create_engine_completion(service: Service, engine: str, body: Complete) -> Payload | flask.Response:
     """Completions, with the model in the path."""
     model = body.model if not service.named(engine) and service.named(body.model or "") else engine
     return create_completion(service, body.model_copy(update={"model": model}))
@@ -124,7 +124,7 @@ def _generate(
     prompts: list[dict[str, Any]],
     parameters: dict[str, Any],
     kind: type[Transcript],
-) -> flask.Response:
+) -> Payload | flask.Response:
     backend = find(service, body.model, "text-generation")
     if body.max_completion_tokens is not None:
         parameters["max_tokens"] = body.max_completion_tokens

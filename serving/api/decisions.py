@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import flask
 from msgspec import Struct
 from pydantic import Field
 
+from serving.api import exchange
 from serving.api.compatible import Compatible, find, outputs, request_for
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
@@ -92,7 +92,7 @@ def decide(service: Service, body: Decide) -> Decision:
         model_version=answer.version.manifest.ref,
         answers=output.answers,
         usage=_usage(answer.usage),
-        timing=timing_of(answer, flask.g.started),
+        timing=timing_of(answer, exchange.current().started),
         calibration=output.calibration,
         prompt_sha256=output.prompt_sha256,
     )
@@ -116,5 +116,5 @@ def decide_many(service: Service, body: DecideMany) -> Decisions:
         Result(state.id, output.answers, _usage(outcome.usage), output.prompt_sha256)
         for state, output, outcome in zip(body.states, decided, answer.outcomes, strict=True)
     ]
-    timing, version = timing_of(answer, flask.g.started), answer.version.manifest.ref
+    timing, version = timing_of(answer, exchange.current().started), answer.version.manifest.ref
     return Decisions(backend.id, version, results, _usage(answer.usage), timing, decided[0].calibration)

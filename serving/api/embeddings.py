@@ -53,7 +53,7 @@ class Embeddings(Struct, kw_only=True):
     usage: Usage
 
 
-@routes("POST", "/v1/embeddings", access="predict", holds_thread=True)
+@routes("POST", "/v1/embeddings", access="predict", holds_thread=True, direct=True)
 def create_embeddings(service: Service, body: Embed) -> Embeddings:
     """Embed texts or pictures."""
     backend = find(service, body.model, "embedding")
@@ -104,7 +104,7 @@ class Ranking(Struct):
     usage: Usage
 
 
-@routes("POST", "/v1/rerank", access="predict", holds_thread=True)
+@routes("POST", "/v1/rerank", access="predict", holds_thread=True, direct=True)
 def rerank(service: Service, body: Rerank) -> Ranking:
     """Order documents by how well each answers a query, best first."""
     backend = find(service, body.model, "rerank")

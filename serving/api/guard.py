@@ -1,5 +1,6 @@
 """Decide whether a request may come in: its token, its origin, and whether there is room for it."""
 
+import functools
 import hmac
 import threading
 from collections.abc import Mapping
@@ -10,12 +11,12 @@ from serving.errors import ModelbayError
 from settings.server import ServerSettings, is_loopback
 
 
-def check_caller(settings: ServerSettings, access: Access, headers: Mapping[str, str]) -> None:
+def check_caller(settings: ServerSettings, access: Access, environ: Mapping[str, str]) -> None:
     if not settings.token:
-        return _check_local(settings, headers)
+        return _check_local(settings.allowed_hosts, environ.get("HTTP_HOST", ""), environ.get("HTTP_ORIGIN"))
     if access == "open" or (access == "metrics" and settings.public_metrics):
         return None
-    scheme, _, offered = headers.get("Authorization", "").strip().partition(" ")
+    scheme, _, offered = environ.get("HTTP_AUTHORIZATION", "").strip().partition(" ")
     offered = offered.strip() if scheme.lower() == "bearer" else ""
     if _matches(offered, settings.token):
         return None
@@ -33,10 +34,10 @@ def _matches(offered: str, token: str | None) -> bool:
     return token is not None and hmac.compare_digest(offered.encode(errors="replace"), token.encode())
 
 
-def _check_local(settings: ServerSettings, headers: Mapping[str, str]) -> None:
+@functools.lru_cache(maxsize=16)
+def _check_local(allowed_hosts: tuple[str, ...], host: str, origin: str | None) -> None:
     """Without a token, a web page must not be able to reach the server through its visitor's browser."""
-    host, origin = headers.get("Host", ""), headers.get("Origin")
-    allowed = {_hostname(f"//{each}") for each in settings.allowed_hosts} - {""}
+    allowed = {_hostname(f"//{each}") for each in allowed_hosts} - {""}
     name = _hostname(f"//{host}")
     if host and not is_loopback(name) and name not in allowed:
         raise ModelbayError("forbidden", f"the Host {host[:200]!r} is foreign; set a token, or allowed_hosts")

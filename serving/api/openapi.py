@@ -26,6 +26,19 @@ class Failure(msgspec.Struct):
         return cls(error.described())
 
 
+class PlainFailure(msgspec.Struct):
+    error: str
+
+    @classmethod
+    def of(cls, error: ModelbayError) -> Self:
+        return cls(error.described().message)
+
+
+def failure_for(path: str) -> type[Failure | PlainFailure]:
+    """The Open Inference Protocol has its own form."""
+    return PlainFailure if path.split("/")[1] == "v2" else Failure
+
+
 def form(json_part: str) -> dict[str, Any]:
     """A multipart body with a file, and one optional part that holds JSON."""
     return {
@@ -57,9 +70,12 @@ def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
     responses = {
         str(code): {"description": http.HTTPStatus(code).phrase, "content": gives} for code in route.statuses
     }
-    failure = {"description": "An error", "content": _content({"application/json": Failure}, schemas)}
+    failure = {
+        "description": "An error",
+        "content": _content({"application/json": failure_for(route.path)}, schemas),
+    }
     operation: dict[str, Any] = {
-        "operationId": route.view.__name__,
+        "operationId": route.name,
         "summary": inspect.getdoc(route.view),
         "parameters": _parameters(route),
         "responses": responses | {"default": failure},

@@ -5,12 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import flask
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from backends.messages import Item
-from serving.api import bodies
+from serving.api import bodies, exchange
 from serving.api.backends import BACKEND
 from serving.api.openapi import FILE, form
 from serving.api.routing import Routes
@@ -24,6 +23,7 @@ from settings.checking import unknown_key
 routes = Routes()
 
 _USAGE = 'send {"input": X} or {"inputs": [X, ...]}'
+_FIELDS = dict[str, Raw]
 _MOST_PARAMETER_BYTES = 1 << 20
 _CURL_DEFAULTS = ("", "application/x-www-form-urlencoded")
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
@@ -38,39 +38,63 @@ class Predict(Struct):
     parameters: dict[str, Any] | UnsetType = UNSET
 
 
+class _JustInput(Struct, forbid_unknown_fields=True):
+    input: Raw
+
+
+_JUST_INPUT = msgspec.json.Decoder(_JustInput)
 TAKES = {"application/json": Predict, "multipart/form-data": form("parameters"), "*/*": FILE}
 
 
-@routes("POST", f"{BACKEND}/predict", access="predict", holds_thread=True, described={"takes": TAKES})
+@routes(
+    "POST", f"{BACKEND}/predict", access="predict", holds_thread=True, direct=True, described={"takes": TAKES}
+)
 def predict(service: Service, id: str) -> Prediction:
     """Run the model. A raw body is one item; query arguments are parameters."""
     backend = service.backend(id)
     request, _ = read_request(service, backend, Predict)
-    return prediction_of(backend.predict(request), request.listed, flask.g.started)
+    return prediction_of(backend.predict(request), request.listed, exchange.current().started)
 
 
 def read_request(service: Service, backend: Backend, form: type[Predict]) -> tuple[Request, dict[str, Raw]]:
     """Also gives a JSON body's fields."""
-    settings, body = service.settings, bodies.message(service.settings)
-    reader = _Reader(settings.max_json_depth, backend.settings.max_queue, form.__struct_fields__)
-    if bodies.is_multipart():
-        items, listed, parameters = reader.multipart(*body.parts(io.BytesIO, settings.max_body_size))
+    settings, current, most_items = service.settings, exchange.current(), backend.settings.max_queue
+    reader = _Reader(settings.max_json_depth, most_items, form.__struct_fields__)
+    media_type = current.media_type
+    if media_type == "multipart/form-data":
+        parts = bodies.message(settings).parts(io.BytesIO, settings.max_body_size)
+        items, listed, parameters = reader.multipart(*parts)
     else:
-        items, listed, parameters = reader.whole(body.whole(), flask.request.mimetype)
-    if len(items) > backend.settings.max_queue:
-        raise too_many_inputs(backend.settings.max_queue)
-    query = {
-        key: text
-        for key, text in flask.request.args.items()
-        if key != "id" or key not in form.__struct_fields__
-    }
-    parameters = reader.texts(query) | parameters
+        items, listed, parameters = reader.whole(bodies.whole(settings), media_type)
+    if len(items) > most_items:
+        raise too_many_inputs(most_items)
+    if query := current.query:
+        if "id" in form.__struct_fields__:
+            query.pop("id", None)
+        parameters = reader.texts(query) | parameters
     return new_request(items, parameters, listed, "inputs" if listed else "input"), reader.fields
 
 
 def new_request(items: list[Item], parameters: Mapping[str, Any], listed: bool, place: str) -> Request:
-    key = flask.request.environ.get("HTTP_X_ROUTING_KEY")
-    return Request(flask.g.request_id, items, msgspec.json.encode(parameters), listed, place, routing_key=key)
+    current = exchange.current()
+    key = current.environ.get("HTTP_X_ROUTING_KEY")
+    return Request(
+        current.id, items, _within_limit(msgspec.json.encode(parameters)), listed, place, routing_key=key
+    )
+
+
+def read_parameters(content: bytes, most_depth: int) -> dict[str, Any]:
+    if content in (b"", b"null"):
+        return {}
+    return bodies.parse_json(_within_limit(content), dict[str, Any], most_depth, '"parameters"')
+
+
+def _within_limit(parameters: bytes) -> bytes:
+    if len(parameters) > _MOST_PARAMETER_BYTES:  # They are parsed here, and sent along with each item.
+        raise ModelbayError(
+            "too_large", '"parameters" is larger than 1 MiB; put data in the input', "parameters"
+        )
+    return parameters
 
 
 _Parsed = tuple[list[Item], bool, dict[str, Any]]
@@ -85,19 +109,24 @@ class _Reader:
         self._most_items = most_items
 
     def whole(self, content: bytes, media_type: str) -> _Parsed:
+        if media_type == "application/json" and not bodies.deeper_than(content, self._depth):
+            try:  # The usual request. Any other, and any fault, takes the long way.
+                return [Item(bytes(_JUST_INPUT.decode(content).input), True)], False, {}
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                pass
         if not content:
             raise ModelbayError("invalid_input", f"the body is empty; {_USAGE}")
         if not _is_json(content, media_type):
             return [Item(content, is_json=False)], False, {}
         try:
-            self.fields = fields = bodies.parse_json(content, dict[str, Raw], self._depth)
+            self.fields = fields = bodies.parse_json(content, _FIELDS, self._depth)
         except ModelbayError as error:
             raise ModelbayError(error.code, f"{error}; {_USAGE}") from None
         for key in fields.keys() - self._keys:
             raise ModelbayError("invalid_input", f"{unknown_key(key[:200], self._keys)} ({_USAGE})")
         if ("input" in fields) == ("inputs" in fields):
             raise ModelbayError("invalid_input", f'give either "input" or "inputs": {_USAGE}', "input")
-        parameters = self._parameters(bytes(fields.get("parameters", b"")))
+        parameters = read_parameters(bytes(fields.get("parameters", b"")), self._depth)
         if "input" in fields:
             return [Item(bytes(fields["input"]), is_json=True)], False, parameters
         listed = bytes(fields["inputs"])
@@ -125,29 +154,24 @@ class _Reader:
             raise ModelbayError(
                 "invalid_input", "the multipart body has no file; with curl, use -F file=@NAME"
             )
-        return items, len(items) > 1 or "inputs" in files, self.texts(fields) | self._parameters(given)
+        return (
+            items,
+            len(items) > 1 or "inputs" in files,
+            self.texts(fields) | read_parameters(given, self._depth),
+        )
 
     def texts(self, given: Mapping[str, str]) -> dict[str, Any]:
         """Parameters from a query or a form: JSON where they read as JSON, else text."""
         parameters: dict[str, Any] = {}
         for key, text in given.items():
             if key == "parameters":
-                parameters |= self._parameters(text.encode())
+                parameters |= read_parameters(text.encode(), self._depth)
                 continue
             try:
                 parameters[key] = bodies.parse_json(text.encode(), Any, self._depth)
             except ModelbayError:
                 parameters[key] = text
         return parameters
-
-    def _parameters(self, content: bytes) -> dict[str, Any]:
-        if content in (b"", b"null"):
-            return {}
-        if len(content) > _MOST_PARAMETER_BYTES:  # They are parsed here, and sent along with each item.
-            raise ModelbayError(
-                "too_large", '"parameters" is larger than 1 MiB; put data in the input', "parameters"
-            )
-        return bodies.parse_json(content, dict[str, Any], self._depth, '"parameters"')
 
 
 def _is_json(content: bytes, media_type: str) -> bool:

@@ -13,7 +13,7 @@ import msgspec
 
 from serving.api.compatible import outputs, read
 from serving.api.openapi import Failure
-from serving.api.routing import json_response
+from serving.api.routing import Payload, json_payload
 from serving.faults import translate
 from serving.tickets import Answer, Piece
 from storage.records import Version
@@ -39,11 +39,11 @@ class Transcript:
         self._offsets: Counter[int] = Counter()
         self._sent: dict[int, tuple[int, int]] = {}
 
-    def whole(self, answer: Answer) -> flask.Response:
+    def whole(self, answer: Answer) -> Payload:
         choices = [
             self._choice(index, each, in_stream=False) for index, each in enumerate(outputs(answer, Text))
         ]
-        return json_response(self._envelope(self._object, answer.version, choices, usage=self._usage(answer)))
+        return json_payload(self._envelope(self._object, answer.version, choices, usage=self._usage(answer)))
 
     def streamed(self, events: Generator[Piece | Answer, None, None], *, with_usage: bool) -> flask.Response:
         first = next(events)  # Until the first piece, a failure can still have its own status.

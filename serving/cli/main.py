@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from serving.cli import backends, local, models, output, predicting, status
+from serving.cli import backends, bench, local, models, output, predicting, status
 from serving.errors import ModelbayError
 
 
@@ -29,7 +29,11 @@ def build() -> typer.Typer:
     ) -> None:
         """Push a model over HTTP, serve it, and switch versions without losing a request."""
 
-    panels = {"On this machine": [local], "Models": [models], "Backends": [backends, status, predicting]}
+    panels = {
+        "On this machine": [local],
+        "Models": [models],
+        "Backends": [backends, status, predicting, bench],
+    }
     for panel, modules in panels.items():
         for name, command in (each for module in modules for each in module.COMMANDS.items()):
             app.command(name, rich_help_panel=panel)(command)

@@ -40,6 +40,7 @@ def _expand(name: str, gather: Callable[..., Any]) -> Callable[[Command], Comman
 class Remote:
     client: "Client"
     json: bool
+    token: str
 
     def show(self, content: Any, for_people: Callable[[], None] | str) -> None:
         if self.json:
@@ -63,7 +64,7 @@ def _remote(
 ) -> Remote:
     from serving.client import Client  # Here, because `modelbay serve` would carry httpx for nothing.
 
-    return Remote(Client(url, token), json)
+    return Remote(Client(url, token), json, (token or "").strip())
 
 
 def _setting(meaning: str, metavar: str, *names: str) -> Any:

@@ -12,26 +12,27 @@ from serving.cli import output
 from serving.cli.options import Command, Id, Remote, pairs, value_of, with_remote
 from serving.errors import ModelbayError
 
+AsText = Annotated[bool, typer.Option("--text", help="Send INPUT as text, whatever it looks like.")]
+Parameters = Annotated[
+    list[str] | None, typer.Option("--parameter", "-p", metavar="KEY=VALUE", help="Repeatable.")
+]
+
 
 @with_remote
 def predict(
     remote: Remote,
     id: Id,
     input: Annotated[str, typer.Argument(help="Text, JSON, a file (or @FILE), or - for standard input.")],
-    parameter: Annotated[
-        list[str] | None, typer.Option("--parameter", "-p", metavar="KEY=VALUE", help="Repeatable.")
-    ] = None,
-    text: Annotated[bool, typer.Option("--text", help="Send INPUT as text, whatever it looks like.")] = False,
+    parameter: Parameters = None,
+    text: AsText = False,
     later: Annotated[
         bool, typer.Option("--later", help="Store it as a job, and print the job's id.")
     ] = False,
     job: Annotated[str | None, typer.Option(help="The same, with an id of your own.")] = None,
 ) -> None:
     """Send one input, and print the output."""
-    item, parameters = input if text else _item(input), pairs(parameter)
-    whole_request = isinstance(item, dict) and item.keys() - {"parameters"} in ({"input"}, {"inputs"})
-    request: Any = item if whole_request else {"input": item}
-    parameters = (request.get("parameters") or {}) | parameters
+    request: Any = request_of(input if text else item_of(input), pairs(parameter))
+    parameters = request["parameters"]
     if later or job:
         submit = remote.client.submit_many if "inputs" in request else remote.client.submit
         accepted = submit(id, request.get("inputs", request.get("input")), parameters=parameters, job=job)
@@ -43,7 +44,16 @@ def predict(
     return output.as_json(answer if remote.json else answer.get("outputs", answer.get("output")))
 
 
-def _item(typed: str) -> Any:
+def request_of(item: Any, parameters: dict[str, Any]) -> dict[str, Any]:
+    """The item may be a whole request."""
+    is_whole = isinstance(item, dict) and item.keys() - {"parameters"} in ({"input"}, {"inputs"})
+    request: dict[str, Any] = item if is_whole else {"input": item}
+    if not isinstance(own := request.get("parameters") or {}, dict):
+        raise ModelbayError("invalid_input", '"parameters" must be an object')
+    return request | {"parameters": own | parameters}
+
+
+def item_of(typed: str) -> Any:
     file = Path(typed.removeprefix("@"))
     with suppress(OSError, ValueError):  # Long text is no valid path.
         if typed == "-" or file.is_file():

@@ -38,6 +38,7 @@ def _details(backend: dict[str, Any], events: list[dict[str, Any]]) -> None:
     }
     facts |= {key: backend[key] and output.ref(backend[key]) for key in ("model", "candidate", "previous")}
     facts["workers"] = ", ".join(f"{each['pid']} ({each['state']})" for each in backend["workers"])
+    facts |= {key: backend["facts"].get(key) for key in ("engine", "engine_reason")}
     rollout = backend["rollout"]
     facts["rollout"] = rollout["reason"] and f"{rollout['status']}: {rollout['reason']}"
     facts["replay"] = rollout["replay"] and replay_in_words(rollout["replay"])

@@ -57,7 +57,7 @@ def test_every_item_runs_once_in_batches_of_one_distro_and_fair_size(requests, w
         queue.finish((task, Outcome(0)) for task in batch)
         taken += batch
     assert len(taken) == len(set(taken)) == sum(count for count, _ in requests)
-    assert all(ticket.answered and ticket.ended.is_set() for ticket in tickets)
+    assert all(ticket.answered and ticket.ended for ticket in tickets)
     assert [ticket for ticket, _ in taken[: len(tickets)]] == tickets  # A long list holds up nobody.
 
 

@@ -182,14 +182,15 @@ def test_each_token_opens_only_its_routes(launch, folder):
             for token in ("", "Bearer wrong", "Bearer user-secret", "bearer admin-secret")
             for reply in [server.http.request(route.method, path, headers={"Authorization": token})]
         ]
-        if path.startswith(("/health/", "/copilot_internal/")):
+        if path.startswith(("/health/", "/v2/health/", "/copilot_internal/")):
             assert refusals == [None] * 4
         else:
             assert refusals == [
                 401,
                 401,
                 None
-                if path.endswith(("predict", "ready", "/jobs", "/jobs/job")) or path.startswith("/v1/")
+                if path.endswith(("predict", "ready", "/jobs", "/jobs/job", "/v2"))
+                or path.startswith(("/v1/", "/v2/models/"))
                 else 403,
                 None,
             ], path

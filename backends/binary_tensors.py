@@ -1,0 +1,83 @@
+"""Arrays from and to the tensors of the Open Inference Protocol."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends import elements
+from backends.elements import DATATYPE_OF, DATATYPES, INPUT, OUTPUT
+from backends.errors import BundleError, InputError
+from backends.messages import Item, Tensor
+from backends.options import unknown
+from backends.runner import TensorSpec
+from backends.tensors import cast, from_bfloat16, to_bfloat16, to_numpy
+
+
+def unpack(item: Item) -> Any:
+    """Arrays by name, or the one called `input`. They are copies, which a model may write to."""
+    arrays = {
+        each.name: _array(each, content) for each, content in elements.split(item.tensors, item.content)
+    }
+    return arrays[INPUT] if [*arrays] == [INPUT] else arrays
+
+
+def _array(tensor: Tensor, content: memoryview) -> NDArray[Any]:
+    dtype, code = DATATYPES[tensor.datatype]
+    if tensor.datatype == "BYTES":
+        flat = np.array(elements.read(tensor, content), object)
+    elif tensor.is_json:
+        flat = cast(elements.read(tensor, content), TensorSpec(tensor.name, dtype))
+    else:
+        elements.check_size(tensor)
+        sent = np.frombuffer(content, "u1" if dtype == "bool" else f"<{code}")
+        flat = from_bfloat16(sent) if dtype == "bfloat16" else sent.astype(dtype)
+    return flat.reshape(tensor.shape)
+
+
+def chosen(answer: Any, wanted: Sequence[str], to_json: Callable[[Any], bytes]) -> dict[str, Any]:
+    """The wanted outputs, with text as a scalar. Empty for an answer without arrays, which goes as JSON."""
+    named = answer if isinstance(answer, Mapping) else {OUTPUT: answer}
+    has_arrays = any(map(_is_array, named.values())) or isinstance(answer, bytes)
+    named = {str(name): value for name, value in named.items()} if has_arrays else {OUTPUT: None}
+    for name in wanted:
+        if name not in named:
+            raise InputError(unknown("output", name, named))
+    if not has_arrays:
+        return {}
+    return {name: _as_array(named[name], to_json) for name in wanted or named}
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) or hasattr(value, "detach")
+
+
+def _as_array(value: Any, to_json: Callable[[Any], bytes]) -> Any:
+    if _is_array(value):
+        return value
+    return np.array(value if isinstance(value, str | bytes) else to_json(value), object)
+
+
+def pack(arrays: Mapping[str, Any], declared: Sequence[TensorSpec]) -> tuple[tuple[Tensor, ...], bytes]:
+    halves = {spec.name for spec in declared if spec.dtype == "bfloat16"}
+    tensors, parts = [], []
+    for name, value in arrays.items():
+        array = np.asarray(to_numpy(value))
+        if array.dtype.kind in "OSUT":
+            datatype, content = "BYTES", elements.packed([_as_bytes(name, each) for each in array.flat])
+        elif name in halves or "bfloat16" in str(value.dtype):
+            datatype, content = "BF16", to_bfloat16(array).tobytes()
+        elif datatype := DATATYPE_OF.get(array.dtype.name, ""):
+            content = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+        else:
+            raise BundleError(f'the output "{name}" is {array.dtype}, which the protocol has no datatype for')
+        tensors.append(Tensor(name, datatype, array.shape, len(content)))
+        parts.append(content)
+    return tuple(tensors), b"".join(parts)
+
+
+def _as_bytes(name: str, element: Any) -> bytes:
+    if not isinstance(element, str | bytes):
+        raise BundleError(f'the output "{name}" holds {type(element).__name__} objects, not text or bytes')
+    return element.encode() if isinstance(element, str) else bytes(element)

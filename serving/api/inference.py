@@ -1,0 +1,164 @@
+"""The Open Inference Protocol's routes for health, metadata and inference, as Triton's clients call them."""
+
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from backends.elements import DATATYPE_OF, INPUT, OUTPUT
+from backends.errors import InputError
+from backends.messages import Description
+from serving import dispatch
+from serving.api import backends, health, tensor_forms, tensor_messages
+from serving.api.openapi import FILE
+from serving.api.predict import read_parameters
+from serving.api.routing import Payload, Routes, View
+from serving.api.tensor_messages import Infer, Inferred
+from serving.backend import Backend
+from serving.errors import ModelbayError
+from serving.service import Service
+
+routes = Routes()
+
+# Triton too ignores priority and timeout unless a model is set up for them. The last is MLServer's hint.
+_PROTOCOLS_OWN = ("binary_data_output", "priority", "timeout", "content_type")
+
+
+class ServerMetadata(Struct):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(Struct):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class TensorConfig(Struct):
+    name: str
+    data_type: str
+    dims: list[int]
+
+
+class ModelConfig(Struct):
+    """`max_batch_size` is 0, which tells a client that `dims` are whole shapes."""
+
+    name: str
+    platform: str
+    max_batch_size: int
+    input: list[TensorConfig]
+    output: list[TensorConfig]
+
+
+def _model_route(method: str, path: str, **details: Any) -> Callable[[View], View]:
+    def declare(view: View) -> View:
+        for version in ("", "/versions/<version>"):
+            routes(method, f"/v2/models/<name>{version}{path}", access="predict", **details)(view)
+        return view
+
+    return declare
+
+
+def _find(service: Service, name: str, version: str | None = None) -> Backend:
+    backend = service.named(name) or service.backend(name)
+    if version is not None:
+        dispatch.check_version(backend.id, backend.active.model, version)
+    return backend
+
+
+@routes("GET", "/v2", access="predict")
+def server_metadata(service: Service) -> ServerMetadata:
+    """The server's name and version, and the protocol's extensions that it has."""
+    extensions = ["binary_tensor_data", "model_configuration", "model_repository", "parameters"]
+    return ServerMetadata("modelbay", importlib.metadata.version("modelbay"), extensions)
+
+
+routes("GET", "/v2/health/live", access="open")(health.live)
+routes("GET", "/v2/health/ready", access="open")(health.ready)
+
+
+@_model_route("GET", "/ready")
+def model_ready(service: Service, name: str, version: str | None = None) -> health.Status:
+    """200 if the backend can answer."""
+    return backends.backend_ready(service, _find(service, name, version).id)
+
+
+@_model_route("GET", "", holds_thread=True)
+def model_metadata(service: Service, name: str, version: str | None = None) -> ModelMetadata:
+    """The tensors that a backend takes and gives. A lazy one loads for this."""
+    backend = _find(service, name, version)
+    model, manifest = backend.learn_description(), service.registry.resolve(backend.active.model).manifest
+    return ModelMetadata(name, [manifest.version], manifest.declared.impl, *_tensors(model))
+
+
+@_model_route("GET", "/config", holds_thread=True)
+def model_config(service: Service, name: str, version: str | None = None) -> ModelConfig:
+    """The same, in the words of Triton's configuration."""
+    model = model_metadata(service, name, version)
+    inputs, outputs = (
+        [
+            TensorConfig(each.name, f"TYPE_{each.datatype.replace('BYTES', 'STRING')}", each.shape)
+            for each in side
+        ]
+        for side in (model.inputs, model.outputs)
+    )
+    return ModelConfig(name, model.platform, 0, inputs, outputs)
+
+
+def _tensors(model: Description) -> list[list[TensorMetadata]]:
+    if tensor_forms.takes_tokens(model):
+        sides = (tensor_forms.TOKEN_INPUTS, tensor_forms.TOKEN_OUTPUTS)
+        return [[TensorMetadata(name, *form) for name, form in side.items()] for side in sides]
+    inputs = [*map(_declared, tensor_forms.declared_inputs(model))] or [TensorMetadata(INPUT, "BYTES", [-1])]
+    if "postprocess" in model.hooks:
+        return [inputs, [TensorMetadata(OUTPUT, "BYTES", [-1])]]
+    width = model.facts.get("dimensions")
+    usual = TensorMetadata(OUTPUT, "FP32", [-1, width]) if width else TensorMetadata(OUTPUT, "BYTES", [-1])
+    return [inputs, [*map(_declared, model.outputs)] if model.inputs else [usual]]
+
+
+def _declared(spec: dict[str, Any]) -> TensorMetadata:
+    shape = (
+        [-1] if spec["shape"] is None else [-1 if isinstance(each, str) else each for each in spec["shape"]]
+    )
+    return TensorMetadata(spec["name"], DATATYPE_OF.get(spec["dtype"], "INVALID"), shape)
+
+
+@_model_route(
+    "POST",
+    "/infer",
+    holds_thread=True,
+    direct=True,
+    described={
+        "takes": {"application/json": Infer, "application/octet-stream": FILE},
+        "gives": {"application/json": Inferred, "application/octet-stream": FILE},
+    },
+)
+def infer(service: Service, name: str, version: str | None = None) -> Payload:
+    """Run the model on tensors."""
+    backend = _find(service, name)
+    asked, tensors, content = tensor_messages.read(service.settings)
+    given = read_parameters(bytes(asked.parameters), service.settings.max_json_depth)
+    binary = given.get("binary_data_output") is True
+    parameters = {key: value for key, value in given.items() if key not in _PROTOCOLS_OWN}
+    wanted = tuple(each.name for each in asked.outputs or ())
+    form = tensor_forms.form_for(backend, tensors)(tensors, content, wanted, backend.settings.max_queue)
+    try:
+        request = form.request(parameters)
+    except InputError as error:
+        raise ModelbayError("invalid_input", str(error)) from None
+    answer = backend.predict(request) if version is None else backend.predict_on(version, request)
+    return tensor_messages.write(
+        asked, name, answer.version.manifest.version, form.outputs(answer), binary=binary
+    )

@@ -1,0 +1,69 @@
+"""The Open Inference Protocol's routes that list, load and unload models."""
+
+from typing import Any
+
+from msgspec import Struct
+from pydantic import Field
+
+from serving.api.health import Status
+from serving.api.routing import Routes
+from serving.errors import ModelbayError
+from serving.service import Service
+from settings.checking import Record
+from settings.guards import Guards
+
+routes = Routes()
+
+_MODEL = "/v2/repository/models/<name>"
+
+
+class Index(Record):
+    ready: bool = False
+    """List only those that are ready."""
+
+
+class Load(Record):
+    parameters: dict[str, Any] = Field(default_factory=dict)
+
+
+class Indexed(Struct, omit_defaults=True):
+    """`state` is READY, LOADING or UNAVAILABLE."""
+
+    name: str
+    version: str
+    state: str
+    reason: str = ""
+
+
+@routes("POST", "/v2/repository/index")
+def repository_index(service: Service, body: Index) -> list[Indexed]:
+    """Every backend, and every stored model whose name is not a backend's."""
+    stored = (each.manifest for each in service.registry.versions())
+    index = {each.name: Indexed(each.name, each.version, "UNAVAILABLE", "not loaded") for each in stored}
+    for each in service.statuses():
+        state = "READY" if each.ready else "UNAVAILABLE" if each.state == "Error" else "LOADING"
+        reason = (each.last_error or "") if state == "UNAVAILABLE" else ""
+        index[each.id] = Indexed(each.id, each.model.version if each.model else "", state, reason)
+    return [each for _, each in sorted(index.items()) if each.state == "READY" or not body.ready]
+
+
+@routes("POST", f"{_MODEL}/load")
+def repository_load(service: Service, name: str, body: Load) -> Status:
+    """Start a model's last added version. If a backend has that name, switch it to its model's."""
+    if body.parameters:
+        raise ModelbayError("invalid_input", "a config or files cannot be given here; use `modelbay import`")
+    if backend := service.named(name):
+        latest = service.registry.resolve(backend.active.model.partition(":")[0]).manifest.ref
+        if latest != backend.active.model or not backend.machine.ready:
+            service.switch(backend.id, latest, None, {}, "overlap", Guards()).wait()
+    else:
+        service.start(None, name, None, {}, wait=True)
+    return Status("ok")
+
+
+@routes("POST", f"{_MODEL}/unload")
+def repository_unload(service: Service, name: str, body: Load) -> Status:
+    """Stop a backend. A stored model that has none is left as it is."""
+    if (backend := service.named(name)) or not service.registry.versions(name):
+        service.stop(backend.id if backend else name)
+    return Status("ok")

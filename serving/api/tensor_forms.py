@@ -1,0 +1,187 @@
+"""The three ways that a request's tensors become items, and the items' outcomes tensors again."""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from backends import elements
+from backends.elements import INPUT, OUTPUT
+from backends.messages import Description, Item, Outcome, Tensor
+from backends.options import unknown
+from serving.api import bodies, exchange
+from serving.api.predict import new_request
+from serving.api.tensor_messages import Part, invalid
+from serving.backend import Backend
+from serving.errors import ModelbayError
+from serving.tickets import Answer, Request, too_many_inputs
+
+_MOST_TOKENS = 1 << 20
+_SETTINGS = {
+    "request_output_len": ("INT32", "max_tokens"),
+    "runtime_top_k": ("INT32", "top_k"),
+    "runtime_top_p": ("FP32", "top_p"),
+    "temperature": ("FP32", "temperature"),
+    "repetition_penalty": ("FP32", "repetition_penalty"),
+    "random_seed": ("UINT64", "seed"),
+}
+"""For a row of `input_ids`: each input's datatype, and the parameter that it sets."""
+TOKEN_INPUTS = {"input_ids": ("INT32", [-1, -1]), "input_lengths": ("INT32", [-1, 1])}
+TOKEN_INPUTS |= {name: (datatype, [-1, 1]) for name, (datatype, _) in _SETTINGS.items()}
+TOKEN_OUTPUTS = {"output_ids": ("INT32", [-1, 1, -1]), "sequence_length": ("INT32", [-1, 1])}
+
+
+def takes_tokens(model: Description) -> bool:
+    return model.task == "text-generation" and model.streams and not model.hooks
+
+
+def declared_inputs(model: Description) -> list[dict[str, Any]]:
+    return [] if "preprocess" in model.hooks else model.inputs
+
+
+class Whole:
+    """The tensors together are one item."""
+
+    def __init__(self, tensors: tuple[Tensor, ...], content: Any, wanted: tuple[str, ...], most: int) -> None:
+        self._tensors, self._content, self._wanted, self._most = tensors, content, wanted, most
+
+    def request(self, parameters: Mapping[str, Any]) -> Request:
+        request = new_request([Item(self._content, False, self._tensors)], parameters, False, "inputs")
+        request.outputs = self._wanted
+        return request
+
+    def outputs(self, answer: Answer) -> Sequence[Part]:
+        """Clients index text, so it is never a scalar."""
+        return [
+            (replace(each, shape=each.shape or (1,)) if each.datatype == "BYTES" else each, content)
+            for each, content in _parts(answer.outcomes[0])
+        ]
+
+    def _check_count(self, tensor: Tensor, count: int) -> None:
+        if count > self._most:
+            raise too_many_inputs(self._most)
+        if not count:
+            raise invalid(f'input "{tensor.name}" is empty')
+
+
+class Elements(Whole):
+    """Each element of the one BYTES tensor is an item: text if it is UTF-8. The answers are stacked."""
+
+    def request(self, parameters: Mapping[str, Any]) -> Request:
+        [tensor] = self._tensors
+        self._check_count(tensor, math.prod(tensor.shape))
+        request = new_request([*map(_item, _read(tensor, self._content))], parameters, True, INPUT)
+        request.outputs = self._wanted
+        return request
+
+    def outputs(self, answer: Answer) -> Sequence[Part]:
+        rows = [_parts(each) for each in answer.outcomes]
+        if len({tuple((each.name, each.datatype, each.shape) for each, _ in row) for row in rows}) > 1:
+            message = "the answers differ in shape, so they make no tensor; send one element at a time"
+            raise invalid(message)
+        stacked = []
+        for column in zip(*rows, strict=True):
+            first, content = column[0][0], b"".join(content for _, content in column)
+            shape = self._tensors[0].shape + first.shape
+            stacked.append((Tensor(first.name, first.datatype, shape, len(content)), content))
+        return stacked
+
+
+class _Generated(msgspec.Struct):
+    token_ids: list[int]
+
+
+class Tokens(Whole):
+    """FauxPilot's form for a causal model. Each row is a prompt, with its own settings."""
+
+    def request(self, parameters: Mapping[str, Any]) -> Request:
+        for kind, names, known in (
+            ("input", [each.name for each in self._tensors], TOKEN_INPUTS),
+            ("output", self._wanted, TOKEN_OUTPUTS),
+        ):
+            if strays := [name for name in names if name not in known]:
+                raise invalid(unknown(kind, strays[0][:200], known))
+        given = {tensor.name: (tensor, part) for tensor, part in elements.split(self._tensors, self._content)}
+        tensor, content = given.pop("input_ids")
+        if len(tensor.shape) != 2:
+            raise invalid('input "input_ids" must have the shape [batch, length]')
+        rows, width = tensor.shape
+        self._check_count(tensor, rows)
+        if rows * width > _MOST_TOKENS:
+            raise ModelbayError("too_large", f'input "input_ids" has more than {_MOST_TOKENS:,} tokens')
+        ids, columns = _read(tensor, content), {name: _column(*given[name], rows) for name in given}
+        lengths = columns.pop("input_lengths", [width] * rows)
+        if not all(type(each) is int and 0 < each <= width for each in lengths):
+            raise invalid(f'input "input_lengths" takes whole numbers from 1 to {width}')
+        self._prompts = [ids[row * width : row * width + lengths[row]] for row in range(rows)]
+        items = [Item(msgspec.json.encode({"prompt": each}), is_json=True) for each in self._prompts]
+        request = new_request(items, parameters, True, "input_ids")
+        request.gives, shared = _Generated, {**parameters, "token_ids": True}
+        seat = exchange.current().seat
+        assert seat
+        seat.hold_copy(rows * len(request.parameters))
+        request.each_parameters = [
+            msgspec.json.encode(shared | {_SETTINGS[name][1]: columns[name][row] for name in columns})
+            for row in range(rows)
+        ]
+        return request
+
+    def outputs(self, answer: Answer) -> Sequence[Part]:
+        made = (msgspec.json.decode(each.output, type=_Generated).token_ids for each in answer.outcomes)
+        rows = [prompt + new for prompt, new in zip(self._prompts, made, strict=True)]
+        width = max(map(len, rows))
+        outputs = {
+            "output_ids": (
+                (len(rows), 1, width),
+                [id for row in rows for id in row + [0] * (width - len(row))],
+            ),
+            "sequence_length": ((len(rows), 1), [*map(len, rows)]),
+        }
+        return [
+            (Tensor(name, "INT32", shape, 4 * len(values)), struct.pack(f"<{len(values)}i", *values))
+            for name, (shape, values) in outputs.items()
+            if name in (self._wanted or outputs)
+        ]
+
+
+def form_for(backend: Backend, tensors: Sequence[Tensor]) -> type[Whole]:
+    is_list = len(tensors) == 1 and (tensors[0].name, tensors[0].datatype) == (INPUT, "BYTES")
+    if not (is_list or any(each.name == "input_ids" for each in tensors)):
+        return Whole
+    model = backend.learn_description()
+    if is_list:
+        return Whole if INPUT in (each["name"] for each in declared_inputs(model)) else Elements
+    return Tokens if takes_tokens(model) else Whole
+
+
+def _read(tensor: Tensor, content: Any) -> list[Any]:
+    """This parses in the server, so first see that there is no more than the shape has room for."""
+    most = (1 + math.prod(tensor.shape)) * (1 + 2 * len(tensor.shape))
+    if tensor.is_json and bodies.marks_in(bytes(content)) > most:
+        raise invalid(f'input "{tensor.name}" has more data than its shape, {list(tensor.shape)}')
+    return elements.read(tensor, content)
+
+
+def _column(tensor: Tensor, content: memoryview, rows: int) -> list[Any]:
+    values = _read(tensor, content) if tensor.shape in ((rows,), (rows, 1)) else [None]
+    if not all(type(each) is int or (type(each) is float and math.isfinite(each)) for each in values):
+        raise invalid(f'input "{tensor.name}" takes finite numbers in the shape [{rows}, 1]')
+    return values
+
+
+def _item(element: bytes) -> Item:
+    try:
+        return Item(msgspec.json.encode(element.decode()), is_json=True)
+    except UnicodeError:
+        return Item(element, is_json=False)
+
+
+def _parts(outcome: Outcome) -> list[Part]:
+    """An answer without arrays is one text: itself if it is a string, else its JSON."""
+    if outcome.tensors:
+        return [*elements.split(outcome.tensors, outcome.output)]
+    text = msgspec.json.decode(outcome.output).encode() if outcome.output[:1] == b'"' else outcome.output
+    return [(Tensor(OUTPUT, "BYTES", (), 4 + len(text)), elements.packed([text]))]

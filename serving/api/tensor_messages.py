@@ -1,0 +1,149 @@
+"""The bodies of the Open Inference Protocol: JSON, and after it the bytes of the binary tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+
+from backends import elements
+from backends.messages import Tensor
+from backends.options import unknown
+from serving.api import bodies, exchange
+from serving.api.routing import Payload
+from serving.errors import ModelbayError
+from settings.server import ServerSettings
+
+Part = tuple[Tensor, Any]
+"""A tensor and its bytes."""
+
+_LENGTH = "Inference-Header-Content-Length"
+_MOST_TENSORS = 1024
+_MOST_UNBACKED = 1 << 20
+_SLICE = 1 << 16
+_Name = Annotated[str, Meta(max_length=256)]
+_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class InputParameters(Struct, forbid_unknown_fields=True):
+    binary_data_size: _Count | None = None
+    content_type: str | None = None
+    """A hint that MLServer's clients add. The datatype says enough."""
+
+
+class InferInput(Struct, forbid_unknown_fields=True):
+    """Has `data`, or else `parameters.binary_data_size`."""
+
+    name: _Name
+    shape: Annotated[tuple[_Count, ...], Meta(max_length=32)]
+    datatype: str
+    data: Raw = msgspec.field(default_factory=Raw)
+    parameters: InputParameters | None = None
+
+
+class OutputParameters(Struct, forbid_unknown_fields=True):
+    binary_data: bool | None = None
+    content_type: str | None = None
+
+
+class WantedOutput(Struct, forbid_unknown_fields=True):
+    name: _Name
+    parameters: OutputParameters | None = None
+
+
+class Infer(Struct, forbid_unknown_fields=True):
+    inputs: Annotated[list[InferInput], Meta(min_length=1, max_length=_MOST_TENSORS)]
+    outputs: Annotated[list[WantedOutput], Meta(max_length=_MOST_TENSORS)] | None = None
+    id: str | None = None
+    parameters: Raw = msgspec.field(default_factory=Raw)
+    """An object. For the model, apart from the protocol's own."""
+
+
+class InferOutput(Struct):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = UNSET
+    parameters: dict[str, int] | UnsetType = UNSET
+
+
+class Inferred(Struct):
+    model_name: str
+    model_version: str
+    outputs: list[InferOutput]
+    id: str | UnsetType = UNSET
+
+
+def read(settings: ServerSettings) -> tuple[Infer, tuple[Tensor, ...], Any]:
+    """The request, its tensors, and their bytes end to end. Binary ones stay where they are in the body."""
+    content = bodies.whole(settings)
+    given = exchange.current().environ.get("HTTP_INFERENCE_HEADER_CONTENT_LENGTH", str(len(content)))
+    if not (given.isascii() and given.isdigit() and len(given) < 20 and int(given) <= len(content)):
+        raise invalid(f"{_LENGTH} is {given[:50]!r}, and the body has {len(content)} bytes")
+    asked = bodies.parse_json(content[: int(given)], Infer, settings.max_json_depth)
+    tensors = tuple(map(_tensor, asked.inputs))
+    if len({each.name for each in tensors}) < len(tensors):
+        raise invalid("two inputs have one name")
+    binary = memoryview(content)[int(given) :]
+    promised = sum(each.size for each in tensors if not each.is_json)
+    if promised != len(binary):
+        problem = f"binary_data_size adds up to {promised} bytes, and {len(binary)} follow the JSON"
+        raise invalid(f"{problem}, whose length goes in {_LENGTH}")
+    if int(given) < _SLICE and not any(
+        each.is_json for each in tensors
+    ):  # The view keeps the JSON alive too.
+        return asked, tensors, binary
+    sent = (part for _, part in elements.split((each for each in tensors if not each.is_json), binary))
+    return asked, tensors, b"".join(each.data or next(sent) for each in asked.inputs)
+
+
+def _tensor(given: InferInput) -> Tensor:
+    if given.datatype not in elements.DATATYPES:
+        raise invalid(f'input "{given.name}": {unknown("datatype", given.datatype[:50], elements.DATATYPES)}')
+    if (
+        0 in given.shape and math.prod(filter(None, given.shape)) > _MOST_UNBACKED
+    ):  # Its output might not be empty.
+        raise invalid(f'input "{given.name}" is empty, and its other axes are too long for that')
+    size = given.parameters.binary_data_size if given.parameters else None
+    if (size is None) != bool(given.data):
+        raise invalid(f'input "{given.name}" needs either data or parameters.binary_data_size')
+    return Tensor(given.name, given.datatype, given.shape, size or len(given.data), is_json=size is None)
+
+
+def write(asked: Infer, name: str, version: str, parts: Sequence[Part], *, binary: bool) -> Payload:
+    """`binary` is the default, for outputs that do not say."""
+    chosen = {each.name: each.parameters.binary_data for each in asked.outputs or () if each.parameters}
+    outputs, tail = [], []
+    for tensor, content in parts:
+        output = InferOutput(tensor.name, tensor.datatype, tensor.shape)
+        if binary if chosen.get(tensor.name) is None else chosen[tensor.name]:
+            output.parameters = {"binary_data_size": tensor.size}
+            tail.append(content)
+        else:
+            output.data = _for_json(tensor, content)
+        outputs.append(output)
+    head = msgspec.json.encode(Inferred(name, version, outputs, UNSET if asked.id is None else asked.id))
+    if not tail:
+        return Payload(head, 200, [("Content-Type", "application/json")])
+    headers = [("Content-Type", "application/octet-stream"), (_LENGTH, str(len(head)))]
+    return Payload(b"".join([head, *tail]), 200, headers)
+
+
+def _for_json(tensor: Tensor, content: Any) -> Any:
+    """Numbers go a slice at a time, so that other requests get their turn."""
+    if tensor.datatype == "BYTES":
+        try:
+            return [each.decode() for each in elements.read(tensor, content)]
+        except UnicodeError:
+            raise invalid(f'output "{tensor.name}" is not UTF-8 text; ask for it with binary_data') from None
+    width, texts = elements.width(tensor.datatype), []
+    for start in range(0, tensor.size, _SLICE):
+        part = content[start : start + _SLICE]
+        flat = Tensor(tensor.name, tensor.datatype, (len(part) // width,), len(part))
+        texts.append(msgspec.json.encode(elements.read(flat, part))[1:-1])
+    return Raw(b"[%b]" % b",".join(texts))
+
+
+def invalid(message: str) -> ModelbayError:
+    return ModelbayError("invalid_input", message)

@@ -1,0 +1,72 @@
+"""Requests to try a backend with: its bundle's examples, or else one made up for its task."""
+
+import base64
+import math
+from typing import Any
+
+from msgspec import Struct
+
+from serving import views
+from storage.records import Manifest
+from storage.registry import Registry
+
+_MOST_VALUES = 1 << 20
+_TEXT = "I love this product!"
+_INPUTS = {
+    "embedding": _TEXT,
+    "rerank": {"query": "Is it good?", "document": _TEXT},
+    "decision": {
+        "state": _TEXT,
+        "questions": {"happy": {"type": "noul", "instructions": "Is the writer happy?"}},
+    },
+    "text-generation": "Once upon a time",
+}
+_FILES = {"image-classification": "picture.jpg", "object-detection": "picture.jpg"}
+_FILES["automatic-speech-recognition"] = "sound.wav"
+
+
+class Example(Struct):
+    """A body for predict."""
+
+    input: Any
+    parameters: dict[str, Any] = {}
+
+
+class Examples(Struct):
+    examples: list[Example]
+    made_up: bool
+    """True where the bundle has none to show."""
+
+
+def examples_of(registry: Registry, manifest: Manifest, backend: views.Backend) -> Examples:
+    def input_of(example: dict[str, Any]) -> Any:
+        if "input" in example:
+            return example["input"]
+        with registry.contents(manifest) as bundle:
+            return {"b64": base64.b64encode((bundle.tree / example["file"]).read_bytes()).decode()}
+
+    if own := manifest.declared.examples:
+        return Examples([Example(input_of(each), each.get("parameters", {})) for each in own], made_up=False)
+    parameters = {"max_tokens": 32} if backend.task == "text-generation" else {}
+    made_up = [] if file_for(backend) else [Example(input_for(backend, _MOST_VALUES), parameters)]
+    return Examples(made_up, made_up=True)
+
+
+def file_for(backend: views.Backend) -> str | None:
+    """A likely name, if its input is a file."""
+    return "picture.jpg" if backend.facts.get("modalities") == ["image"] else _FILES.get(backend.task or "")
+
+
+def input_for(backend: views.Backend, most_values: int) -> Any:
+    tensors = {spec["name"]: _ones(spec, most_values) for spec in backend.inputs if spec["required"]}
+    return _INPUTS.get(backend.task or "") or tensors or _TEXT
+
+
+def _ones(spec: dict[str, Any], most_values: int) -> Any:
+    sizes = [size if isinstance(size, int) else 1 for size in spec["shape"] or ()]
+    if spec["shape"] is None or math.prod(sizes) > most_values:
+        return "..."
+    value: Any = "text" if spec["dtype"] == "string" else 1
+    for size in reversed(sizes):
+        value = [value] * size
+    return value
