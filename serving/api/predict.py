@@ -78,23 +78,17 @@ def read_request(service: Service, backend: Backend, form: type[Predict]) -> tup
 def new_request(items: list[Item], parameters: Mapping[str, Any], listed: bool, place: str) -> Request:
     current = exchange.current()
     key = current.environ.get("HTTP_X_ROUTING_KEY")
-    return Request(
-        current.id, items, _within_limit(msgspec.json.encode(parameters)), listed, place, routing_key=key
-    )
+    return Request(current.id, items, msgspec.json.encode(parameters), listed, place, routing_key=key)
 
 
 def read_parameters(content: bytes, most_depth: int) -> dict[str, Any]:
     if content in (b"", b"null"):
         return {}
-    return bodies.parse_json(_within_limit(content), dict[str, Any], most_depth, '"parameters"')
-
-
-def _within_limit(parameters: bytes) -> bytes:
-    if len(parameters) > _MOST_PARAMETER_BYTES:  # They are parsed here, and sent along with each item.
+    if len(content) > _MOST_PARAMETER_BYTES:  # They are parsed here, and sent along with each item.
         raise ModelbayError(
             "too_large", '"parameters" is larger than 1 MiB; put data in the input', "parameters"
         )
-    return parameters
+    return bodies.parse_json(content, dict[str, Any], most_depth, '"parameters"')
 
 
 _Parsed = tuple[list[Item], bool, dict[str, Any]]

@@ -63,7 +63,7 @@ class Worker:
             kind = json.loads(channel.receive(Assignment).options)["kind"]
             channel.send(Report("Preheating"))
             time.sleep(0.01)
-            described = Description("custom", True, [], [], {}, False, None, None)
+            described = Description("custom", True, [], [], {}, False, None, None, ())
             channel.send(
                 Report("Error", "no") if kind == "unloadable" else Report("Running", description=described)
             )
