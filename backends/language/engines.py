@@ -97,16 +97,15 @@ def choose(model: Any, tokenizer: Any, context: Context, changed: Callable[[], s
     engine, int8 = context.options["engine"], context.options["precision"] == "int8"
     if engine == "torch" and int8:
         raise BundleError("`precision: int8` runs on the onnx engine; leave options.engine out")
-    if tokenizer is None and engine != "onnx" and not int8:
+    insist = engine == "onnx" or int8
+    if tokenizer is None and not insist:
         return {}
     if engine == "torch":
         return {"engine": "torch", "engine_reason": "options.engine says so"}
     try:
-        facts = _swap(
-            _body(model, tokenizer, context), tokenizer, context, changed, insist=engine == "onnx" or int8
-        )
+        facts = _swap(_body(model, tokenizer, context), tokenizer, context, changed, insist=insist)
     except _Unfit as error:
-        if engine == "onnx" or int8:
+        if insist:
             raise BundleError(
                 f"`{'precision: int8' if int8 else 'engine: onnx'}` cannot be used: {error}"
             ) from None

@@ -10,7 +10,7 @@ import typer
 
 from serving.cli import output
 from serving.cli.options import Command, Id, Remote, pairs, with_remote
-from serving.cli.predicting import AsText, Parameters, item_of, request_of
+from serving.cli.predicting import AsText, Parameters, ask, item_of, request_of
 from serving.errors import ModelbayError
 
 if TYPE_CHECKING:
@@ -117,9 +117,8 @@ def _examples(remote: Remote, id: str) -> list[Any]:
 
 def _warm_up(remote: Remote, id: str, request: dict[str, Any], *, is_own: bool) -> None:
     """Also wakes a backend that sleeps, and shows an error in full."""
-    send: Any = remote.client.predict_many if "inputs" in request else remote.client.predict
     try:
-        send(id, request.get("inputs", request.get("input")), parameters=request["parameters"])
+        ask(remote, id, request)
     except ModelbayError as error:
         if is_own or error.code not in ("invalid_input", "model_error"):
             raise

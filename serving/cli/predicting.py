@@ -32,16 +32,20 @@ def predict(
 ) -> None:
     """Send one input, and print the output."""
     request: Any = request_of(input if text else item_of(input), pairs(parameter))
-    parameters = request["parameters"]
     if later or job:
         submit = remote.client.submit_many if "inputs" in request else remote.client.submit
-        accepted = submit(id, request.get("inputs", request.get("input")), parameters=parameters, job=job)
+        accepted = submit(
+            id, request.get("inputs", request.get("input")), parameters=request["parameters"], job=job
+        )
         return remote.show(accepted, accepted["id"])
-    if "inputs" in request:
-        answer = remote.client.predict_many(id, request["inputs"], parameters=parameters)
-    else:
-        answer = remote.client.predict(id, request["input"], parameters=parameters)
+    answer = ask(remote, id, request)
     return output.as_json(answer if remote.json else answer.get("outputs", answer.get("output")))
+
+
+def ask(remote: Remote, id: str, request: dict[str, Any]) -> dict[str, Any]:
+    if "inputs" in request:
+        return remote.client.predict_many(id, request["inputs"], parameters=request["parameters"])
+    return remote.client.predict(id, request["input"], parameters=request["parameters"])
 
 
 def request_of(item: Any, parameters: dict[str, Any]) -> dict[str, Any]:
