@@ -21,7 +21,12 @@ _MEMORY_CHECK_SECONDS = 0.02
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 _SECRETS = ("MODELBAY_TOKEN", "MODELBAY_PREDICT_TOKEN")
 _OUR_PYTHON = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
-_NO_CALLS_HOME = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_NO_CALLS_HOME = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "USE_HUB_KERNELS": "0",  # On a GPU, transformers would fetch kernels from the Hub, and fail to load.
+}
 
 
 def find_python(environment: Path | None) -> Path | None:
@@ -65,7 +70,7 @@ class Subprocess:
                 ],
                 pass_fds=descriptors,
                 cwd=folder,
-                env={**_variables(threads, python), **variables},
+                env={**worker_variables(threads, python), **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -142,7 +147,7 @@ def _cause(code: int) -> str:
     return f"was killed by {name}{hint}"
 
 
-def _variables(threads: int, other_python: Path | None) -> dict[str, str]:
+def worker_variables(threads: int, other_python: Path | None) -> dict[str, str]:
     left_out = (*_SECRETS, *(_OUR_PYTHON if other_python else ()))
     environment = {name: value for name, value in os.environ.items() if name not in left_out}
     if other_python:

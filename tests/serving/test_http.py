@@ -196,6 +196,7 @@ def test_each_token_opens_only_its_routes(launch, folder):
             ], path
     seen = server.output("b", 1)
     assert (seen["ORT_DISABLE_TELEMETRY"], seen["HF_HUB_OFFLINE"]) == ("1", "1")
+    assert seen["USE_HUB_KERNELS"] == "0"
     assert "-secret" not in json.dumps(seen) + server.log
 
 
