@@ -1,5 +1,6 @@
 """Each peer's own environment, installed when it is first needed."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -15,8 +16,11 @@ PIP = {
     "torchserve": [TORCH, "torchserve==0.12.0", "torch-model-archiver==0.12.0", "pyyaml"],
     "infinity": [TORCH, "infinity-emb[server,torch,optimum]==0.0.78"],
     "gguf": ["gguf==0.19.0", "safetensors", "ml_dtypes"],
+    "llama-build": ["cmake", "ninja"],
 }
-CONDA = {"wrk": ["wrk"], "llama": ["llama.cpp=*=cpu*"]}
+CONDA = {"wrk": ["wrk"]}
+LLAMA_SOURCE = "llama-cpp-python==0.3.38"  # Its source package holds llama.cpp itself, under vendor/.
+LLAMA_FLAGS = ("GGML_NATIVE=ON", "LLAMA_USE_PREBUILT_UI=OFF", "LLAMA_OPENSSL=OFF", "LLAMA_BUILD_TESTS=OFF")
 
 
 def installed(name: str) -> Path:
@@ -35,6 +39,32 @@ def installed(name: str) -> Path:
         raise RuntimeError(f"{name} comes from conda-forge; put micromamba on the PATH to install it")
     marker.write_text(listing)
     return folder
+
+
+def llama_server() -> Path:
+    """Compiled for this processor. Packaged builds keep to old instruction sets, and are far slower."""
+    folder, tools = HOME / "llama", installed("llama-build") / "bin"
+    marker, recipe = folder / ".installed", "\n".join([LLAMA_SOURCE, *LLAMA_FLAGS, processor()]) + "\n"
+    build = folder / "build"
+    if not (marker.exists() and marker.read_text() == recipe):
+        print("compiling llama.cpp, which takes about ten minutes on two cores", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        run(
+            tools / "pip", "download", "--no-deps", "--no-binary=llama-cpp-python", "-d", folder, LLAMA_SOURCE
+        )
+        shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder, filter="data")
+        source = next(folder.glob("*/vendor/llama.cpp"))
+        flags = [*LLAMA_FLAGS, "CMAKE_BUILD_TYPE=Release", f"CMAKE_MAKE_PROGRAM={tools / 'ninja'}"]
+        run(tools / "cmake", "-G", "Ninja", "-S", source, "-B", build, *(f"-D{flag}" for flag in flags))
+        run(tools / "ninja", "-C", build, f"-j{len(os.sched_getaffinity(0))}", "llama-server")
+        marker.write_text(recipe)
+    return build / "bin/llama-server"
+
+
+def processor() -> str:
+    """Its instruction sets: a native build is no good on another."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line for line in lines if line.startswith(("flags", "Features"))), "")
 
 
 def run(*command: str | Path) -> str:

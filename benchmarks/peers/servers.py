@@ -12,7 +12,7 @@ from typing import Any
 from modelbay import Client
 
 from . import weights
-from .environments import installed, run
+from .environments import installed, llama_server, run
 from .stage import HOST, Stage, free_port
 
 MODELS = Path(__file__).resolve().with_name("models")
@@ -137,7 +137,7 @@ def infinity(stage: Stage, *, engine: str, batch: int) -> None:
 
 def llama(stage: Stage, *, parallel: int, unified_cache: bool) -> None:
     stage.launch(
-        *(installed("llama") / "bin/llama-server", "--model", weights.smol_gguf(), "--offline", "--no-webui"),
+        *(llama_server(), "--model", weights.smol_gguf(), "--offline", "--no-webui"),
         *("--parallel", parallel, "--ctx-size", 256 * parallel, "--threads", len(os.sched_getaffinity(0))),
         *("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"),
         "--kv-unified" if unified_cache else "--no-kv-unified",
