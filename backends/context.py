@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from backends import media
 from backends.bundle_code import import_from_bundle
+from backends.messages import MediaLimits
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -37,6 +38,9 @@ class Context:
     """Those of the options that the backend set, and not the bundle."""
     runtime_settings: dict[str, Any] = field(default_factory=dict)
     """What the server's `runtimes` setting says to this runtime."""
+    max_image_pixels: int = MediaLimits().max_image_pixels
+    max_audio_seconds: float = MediaLimits().max_audio_seconds
+    """The server settings of these names, for code that decodes media itself."""
     labels: list[str] = field(default_factory=list)
     threshold: Any = field(default_factory=list)
     """One number per label, 0.0 where none is set. Just a number if the model has no labels."""
@@ -51,7 +55,7 @@ class Context:
 
     def image(self, item: Any) -> Image:
         """The upright RGB picture in bytes, base64 or a data: URL."""
-        return media.decode_image(item)
+        return media.decode_image(item, self.max_image_pixels)
 
     def module(self, name: str) -> ModuleType | None:
         """Import the bundle's own `name`.py, if it has one."""

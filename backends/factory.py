@@ -47,6 +47,8 @@ def build(
         options=options,
         backend_options=msgspec.json.decode(assignment.backend_options),
         runtime_settings=checked_settings(runtime, msgspec.json.decode(assignment.runtime_settings)),
+        max_image_pixels=assignment.media_limits.max_image_pixels,
+        max_audio_seconds=assignment.media_limits.max_audio_seconds,
         labels=list(assignment.labels),
     )
     apply_distro(context, assignment.tuning.threshold, assignment.tuning.mapping)

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote_to_bytes
 
 from backends.errors import InputError
+from backends.messages import MediaLimits
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
 
-MOST_PIXELS = 210_000_000
-MOST_SECONDS = 4 * 3600
+_DEFAULTS = MediaLimits()
 
 # Not everything that Pillow reads: EPS, for one, is run through Ghostscript.
 _PICTURE_FORMATS = {"JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO"}
@@ -71,14 +71,14 @@ def _file_content(item: Any, kind: str) -> bytes:
     raise InputError(f"this model takes {kind}, and never opens a URL or a path; {_HOW_TO_SEND}")
 
 
-def decode_image(item: Any) -> Image:
+def decode_image(item: Any, max_pixels: int = _DEFAULTS.max_image_pixels) -> Image:
     import PIL.Image
     import PIL.ImageOps
 
     if isinstance(item, PIL.Image.Image):
         return _as_seen(item)
     content = _file_content(item, "a picture")
-    PIL.Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow refuses at twice this.
+    PIL.Image.MAX_IMAGE_PIXELS = max_pixels / 2  # type: ignore[assignment]  # Pillow refuses at twice this.
     PIL.Image.init()
     try:
         picture = PIL.Image.open(io.BytesIO(content), formats=[*_PICTURE_FORMATS & PIL.Image.OPEN.keys()])
@@ -89,7 +89,9 @@ def decode_image(item: Any) -> Image:
     except PIL.UnidentifiedImageError:
         raise InputError("the data is not a JPEG, PNG, WebP, AVIF, GIF, BMP or TIFF picture") from None
     except PIL.Image.DecompressionBombError:
-        raise InputError(f"the picture has more than {MOST_PIXELS:,} pixels; scale it down") from None
+        raise InputError(
+            f"the picture has more pixels than the server's max_image_pixels ({max_pixels:,}); scale it down"
+        ) from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise InputError(f"the picture is damaged ({error})") from None
 
@@ -136,7 +138,7 @@ def _in_srgb(picture: Image, profile: bytes) -> Image:
     return picture
 
 
-def decode_audio(item: Any, rate: int) -> NDArray[Any]:
+def decode_audio(item: Any, rate: int, max_seconds: float = _DEFAULTS.max_audio_seconds) -> NDArray[Any]:
     """Mono float32 samples at `rate`."""
     import numpy as np
     import soundfile
@@ -151,9 +153,10 @@ def decode_audio(item: Any, rate: int) -> NDArray[Any]:
             while len(block := sound.read(1 << 16, dtype="float32", always_2d=True)):
                 blocks.append(block.mean(axis=1))
                 count += len(block)
-                if count > MOST_SECONDS * min(recorded_at, 48_000):
+                if count > max_seconds * min(recorded_at, 48_000):
                     raise InputError(
-                        f"the sound is longer than {MOST_SECONDS // 3600} hours; send it in parts"
+                        f"the sound is longer than the server's max_audio_seconds ({max_seconds:,.10g}); "
+                        "send it in parts"
                     )
     except soundfile.LibsndfileError as error:
         raise InputError(f"the data is not WAV, FLAC, MP3 or Ogg sound ({error.error_string})") from None

@@ -12,6 +12,13 @@ class Tuning(Struct, frozen=True):
     mapping: tuple[str, ...] | None = None
 
 
+class MediaLimits(Struct, frozen=True):
+    """The server settings of the same names: how large a picture or a sound may be once it is decoded."""
+
+    max_image_pixels: int = 210_000_000
+    max_audio_seconds: float = 4 * 3600
+
+
 class Assignment(Struct, frozen=True):
     """What to load, and where."""
 
@@ -38,6 +45,7 @@ class Assignment(Struct, frozen=True):
     """Whether the bundle came from AI-Serving."""
     sealed: bool = False
     """Then `path` is in a private folder in memory, and nothing of the worker's may go to disk."""
+    media_limits: MediaLimits = MediaLimits()
 
 
 class Placed(Struct, frozen=True):

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from backends.messages import Assignment, Tuning
+from backends.messages import Assignment, MediaLimits, Tuning
 from backends.options import unknown
 from serving.errors import ModelbayError
 from serving.wire import Channel
@@ -26,6 +26,7 @@ class Order:
     bundle: StagedBundle
     settings: BackendSettings
     threads: int
+    media_limits: MediaLimits
 
     def assignment(
         self, worker: int, distro: Distro, runtime_settings: Mapping[str, Mapping[str, Any]]
@@ -52,6 +53,7 @@ class Order:
             strict_math=self.settings.strict_math,
             legacy=bool(declared.legacy_implhash),
             sealed=bundle.sealed,
+            media_limits=self.media_limits,
         )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from backends import placing
 from backends.catalog import Catalog
 from backends.errors import BundleError
-from backends.messages import Assignment, Description
+from backends.messages import Assignment, Description, MediaLimits
 from serving.cores import usable_cores
 from serving.errors import ModelbayError
 from serving.launcher import Launcher, Order, Process
@@ -45,6 +45,7 @@ class Site:
     launcher: Launcher
     metrics: Metrics
     runtime_settings: Mapping[str, Mapping[str, Any]]
+    media_limits: MediaLimits
 
 
 class Pool:
@@ -208,7 +209,7 @@ class Pool:
         site, version = self._site, self._version()
         if verify:
             site.registry.verify(version.manifest)
-        order = Order(self._contents, self.settings, self._threads())
+        order = Order(self._contents, self.settings, self._threads(), site.media_limits)
         assignment = order.assignment(worker, version.distro, site.runtime_settings)
         return site.launcher.launch(order, self.output.add, self.queue.wake), assignment
 

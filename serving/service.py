@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from backends.catalog import Catalog
+from backends.messages import MediaLimits
 from serving import importer, views
 from serving.backend import Backend
 from serving.errors import ModelbayError
@@ -50,7 +51,8 @@ class Service:
         """Set once every stored or declared backend has loaded, or failed to."""
         self.draining = False
         launcher = _launcher(settings, self._folder)
-        self._site = Site(self.registry, self.catalog, launcher, self.metrics, runtime_settings)
+        media_limits = MediaLimits(settings.max_image_pixels, settings.max_audio_seconds)
+        self._site = Site(self.registry, self.catalog, launcher, self.metrics, runtime_settings, media_limits)
         # One lock for the set of backends and for deletes, so that no version goes as a backend takes it up.
         self._lock = self.registry.no_deletes
         self.backends: dict[str, Backend] = {}  # Replaced, never edited, so that readers need no lock.

@@ -65,6 +65,8 @@ class ServerSettings(Record):
     max_bundle_size: Size = ByteSize(256 << 30)
     max_bundle_files: int = Field(default=20_000, ge=1)
     max_json_depth: int = Field(default=100, ge=2, le=200)
+    max_image_pixels: int = Field(default=210_000_000, ge=1, le=10**12)
+    max_audio_seconds: float = Field(default=4 * 3600, gt=0, le=366 * 24 * 3600)
     max_jobs: int = Field(default=10_000, ge=1, le=1_000_000)
     max_jobs_size: Size = ByteSize(1 << 30)
     job_ttl: float = Field(default=24 * 3600, gt=0, le=366 * 24 * 3600)
@@ -78,6 +80,14 @@ class ServerSettings(Record):
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().absolute()
+
+    @field_validator("max_image_pixels", "max_audio_seconds", mode="before")
+    @classmethod
+    def _number(cls, given: Any) -> Any:
+        """`max_image_pixels: yes` would otherwise be a limit of one pixel."""
+        if isinstance(given, bool):
+            raise ValueError(f"give a number, not {str(given).lower()}")
+        return given
 
     @field_validator("cluster")
     @classmethod

@@ -229,7 +229,7 @@ class SpeechRecogniser(PipelineRunner):
         return np.zeros(self._rate, np.float32)
 
     def prepare(self, item: Any, context: Context) -> Any:
-        sound = media.decode_audio(item, self._rate)
+        sound = media.decode_audio(item, self._rate, context.max_audio_seconds)
         if len(sound) < self._rate * _SHORTEST_SOUND and not self._is_whisper:  # Whisper pads.
             raise InputError(f"the sound is shorter than {_SHORTEST_SOUND} s, too short to transcribe")
         return sound

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from backends.messages import MediaLimits
 from serving.api import console
 from serving.api.app import ROUTES
 from settings.backend import BackendSettings
@@ -67,6 +68,9 @@ def test_kubernetes_service_links_are_not_settings(load):
         ("", {"MODELBAY_PROT": "1"}, 'did you mean "MODELBAY_PORT"'),
         ("port: 1\nport: 2", {}, "line 2"),
         ("port: many", {}, "port: "),
+        ("max_image_pixels: 0", {}, "max_image_pixels: "),
+        ("max_image_pixels: yes", {}, "max_image_pixels: give a number"),
+        ("", {"MODELBAY_MAX_AUDIO_SECONDS": "inf"}, "max_audio_seconds: "),
         ("- a", {}, "key: value"),
         ("port: [", {}, "not valid YAML"),
         ("host: 0.0.0.0", {}, "needs a token"),
@@ -85,6 +89,12 @@ def test_kubernetes_service_links_are_not_settings(load):
 def test_a_mistake_is_named(load, content, environ, cause):
     with pytest.raises(SettingsError, match=cause):
         load(content, environ)
+
+
+def test_the_server_and_the_workers_have_the_same_default_media_limits(load):
+    settings = load()
+    assert (settings.max_image_pixels, settings.max_audio_seconds) == (210_000_000, 4 * 3600)
+    assert MediaLimits() == MediaLimits(210_000_000, 4 * 3600)
 
 
 def test_worker_timeout_follows_timeout():
