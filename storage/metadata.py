@@ -72,6 +72,8 @@ def write(version: Version, *, with_distro: bool) -> bytes:
     distro = version.distro if with_distro else Distro()
     table = {"name": manifest.name, "version": manifest.version}
     table |= msgspec.to_builtins(manifest.declared) | msgspec.to_builtins(distro)
+    if with_distro and distro == Distro():  # Without either key, an import inherits another version's.
+        table |= {"threshold": [], "mapping": []}
     if expects_outputs(manifest.declared) and manifest.examples_distro != distro:
         table["examples_distro"] = msgspec.to_builtins(manifest.examples_distro)
     return yaml_values.write_table(table)

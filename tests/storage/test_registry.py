@@ -149,3 +149,20 @@ def test_exported_metadata_reads_back_exactly(value):
         yaml_values.write_table({"options": value}), lambda _: yaml_values.as_option
     )
     assert json.dumps(read) == json.dumps({"options": value})
+
+
+@pytest.mark.parametrize("labels", ["labels: [a]", ""])
+def test_an_export_of_an_untuned_version_stays_untuned_and_an_image_inherits(store, labels):
+    def export(with_distro):
+        files = store.registry.export(untuned, with_distro=with_distro)
+        return {"model.yaml": files["model.yaml"], "w": files["w"].read_bytes()}
+
+    untuned = store.add({"w": "1", "model.yaml": f"{labels}\nexamples: [{{input: 1, output: 2}}]"})
+    whole, image = export(with_distro=True), export(with_distro=False)
+    tuned = store.add({"w": "2", "model.yaml": f"{labels}\nthreshold: 0.9"})
+    for files, expected in ((whole, untuned), (image, tuned)):
+        store.registry.delete("m:1", unused)
+        again = store.add(files)
+        assert (again.distro, again.disthash) == (expected.distro, expected.disthash)
+        assert again.manifest.digest == untuned.manifest.digest
+        assert again.manifest.examples_distro == untuned.manifest.examples_distro
