@@ -12,12 +12,13 @@ import tarfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 import msgspec
 
-from storage.disk import link_or_copy, sync
+from storage.disk import OWNER_ONLY, link_or_copy, sync
 from storage.errors import InvalidValue
 from storage.folder import FORMAT, TEMPORARY, locked
 from storage.records import Manifest
@@ -25,9 +26,10 @@ from storage.shelf import MANIFEST
 from storage.staging import CHUNK
 
 SUMS = "SHA256SUMS"
+DATABASES = ("state.db", "jobs.db")
 
 # In the order of restoring. A server refuses blobs without a format, so it never opens half a folder.
-_PARTS = ("blobs", "models", "state.db", "jobs.db", "format")
+_PARTS = ("blobs", "models", *DATABASES, "format")
 _HARMLESS = {"lock", TEMPORARY, "lost+found"}
 
 
@@ -119,7 +121,8 @@ def _store(member: IO[bytes], into: Path | None, path: str) -> str:
     """Gives its hash."""
     sha256, target = hashlib.sha256(), into / path if into else Path(os.devnull)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with target.open("xb" if into else "wb") as file:
+    mode = OWNER_ONLY if path in DATABASES else 0o666
+    with open(target, "xb" if into else "wb", opener=partial(os.open, mode=mode)) as file:
         while chunk := member.read(CHUNK):
             sha256.update(chunk)
             file.write(chunk)

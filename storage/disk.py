@@ -5,6 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
+OWNER_ONLY = 0o600
+
 _NO_HARD_LINKS = {errno.EPERM, errno.EMLINK, errno.EXDEV, errno.ENOTSUP, errno.ENOSYS}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from storage.disk import link_or_copy
+from storage.disk import OWNER_ONLY, link_or_copy
 from storage.folder import StorageFolder
 from storage.records import Manifest
 from storage.shelf import MANIFEST
@@ -16,6 +16,7 @@ from storage.shelf import MANIFEST
 
 def copy_database(file: Path, folder: Path) -> None:
     """On a connection of its own, so that the server's writes do not wait."""
+    (folder / file.name).touch(OWNER_ONLY)
     try:
         with closing(sqlite3.connect(file)) as source, closing(sqlite3.connect(folder / file.name)) as copy:
             source.backup(copy)

@@ -1,23 +1,28 @@
 """One SQLite file, shared between threads. A write is on disk when it returns."""
 
 import errno
+import logging
 import sqlite3
 import threading
 from pathlib import Path
 from typing import Any
 
+from storage.disk import OWNER_ONLY
 from storage.errors import StorageError
+
+log = logging.getLogger("modelbay")
 
 
 class Sqlite:
     def __init__(self, file: Path, schema: str) -> None:
         self._lock, self._name = threading.RLock(), file.name
         try:
+            _make_private(file.resolve())
             self._connection = sqlite3.connect(file, check_same_thread=False)
             self._connection.executescript(
                 f"PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; BEGIN; {schema} COMMIT;"
             )
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             raise StorageError(f"cannot open {file}: {error}") from None
 
     def close(self) -> None:
@@ -31,3 +36,19 @@ class Sqlite:
         except sqlite3.OperationalError as error:
             code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
             raise OSError(code, f"{self._name}: {error}") from error
+
+
+def _make_private(database: Path) -> None:
+    """Create the database for its owner alone, or restrict one that exists.
+
+    SQLite gives new -wal and -shm files the database's mode, but reuses those that a killed server left.
+    """
+    if not database.exists():
+        database.touch(OWNER_ONLY)
+    for suffix in ("", "-wal", "-shm"):
+        file = database.with_name(database.name + suffix)
+        try:
+            if file.is_file():
+                file.chmod(OWNER_ONLY)
+        except OSError as error:  # It is another user's, or the file system has no modes.
+            log.warning("other users may be able to read %s; chmod 600 failed: %s", file, error.strerror)
