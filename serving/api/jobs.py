@@ -21,6 +21,7 @@ routes = Routes()
 
 _JOB = "/api/v1/jobs/<job>"
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,127}")
+_ID_RULE = "a job's id is a string of up to 128 letters, digits, dots, colons, dashes and underscores"
 
 
 class Submission(predict.Predict):
@@ -56,14 +57,13 @@ class Job(Struct, kw_only=True):
 def submit_job(service: Service, id: str) -> Job:
     """Store a predict request, to run behind live traffic. `?id=` or Idempotency-Key may name the job too."""
     request, fields = predict.read_request(service, service.backend(id), Submission)
-    given = [msgspec.json.decode(fields["id"])] if "id" in fields else []
+    given = [_decode_id(fields["id"])] if "id" in fields else []
     given += [*flask.request.args.getlist("id"), *flask.request.headers.getlist("Idempotency-Key")]
     if any(each != given[0] for each in given):
         raise ModelbayError("invalid_input", "the request gives the job two different ids", "id")
     chosen = given[0] if given else None
-    if chosen is not None and not (isinstance(chosen, str) and _ID.fullmatch(chosen)):
-        message = "a job's id is up to 128 letters, digits, dots, colons, dashes and underscores"
-        raise ModelbayError("invalid_input", message, "id")
+    if chosen is not None and not _ID.fullmatch(chosen):
+        raise ModelbayError("invalid_input", _ID_RULE, "id")
     return _view(service.jobs.submit(id, chosen, request))
 
 
@@ -77,6 +77,15 @@ def read_job(service: Service, job: str) -> Job:
 def delete_job(service: Service, job: str) -> Job:
     """Cancel a job, or drop its result."""
     return _view(service.jobs.delete(job))
+
+
+def _decode_id(raw: Raw) -> str | None:
+    """The body's `id`. Only its syntax has been checked so far, so it may be 1e999, or not UTF-8."""
+    try:
+        id: str | None = msgspec.json.decode(raw, type=str | None)
+    except (msgspec.DecodeError, UnicodeError):
+        raise ModelbayError("invalid_input", _ID_RULE, "id") from None
+    return id
 
 
 def _view(job: jobs.Job) -> Job:

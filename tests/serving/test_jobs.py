@@ -140,3 +140,23 @@ def test_a_job_behind_a_client_is_still_queued_and_can_be_cancelled(server, pupp
         live.result()
     assert server.client.job(f"{name}2", wait=True)["id"] == last.json()["id"]
     assert notes.read_text().splitlines()[1:] == ["kept"]
+
+
+@pytest.mark.parametrize(
+    "id",
+    [b"1e999", b"[-1e999]", b'{"a": 1e999}', b"9" * 5000, b"7", b"true", b'"\xff"', b'"\\ud800"', b'""'],
+    ids=lambda id: ascii(id[:12]),
+)
+def test_an_id_that_is_not_a_name_is_refused(server, puppet, id):
+    server.client.start("b", server.add(puppet()), lazy=True)
+    reply = server.http.post("/api/v1/backends/b/jobs", content=b'{"input": 1, "id": %s}' % id)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "invalid_input")
+
+
+def test_a_value_that_cannot_be_decoded_is_the_callers_fault_wherever_it_is(server, puppet):
+    server.client.start("b", server.add(puppet()))
+    for value in (b"1e999", b"9" * 5000, b'"\xff"', b'"\\ud800"'):
+        for body in (b'{"input": %s}', b'{"inputs": [1, %s]}', b'{"input": 1, "parameters": {"a": %s}}'):
+            reply = server.http.post("/api/v1/backends/b/jobs", content=body % value).json()
+            outcome = reply if "id" not in reply else server.client.job(reply["id"], wait=True)
+            assert outcome["error"]["code"] == "invalid_input", (body, value[:9], outcome)
