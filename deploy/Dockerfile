@@ -1,7 +1,9 @@
 # From the checkout's top: docker build --file deploy/Dockerfile --tag modelbay .
-FROM python:3.11-slim AS build
 # cpu, cuda, or onnx for a small image without PyTorch.
 ARG EXTRAS=cpu
+
+FROM python:3.11-slim AS build
+ARG EXTRAS
 # Name PyTorch's CPU index here to do without gigabytes of CUDA libraries.
 ARG PIP_EXTRA_INDEX_URL
 COPY . /source
@@ -9,9 +11,12 @@ RUN python -m venv /opt/modelbay \
     && /opt/modelbay/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]"
 
 FROM python:3.11-slim
-# tini collects the processes that a killed worker leaves.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends tini \
+ARG EXTRAS
+# tini collects the processes that a killed worker leaves. On a GPU, torch runs some operations, such as bmm,
+# with Triton, which compiles C when it is first used.
+RUN case "$EXTRAS" in *cuda*) compiler="gcc libc6-dev" ;; *) compiler="" ;; esac \
+    && apt-get update \
+    && apt-get install --yes --no-install-recommends tini $compiler \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --home-dir /data --create-home modelbay
 COPY --from=build /opt/modelbay /opt/modelbay

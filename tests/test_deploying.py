@@ -158,3 +158,28 @@ def test_the_manifests_probes_answer_with_the_images_settings(launch):
     server = launch("--host", "127.0.0.1", **variables)
     for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
         assert server.http.get(container[probe]["httpGet"]["path"], headers={"Host": "10.1.2.3"}).is_success
+
+
+@pytest.mark.parametrize(
+    ("extras", "packages"),
+    [
+        (None, {"tini"}),
+        ("onnx", {"tini"}),
+        ("cuda", {"tini", "gcc", "libc6-dev"}),
+        ("ray,cuda,tensorflow", {"tini", "gcc", "libc6-dev"}),
+    ],
+)
+def test_only_the_cuda_image_has_a_c_compiler(tmp_path, extras, packages):
+    """Without an engine: the last stage's commands run in a shell whose programs only print their arguments."""
+    text = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
+    top, *_, stage = re.split(r"(?m)^FROM ", text)
+    variables = {"PATH": str(tmp_path)}
+    if re.search(r"(?m)^ARG EXTRAS$", stage):  # A stage sees only the arguments that it declares.
+        variables["EXTRAS"] = extras or re.search(r"(?m)^ARG EXTRAS=(.*)", top)[1]
+    for name in ("apt-get", "rm", "useradd"):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@"\n')
+        (tmp_path / name).chmod(0o755)
+    script = "\n".join(re.findall(r"(?m)^RUN (.*)", stage))
+    printed = subprocess.check_output(["/bin/sh", "-ec", script], env=variables, text=True)
+    [arguments] = re.findall(r"apt-get install (.*)", printed)
+    assert {word for word in arguments.split() if not word.startswith("-")} == packages
