@@ -1,5 +1,6 @@
 """Install into clean environments outside the checkout, as users do."""
 
+import configparser
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 from tests import bundles
 from tests.servers import refused
@@ -35,17 +37,31 @@ def repository(tmp_path_factory):
     return copy
 
 
-def install(environment, *requirements):
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    built = tmp_path_factory.mktemp("wheel")
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", built, repository)
+    [found] = built.glob("modelbay-*.whl")
+    return found
+
+
+def declared(extra=None):
+    """The requirements in setup.cfg: the package's own, or an extra's."""
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    lines = setup["options.extras_require"][extra] if extra else setup["options"]["install_requires"]
+    return [Requirement(line) for line in lines.splitlines() if line]
+
+
+def install(environment, *requirements, constraints=ROOT / "constraints.txt"):
     if not environment.exists():
         call(sys.executable, "-m", "venv", "--without-pip", environment)
     pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python"]
-    call(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", *requirements)
+    call(*pip, "install", "--no-compile", "--constraint", constraints, *requirements)
     return environment / "bin/modelbay"
 
 
-def test_a_wheel_serves_a_model_without_torch(repository, launch, folder, tmp_path):
-    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
-    [wheel] = tmp_path.glob("modelbay-*.whl")
+def test_a_wheel_serves_a_model_without_torch(wheel, launch, folder, tmp_path):
     command = install(tmp_path / "environment", f"{wheel}[onnx]")
     (tmp_path / "double.onnx").write_bytes(bundles.onnx_model().SerializeToString())
     server = launch(tmp_path / "double.onnx", command=command)
@@ -70,3 +86,8 @@ def test_a_git_url_serves_a_model_and_takes_a_plugin(repository, launch, folder,
     )
     assert server.client.start("b", server.add(table))["model"]["impl"] == "lookup"
     assert server.client.predict_many("b", ["Peru", "Mars"])["outputs"] == ["Lima", "unknown"]
+
+
+def test_the_cuda_extra_asks_for_onnx_runtimes_own_cuda_libraries():
+    [runtime] = [each for each in declared("cuda") if each.name.startswith("onnxruntime")]
+    assert (runtime.name, runtime.extras) == ("onnxruntime-gpu", {"cuda", "cudnn"})
