@@ -1,6 +1,7 @@
 """Embedding and rerank models, through sentence-transformers so that each follows its own configuration."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,20 +15,22 @@ from backends.language.embedding import PICTURE, Embedder, count_tokens
 from backends.language.parameters import check_ids, checked
 from backends.language.planning import Costs, Planned, run_planned
 from backends.runner import Runner
+from backends.runtimes import transformers_checkpoints as checkpoints
 from backends.runtimes import transformers_models as models
 
 
-def _load(kind: Any, context: Context) -> Any:
+def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:
     arguments = models.placement(context)
     # With a device map, `device` is ignored, and only transformers' modules move.
     if not context.options["device_map"]:
         arguments.pop("device_map", None)
-    model = kind(
-        str(context.path),
+    loader = partial(
+        kind,
         device=context.device,
         trust_remote_code=context.options["trust_remote_code"],
         model_kwargs=arguments,
     )
+    model, _ = checkpoints.load(loader, context, may_lack=may_lack)
     if "text" in model.modalities and isinstance(model.tokenizer, transformers.PreTrainedTokenizerBase):
         models.check_tokenizer(model.tokenizer)
     return models.shrunk(model.eval(), context)
@@ -35,7 +38,7 @@ def _load(kind: Any, context: Context) -> Any:
 
 class SentenceEmbedder(Embedder):
     def __init__(self, context: Context) -> None:
-        self.model = model = _load(sentence_transformers.SentenceTransformer, context)
+        self.model = model = _load(sentence_transformers.SentenceTransformer, context, may_lack=("pooler.",))
         self.batchable = context.options["batchable"] is not False
         self.modalities = [each for each in ("text", "image") if each in model.modalities]
         self.max_length = model.max_seq_length if (model.max_seq_length or 0) < 10**9 else None

@@ -11,6 +11,7 @@ import torch
 from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.language.scorers import Case, Scored, Scoring
+from backends.runtimes import transformers_checkpoints as checkpoints
 
 _QUESTIONS_PER_CALL = 16
 _USUAL_LENGTH = 4096
@@ -23,8 +24,9 @@ class EngineScorer:
                 "inference.py loads the model itself, so dtype, int8 and device_map cannot be set"
             )
         self.max_length = context.options["max_length"] or _USUAL_LENGTH
-        self._engine = _pinned_module(context).DecisionEngine(
-            str(context.path), max_length=self.max_length, device=context.device
+        engine = _pinned_module(context).DecisionEngine
+        self._engine: Any = checkpoints.load_by_own_code(
+            lambda path: engine(path, max_length=self.max_length, device=context.device), context
         )
         parts = getattr(self._engine, "__dict__", {}).values()
         modules: list[Any] = [each for each in parts if isinstance(each, torch.nn.Module)]

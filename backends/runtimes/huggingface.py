@@ -8,6 +8,7 @@ from backends.errors import BundleError
 from backends.plugin import Bundle
 
 WEIGHTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)")
+ADAPTER_CONFIG = "adapter_config.json"
 EMBEDDING_TASKS = ("embedding", "feature-extraction", "sentence-similarity", "image-feature-extraction")
 _MOST_BYTES = 64 << 20
 

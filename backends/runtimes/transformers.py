@@ -24,6 +24,7 @@ class TransformersOptions:
     batchable: bool | None = None
     aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = "none"
     trust_remote_code: bool = False
+    apply_adapter: bool = True
     task: str | None = None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     int8: bool = False

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -10,8 +11,7 @@ import transformers
 from backends.context import Context
 from backends.errors import BundleError
 from backends.options import unknown
-
-_UNUSED_WHEN_SERVING = ("masked_spec_embed", "mask_token", "num_batches_tracked")
+from backends.runtimes import transformers_checkpoints as checkpoints
 
 
 def placement(context: Context) -> dict[str, Any]:
@@ -30,20 +30,14 @@ def placement(context: Context) -> dict[str, Any]:
     return {"dtype": "float32" if dtype == "auto" else dtype}
 
 
-def load(auto_class: str, context: Context, may_lack: Iterable[str] = ()) -> tuple[Any, list[str]]:
+def load(auto_class: str, context: Context, may_lack: tuple[str, ...] = ()) -> tuple[Any, list[str]]:
     """Gives the model, and the weights under the prefixes `may_lack` that the checkpoint does lack."""
-    model, report = getattr(transformers, auto_class).from_pretrained(
-        context.path,
-        output_loading_info=True,
+    from_pretrained = partial(
+        getattr(transformers, auto_class).from_pretrained,
         trust_remote_code=context.options["trust_remote_code"],
         **placement(context),
     )
-    missing = sorted(key for key in report["missing_keys"] if not key.endswith(_UNUSED_WHEN_SERVING))
-    if needed := [key for key in missing if not key.startswith(tuple(may_lack))]:
-        raise BundleError(
-            f"the checkpoint has no weights for {', '.join(needed[:10])}, so its answers would be random; "
-            "it was not trained for this task"
-        )
+    model, missing = checkpoints.load(from_pretrained, context, may_lack=may_lack)
     return shrunk(model, context), missing
 
 

@@ -14,10 +14,11 @@ from backends.language import engines
 from backends.language.deciding import Decider
 from backends.language.generation import Generator
 from backends.options import unknown
-from backends.pipeline import explain, to_json
+from backends.pipeline import _has_non_finite, explain, to_json
 from backends.plugin import Bundle
 from backends.runner import Runner
 from backends.runtimes import huggingface
+from backends.runtimes import transformers_checkpoints as checkpoints
 from backends.runtimes import transformers_models as models
 from backends.runtimes import transformers_tasks as tasks
 
@@ -166,4 +167,6 @@ def _sample_answer(runner: Any, context: Context) -> Any:
     [output] = runner.predict([runner.prepare(runner.sample(), context)], [context])
     if isinstance(output, Exception):
         raise output
+    if _has_non_finite(output) and (unset := checkpoints.unset_weights(runner.model)):
+        raise checkpoints.missing_weights(unset)  # They were allowed to be absent, but are used after all.
     return msgspec.json.decode(to_json(output))

@@ -1,0 +1,172 @@
+"""Make sure that a loaded model has exactly its folder's weights: none random, and no adapter left out.
+
+transformers fills missing weights with random values, and applies an adapter only if peft is installed.
+Libraries built on it, such as sentence-transformers, pass neither fact on. So whichever of them loads the
+model, its calls to `from_pretrained` are intercepted here.
+"""
+
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+from backends.context import Context
+from backends.errors import BundleError
+from backends.runtimes.huggingface import ADAPTER_CONFIG
+
+T = TypeVar("T")
+
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_MERGE = "merge it into its base with peft's merge_and_unload(), and save that to a new folder"
+_UNUSED_WHEN_SERVING = ("masked_spec_embed", "mask_token", "num_batches_tracked")
+
+
+def load(
+    loader: Callable[[str], T], context: Context, *, may_lack: tuple[str, ...] = ()
+) -> tuple[T, list[str]]:
+    """Call `loader` with the folder's path, apply the folder's adapter, and refuse missing weights.
+
+    Weights under the prefixes `may_lack` are set to NaN instead, and their names are returned too.
+    """
+    root = _without_adapters(context)
+
+    def apply_adapter(model: Any, folder: Path) -> list[str]:
+        if not (context.options["apply_adapter"] and folder.is_relative_to(root)):
+            return []
+        return _apply_adapter(model, context.path / folder.relative_to(root))
+
+    return _load_checked(lambda: loader(str(root)), apply_adapter, may_lack)
+
+
+def load_by_own_code(loader: Callable[[str], T], context: Context) -> T:
+    """The same for a folder's own loading code, which sees the adapter and applies it in its own way."""
+    if context.options["apply_adapter"]:
+        _check_adapter(context.path)
+    loaded, _ = _load_checked(lambda: loader(str(context.path)), lambda *_: [], ("pooler.",))
+    return loaded
+
+
+def unset_weights(model: Any) -> list[str]:
+    """The weights that `load` has let a model lack."""
+    parameters = model.named_parameters() if isinstance(model, torch.nn.Module) else ()
+    return [name for name, weight in parameters if not weight.is_meta and _is_unset(weight)]
+
+
+def missing_weights(names: Sequence[str]) -> BundleError:
+    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+    return BundleError(
+        f"the checkpoint has no weights for {', '.join(names[:10])}{more}, so its answers would be random; "
+        "it was not trained for this task, or its weights were saved under other names"
+    )
+
+
+def _load_checked(
+    loader: Callable[[], T], finish: Callable[[Any, Path], list[str]], may_lack: tuple[str, ...]
+) -> tuple[T, list[str]]:
+    absent: list[tuple[Any, str]] = []
+
+    def after_load(model: Any, folder: Path, names: list[str]) -> None:
+        # NaN shows later whether something else has filled a weight in, as an adapter's head does.
+        _unset(model, names)
+        more = finish(model, folder)
+        _unset(model, more)
+        absent.extend((model, name) for name in (*names, *more))
+
+    with _after_from_pretrained(after_load):
+        loaded = loader()
+    missing = sorted(name for model, name in absent if _is_still_missing(model, name))
+    if needed := [name for name in missing if not name.startswith(may_lack)]:
+        raise missing_weights(needed)
+    return loaded, missing
+
+
+@contextmanager
+def _after_from_pretrained(callback: Callable[[Any, Path, list[str]], None]) -> Iterator[None]:
+    """`callback` gets each model that is loaded, its folder, and the weights that the folder lacks."""
+    original = vars(transformers.PreTrainedModel)["from_pretrained"]
+
+    def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        wants_report = kwargs.pop("output_loading_info", False)
+        model, report = original.__func__(
+            cls, pretrained_model_name_or_path, *args, output_loading_info=True, **kwargs
+        )
+        folder = Path(str(pretrained_model_name_or_path), kwargs.get("subfolder") or "")
+        missing = [name for name in report["missing_keys"] if not name.endswith(_UNUSED_WHEN_SERVING)]
+        callback(model, folder, missing)
+        return (model, report) if wants_report else model
+
+    transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+    try:
+        yield
+    finally:
+        transformers.PreTrainedModel.from_pretrained = original
+
+
+def _unset(model: Any, names: Sequence[str]) -> None:
+    for name in names:
+        weight = attrgetter(name)(model)
+        if weight.is_floating_point():
+            weight.data.fill_(torch.nan)
+
+
+def _is_unset(weight: torch.Tensor) -> bool:
+    return bool(weight.numel() and weight[(0,) * weight.dim()].isnan())
+
+
+def _is_still_missing(model: Any, name: str) -> bool:
+    try:
+        weight = attrgetter(name)(model)
+    except AttributeError:  # The loader has removed that part.
+        return False
+    return weight.is_meta or not weight.is_floating_point() or _is_unset(weight)
+
+
+def _without_adapters(context: Context) -> Path:
+    """The bundle's folder, or a copy made of links if it has an adapter to hide.
+
+    Given an adapter, transformers reports only on that one's weights, and sentence-transformers looks for
+    the base model on the Hub.
+    """
+    if not any(context.path.rglob(ADAPTER_CONFIG)):
+        return context.path
+    if (context.path / ADAPTER_CONFIG).exists() and not (context.path / "config.json").exists():
+        raise BundleError(f"the folder has an adapter without its base model; {_MERGE}")
+    copy = context.scratch / "base-model"
+    for file in context.path.rglob("*"):
+        link = copy / file.relative_to(context.path)
+        if file.is_file() and file.name != ADAPTER_CONFIG:
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(file)
+    return copy
+
+
+def _check_adapter(folder: Path) -> bool:
+    """Whether the folder has an adapter. Raises if it has one that cannot be applied."""
+    has_config = (folder / ADAPTER_CONFIG).exists()
+    has_weights = any((folder / name).exists() for name in _ADAPTER_WEIGHTS)
+    if has_config != has_weights:
+        absent = _ADAPTER_WEIGHTS[0] if has_config else ADAPTER_CONFIG
+        raise BundleError(
+            f"the folder has half of an adapter; add its {absent}. If the weights have the adapter merged in "
+            "already, set `options.apply_adapter: false`"
+        )
+    if has_config and not importlib.util.find_spec("peft"):
+        raise BundleError(f"the folder has an adapter, which needs `pip install peft`; or {_MERGE}")
+    return has_config
+
+
+def _apply_adapter(model: Any, folder: Path) -> list[str]:
+    """Gives the weights that the adapter's configuration calls for and its file lacks."""
+    if not _check_adapter(folder):
+        return []
+    try:
+        report = model.load_adapter(str(folder))
+    except (ValueError, TypeError) as error:
+        raise BundleError(f"the folder's adapter cannot be applied ({error}); {_MERGE}") from None
+    return [*report.missing_keys]
