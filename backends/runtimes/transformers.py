@@ -15,8 +15,6 @@ from backends.runtimes import huggingface
 
 Positive = Annotated[int, Meta(ge=1)]
 
-_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-
 
 @dataclass(kw_only=True)
 class TransformersOptions:
@@ -52,19 +50,17 @@ class Transformers(Runtime):
         return huggingface.is_for_transformers(bundle)
 
     def check(self, bundle: Bundle) -> None:
-        if not huggingface.is_for_transformers(bundle):
+        if not (huggingface.is_for_transformers(bundle) or huggingface.has_model(bundle)):
             raise BundleError(
                 "a Hugging Face folder needs a config.json with a model_type, and model.safetensors or "
                 "pytorch_model.bin, as `save_pretrained` writes them"
             )
-        if index := next((name for name in _INDEXES if name in bundle.files), None):
-            shards = huggingface.read_json(bundle, index).get("weight_map", {}).values()
-            if missing := sorted(set(shards) - set(bundle.files)):
-                raise BundleError(f"{index} names weights that are missing: {', '.join(missing[:10])}")
+        if missing := sorted(huggingface.shards(bundle) - set(bundle.files)):
+            index = huggingface.weights_file(bundle)
+            raise BundleError(f"{index} names weights that are missing: {', '.join(missing[:10])}")
 
     def labels(self, bundle: Bundle) -> Sequence[str]:
-        config = huggingface.read_json(bundle, "config.json") if "config.json" in bundle.files else {}
-        names = config.get("id2label") or {}
+        names = huggingface.read_config(bundle).get("id2label") or {}
         count = max(map(int, names), default=-1) + 1
         return [str(names.get(str(index)) or f"LABEL_{index}") for index in range(min(count, 1_000_000))]
 

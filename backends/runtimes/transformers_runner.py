@@ -49,7 +49,7 @@ _CAUSAL = ("ForCausalLM", "LMHeadModel")
 def load(bundle: Bundle, context: Context) -> Runner:
     torch.set_num_threads(context.threads)
     transformers.logging.disable_progress_bar()
-    config = huggingface.read_json(bundle, "config.json") if "config.json" in bundle.files else {}
+    config = huggingface.read_config(bundle)
     architecture = str((config.get("architectures") or [""])[0])
     named = context.options["task"] or context.task
     task = (
