@@ -1,9 +1,11 @@
 """Download a Hugging Face repository: its small files, and its weights in one format only."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
+from backends.plugin import Bundle
+from backends.runtimes import huggingface
 from serving.errors import ModelbayError
 
 _WEIGHTS = re.compile(
@@ -17,24 +19,46 @@ _FORMATS = (
     r"model\.onnx([._]data.*)?",
     r"onnx/model\.onnx([._]data.*)?",
 )
-_MODULE = re.compile(r"\d+_[^/]+/")  # sentence-transformers keeps each of its steps in such a folder.
+_ADAPTER = re.compile(r"adapter_model\.(safetensors|bin)")
+# sentence-transformers keeps each of its steps in a folder such as 1_Pooling or query_0_Transformer.
+_MODULE = re.compile(r"([^/]+_)?\d+_[^/]+/")
+_CHAT_TEMPLATES = "additional_chat_templates/"
 
 
-def wanted_files(files: Collection[str]) -> list[str]:
+def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) -> list[str]:
+    """`fetch` puts files in a folder. The configuration is read first, as it names more files."""
     if {"model.yaml", "model.yml"} & set(files):  # Made for modelbay, so every file is meant.
         return sorted(files)
     for pattern in _FORMATS:
         if weights := [file for file in files if re.fullmatch(pattern, file)]:
-            small = [file for file in files if "/" not in file and not _WEIGHTS.fullmatch(file)]
-            modules = [file for file in files if _MODULE.match(file) and not _has_better(file, files)]
-            return sorted({*weights, *small, *modules})
-    return sorted(files)
+            break
+    else:
+        return sorted(files)
+    naming = [
+        file for file in files if file in ("config.json", "modules.json") or file.endswith(".index.json")
+    ]
+    bundle = Bundle(path=fetch(naming), files=sorted(files), options={})
+    named = {huggingface.weights_file(bundle), *huggingface.shards(bundle)}
+    folders = (_CHAT_TEMPLATES, *_module_folders(bundle))
+
+    def is_wanted(file: str) -> bool:
+        if file in weights or file in named:
+            return True
+        if _ADAPTER.fullmatch(file) or _MODULE.match(file) or file.startswith(folders):
+            return not _has_better(file, files)
+        return "/" not in file and not _WEIGHTS.fullmatch(file)
+
+    return sorted(filter(is_wanted, files))
+
+
+def _module_folders(bundle: Bundle) -> list[str]:
+    modules = huggingface.read_any_json(bundle, "modules.json") if "modules.json" in bundle.files else []
+    return [f"{module['path']}/" for module in modules if module.get("path")]
 
 
 def _has_better(file: str, files: Collection[str]) -> bool:
-    return (
-        file.endswith("pytorch_model.bin") and file.replace("pytorch_model.bin", "model.safetensors") in files
-    )
+    safe = re.sub(r"(pytorch_)?model\.bin$", "model.safetensors", file)
+    return safe != file and safe in files
 
 
 def download(address: str) -> tuple[str, dict[str, Path]]:
@@ -42,17 +66,19 @@ def download(address: str) -> tuple[str, dict[str, Path]]:
     import huggingface_hub as hub
 
     repository, _, revision = address.partition("@")
+
+    def fetch(files: list[str]) -> Path:
+        patterns = [re.sub(r"([*?[])", r"[\1]", file) for file in files]
+        return Path(hub.snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+
     try:
         try:
             listing = hub.HfApi().model_info(repository, revision=revision or None)
         except Exception as unreachable:  # Offline, an earlier download still serves.
             folder, files = _cached(repository, revision or "main", unreachable)
         else:
-            files = wanted_files([each.rfilename for each in listing.siblings or ()])
-            patterns = [re.sub(r"([*?[])", r"[\1]", file) for file in files]
-            folder = Path(
-                hub.snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
-            )
+            files = _wanted_files([each.rfilename for each in listing.siblings or ()], fetch)
+            folder = fetch(files)
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise ModelbayError("model_not_found", f"cannot download hf:{address}: {cause}") from None
@@ -66,6 +92,5 @@ def _cached(repository: str, revision: str, otherwise: Exception) -> tuple[Path,
     if not isinstance(config, str):
         raise otherwise
     folder = Path(config).parent
-    return folder, wanted_files(
-        [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    )
+    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    return folder, _wanted_files(files, lambda _: folder)
