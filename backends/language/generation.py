@@ -119,7 +119,7 @@ class Generator(StreamingRunner):
             "max_model_len": self._length,
             "modalities": ["text"],
             "packed": self._decoder.packed,
-            "chat": bool(tokenizer.chat_template),
+            "chat": self._words.can_chat,
         }
 
     def sample(self) -> Any:

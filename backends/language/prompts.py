@@ -63,6 +63,8 @@ class Vocabulary:
             token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special
         }
         self._anchor = self.plain("a")[-1:]
+        templates = tokenizer.chat_template
+        self.can_chat = "default" in templates if isinstance(templates, dict) else bool(templates)
 
     def plain(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -87,7 +89,7 @@ class Vocabulary:
         return list(ids or [self.tokenizer.bos_token_id])
 
     def chat(self, turns: list[dict[str, str]]) -> str:
-        if not self.tokenizer.chat_template:
+        if not self.can_chat:
             raise InputError("this model has no chat template; send a prompt, as /v1/completions does")
         try:
             return str(self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))

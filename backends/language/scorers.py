@@ -61,9 +61,7 @@ class CausalScorer:
         self._decoder = Decoder(self.model)
         # A chat model starts its turn with the letter. A plain one continues "Answer:", and the space
         # between them belongs to the letter's token or stands by itself, depending on the tokenizer.
-        for lead, space in (
-            [("\n", "")] if self.tokenizer.chat_template else [("Answer:", " "), ("Answer: ", "")]
-        ):
+        for lead, space in [("\n", "")] if self._words.can_chat else [("Answer:", " "), ("Answer: ", "")]:
             self._lead, before = lead, self._words.plain(lead)
             spelt = {letter: self._words.plain(lead + space + letter) for letter in string.ascii_uppercase}
             self._letters = {letter: ids[-1] for letter, ids in spelt.items() if ids[:-1] == before}
@@ -119,7 +117,7 @@ class CausalScorer:
         )
         asked = text_of(question.instructions) or "Which option fits best?"
         text = f"{text_of(state)}\n\nQuestion: {asked}\n{listed}"
-        if self.tokenizer.chat_template:
+        if self._words.can_chat:
             return self._words.chat([{"role": "user", "content": f"{text}\nAnswer with one letter."}])
         opening = self.tokenizer.bos_token if self.tokenizer.encode("") else None
         return f"{opening or ''}{text}\n{self._lead}"

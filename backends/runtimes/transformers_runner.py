@@ -1,6 +1,8 @@
 """Work out a Hugging Face model's task, load its runner, and warm it up."""
 
 import copy
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -75,8 +77,33 @@ def load(bundle: Bundle, context: Context) -> Runner:
     facts = engines.choose(runner.model, getattr(runner, "tokenizer", None), context, lambda: changed(1e-4))
     if facts.get("engine") == "onnx" and hasattr(runner, "preheat"):
         runner.preheat(padding=engines.PADDING)
+    if warnings := [*_folder_warnings(bundle, context), *runner.facts.get("warnings", ())]:
+        facts["warnings"] = warnings
+        print(*warnings, sep="\n", file=sys.stderr)
     runner.facts, runner.takes_tensors = {**runner.facts, **facts}, False
     return runner  # type: ignore[no-any-return]
+
+
+def _folder_warnings(bundle: Bundle, context: Context) -> Iterator[str]:
+    """Files that bear on the model's answers, and that may not count as their author meant."""
+    if huggingface.has_decision_engine(bundle):  # It reads the folder in its own way.
+        return
+    if huggingface.read_config(bundle).get("auto_map") and not context.options["trust_remote_code"]:
+        yield (
+            "config.json names the model's own code, but transformers' built-in model is run, which may "
+            "answer differently; if you trust that code, set `options.trust_remote_code: true`"
+        )
+    adapters = bundle.having(huggingface.ADAPTER_CONFIG) if context.options["apply_adapter"] else []
+    for file in adapters:
+        if file.removesuffix(huggingface.ADAPTER_CONFIG) + "config.json" not in bundle.files:
+            yield f"the adapter of {file} is not applied; move its files beside the model's config.json"
+    if huggingface.ADAPTER_CONFIG in adapters:
+        yield (
+            "the folder's adapter is applied on top of its weights; if they have it merged in already, set "
+            "`options.apply_adapter: false`"
+        )
+    if "alphabet.json" in bundle.files and any(file.startswith("language_model/") for file in bundle.files):
+        yield "the n-gram model in language_model/ is not used; speech is decoded greedily"
 
 
 def _kind(bundle: Bundle) -> Any:

@@ -1,0 +1,147 @@
+"""Every layout of files that transformers loads is downloaded, recognised and loaded here too."""
+
+import json
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import sentencepiece
+import torch
+import transformers
+
+from backends.catalog import Catalog
+from backends.errors import BundleError
+from serving import hub
+from tests import bundles
+from tests.backends.tiny_models import save, tiny, word_tokenizer
+
+INDEX = "model.safetensors.index.json"
+
+
+def greedy_ids(model, ids):
+    return model.generate(torch.tensor([ids]), max_new_tokens=4, do_sample=False)[0, len(ids) :].tolist()
+
+
+def generated_ids(model, item):
+    return model(item, temperature=0, max_tokens=4, token_ids=True)["token_ids"]
+
+
+def sharded(path, prefix):
+    model = tiny("LlamaForCausalLM")
+    model.save_pretrained(save(path, word_tokenizer()), max_shard_size="4KB")
+    for shard in path.glob("model-*.safetensors"):
+        target = path / shard.name.replace("model-", prefix)
+        target.parent.mkdir(exist_ok=True)
+        shard.rename(target)
+    (path / INDEX).write_text((path / INDEX).read_text().replace('"model-0', f'"{prefix}0'))
+    return model
+
+
+@pytest.fixture
+def download(monkeypatch, tmp_path):
+    """Takes a folder for a repository on the Hub. Gives the files that were fetched from it."""
+
+    def download_from(path):
+        names = [each.relative_to(path).as_posix() for each in path.rglob("*") if each.is_file()]
+        listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
+
+        def snapshot(repository, revision, allow_patterns):
+            wanted = huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns)
+            return bundles.write(tmp_path / "cache", {name: (path / name).read_bytes() for name in wanted})
+
+        monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: listing)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+        _, files = hub.download("org/name")
+        assert all(file.is_file() for file in files.values())
+        return set(files)
+
+    return download_from
+
+
+@pytest.mark.parametrize("prefix", ["consolidated-", "model.safetensors-", "weights/part-"])
+def test_shards_may_have_any_names_that_the_index_lists(load, download, tmp_path, prefix):
+    own = sharded(tmp_path / "m", prefix)
+    (tmp_path / "m/other-format.safetensors").write_bytes(b"not wanted")
+    assert "other-format.safetensors" not in download(tmp_path / "m")
+    assert generated_ids(load(tmp_path / "cache"), [5, 6]) == greedy_ids(own, [5, 6])
+
+
+def test_the_config_may_name_the_weights(load, download, tmp_path):
+    path = save(tmp_path / "m", own := tiny("LlamaForCausalLM"), word_tokenizer())
+    (path / "model.safetensors").rename(path / "final.safetensors")
+    config = json.loads((path / "config.json").read_text()) | {"transformers_weights": "final.safetensors"}
+    (path / "config.json").write_text(json.dumps(config))
+    download(path)
+    assert generated_ids(load(tmp_path / "cache"), [5, 6]) == greedy_ids(own, [5, 6])
+
+
+def test_only_the_index_that_transformers_reads_must_be_complete(load, tmp_path):
+    own = sharded(path := tmp_path / "m", "part-")
+    next(path.glob("part-*")).unlink()
+    with pytest.raises(BundleError, match="names weights that are missing: part-"):
+        load(path)
+    stale = (path / INDEX).read_text()
+    own.save_pretrained(path)
+    (path / INDEX).write_text(stale)
+    assert generated_ids(load(path), [5, 6]) == greedy_ids(own, [5, 6])
+
+
+@pytest.mark.parametrize(
+    ("files", "impl"),
+    [
+        ({"handler.py": "class Model: ..."}, "python"),
+        ({"onnx/model.onnx": bundles.onnx_model().SerializeToString()}, "onnx"),
+    ],
+)
+def test_shards_with_other_names_leave_a_folder_to_the_runtime_that_had_it(tmp_path, files, impl):
+    sharded(path := tmp_path / "m", "part-")
+    names = [each.relative_to(path).as_posix() for each in bundles.write(path, files).rglob("*.*")]
+    assert Catalog().identify(path, names, "", {})[0] == impl
+    assert Catalog().identify(path, names, "transformers", {})[0] == "transformers"
+
+
+def test_a_download_has_all_that_bears_on_the_answers(download, folder):
+    wanted = {
+        "config.json": "{}",
+        "model.safetensors": "",
+        "adapter_config.json": "{}",
+        "adapter_model.safetensors": "",
+        "additional_chat_templates/tool_use.jinja": "",
+        "modules.json": json.dumps([{"path": ""}, {"path": "pooling"}]),
+        "pooling/config.json": "{}",
+        "query_0_Dense/model.safetensors": "",
+        "tokenizer.model": "",
+    }
+    others = ["pytorch_model.bin", "adapter_model.bin", "onnx/model.onnx", "query_0_Dense/pytorch_model.bin"]
+    assert download(folder(wanted | dict.fromkeys(others, ""))) == wanted.keys()
+
+
+def test_of_several_chat_templates_the_default_is_used(load, tmp_path):
+    templates = {"default": "b {{ messages[0].content }}", "tool_use": "c"}
+    path = save(tmp_path / "m", own := tiny("LlamaForCausalLM"), word_tokenizer(chat_template=templates))
+    messages = [{"role": "user", "content": "a"}]
+    assert generated_ids(load(path), messages) == greedy_ids(own, [6, 5])
+    (path / "chat_template.jinja").unlink()
+    model = load(path)
+    assert model.pipeline.runner.facts["chat"] is False
+    assert "no chat template" in model.refusal(messages)
+
+
+def test_a_tokenizer_may_be_only_a_sentencepiece_file(load, tmp_path):
+    path, text = save(tmp_path / "m", own := tiny("LlamaForCausalLM")), "the cat sat on the mat"
+    with (path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([text]), model_writer=file, model_type="bpe", vocab_size=20, minloglevel=2
+        )
+    (path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    ids = transformers.AutoTokenizer.from_pretrained(path).encode(text)
+    assert len(set(ids)) > 3
+    assert generated_ids(load(path), text) == greedy_ids(own, ids)
+
+
+def test_code_that_the_folder_names_and_that_is_not_run_gives_a_warning(load, tmp_path):
+    path = save(tmp_path / "m", tiny("BertModel"), word_tokenizer())
+    assert "warnings" not in load(path).pipeline.runner.facts
+    save(path, tiny("BertModel", auto_map={"AutoModel": "own.Model"}))
+    [warning] = load(path).pipeline.runner.facts["warnings"]
+    assert "trust_remote_code" in warning
