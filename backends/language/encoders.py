@@ -8,6 +8,7 @@ import msgspec
 import sentence_transformers
 import torch
 import transformers
+from sentence_transformers.sentence_transformer.modules import Transformer
 
 from backends.context import Context
 from backends.errors import BundleError, InputError
@@ -33,6 +34,11 @@ def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:
     model, _ = checkpoints.load(loader, context, may_lack=may_lack)
     if "text" in model.modalities and isinstance(model.tokenizer, transformers.PreTrainedTokenizerBase):
         models.check_tokenizer(model.tokenizer)
+    for module in model.modules():
+        if isinstance(module, Transformer) and isinstance(
+            module.tokenizer, transformers.PreTrainedTokenizerBase
+        ):
+            module.max_seq_length = models.text_limit(module.auto_model, module.max_seq_length)
     return models.shrunk(model.eval(), context)
 
 
@@ -41,7 +47,7 @@ class SentenceEmbedder(Embedder):
         self.model = model = _load(sentence_transformers.SentenceTransformer, context, may_lack=("pooler.",))
         self.batchable = context.options["batchable"] is not False
         self.modalities = [each for each in ("text", "image") if each in model.modalities]
-        self.max_length = model.max_seq_length if (model.max_seq_length or 0) < 10**9 else None
+        self.max_length = model.max_seq_length if (model.max_seq_length or 0) < models.UNLIMITED else None
         self.tokenizer = model.tokenizer if self.modalities == ["text"] else None
         self.prompts, self.default_prompt = model.prompts, model.default_prompt_name
         self.preheat()

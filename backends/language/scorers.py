@@ -138,7 +138,9 @@ class NliScorer:
     def __init__(self, context: Context) -> None:
         self.model, _ = models.load("AutoModelForSequenceClassification", context)
         self.tokenizer = models.load_tokenizer(context)
-        self.max_length = min(self.tokenizer.model_max_length, models.context_length(self.model) or 10**9)
+        self.max_length = min(
+            self.tokenizer.model_max_length, models.context_length(self.model) or models.UNLIMITED
+        )
         labels = context.labels or [*self.model.config.id2label.values()]
         entailing = [index for index, label in enumerate(labels) if label.lower().startswith("entail")]
         if not entailing:

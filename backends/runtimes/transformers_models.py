@@ -13,6 +13,12 @@ from backends.errors import BundleError
 from backends.options import unknown
 from backends.runtimes import transformers_checkpoints as checkpoints
 
+UNLIMITED = 10**9
+"""A length from here up stands for no limit."""
+
+_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_POSITION_TABLES = ("position_embeddings", "position_embedding", "embed_positions", "positions_embed", "wpe")
+
 
 def placement(context: Context) -> dict[str, Any]:
     """Arguments for `from_pretrained`."""
@@ -54,7 +60,28 @@ def check_tokenizer(tokenizer: Any) -> Any:
 
 
 def context_length(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    """The most tokens that the model has positions for, if its configuration says."""
+    config = model.config.get_text_config()
+    stated = (getattr(config, key, None) for key in _LENGTH_KEYS)
+    length = next((each for each in stated if each and each > 0), None)
+    for module in model.modules():
+        table = getattr(module, "position_embeddings", None)
+        pad = getattr(table, "padding_idx", None)
+        if length and pad is not None and pad == getattr(module, "padding_idx", None):
+            return int(length - pad - 1)  # RoBERTa and its kin count positions from after the pad id.
+    return length
+
+
+def text_limit(model: Any, stated: int | None) -> int:
+    """The most tokens that a text may have, where its tokenizer or its pooling says `stated`.
+
+    That may exceed the configuration's length, but only if the model computes positions, as against looking
+    them up in a table.
+    """
+    has_table = any(name.rpartition(".")[2] in _POSITION_TABLES for name, _ in model.named_modules())
+    if stated and stated < UNLIMITED and not has_table:
+        return stated
+    return min(stated or UNLIMITED, context_length(model) or UNLIMITED)
 
 
 def load_causal(context: Context) -> tuple[Any, Any, int]:

@@ -14,6 +14,7 @@ from backends.errors import InputError
 from backends.grouping import positions_by, run_grouped
 from backends.language.parameters import as_text
 from backends.runner import Runner
+from backends.runtimes import transformers_models as models
 
 # Padding is known not to change these models' answers. Others share a batch only at equal lengths.
 _PADDING_IS_SAFE = {"albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}
@@ -64,8 +65,7 @@ class _TextRunner(PipelineRunner):
     def __init__(self, pipeline: Any, context: Context) -> None:
         super().__init__(pipeline, context)
         config, self.tokenizer = pipeline.model.config, pipeline.tokenizer
-        if self.tokenizer.model_max_length > 1e9:  # The tokenizer names no limit.
-            self.tokenizer.model_max_length = getattr(config, "max_position_embeddings", 10**9)
+        self.tokenizer.model_max_length = models.text_limit(self.model, self.tokenizer.model_max_length)
         can_pad = (
             self.tokenizer.pad_token_id is not None and getattr(config, "pad_token_id", None) is not None
         )
