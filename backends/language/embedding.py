@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from backends import media
 from backends.context import Context
 from backends.errors import InputError
+from backends.language import padding
 from backends.language.parameters import as_text, checked
 from backends.language.planning import Costs, Planned, run_planned
 from backends.options import unknown
@@ -63,14 +64,19 @@ class Embedder(Runner):
     def decode(self, ids: list[int]) -> str:
         raise NotImplementedError
 
-    def preheat(self, padding: float = 1.0) -> None:
+    def check_padding(self, rounding: float) -> None:
+        """Stop batching if a text's vector would depend on its batch mates."""
+        if self.batchable and "text" in self.modalities:
+            self.batchable = padding.is_harmless(lambda texts: self.encode(texts, None), rounding)
+
+    def preheat(self, padding_cost: float = 1.0) -> None:
         def run(rows: int, words: int) -> int:
             text = " ".join(["word"] * words)
             self.encode([text] * (rows if self.batchable else 1), None)
             return (rows if self.batchable else 1) * min(self.length(text), self.max_length or 10**9)
 
         takes_text = "text" in self.modalities
-        self._costs = Costs.measure(run, padding) if takes_text else Costs(seconds_per_pass=1.0)
+        self._costs = Costs.measure(run, padding_cost) if takes_text else Costs(seconds_per_pass=1.0)
         sample = self.sample()
         self._width = len(self.encode([sample], None if takes_text else PICTURE)[0])
         self.facts = {

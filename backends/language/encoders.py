@@ -12,6 +12,7 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 
 from backends.context import Context
 from backends.errors import BundleError, InputError
+from backends.language import padding
 from backends.language.embedding import PICTURE, Embedder, count_tokens
 from backends.language.parameters import check_ids, checked
 from backends.language.planning import Costs, Planned, run_planned
@@ -39,6 +40,7 @@ def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:
             module.tokenizer, transformers.PreTrainedTokenizerBase
         ):
             module.max_seq_length = models.text_limit(module.auto_model, module.max_seq_length)
+            models.ensure_pad_token(module.tokenizer)
     return models.shrunk(model.eval(), context)
 
 
@@ -50,6 +52,7 @@ class SentenceEmbedder(Embedder):
         self.max_length = model.max_seq_length if (model.max_seq_length or 0) < models.UNLIMITED else None
         self.tokenizer = model.tokenizer if self.modalities == ["text"] else None
         self.prompts, self.default_prompt = model.prompts, model.default_prompt_name
+        self.check_padding(context.rounding)
         self.preheat()
 
     def length(self, text: str) -> int:
@@ -110,18 +113,21 @@ class Reranker(Runner):
         self.model = _load(sentence_transformers.CrossEncoder, context)
         if self.model.num_labels != 1:
             raise BundleError(f"a reranker gives one score, and this model gives {self.model.num_labels}")
-        self.batchable = context.options["batchable"] is not False
+        self.batchable = context.options["batchable"] is not False and padding.is_harmless(
+            self._logits, context.rounding
+        )
         activations = {"sigmoid": torch.nn.Sigmoid(), "none": torch.nn.Identity()}
         self._activation = activations.get(context.options["activation"])
         self.tokenizer = self.model.tokenizer
         self.preheat()
 
-    def preheat(self, padding: float = 1.0) -> None:
+    def preheat(self, padding_cost: float = 1.0) -> None:
         def run(rows: int, words: int) -> int:
             pair = ("word", " ".join(["word"] * words))
-            return len(self._score([pair] * rows, None)) * min(self._length(pair), self.model.max_seq_length)
+            scores = self._score([pair] * (rows if self.batchable else 1), None)
+            return len(scores) * min(self._length(pair), self.model.max_seq_length)
 
-        self._costs = Costs.measure(run, padding)
+        self._costs = Costs.measure(run, padding_cost)
         self.batch_seconds = self._costs.batch_seconds
         self.facts = {"max_model_len": self.model.max_seq_length, "costs": dataclasses.asdict(self._costs)}
 
@@ -145,3 +151,7 @@ class Reranker(Runner):
         return self.model.predict(
             pairs, batch_size=len(pairs), activation_fn=self._activation, show_progress_bar=False
         )
+
+    def _logits(self, texts: list[str]) -> Any:
+        pairs = [("a", text) for text in texts]
+        return self.model.predict(pairs, activation_fn=torch.nn.Identity(), show_progress_bar=False)

@@ -75,6 +75,7 @@ class OnnxEmbedder(Embedder):
         self._whole.no_padding()
         self._cutting.enable_truncation(self.max_length)
         self._cutting.enable_padding(pad_id=read("config.json").get("pad_token_id") or 0)
+        self.check_padding(context.rounding)
         self.preheat()
 
     def length(self, text: str) -> int:

@@ -10,6 +10,7 @@ import torch
 
 from backends.context import Context
 from backends.errors import BundleError, InputError
+from backends.language import padding
 from backends.language.decoder import Decoder, Memory, Span
 from backends.language.generation import PROMPT_TOKENS_PER_STEP
 from backends.language.prompts import Vocabulary
@@ -148,25 +149,34 @@ class NliScorer:
                 "a classifier can decide only if one of its labels is entailment; name them in `labels`"
             )
         self._entailment = entailing[0]
+        models.ensure_pad_token(self.tokenizer)
+        self._can_pad = padding.is_harmless(
+            lambda claims: self._logits(self._rows("a", claims)), context.rounding
+        )
 
     def score(self, case: Case) -> Scoring:
         state, rows = text_of(case.state), []
         for name, question in case.questions.items():
-            claims = _claims(question)
-            # As text, or an end-of-text token in the state would shift the position that is classified.
-            encoded = self.tokenizer([state] * len(claims), claims, split_special_tokens=True, verbose=False)
-            _check_length(name, max(map(len, encoded["input_ids"])), self.max_length)
-            rows += [{key: values[n] for key, values in encoded.items()} for n in range(len(claims))]
+            own = self._rows(state, _claims(question))
+            _check_length(name, max(len(row["input_ids"]) for row in own), self.max_length)
+            rows += own
         logits: list[float] = []
-        at_once = max(1, 2 * PROMPT_TOKENS_PER_STEP // max(len(row["input_ids"]) for row in rows))
+        longest = max(len(row["input_ids"]) for row in rows)
+        at_once = max(1, 2 * PROMPT_TOKENS_PER_STEP // longest) if self._can_pad else 1
         for start in range(0, len(rows), at_once):
-            batch = self.tokenizer.pad(rows[start : start + at_once], return_tensors="pt").to(
-                self.model.device
-            )
-            with torch.inference_mode():
-                logits += self.model(**batch).logits[:, self._entailment].tolist()
+            logits += self._logits(rows[start : start + at_once])
             yield
         parts = torch.tensor(logits).double().split([len(each.options()) for each in case.questions.values()])
         chances = {name: part.softmax(0).tolist() for name, part in zip(case.questions, parts, strict=True)}
         texts = [self.tokenizer.decode(row["input_ids"], clean_up_tokenization_spaces=False) for row in rows]
         return Scored(case, chances, texts, sum(len(row["input_ids"]) for row in rows))
+
+    def _rows(self, state: str, claims: list[str]) -> list[dict[str, Any]]:
+        # As text, or an end-of-text token in the state would shift the position that is classified.
+        encoded = self.tokenizer([state] * len(claims), claims, split_special_tokens=True, verbose=False)
+        return [{key: values[n] for key, values in encoded.items()} for n in range(len(claims))]
+
+    def _logits(self, rows: list[dict[str, Any]]) -> list[float]:
+        batch = self.tokenizer.pad(rows, return_tensors="pt").to(self.model.device)
+        with torch.inference_mode():
+            return list(self.model(**batch).logits[:, self._entailment].tolist())

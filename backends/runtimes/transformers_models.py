@@ -59,6 +59,12 @@ def check_tokenizer(tokenizer: Any) -> Any:
     return tokenizer
 
 
+def ensure_pad_token(tokenizer: Any) -> None:
+    """A tokenizer without one refuses a call that asks for padding, even with a single text."""
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+
+
 def context_length(model: Any) -> int | None:
     """The most tokens that the model has positions for, if its configuration says."""
     config = model.config.get_text_config()

@@ -76,7 +76,7 @@ def load(bundle: Bundle, context: Context) -> Runner:
             raise BundleError(f"options.drop_modules changes the model's answer: {change}")
     facts = engines.choose(runner.model, getattr(runner, "tokenizer", None), context, lambda: changed(1e-4))
     if facts.get("engine") == "onnx" and hasattr(runner, "preheat"):
-        runner.preheat(padding=engines.PADDING)
+        runner.preheat(padding_cost=engines.PADDING)
     if warnings := [*_folder_warnings(bundle, context), *runner.facts.get("warnings", ())]:
         facts["warnings"] = warnings
         print(*warnings, sep="\n", file=sys.stderr)
