@@ -10,6 +10,7 @@ from backends.context import Context
 from backends.errors import InputError
 from backends.language import few_rows
 from backends.language.decoder import Decoder, Memory, Span
+from backends.language.generation_config import GenerationConfig
 from backends.language.parameters import check_ids, checked
 from backends.language.prompts import Prompt, Vocabulary, read_prompt
 from backends.language.sampling import Sampler, Settings
@@ -25,17 +26,28 @@ class Generation:
     """One sequence on its way."""
 
     def __init__(
-        self, prompt: Prompt, ids: list[int], settings: Settings, limit: int, words: Vocabulary
+        self,
+        prompt: Prompt,
+        ids: list[int],
+        settings: Settings,
+        limit: int,
+        words: Vocabulary,
+        config: GenerationConfig,
     ) -> None:
         self.ids, self.prompt_length, self.limit = ids, len(ids), limit
         self.memory = Memory(len(ids) + limit)
         self.admitted = False
         self._settings, self._words = settings, words
-        self._sampler = Sampler(settings, ids, prompt.choice)
+        self._sampler = Sampler(settings, ids, prompt.choice, config.rules(len(ids), limit), config.cutoffs())
         stops = [settings.stop] if isinstance(settings.stop, str) else settings.stop
+        stops = [*stops, *config.stops]
         self._stream = TextStream(words.decode, [] if prompt.messages else ids, stops)
         # Special tokens have no text, so the stream would not see them.
-        self._stop_tokens = {words.special[stop] for stop in stops if stop in words.special}
+        self._stop_tokens = {
+            words.special[stop] for stop in stops if stop in words.special
+        } | config.end_tokens
+        if prompt.messages and words.end_of_turn is not None:
+            self._stop_tokens.add(words.end_of_turn)
         self._text, self._logprobs = "", list[dict[str, Any]]()
         self._sent = (0, 0)
         self._scores_prompt = settings.echo and settings.logprobs is not None
@@ -54,7 +66,7 @@ class Generation:
             tokens, self.memory, len(tokens) if self._scores_prompt else int(len(tokens) == self.unread)
         )
 
-    def advance(self, logits: torch.Tensor, enders: set[int], context: Context) -> Step:
+    def advance(self, logits: torch.Tensor, context: Context) -> Step:
         """Take the logits of the span that was just read."""
         following = self.ids[self.memory.length - len(logits) + 1 :]
         for row, token in zip(logits, following, strict=False):  # Only for a prompt that is being scored.
@@ -64,7 +76,7 @@ class Generation:
         ended = False
         if self.limit:
             self.ids.append(token := self._sampler.choose(logits[-1]))
-            if not (ended := token in enders or token in self._stop_tokens):
+            if not (ended := token in self._stop_tokens):
                 self._note(logits[-1], token)
                 self._text += self._stream.add(token)
         made = len(self.ids) - self.prompt_length
@@ -110,24 +122,26 @@ class Generator(StreamingRunner):
         few_rows.speed_up(self.model)
         self._decoder = Decoder(self.model)
         self._room = context.options["cache_tokens"]
-        own = self.model.generation_config
-        enders = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
-        self._enders = {*enders} - {None} or {tokenizer.eos_token_id}
-        names = ("repetition_penalty", *(("temperature", "top_p", "top_k") if own.do_sample else ()))
-        self._defaults = {name: getattr(own, name) for name in names}
+        self._config = GenerationConfig(
+            self.model, tokenizer, max_length=self._length, max_tokens=context.options["max_tokens"]
+        )
         self.facts = {
             "max_model_len": self._length,
             "modalities": ["text"],
             "packed": self._decoder.packed,
             "chat": self._words.can_chat,
         }
+        if self._config.ignored:
+            self.facts["warnings"] = [
+                f"these keys of generation_config.json are not followed: {', '.join(self._config.ignored)}"
+            ]
 
     def sample(self) -> Any:
         return "Hello"
 
     def prepare(self, item: Any, context: Context) -> Generation:
         given = {key: value for key, value in context.parameters.items() if value is not None}
-        prompt, settings = read_prompt(item), checked(self._defaults | given, Settings)
+        prompt, settings = read_prompt(item), checked(self._config.defaults | given, Settings)
         if not all(token.isascii() and token.isdigit() and len(token) < 10 for token in settings.logit_bias):
             raise InputError("the keys of logit_bias are token ids")
         check_ids([*map(int, settings.logit_bias)], self._words.size)
@@ -139,7 +153,7 @@ class Generator(StreamingRunner):
                 f"the prompt has {len(ids)} tokens and max_tokens is {limit}, but this model's context holds "
                 f"{self._length}; shorten one of them"
             )
-        return Generation(prompt, ids, settings, limit, self._words)
+        return Generation(prompt, ids, settings, limit, self._words, self._config)
 
     def step(self, items: list[Any], contexts: list[Context]) -> list[Step | Exception]:
         spans = self._plan(items)
@@ -149,7 +163,7 @@ class Generator(StreamingRunner):
             try:
                 if isinstance(result := results.get(item), Exception):
                     raise result
-                steps.append(Step() if result is None else item.advance(result, self._enders, context))
+                steps.append(Step() if result is None else item.advance(result, context))
             except Exception as error:
                 steps.append(error)
         return steps

@@ -1,6 +1,7 @@
 """A causal model's tokenizer: requests into tokens, and tokens into what a caller reads."""
 
 import re
+from functools import cached_property
 from typing import Annotated, Any
 
 import jinja2
@@ -95,6 +96,19 @@ class Vocabulary:
             return str(self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
         except jinja2.TemplateError as error:
             raise InputError(f"the model's chat template refuses these messages: {error}") from None
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The special token with which the chat template closes an answer, if it has one."""
+        marker = "The answer."
+        contents = {"user": "A question?", "assistant": marker}
+        turns = [{"role": role, "content": contents[role]} for role in ("user", "assistant", "user")]
+        try:
+            following = self.chat(turns).partition(marker)[2].lstrip()
+        except Exception:  # A template is the model's own code. Requests will show what is wrong with it.
+            return None
+        closers = [token for token in self.special if following.startswith(token)]
+        return self.special[max(closers, key=len)] if closers else None
 
     def describe(self, token: int) -> dict[str, Any]:
         """A token's text, and its bytes, which may be only part of a character."""

@@ -8,6 +8,8 @@ from typing import Annotated
 import torch
 from msgspec import Meta, Struct
 
+from backends.language.generation_config import Processor
+
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -31,8 +33,17 @@ class Settings(Struct):
 
 
 class Sampler:
-    def __init__(self, settings: Settings, prompt: Sequence[int], choice: int) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        prompt: Sequence[int],
+        choice: int,
+        rules: Sequence[Processor] = (),
+        cutoffs: Sequence[Processor] = (),
+    ) -> None:
+        """`rules` and `cutoffs` come from the model's `GenerationConfig`."""
+        self._settings, self._rules, self._cutoffs = settings, rules, cutoffs
+        self._tokens = [*prompt]
         self._seen = set(prompt)
         self._counts: Counter[int] = Counter()
         self._bias = {int(token): bias for token, bias in settings.logit_bias.items()}
@@ -44,12 +55,13 @@ class Sampler:
             raise FloatingPointError("the model's logits are NaN; try another options.dtype")
         adjusted = self._adjusted(logits)
         token = int(adjusted.argmax()) if self._settings.temperature < 1e-5 else self._draw(adjusted)
+        self._tokens.append(token)
         self._seen.add(token)
         self._counts[token] += 1
         return token
 
     def _adjusted(self, logits: torch.Tensor) -> torch.Tensor:
-        settings, logits = self._settings, logits.clone()
+        settings, logits = self._settings, self._processed(logits.clone(), self._rules)
         if (penalty := settings.repetition_penalty) != 1:
             seen = logits[[*self._seen]]
             logits[[*self._seen]] = torch.where(seen < 0, seen * penalty, seen / penalty)
@@ -69,6 +81,16 @@ class Sampler:
         if settings.top_p < 1:
             ranked, order = chances.sort(descending=True)
             chances[order[1:][ranked.cumsum(0)[:-1] >= settings.top_p]] = 0
+        if self._cutoffs:
+            chances = self._processed(chances.log(), self._cutoffs).softmax(0)
         # Each token races with its own random number, so the rounding that batch mates cause in the logits
         # matters only in a dead heat. With one number against the running total, it would matter far more.
         return int((chances / torch.empty_like(chances).exponential_(generator=self._random)).argmax())
+
+    def _processed(self, logits: torch.Tensor, processors: Sequence[Processor]) -> torch.Tensor:
+        if not processors:
+            return logits
+        tokens, row = torch.tensor([self._tokens]), logits[None]
+        for process in processors:
+            row = process(tokens, row)
+        return row[0]

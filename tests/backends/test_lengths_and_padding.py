@@ -50,7 +50,13 @@ def test_rerankers_decisions_and_generation_know_the_last_usable_position_too(lo
         task="decision",
     )
     assert "this model holds 62" in decider.refusal(DECISION | {"state": LONG})
-    generator = load(save(tmp_path / "g", tiny("MptForCausalLM", max_seq_len=20), word_tokenizer()))
+    generator = load(
+        save(
+            tmp_path / "g",
+            tiny("MptForCausalLM", max_seq_len=20, max_position_embeddings=None),
+            word_tokenizer(),
+        )
+    )
     assert generator.pipeline.runner.facts["max_model_len"] == 20
 
 
