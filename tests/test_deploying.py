@@ -170,7 +170,7 @@ def test_the_manifests_probes_answer_with_the_images_settings(launch):
     ],
 )
 def test_only_the_cuda_image_has_a_c_compiler(tmp_path, extras, packages):
-    """Without an engine: the last stage's commands run in a shell whose programs only print their arguments."""
+    """Without an engine: the last stage's commands run with programs that only print their arguments."""
     text = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
     top, *_, stage = re.split(r"(?m)^FROM ", text)
     variables = {"PATH": str(tmp_path)}
