@@ -6,6 +6,7 @@ import shlex
 
 from serving import views
 from serving.examples import file_for, input_for
+from serving.load_warnings import load_warnings
 from serving.service import Service
 from settings.server import ServerSettings
 
@@ -21,6 +22,9 @@ def url(settings: ServerSettings) -> str:
 
 
 def greet(service: Service) -> None:
+    for backend in service.statuses():
+        for warning in load_warnings(backend.facts):
+            log.warning("%s", warning, extra={"backend": backend.id})
     failed = [each.id for each in service.statuses() if each.state == "Error"]
     log.info("ready%s", f", but in Error: {', '.join(failed)}" if failed else "")
     if service.settings.log_format == "json":

@@ -1,33 +1,46 @@
 """Check an upload with the runtime plugins on its way into the registry."""
 
 import io
+import logging
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
 from backends.catalog import Catalog
 from backends.errors import BundleError
+from serving import misnamed
 from storage.bundle import StagedBundle
 from storage.records import Declared
 from storage.registry import Registry
 from storage.staging import Readable
 
+log = logging.getLogger("modelbay")
 
-def staged(
-    registry: Registry, catalog: Catalog, stream: Readable, filename: str
-) -> AbstractContextManager[StagedBundle]:
+
+@contextmanager
+def staged(registry: Registry, catalog: Catalog, stream: Readable, filename: str) -> Iterator[StagedBundle]:
     def describe(tree: Path, files: Collection[str], declared: Declared) -> Declared:
         try:
             impl, labels = catalog.identify(tree, files, declared.impl, declared.options)
-        except (BundleError, OSError):
+        except BundleError as error:
+            hints = "".join(f" ({warning}.)" for warning in misnamed.warnings_about(files, declared))
+            raise BundleError(f"{error}{hints}") from None
+        except OSError:
             raise
         except Exception as error:  # A plugin that meets a file which it did not expect.
             raise BundleError(f"the runtime could not read the bundle: {error!r}") from error
         return msgspec.structs.replace(declared, impl=impl, labels=declared.labels or labels)
 
-    return registry.staged(stream, filename, describe)
+    with registry.staged(stream, filename, describe) as bundle:
+        for warning in warnings_of(bundle):
+            log.warning("%s: %s", bundle.name or "an upload", warning)
+        yield bundle
+
+
+def warnings_of(bundle: StagedBundle) -> list[str]:
+    return misnamed.warnings_about([file.path for file in bundle.files], bundle.declared)
 
 
 class ChunkReader:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
+from serving import misnamed
 from storage import records
 
 
@@ -41,6 +42,8 @@ class Version(Struct):
     threshold: tuple[float, ...] | float | None
     mapping: tuple[str, ...] | None
     sealed: bool
+    warnings: list[str]
+    """About files that seem meant as model.yaml or handler.py, but are not read."""
 
     @classmethod
     def of(cls, version: records.Version) -> Self:
@@ -59,6 +62,7 @@ class Version(Struct):
             threshold=version.distro.threshold,
             mapping=version.distro.mapping,
             sealed=manifest.sealed,
+            warnings=misnamed.warnings_about([file.path for file in manifest.files], manifest.declared),
         )
 
 

@@ -24,6 +24,7 @@ from serving.cli.options import (
 )
 from serving.cli.status import replay_in_words, trial_in_words
 from serving.errors import ModelbayError
+from serving.load_warnings import load_warnings
 from serving.revisions import Strategy
 from serving.sources import is_source
 
@@ -52,6 +53,8 @@ def _model(remote: Remote, target: str, name: str | None, version: str | None) -
         raise ModelbayError(
             "invalid_input", f"--name and --version are for a SOURCE, and there is no file {target}"
         )
+    with suppress(ModelbayError):  # The operation itself says best what is wrong.
+        output.warn(remote.client.model(target).get("warnings", ()))
     return target
 
 
@@ -85,6 +88,8 @@ def _operate(remote: Remote, id: str, operation: Callable[[], dict[str, Any]]) -
         text = f"{id} will load {model} for the next request"
     if status["rollout"]["status"] in ("canary", "shadow", "probation"):
         text = f"{id} is running {output.ref(status['model'])}, {trial_in_words(status)}"
+    if not status["candidate"] and status["rollout"]["status"] != "in_progress":  # Else the facts are stale.
+        output.warn(load_warnings(status["facts"]))
     remote.show(status, text)
 
 

@@ -24,6 +24,7 @@ def upload(remote: Remote, source: str, name: str | None, version: str | None) -
     known = [*map(output.ref, remote.client.models())]
     with output.bar(f"Importing {source}", in_bytes=True) as update:
         found = remote.client.import_model(source, name=name, version=version, progress=update)
+    output.warn(found.get("warnings", ()))  # An older server gives none.
     if source.lower().endswith(".age") and not found["sealed"]:
         output.note(f"WARNING: the server keeps {output.ref(found)} unsealed; delete it, and import again")
     return found, output.ref(found) not in known

@@ -12,6 +12,7 @@ import typer
 
 from serving.cli import output
 from serving.errors import ModelbayError
+from serving.load_warnings import load_warnings
 
 if TYPE_CHECKING:
     from serving.backend import Backend
@@ -56,8 +57,9 @@ def server_settings(config: Path | None, *variables: str, **flags: Any) -> "Serv
 @contextmanager
 def loaded(source: str, settings: dict[str, Any], config: Path | None) -> "Iterator[Backend]":
     """A backend that runs the source, in a storage folder of its own."""
-    from serving import logs
+    from serving import importer, logs
     from serving.service import Service
+    from serving.status import status_of
 
     logs.configure("text", "critical")
     with plain_errors(), tempfile.TemporaryDirectory(prefix="modelbay-") as folder:
@@ -65,10 +67,12 @@ def loaded(source: str, settings: dict[str, Any], config: Path | None) -> "Itera
         service = Service(here)
         try:
             with service.staged(source) as bundle:
+                output.warn(importer.warnings_of(bundle))
                 manifest = service.registry.add(bundle, bundle.name or "model")[0].manifest
             with output.bar(f"Loading {manifest.name}", in_bytes=False) as update:
                 update(0, None)
                 backend = service.start(None, manifest.ref, None, settings | {"lazy": False}, wait=True)
+            output.warn(load_warnings(status_of(backend).facts))
             yield backend
         finally:
             service.close()

@@ -32,6 +32,11 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        note(f"WARNING: {warning}")
+
+
 def say(text: str) -> None:
     print(printable(text), flush=True)
 

@@ -8,6 +8,7 @@ import typer
 
 from serving.cli import completing, output
 from serving.cli.options import Command, Id, Remote, with_remote
+from serving.load_warnings import load_warnings
 
 
 @with_remote
@@ -20,8 +21,11 @@ def status(
     """Show the backends, or one in detail."""
     if id is not None:
         found = remote.client.backend(id)
+        output.warn(load_warnings(found["facts"]))
         return remote.show(found, lambda: _details(found, remote.client.events(id)))
     every = remote.client.backends()
+    for backend in every:
+        output.warn(f"{backend['id']}: {warning}" for warning in load_warnings(backend["facts"]))
     rows = [
         (
             each["id"],

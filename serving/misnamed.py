@@ -1,0 +1,44 @@
+"""Find the files in a bundle that were probably meant as its model.yaml or handler.py, but are not read."""
+
+import re
+from collections.abc import Collection
+
+from storage.records import Declared
+
+_MAX_WARNINGS = 5
+_GAP = r"[\s\u200b\ufeff.,_-]*"
+_COPY = r"(?:\s*\(\d+\))?"  # What a browser adds to a second download.
+_NEAR_MISS = re.compile(
+    rf"{_GAP}(?:(?P<yaml>model{_COPY}{_GAP}(?:ya?ml|ymal|yalm|yam))|handler{_COPY}{_GAP}py)"
+    rf"(?P<extension>(?:\.(?:txt|rtf|ya?ml|py))*){_GAP}",
+    re.IGNORECASE,
+)
+
+
+def warnings_about(files: Collection[str], declared: Declared) -> list[str]:
+    """One sentence for each such file: why it is not read, and what to do.
+
+    The model.yaml that was read is not among a version's files, so only `declared` can show that it had one.
+    """
+    has_metadata = declared != Declared(impl=declared.impl, labels=declared.labels)
+    has_handler = "handler.py" in files
+    warnings = []
+    for file in sorted(files):
+        folder, _, name = file.rpartition("/")
+        if not (found := _NEAR_MISS.fullmatch(name)):
+            continue
+        meant = "model.yaml" if found["yaml"] else "handler.py"
+        if meant == "handler.py" and has_handler:
+            continue
+        if meant == "model.yaml" and folder and has_metadata:
+            continue
+        if folder:
+            cause = f"{meant} counts only at the top of the bundle; if it is meant as that, move it there"
+        elif found["extension"]:
+            cause = f"it has a second extension, which your system may hide; rename it to {meant}"
+        elif re.search(r"\s", re.sub(_COPY, "", name)):
+            cause = f"its name has a space in it; rename it to {meant}"
+        else:
+            cause = f"the name must be exactly {meant}; rename it"
+        warnings.append(f'"{file}" is not read, because {cause}, and import again')
+    return warnings[:_MAX_WARNINGS]
