@@ -56,14 +56,26 @@ class Jobs:
         with self._lock:
             self._lock.wait_for(lambda: not self._taken, 5)
 
-    def submit(self, backend: str, id: str | None, request: Request) -> Job:
+    def fail_queued(self, backend: str) -> None:
+        """Fail the jobs left under an id that has no backend, so that its next backend cannot answer them.
+
+        One that was answered during the drain gets a moment to store its result.
+        """
+        with self._lock:
+            self._lock.wait_for(lambda: all(job.backend != backend for job, _ in self._taken.values()), 5)
+            self._store.fail_queued(backend, _failure(_stopped(backend)))
+
+    def submit(self, backend: Backend, id: str | None, request: Request) -> Job:
         items = [(item.content, item.is_json) for item in request.items]
         content = msgspec.msgpack.encode(
             _Stored(items, request.parameters, request.listed, request.routing_key)
         )
         self._expire()
-        job = self._store.add(id or uuid.uuid4().hex, backend, content)
-        self._add_threads(backend)
+        with self._lock:  # So that `fail_queued` sees every job that passes this check.
+            if self._find_backend(backend.id) is not backend:
+                raise _stopped(backend.id)
+            job = self._store.add(id or uuid.uuid4().hex, backend.id, content)
+        self._add_threads(backend.id)
         return self._shown(job)
 
     def get(self, id: str) -> Job:
@@ -98,19 +110,23 @@ class Jobs:
                 self._threads[id] += 1
                 threading.Thread(target=self._work, args=(id,), name=f"{id}-jobs", daemon=True).start()
 
-    def _work(self, backend: str) -> None:
+    def _work(self, id: str) -> None:
         while True:
             try:
-                if not (taken := self._take(backend)):
+                with self._lock:  # Together, or the job could meet a later backend with the same id.
+                    taken, backend = self._take(id), self._find_backend(id)
+                if not taken:
                     return
                 try:
-                    self._run(*taken)
+                    has_ended = self._run(backend, *taken)
                 finally:
                     with self._lock:
                         del self._taken[taken[0].number]
                         self._lock.notify_all()
+                if not has_ended:
+                    self._closing.wait(_PATIENCE)
             except Exception:
-                log.exception("a job will be tried again", extra={"backend": backend})
+                log.exception("a job will be tried again", extra={"backend": id})
                 self._closing.wait(_PATIENCE)
 
     def _take(self, backend: str) -> tuple[Job, Progress] | None:
@@ -120,17 +136,18 @@ class Jobs:
             self._threads -= Counter([backend])
             return None
 
-    def _run(self, job: Job, progress: Progress) -> None:
+    def _run(self, backend: Backend | None, job: Job, progress: Progress) -> bool:
+        """Run a job and store its result. False if it stays queued."""
         try:
-            status, result = "done", self._predict(job, progress)
+            status, result = "done", self._predict(backend, job, progress)
         except ModelbayError as error:
-            if error.code == "not_ready":  # The backend is in Error, or stopping. The job stays queued.
-                self._closing.wait(_PATIENCE)
-                return None
+            if error.code == "not_ready":  # The backend is in Error, or stopping.
+                return False
             status, result = "failed", _failure(error)
         while True:
             try:
-                return self._store.finish(job, status, result)
+                self._store.finish(job, status, result)
+                return True
             except (TooLarge, StoreFull) as error:
                 status, result = (
                     "failed",
@@ -139,13 +156,11 @@ class Jobs:
             except OSError as error:  # It is not run again for that.
                 log.error("the job %s is not stored yet: %s", job.id, translate(error))
                 if self._closing.wait(_PATIENCE):
-                    return None
+                    return False
 
-    def _predict(self, job: Job, progress: Progress) -> bytes:
-        if not (backend := self._find_backend(job.backend)):
-            raise ModelbayError(
-                "backend_not_found", f'the backend "{job.backend}" was stopped before the job ran'
-            )
+    def _predict(self, backend: Backend | None, job: Job, progress: Progress) -> bytes:
+        if not backend:
+            raise _stopped(job.backend)
         stored = msgspec.msgpack.decode(job.content, type=_Stored)
         items, place = [Item(*each) for each in stored.items], "inputs" if stored.listed else "input"
         request = Request(
@@ -168,6 +183,10 @@ class Jobs:
     def _sweep(self) -> None:
         while not self._closing.wait(_SWEEP_SECONDS):
             self._expire()
+
+
+def _stopped(backend: str) -> ModelbayError:
+    return ModelbayError("backend_not_found", f'the backend "{backend}" was stopped before the job ran')
 
 
 def _failure(error: ModelbayError) -> bytes:

@@ -10,6 +10,9 @@ from serving.states import State
 from serving.views import Rollout, now
 from storage.database import Database, Event
 
+SHUTDOWN = "the server is shutting down"
+"""The reason in the events of a backend that stops only because the server does. Part of what is stored."""
+
 log = logging.getLogger("modelbay")
 
 
@@ -44,6 +47,19 @@ class Journal:
 
     def events(self) -> list[Event]:
         return self._database.events(self._backend)
+
+    def was_starting(self) -> bool:
+        """Whether the last server ended while this backend had neither run yet, nor been stopped.
+
+        Such a backend is not stored, and nor is a stopped one. Only their events tell them apart.
+        """
+        for event in reversed(self.events()):
+            if event.state == State.INITIALIZED:
+                return True
+            has_run = event.state in (State.LOADED, State.RUNNING, State.CLEANED)
+            if has_run or (event.state == State.EXITING and event.reason != SHUTDOWN):
+                return False
+        return False
 
     def clear_events(self) -> None:
         self._database.trim_events(self._backend, 0)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ from serving import importer, views
 from serving.backend import Backend
 from serving.errors import ModelbayError
 from serving.jobs import Jobs
-from serving.journal import Journal, Stored
+from serving.journal import SHUTDOWN, Journal, Stored
 from serving.launcher import Launcher
 from serving.local import LocalLauncher
 from serving.metrics import Metrics
@@ -61,7 +61,7 @@ class Service:
         )
         self.jobs = Jobs(self._job_store, lambda id: self.backends.get(id))
         for id, stored in self.database.all("backends").items():
-            self.add_backend(id, msgspec.convert(stored, Stored))
+            self._add(id, msgspec.convert(stored, Stored), keeps_jobs=True)
 
     def close(self) -> None:
         """Drain every backend. The stored state stays, for the next start."""
@@ -69,9 +69,7 @@ class Service:
             self.draining = True
             self.jobs.stop_taking()
             stops = [
-                each.machine.operation
-                if each.machine.stopping
-                else each.stop("the server is shutting down", for_good=False)
+                each.machine.operation if each.machine.stopping else each.stop(SHUTDOWN, for_good=False)
                 for each in self.backends.values()
             ]
         for operation in filter(None, stops):
@@ -129,6 +127,10 @@ class Service:
         return [status_of(backend) for _, backend in sorted(self.backends.items())]
 
     def add_backend(self, id: str, stored: Stored) -> Backend:
+        """Add a declared backend that is not stored. If a restart cut its start short, it keeps its jobs."""
+        return self._add(id, stored, keeps_jobs=Journal(self.database, id).was_starting())
+
+    def _add(self, id: str, stored: Stored, *, keeps_jobs: bool) -> Backend:
         with self._lock:
             if self.draining:
                 raise ModelbayError("not_ready", "the server is shutting down")
@@ -136,6 +138,8 @@ class Service:
                 raise ModelbayError(
                     "backend_exists", f'the backend "{id}" exists; use switch, or another id', "id"
                 )
+            if not keeps_jobs:  # A crash or a full disk may have left those of a stopped backend queued.
+                self.jobs.fail_queued(id)
             backend = Backend(id, stored, self._site, Journal(self.database, id))
             self.backends = {**self.backends, id: backend}
             return backend
@@ -148,7 +152,7 @@ class Service:
             manifest = self._find(model, digest)
             self.refuse_taken_names(id or manifest.name, given.get("aliases"))
             untried = Stored((Revision(manifest.ref, manifest.digest, given, ran=False),))
-            backend = self.add_backend(id or manifest.name, untried)
+            backend = self._add(id or manifest.name, untried, keeps_jobs=False)
             try:
                 if not wait:  # Nobody is there to hear of a failure, so it has to be found later.
                     backend.journal.commit(untried)
@@ -209,11 +213,15 @@ class Service:
 
     def _remove(self, backend: Backend) -> None:
         with self._lock:
+            if self.backends.get(backend.id) is not backend:  # A failed start and a stop may both get here.
+                return
             try:
                 backend.journal.clear_events()
             finally:
                 self.metrics.drop(backend=backend.id)
                 self.backends = {id: each for id, each in self.backends.items() if each is not backend}
+                with suppress(OSError):  # Then the jobs' own threads do it, or the id's next start.
+                    self.jobs.fail_queued(backend.id)
 
     def _find(self, model: str, digest: str | None) -> Manifest:
         manifest = self.registry.resolve(model).manifest

@@ -76,6 +76,13 @@ class JobStore(Sqlite):
                 *values,
             )
 
+    def fail_queued(self, backend: str, error: bytes) -> None:
+        self._run(
+            "UPDATE jobs SET status = 'failed', expires = ?, size = ?, content = ? "
+            "WHERE status = 'queued' AND backend = ?",
+            *(time.time() + self._lifetime, len(error), error, backend),
+        )
+
     def delete(self, job: Job) -> None:
         self._run("DELETE FROM jobs WHERE number = ?", job.number)
 

@@ -135,6 +135,17 @@ def test_a_format_1_sealed_version_trial_and_jobs_go_on(launch, tmp_path):
     )
 
 
+def test_format_1_jobs_of_a_backend_that_is_gone_do_not_pass_to_a_new_one(launch, tmp_path):
+    storage = bundles.write(tmp_path / "own/storage", {"format": "1\n"})
+    with closing(sqlite3.connect(storage / "jobs.db")) as database:
+        database.executescript(FORMAT_1_JOBS)
+    (tmp_path / "m.tar").write_bytes(bundles.tar({"model.yaml": FORMAT_1_EXPORT, "handler.py": HANDLER}))
+
+    client = launch(tmp_path / "m.tar").client
+    assert client.job("waiting", wait=True)["error"]["code"] == "backend_not_found"
+    assert client.job("over")["output"] == 7
+
+
 def test_a_format_1_backup_is_restored(tmp_path):
     version = f"models/{IMPLHASH}/1"
     files = {

@@ -56,7 +56,8 @@ class Job(Struct, kw_only=True):
 )
 def submit_job(service: Service, id: str) -> Job:
     """Store a predict request, to run behind live traffic. `?id=` or Idempotency-Key may name the job too."""
-    request, fields = predict.read_request(service, service.backend(id), Submission)
+    backend = service.backend(id)
+    request, fields = predict.read_request(service, backend, Submission)
     given = [_decode_id(fields["id"])] if "id" in fields else []
     given += [*flask.request.args.getlist("id"), *flask.request.headers.getlist("Idempotency-Key")]
     if any(each != given[0] for each in given):
@@ -64,7 +65,7 @@ def submit_job(service: Service, id: str) -> Job:
     chosen = given[0] if given else None
     if chosen is not None and not _ID.fullmatch(chosen):
         raise ModelbayError("invalid_input", _ID_RULE, "id")
-    return _view(service.jobs.submit(id, chosen, request))
+    return _view(service.jobs.submit(backend, chosen, request))
 
 
 @routes("GET", _JOB, access="predict")
