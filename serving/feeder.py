@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from backends.messages import Description, Tuning
+from backends.messages import Description, Outcome, Tuning
 from serving.queue import affordable, fair_share
 from serving.tickets import DOES_NOT_FIT, Task
-from serving.wire import Batch, Channel, Outcomes
+from serving.wire import Batch, Channel, Outcomes, ProtocolError
 
 if TYPE_CHECKING:
     from serving.pool import Pool
@@ -122,10 +122,15 @@ class Feeder:
             self.batch_sizes[len(self.held)] += 1
 
     def _receive(self, channel: Channel) -> None:
-        outcomes, held = channel.receive(Outcomes).outcomes, self.held
-        self._pool.queue.finish(
-            [(held[each.id] if each.partial else held.pop(each.id), each) for each in outcomes]
-        )
+        results: list[tuple[Task, Outcome]] = []
+        try:
+            for outcome in channel.receive(Outcomes).outcomes:
+                if outcome.id not in self.held:
+                    raise ProtocolError(f"an outcome for the call {outcome.id}, which it does not hold")
+                task = self.held[outcome.id] if outcome.partial else self.held.pop(outcome.id)
+                results.append((task, outcome))
+        finally:  # What has left `held` would not be run again.
+            self._pool.queue.finish(results)
 
     def _spare_size(self) -> int:
         return affordable(self._seconds_per_item, _SPARE_SECONDS) if self._seconds_per_item else 1

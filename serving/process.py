@@ -79,6 +79,7 @@ class Subprocess:
         self.pid, self.channel, self.alive = self._popen.pid, Channel(ours), True
         self.folder, self._scratch = folder, scratch
         self.over_limit, self._limit = False, 0
+        self._killed = False
         self._reader = threading.Thread(target=self._read, args=(output,), daemon=True)
         self._waiter = threading.Thread(target=self._wait, args=(on_exit,), daemon=True)
         self._reader.start()
@@ -103,11 +104,13 @@ class Subprocess:
         self._popen.send_signal(signal.SIGUSR1)
 
     def kill(self) -> None:
-        self._popen.kill()
+        if self._popen.returncode is None:
+            self._killed = True
+            self._popen.kill()
 
     def end(self, grace: float) -> str:
         self._waiter.join(grace)
-        self._popen.kill()
+        self.kill()
         self._waiter.join()
         self._reader.join(1)  # A process that left the group may hold the pipe for ever.
         self.channel.close()
@@ -115,6 +118,8 @@ class Subprocess:
         shutil.rmtree(self._scratch, ignore_errors=True)
         if self.over_limit:
             return f"outgrew memory_limit ({self._limit / (1 << 20):,.0f} MiB) and was ended"
+        if self._killed and self._popen.returncode == -signal.SIGKILL:
+            return "stopped answering but did not exit, so the server killed it"
         return _cause(self._popen.returncode)
 
     def _check_memory(self) -> None:

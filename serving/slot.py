@@ -13,13 +13,14 @@ from backends.messages import Assignment, Description, Placed
 from serving.faults import translate
 from serving.feeder import Feeder, Loss
 from serving.launcher import Process
-from serving.wire import HELLO, Hello, Report, Unheard, WorkerState
+from serving.wire import HELLO, Hello, ProtocolError, Report, Unheard, WorkerState
 
 if TYPE_CHECKING:
     from serving.pool import Pool
 
 _STEADY_AFTER = 30.0  # A worker that dies idle sooner than this counts towards a crash loop.
 _GRACE = 2.0
+_SHORT_GRACE = 0.2  # For a worker that is not about to exit: time for its last output to arrive.
 
 
 class _LoadError(Exception):
@@ -76,6 +77,7 @@ class Slot:
         self.process = process
         loaded_at, fault = 0.0, ""
         loss: Loss = "crashed"
+        grace = _GRACE
         try:
             model = self._load(process, assignment)
             loaded_at = time.monotonic()
@@ -91,11 +93,15 @@ class Slot:
         except TimeoutError:
             process.log_stack()
             loss = "stalled"
+            grace = _SHORT_GRACE
             fault = (
                 f"a worker made no progress for {pool.settings.stall_limit:g} s (worker_timeout)"
                 if loaded_at
                 else f"loading took longer than {pool.settings.load_timeout:g} s (load_timeout)"
             )
+        except ProtocolError as error:
+            fault = f"a worker was ended for a protocol error: it sent {error}"
+            grace = _SHORT_GRACE
         except Unheard:
             loss = "stranded"
         except EOFError:
@@ -104,7 +110,7 @@ class Slot:
             fault = translate(error).message
         finally:
             abandoned = self._closed.is_set() and (self.feeder.held or not loaded_at)
-            cause = process.end(grace=0 if abandoned else 0.2 if loss == "stalled" else _GRACE)
+            cause = process.end(grace=0 if abandoned else grace)
             self.process = None
         if self._closed.is_set() or (self.leaving and not self.feeder.held):
             return
@@ -149,6 +155,8 @@ class Slot:
         try:
             process.channel.send(HELLO)
             theirs = process.channel.receive(Hello)
+        except ProtocolError:
+            theirs = None
         except EOFError:
             if not (environment and process.pid):
                 raise

@@ -23,6 +23,7 @@ WorkerState = Literal["Loading", "Preheating", "Running", "Exited", "Error"]
 
 _PREFIX = 4
 _LARGE = 1 << 16
+_HUGE = 1 << 27  # Less than any four characters of text give as a length.
 _SOCKET_BUFFER = 4 << 20  # The system may grant less.
 
 
@@ -60,8 +61,14 @@ class Unheard(EOFError):
     """The other side has gone without reading all that it was sent."""
 
 
+class ProtocolError(Exception):
+    """The other side has sent something that the protocol does not allow. The channel is of no more use."""
+
+
 class Channel:
-    """Raises EOFError once the other side is gone, and TimeoutError when it is silent for too long."""
+    """Raises EOFError once the other side is gone, TimeoutError when it is silent for too long, and
+    ProtocolError for a frame that is not the message expected.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
@@ -93,10 +100,13 @@ class Channel:
             raise TimeoutError from None
 
     def receive(self, kind: type[T]) -> T:
+        size = int.from_bytes(self._read(_PREFIX))
+        if size > _HUGE:
+            self._check_start_of_frame()
         try:
-            return msgspec.msgpack.decode(self._read(int.from_bytes(self._read(_PREFIX))), type=kind)
-        except msgspec.DecodeError:
-            raise EOFError from None
+            return msgspec.msgpack.decode(self._read(size), type=kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise ProtocolError(f"an invalid {kind.__name__} message ({error})") from None
 
     def send_batch(self, batch: Batch) -> None:
         """Large items follow the frame as they are, which saves a copy on each side."""
@@ -114,6 +124,15 @@ class Channel:
             call = batch.calls[place]
             batch.calls[place] = replace(call, item=replace(call.item, content=self._read(size)))
         return batch
+
+    def _check_start_of_frame(self) -> None:
+        """Stray text reads as a huge length, and waiting for that many bytes would look like a hang."""
+        try:
+            start = self._reader.peek(1)
+        except ConnectionError:
+            raise Unheard from None
+        if start and start[0] < 0x80:  # In msgpack that is a number, and a message is a map or an array.
+            raise ProtocolError("bytes that are not a frame")
 
     def _read(self, size: int) -> bytes:
         try:
