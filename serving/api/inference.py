@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's routes for health, metadata and inference, as Triton's clients call them."""
+"""The Open Inference Protocol's health, metadata and inference routes, for Triton's and KServe's clients."""
 
 import importlib.metadata
 from collections.abc import Callable
@@ -29,6 +29,19 @@ class ServerMetadata(Struct):
     name: str
     version: str
     extensions: list[str]
+
+
+class ServerLive(health.Status):
+    live: bool
+
+
+class ServerReady(health.Status):
+    ready: bool
+
+
+class ModelReady(health.Status):
+    name: str
+    ready: bool
 
 
 class TensorMetadata(Struct):
@@ -84,14 +97,23 @@ def server_metadata(service: Service) -> ServerMetadata:
     return ServerMetadata("modelbay", importlib.metadata.version("modelbay"), extensions)
 
 
-routes("GET", "/v2/health/live", access="open")(health.live)
-routes("GET", "/v2/health/ready", access="open")(health.ready)
+@routes("GET", "/v2/health/live", access="open")
+def live(service: Service) -> ServerLive:
+    """Whether the process is up."""
+    return ServerLive(health.live(service).status, live=True)
+
+
+@routes("GET", "/v2/health/ready", access="open")
+def ready(service: Service) -> ServerReady:
+    """200 once start-up has finished and until the server drains; else 503."""
+    return ServerReady(health.ready(service).status, ready=True)
 
 
 @_model_route("GET", "/ready")
-def model_ready(service: Service, name: str, version: str | None = None) -> health.Status:
+def model_ready(service: Service, name: str, version: str | None = None) -> ModelReady:
     """200 if the backend can answer."""
-    return backends.backend_ready(service, _find(service, name, version).id)
+    status = backends.backend_ready(service, _find(service, name, version).id).status
+    return ModelReady(status, name, ready=True)
 
 
 @_model_route("GET", "", holds_thread=True)

@@ -26,10 +26,17 @@ _Name = Annotated[str, Meta(max_length=256)]
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
-class InputParameters(Struct, forbid_unknown_fields=True):
+class InputParameters(Struct):
+    """The protocol leaves a tensor's parameters open, so a client's own are ignored."""
+
     binary_data_size: _Count | None = None
     content_type: str | None = None
     """A hint that MLServer's clients add. The datatype says enough."""
+    shared_memory_region: str | None = None
+    """Refused."""
+
+    def __post_init__(self) -> None:
+        _refuse_extensions(shared_memory_region=self.shared_memory_region)
 
 
 class InferInput(Struct, forbid_unknown_fields=True):
@@ -41,10 +48,28 @@ class InferInput(Struct, forbid_unknown_fields=True):
     data: Raw = msgspec.field(default_factory=Raw)
     parameters: InputParameters | None = None
 
+    def __post_init__(self) -> None:
+        if len(self.data) == 4 and bytes(self.data) == b"null":  # KServe's client, for an empty tensor.
+            self.data = Raw()
 
-class OutputParameters(Struct, forbid_unknown_fields=True):
+
+class OutputParameters(Struct):
     binary_data: bool | None = None
     content_type: str | None = None
+    shared_memory_region: str | None = None
+    """Refused."""
+    classification: int | None = None
+    """Refused."""
+
+    def __post_init__(self) -> None:
+        _refuse_extensions(shared_memory_region=self.shared_memory_region, classification=self.classification)
+
+
+def _refuse_extensions(**parameters: Any) -> None:
+    """These of Triton's parameters change what a tensor means, so ignoring them would mislead."""
+    for name, value in parameters.items():
+        if value:
+            raise ValueError(f"this server does not support the parameter {name}; leave it out")
 
 
 class WantedOutput(Struct, forbid_unknown_fields=True):
@@ -58,6 +83,8 @@ class Infer(Struct, forbid_unknown_fields=True):
     id: str | None = None
     parameters: Raw = msgspec.field(default_factory=Raw)
     """An object. For the model, apart from the protocol's own."""
+    model_name: str | None = None
+    """KServe's client sends it. As in KServe, the path decides."""
 
 
 class InferOutput(Struct):
