@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 
-from serving.hub import wanted_files
+from serving.hub import _wanted_files
 from tests import bundles
 from tests.servers import COMMAND, environment, refused, run
 
@@ -153,9 +153,15 @@ def test_an_onnx_file_brings_its_external_data_or_is_refused(server, name, tmp_p
         ),
     ],
 )
-def test_only_one_format_of_weights_is_downloaded(weights, chosen):
+def test_only_one_format_of_weights_is_downloaded(folder, weights, chosen):
     small = ["config.json", "vocab.txt", "1_Pooling/config.json"]
-    assert wanted_files([*small, *weights.split(), "runs/events.log"]) == sorted([*small, *chosen.split()])
+    index = json.dumps({"weight_map": {"weight": "model-1-of-1.safetensors"}})
+
+    def fetch(names):
+        return folder({name: index if name.endswith(".index.json") else "{}" for name in names})
+
+    wanted = _wanted_files([*small, *weights.split(), "runs/events.log"], fetch)
+    assert wanted == sorted([*small, *chosen.split()])
 
 
 def test_the_client_imports_in_an_application_with_its_own_settings(server, folder):
