@@ -173,7 +173,8 @@ class Backend:
             if if_current not in (None, current):
                 message = f'"{self.id}" is on {current}, not {if_current}, so nothing was rolled back'
                 raise ModelbayError("version_conflict", message, "if_current")
-            if plan and not (loading and loading.kind == "switch"):
+            is_switching = loading is not None and loading.kind == "switch"
+            if plan and (not is_switching or if_current == (plan.candidate or self.active).model):
                 history, plan = revisions.without_trial(history, plan), None
             elif not plan:
                 if not loading or not self.active.ran:
@@ -243,8 +244,9 @@ class Backend:
     def _loading(self) -> Operation | None:
         """The operation that someone asked for, while it can still be dropped."""
         operation = self.machine.operation
-        droppable = operation and not operation.committed and operation.kind not in ("restore", *UNASKED)
-        return operation if droppable else None
+        if not operation or operation.committed or operation.stored:  # A trial's verdict is stored at once.
+            return None
+        return None if operation.kind in ("restore", *UNASKED) else operation
 
     def _settings(self, changes: Mapping[str, Any], base: Revision | None = None) -> dict[str, Any]:
         return BackendSettings.parse((base or self.active).settings).changed(changes).given()

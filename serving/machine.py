@@ -88,6 +88,9 @@ class Machine:
     def conclude(self, kind: Kind, history: History, cause: str) -> None:
         """End the trial. Going back must not depend on the disk, nor on the old version loading."""
         operation = Operation(kind, history, None, self.new_pool(history[-1]), cause=cause, stored=True)
+        # From here on the promotion has happened, and cancelling it would not undo it. A rollback may have to
+        # load, and a stop must be able to cancel that.
+        operation.committed = kind == "promote"
         self.drop_plan(history, operation.rollout())
         self._run(operation, moves.activate)
 
