@@ -189,16 +189,13 @@ class Machine:
         self, operation: Operation, work: Callable[["Machine", Operation], None], cancel_reason: str = ""
     ) -> Operation:
         earlier, self.operation = self.operation, operation
-        if earlier and operation.can_follow(earlier):
-            pass
-        elif earlier and not earlier.committed:
+        if earlier and not earlier.committed and not operation.can_follow(earlier):
             earlier.cancel(cancel_reason or f"cancelled by a {operation.kind}")
-        elif earlier:  # A rollback or a stop must not wait for the old version's longest stream.
+        if earlier and (operation.kind in ("rollback", "stop") or earlier.kind == "collapse"):
+            # These must not wait for the longest stream of a pool that the earlier operation drains.
+            error = ModelbayError("not_ready", f"the stream was ended by a {operation.kind}")
             for pool in self.pools():
-                if pool not in (earlier.pool, operation.pool, self.pool):
-                    pool.queue.hurry(
-                        ModelbayError("not_ready", f"the stream was ended by a {operation.kind}")
-                    )
+                pool.queue.hurry(error, until=earlier.done)
         self._upkeep.pause()
 
         def run(earlier: Operation | None) -> None:

@@ -39,7 +39,7 @@ class Queue:
         self._unfinished: set[Ticket] = set()
         self.refusal: ModelbayError | None = None
         self._idle = 0
-        self._cut_short: ModelbayError | None = None
+        self._hurry: tuple[ModelbayError, threading.Event] | None = None
         self.opened_at = 0.0
         self._last_ended = 0.0
         self.closed = False
@@ -81,19 +81,19 @@ class Queue:
                 if self.refusal or not ticket.begun:
                     self._end(ticket, self.refusal)
             # Open streams cannot move, so they finish here.
-            self._emptied.wait_for(lambda: not self._unfinished or self._cut_short)
+            self._emptied.wait_for(lambda: not self._unfinished or self._cut_short())
             for ticket in list(self._unfinished):
-                self._end(ticket, self._cut_short)
+                self._end(ticket, self._cut_short())
 
     def drop_copies(self) -> None:
         with self._lock:
             for ticket in [each for each in self._unfinished if each.request.purpose == "copy"]:
                 self._end(ticket, None)
 
-    def hurry(self, error: ModelbayError) -> None:
-        """If this queue is draining, its streams get no more time than other requests."""
+    def hurry(self, error: ModelbayError, until: threading.Event) -> None:
+        """If this queue drains before `until` is set, its streams get no more time than other requests."""
         with self._lock:
-            self._cut_short = error
+            self._hurry = (error, until)
             self._emptied.notify_all()
 
     def put(self, ticket: Ticket, limit: int) -> None:
@@ -177,6 +177,13 @@ class Queue:
             if not task[0].ended:
                 self._suspects.append(task)
                 self._work.notify()
+
+    def _cut_short(self) -> ModelbayError | None:
+        """The error to end open streams with, while a `hurry` holds."""
+        if not self._hurry:
+            return None
+        error, until = self._hurry
+        return None if until.is_set() else error
 
     def _has_work(self) -> bool:
         return bool(self._suspects or self._next_lane())
