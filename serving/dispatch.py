@@ -91,6 +91,8 @@ def _guard(
     if isinstance(rescue, Answer) and ((fault := fault_of(result, rescue)) or second.begun):
         trial.note(fault)
         return old, rescue
+    if request.purpose == "job" and isinstance(rescue, ModelbayError) and rescue.code == "not_ready":
+        return old, rescue  # The job stays queued, and the old version gets its turn later.
     # Where both refuse, the old version's word that the input is at fault is worth more than a crash.
     is_callers = (
         isinstance(result, ModelbayError) and isinstance(rescue, ModelbayError) and rescue.status == 400
