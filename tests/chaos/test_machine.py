@@ -1,15 +1,11 @@
 """Hypothesis drives a real service through operations that overlap. Its workers are threads, for speed."""
 
-import io
-import itertools
 import json
+import random
 import shutil
-import socket
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import hypothesis
@@ -17,20 +13,15 @@ import pytest
 from hypothesis import stateful
 from hypothesis import strategies as st
 
-from backends.messages import Assignment, Description, Item, Outcome
 from modelbay import ModelbayError
-from serving import importer, service, startup
+from serving import moves
 from serving.status import status_of
-from serving.tickets import Request
-from serving.wire import Batch, Channel, Hello, Outcomes, Report
 from settings.guards import Guards
-from settings.server import ServerSettings
-from tests import bundles
+from tests.chaos.threaded import KINDS, ThreadedServer
 from tests.servers import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-KINDS = ["good1", "good2", "good3", "unloadable", "broken"]
 TRIALS = [
     {"canary": 50},
     {"shadow": True},
@@ -49,81 +40,47 @@ CHANGES = [
 ]
 
 
-class Worker:
-    pids, over_limit, stranded, node, folder = itertools.count(1), False, False, None, ""
-
-    def __init__(self, on_exit):
-        ours, theirs = socket.socketpair()
-        self.pid, self.channel, self.alive = next(self.pids), Channel(ours), True
-        self._thread = threading.Thread(target=self._run, args=(Channel(theirs), on_exit))
-        self._thread.start()
-
-    def _run(self, channel, on_exit):
-        with suppress(EOFError):
-            channel.send(channel.receive(Hello))
-            kind = json.loads(channel.receive(Assignment).options)["kind"]
-            channel.send(Report("Preheating"))
-            time.sleep(0.01)
-            described = Description("custom", True, [], [], {}, False, None, None, ())
-            channel.send(
-                Report("Error", "no") if kind == "unloadable" else Report("Running", description=described)
-            )
-            while True:
-                output, error = json.dumps(kind).encode(), "broken" if kind == "broken" else None
-                channel.send(
-                    Outcomes([Outcome(each.id, output, error) for each in channel.receive(Batch).calls])
-                )
-        channel.close()
-        self.alive = False
-        on_exit()
-
-    def end(self, grace):
-        self.channel.interrupt()
-        self._thread.join()
-        self.channel.close()
-        return "ended"
-
-
 class Backends(stateful.RuleBasedStateMachine):
-    """The broken version only ever comes in on trial, and is never promoted, so no request may fail."""
+    """The broken version only ever comes in on trial, and is never promoted, so no request or job may fail.
+
+    Only a rollback may cut a stream short, and only a stop may fail a job.
+    """
 
     def __init__(self):
         super().__init__()
-        self.folder, self.workers, self.pending = Path(tempfile.mkdtemp(dir="/dev/shm")), [], []
-        self.clients, self.operations = ThreadPoolExecutor(4), []
-        self.open()
-        for kind in KINDS:
-            packed = bundles.tar({"handler.py": bundles.PUPPET, "model.yaml": f"options: {{kind: {kind}}}"})
-            with importer.staged(
-                self.service.registry, self.service.catalog, io.BytesIO(packed), ""
-            ) as bundle:
-                self.service.registry.add(bundle, "m", kind)
+        self.server = ThreadedServer(Path(tempfile.mkdtemp(dir="/dev/shm")))
+        self.clients, self.readers = ThreadPoolExecutor(4), ThreadPoolExecutor(32)
+        self.pending, self.operations, self.jobs = [], [], []
 
     @stateful.initialize(lazy=st.booleans())
     def start(self, lazy):
-        self.service.start("b", "m:good1", None, {"lazy": lazy}, wait=True)
+        self.service.start("b", "m:good1", None, {"lazy": lazy, "drain_timeout": 0.005}, wait=True)
 
-    def launch(self, order, output, on_exit):
-        self.workers.append(Worker(on_exit))
-        return self.workers[-1]
-
-    def open(self):
-        self.service = service.Service(ServerSettings(storage=self.folder))
-        self.service._site.launcher.launch = self.launch
-        startup.start_up(self.service, [])
-
-    def close(self):
+    def finish_requests(self):
+        self.end_streams()
         for each in self.pending:
             each.result(timeout=20)
-        self.service.close()
-        self.service.release()
-        assert not any(each.alive for each in self.workers)
+
+    def ended_jobs(self):
+        """Forgets them, and gives those that failed."""
+        jobs = self.service.jobs
+        wait_until(lambda: all(jobs.get(id).status in ("done", "failed") for id in self.jobs), seconds=20)
+        ended, self.jobs = [jobs.get(id) for id in self.jobs], []
+        for result in (json.loads(each.content) for each in ended if each.status == "done"):
+            assert result["output"] == result["model"]["version"]
+        return [json.loads(each.content) for each in ended if each.status == "failed"]
 
     def ask(self, call, *arguments):
         try:
-            self.operations.append(call(*arguments))
+            self.operations.append(operation := call(*arguments))
         except ModelbayError as error:
             assert error.status == 409, error  # noqa: PT017
+            return None
+        return operation
+
+    @property
+    def service(self):
+        return self.server.service
 
     @property
     def backend(self):
@@ -148,6 +105,39 @@ class Backends(stateful.RuleBasedStateMachine):
     def rollback(self):
         self.ask(self.service.rollback, "b", None, None)
 
+    @stateful.rule()
+    def rollback_and_see_who_answers(self):
+        machine = self.backend.machine
+        with self.service.registry.no_deletes, machine.lock:
+            status, plan = status_of(self.backend), machine.plan
+            asked = machine.operation if machine.operation in self.operations else None
+            loading = asked.kind if asked and not asked.committed else None
+            operation = self.ask(self.service.rollback, "b", None, None)
+        if not operation:
+            return
+        if plan and loading == "switch":  # The trial that the switch would have replaced goes on.
+            expected = {status.model.version, plan.other.model.removeprefix("m:")}
+        elif (plan and plan.mode == "probation") or not (plan or loading):
+            expected = {status.previous.version}
+        else:
+            expected = {status.model.version}
+        self.end_streams()
+        assert operation.done.wait(20)
+        assert operation.error is None
+        assert {self.server.answering() for _ in range(4)} <= expected
+
+    @stateful.rule(kind=st.sampled_from(KINDS[:3]))
+    def rollback_as_a_probation_ends(self, kind):
+        self.finish_requests()
+        operation = self.ask(
+            self.service.switch, "b", f"m:{kind}", None, {}, "overlap", Guards(probation=0.02)
+        )
+        if operation and operation.done.wait(20):
+            deadline = time.monotonic() + 0.1
+            while self.backend.machine.plan and time.monotonic() < deadline:
+                time.sleep(0.001)
+            self.rollback_and_see_who_answers()
+
     @stateful.rule(changes=st.sampled_from(CHANGES))
     def change(self, changes):
         self.ask(self.service.change, "b", changes, None)
@@ -158,11 +148,43 @@ class Backends(stateful.RuleBasedStateMachine):
 
     @stateful.rule(count=st.integers(1, 8))
     def predict(self, count):
-        def one(backend, number):
-            answer = backend.predict(Request("id", [Item(b"%d" % number, True)]))
-            assert json.loads(answer.outcomes[0].output) == answer.version.manifest.version
+        self.pending += [self.clients.submit(self.server.answering) for _ in range(count)]
 
-        self.pending += [self.clients.submit(one, self.backend, number) for number in range(count)]
+    @stateful.rule()
+    def stream(self):
+        def read(events, first_unfinished):
+            try:
+                *pieces, answer = events
+            except ModelbayError as error:
+                kinds = [each.kind for each in self.operations[first_unfinished:]]
+                if "rollback" not in kinds or "ended by a rollback" not in error.message:
+                    raise
+            else:
+                outputs = {
+                    json.loads(each.output) for each in (*(p.outcome for p in pieces), *answer.outcomes)
+                }
+                assert outputs == {answer.version.manifest.version}
+
+        finished = sum(each.done.is_set() for each in self.operations)  # They finish in order.
+        self.pending.append(self.readers.submit(read, self.server.stream(), finished))
+
+    @stateful.rule()
+    def end_streams(self):
+        self.server.open_streams.clear()
+
+    @stateful.rule(count=st.integers(1, 6))
+    def submit_jobs(self, count):
+        for _ in range(count):
+            self.jobs.append(self.service.jobs.submit(self.backend, None, self.server.request()).id)
+
+    @stateful.rule(kind=st.sampled_from(KINDS[:3]), count=st.integers(0, 3))
+    def stop_and_start_another(self, kind, count):
+        self.finish_requests()
+        self.submit_jobs(count)
+        self.service.stop("b")
+        assert all(self.service.jobs.get(id).status != "queued" for id in self.jobs)
+        assert {each["code"] for each in self.ended_jobs()} <= {"backend_not_found"}
+        self.service.start("b", f"m:{kind}", None, {"drain_timeout": 0.005}, wait=True)
 
     @stateful.rule(seconds=st.sampled_from([0.003, 0.015]))
     def pause(self, seconds):
@@ -175,8 +197,8 @@ class Backends(stateful.RuleBasedStateMachine):
                 return not machine.operation and status_of(self.backend)
 
         machine = self.backend.machine
-        for each in self.pending:
-            each.result(timeout=20)
+        self.finish_requests()
+        assert self.ended_jobs() == []
         status = wait_until(at_rest, seconds=20)
         assert (status.state in ("Running", "Cleaned"), status.ready) == (True, True), status
         on_trial = status.rollout.status in ("canary", "shadow", "probation")
@@ -188,9 +210,10 @@ class Backends(stateful.RuleBasedStateMachine):
 
     @stateful.rule()
     def restart_the_server(self):
-        self.close()
+        self.finish_requests()
+        self.server.close()
         before = self.backend.machine
-        self.open()
+        self.server.open()
         if not before.plan:
             assert self.backend.machine.history == before.history
 
@@ -199,12 +222,20 @@ class Backends(stateful.RuleBasedStateMachine):
             if self.service.backends:
                 self.settle()
         finally:
-            self.close()
+            self.server.close()
             self.clients.shutdown()
-            shutil.rmtree(self.folder)
+            self.readers.shutdown()
+            shutil.rmtree(self.server.folder)
 
 
-def test_no_order_of_operations_fails_a_request_or_leaves_a_worker(scale, seed, caplog):
+def test_no_order_of_operations_fails_a_request_or_leaves_a_worker(scale, seed, caplog, monkeypatch):
+    def activate_after_a_while(machine, operation):
+        """Leaves time for the next operation to meet this one before it commits."""
+        time.sleep(delays.choice([0, 0, 0.01]))
+        activate(machine, operation)
+
+    activate, delays = moves.activate, random.Random(seed)
+    monkeypatch.setattr(moves, "activate", activate_after_a_while)
     options = hypothesis.settings(
         max_examples=scale(40, 600),
         stateful_step_count=30,
