@@ -141,26 +141,9 @@ def _in_srgb(picture: Image, profile: bytes) -> Image:
 def decode_audio(item: Any, rate: int, max_seconds: float = _DEFAULTS.max_audio_seconds) -> NDArray[Any]:
     """Mono float32 samples at `rate`."""
     import numpy as np
-    import soundfile
-    import soxr
 
     if isinstance(item, np.ndarray):
         return item
-    try:
-        with soundfile.SoundFile(io.BytesIO(_file_content(item, "a sound"))) as sound:
-            recorded_at, blocks, count = sound.samplerate, [], 0
-            # In blocks, because a header's own length cannot be trusted.
-            while len(block := sound.read(1 << 16, dtype="float32", always_2d=True)):
-                blocks.append(block.mean(axis=1))
-                count += len(block)
-                if count > max_seconds * min(recorded_at, 48_000):
-                    raise InputError(
-                        f"the sound is longer than the server's max_audio_seconds ({max_seconds:,.10g}); "
-                        "send it in parts"
-                    )
-    except soundfile.LibsndfileError as error:
-        raise InputError(f"the data is not WAV, FLAC, MP3 or Ogg sound ({error.error_string})") from None
-    if not blocks:
-        raise InputError("the sound has no samples")
-    samples: NDArray[Any] = np.concatenate(blocks)
-    return samples if recorded_at == rate else soxr.resample(samples, recorded_at, rate)
+    from backends import sound
+
+    return sound.decode(_file_content(item, "a sound"), rate, max_seconds)

@@ -1,0 +1,192 @@
+"""Decode a sound with FFmpeg, through PyAV, into mono samples at a model's rate."""
+
+import functools
+import io
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import av
+import numpy as np
+import soxr
+from av.audio.frame import AudioFrame
+from av.audio.stream import AudioStream
+from av.container import InputContainer
+from numpy.typing import NDArray
+
+from backends import sound_damage, sound_files
+from backends.errors import InputError
+from backends.messages import MediaLimits
+
+Samples = NDArray[np.float32]
+
+# Plain containers only. Others, such as hls, concat, dash and sdp, open the files and URLs that they name.
+_FORMATS = (
+    *("wav", "w64", "aiff", "caf", "au", "flac", "mp3", "aac", "loas", "ogg", "mov", "matroska"),
+    *("amr", "ac3", "eac3", "wv", "ape", "tta", "asf", "avi", "flv", "mpeg", "mpegts"),
+    *("nistsphere", "ircam", "voc", "avr", "epaf", "iff", "pvf", "sox"),
+)
+_WHAT_IS_READ = "send WAV, FLAC, MP3, AAC, M4A, Ogg, Opus, WebM, AIFF, CAF or AMR, or a video with sound"
+_MAX_FRAME_SAMPLES = 1 << 24
+_MAX_PACKET_SECONDS = 100
+_MAX_LOST_PACKETS = 10
+_MAX_RATE = 10_000_000
+_MAX_SAMPLES_A_SECOND = 8 * 48_000
+_BLOCK = 1 << 16
+
+
+def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
+    """All of the sound, as the mean of its channels.
+
+    It is read three times, so that a sound past the limit is refused before any memory is spent on it, and
+    any other needs only its own array: the packets' durations refuse most at once, a first decoding finds
+    the true length, and a second one fills the array.
+    """
+    files = sound_files.split(content)
+    try:
+        _check_packets(files, max_seconds)
+        seconds, rate_changes = _measure(files, max_seconds)
+        samples = np.empty(round(seconds * rate) + rate_changes + 1, np.float32)  # Each stretch is rounded.
+        filled = 0
+        for block in _resampled(_frames(files), rate):
+            samples[filled : filled + len(block)] = block
+            filled += len(block)
+    except av.error.FFmpegError as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise InputError(f"the sound is damaged ({error.strerror}); encode it again") from None
+    if not filled:
+        raise InputError("the sound has no samples")
+    return samples[:filled]
+
+
+@functools.cache
+def _sound_decoders() -> str:
+    names = []
+    for name in av.codecs_available:
+        try:
+            codec = av.Codec(name, "r")
+        except ValueError:  # Only an encoder has this name.
+            continue
+        if codec.type == "audio":
+            names.append(codec.name)
+    return ",".join(names)
+
+
+@contextmanager
+def _opened(file: bytes) -> Iterator[tuple[InputContainer, AudioStream]]:
+    """The container, and the sound track that a player would choose."""
+    options = {
+        "format_whitelist": ",".join(_FORMATS),
+        "protocol_whitelist": "none",
+        "codec_whitelist": _sound_decoders(),  # Or opening decodes a cover or a video frame, of any size.
+        "max_samples": str(_MAX_FRAME_SAMPLES),
+    }
+    try:
+        container = av.open(io.BytesIO(file), "r", options=options, metadata_errors="ignore")
+    except (av.error.FFmpegError, OSError, ValueError, OverflowError):  # The last three: seeking astray.
+        raise InputError(f"the data is not a sound, or is damaged or cut off; {_WHAT_IS_READ}") from None
+    with container:
+        stream = container.streams.best("audio")
+        if not isinstance(stream, AudioStream) or stream.codec_context is None:
+            raise InputError(f"the data has no sound track that can be decoded; {_WHAT_IS_READ}")
+        stream.codec_context.options = {"max_samples": str(_MAX_FRAME_SAMPLES)}
+        if container.format.name == "caf" and stream.codec_context.name == "alac":
+            # FFmpeg would cut the padding from a last packet that has none.
+            stream.codec_context.options["flags2"] = "+skip_manual"
+        yield container, stream
+
+
+def _too_long(max_seconds: float) -> InputError:
+    return InputError(
+        f"the sound is longer than the server's max_audio_seconds ({max_seconds:,.10g}); send it in parts"
+    )
+
+
+def _check_packets(files: Sequence[bytes], max_seconds: float) -> None:
+    """Refuse, without decoding, a sound whose packets add up to too much, or that lacks some of them."""
+    seconds = 0.0
+    for file in files:
+        with _opened(file) as (container, stream):
+            tick = float(stream.time_base or 0)
+            for packet in container.demux(stream):
+                duration = (packet.duration or 0) * tick
+                if 0 < duration < _MAX_PACKET_SECONDS:  # The last one of a short Ogg file can claim days.
+                    seconds += duration
+                if seconds > 1.01 * max_seconds + 1:  # Packets include an encoder's padding.
+                    raise _too_long(max_seconds)
+        with _opened(file) as (container, stream):
+            if sound_damage.skips_sound(file, container, stream):
+                raise InputError("the sound is damaged, and a part of it cannot be read; encode it again")
+
+
+def _measure(files: Sequence[bytes], max_seconds: float) -> tuple[float, int]:
+    """The true length in seconds, and how often the sample rate changes."""
+    max_samples = max(max_seconds, MediaLimits().max_audio_seconds) * _MAX_SAMPLES_A_SECOND
+    seconds, samples, changes = 0.0, 0, 0
+    for rate, frames in itertools.groupby(_frames(files), lambda frame: frame.sample_rate):
+        if not 0 < rate <= _MAX_RATE:
+            raise InputError(f"the sound's sample rate is {rate:,} Hz; it must be from 1 to {_MAX_RATE:,}")
+        length = 0
+        for frame in frames:
+            length += frame.samples
+            samples += frame.samples * frame.layout.nb_channels
+            if seconds + length / rate > max_seconds:
+                raise _too_long(max_seconds)
+            if samples > max_samples:
+                raise InputError(
+                    f"the sound has more samples than the server's max_audio_seconds ({max_seconds:,.10g}) "
+                    "allows; send it in parts, or at a lower rate or with fewer channels"
+                )
+        seconds += length / rate
+        changes += 1
+    return seconds, changes
+
+
+def _frames(files: Sequence[bytes]) -> Iterator[AudioFrame]:
+    """Every frame that can be decoded.
+
+    A few bad packets are skipped, as players do: a stream that was cut starts or ends with one.
+    """
+    for file in files:
+        with _opened(file) as (container, stream):
+            packets, lost = 0, 0
+            for packet in container.demux(stream):
+                packets += 1
+                try:
+                    yield from stream.decode(packet)
+                except av.error.FFmpegError:
+                    lost += 1
+            if lost > min(_MAX_LOST_PACKETS + packets // 100, packets // 2):
+                raise InputError(
+                    f"the sound is damaged: {lost:,} of its {packets:,} packets cannot be decoded; "
+                    "encode it again"
+                )
+
+
+def _resampled(frames: Iterable[AudioFrame], rate: int) -> Iterator[Samples]:
+    for recorded_at, stretch in itertools.groupby(frames, lambda frame: frame.sample_rate):
+        blocks = map(_mono, stretch)
+        if recorded_at == rate:
+            yield from blocks
+            continue
+        resampler = soxr.ResampleStream(recorded_at, rate, 1, dtype="float32")
+        step = max(1, _BLOCK * recorded_at // rate)  # From a low rate, one frame can become gigabytes.
+        for block in blocks:
+            for start in range(0, len(block), step):
+                yield resampler.resample_chunk(block[start : start + step])
+        yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+
+
+def _mono(frame: AudioFrame) -> Samples:
+    """The mean of a frame's channels, from -1 to 1. FFmpeg's own mix would weigh them by their positions."""
+    raw: NDArray[Any] = frame.to_ndarray()
+    raw = raw.T if frame.format.is_planar else raw.reshape(frame.samples, -1)
+    channels = raw.astype(np.float32, order="C")
+    if raw.dtype.kind == "u":
+        channels -= 128
+    if raw.dtype.kind != "f":
+        channels /= 1 << (8 * raw.itemsize - 1)
+    mean: Samples = channels[:, 0] if channels.shape[1] == 1 else channels.mean(axis=1)
+    return mean
