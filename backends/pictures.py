@@ -1,0 +1,165 @@
+"""Decode a picture with Pillow into what a person would see.
+
+Modes, transparency and colour profiles are converted tile by tile, so that a large picture needs only its
+decoded self and the result.
+"""
+
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import PIL.TiffImagePlugin
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from backends import heif
+from backends.errors import InputError
+
+Conversion = Callable[[Image], Image]
+
+# Not everything that Pillow reads: EPS, for one, is run through Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO")
+_TILE_PIXELS = 1 << 18
+_MIN_PILLOW_LIMIT = 1 << 24
+
+
+def limit_pillow(max_pixels: int) -> None:
+    """Have Pillow refuse larger pictures throughout this process, before it allocates them.
+
+    It applies its limit to crops too, so that stays above any model's input size.
+    """
+    PIL.Image.MAX_IMAGE_PIXELS = (max(max_pixels, _MIN_PILLOW_LIMIT) + 1) // 2  # It refuses at twice this.
+    warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
+
+
+def too_large(max_pixels: int) -> InputError:
+    return InputError(
+        f"the picture has more pixels than the server's max_image_pixels ({max_pixels:,}); scale it down"
+    )
+
+
+def check_size(content: bytes, max_pixels: int) -> None:
+    """Refuse a picture past the limit, for code that will decode it itself. Any other data passes."""
+    try:
+        picture = _open(content, max_pixels)
+    except PIL.Image.DecompressionBombError:
+        raise too_large(max_pixels) from None
+    except Exception:  # Whoever decodes it may know more formats, or may not want a picture.
+        return
+    _check_opened(picture, max_pixels)
+
+
+def decode(content: bytes, max_pixels: int) -> Image:
+    try:
+        picture = _open(content, max_pixels)
+        _check_opened(picture, max_pixels)
+        picture.load()
+        with suppress(Exception):  # Viewers show a picture whose EXIF block is broken as it is stored.
+            PIL.ImageOps.exif_transpose(picture, in_place=True)
+        return as_seen(picture)
+    except InputError:
+        raise
+    except PIL.UnidentifiedImageError:
+        raise InputError("the data is not a JPEG, PNG, WebP, HEIC, AVIF, GIF, BMP or TIFF picture") from None
+    except PIL.Image.DecompressionBombError:
+        raise too_large(max_pixels) from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        raise InputError(f"the picture is damaged ({str(error).strip()})") from None
+
+
+def _open(content: bytes, max_pixels: int) -> Image:
+    limit_pillow(max_pixels)
+    PIL.Image.init()
+    if heif.is_heic(content):
+        return heif.open_heic(content)
+    return PIL.Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in PIL.Image.OPEN])
+
+
+def _check_opened(picture: Image, max_pixels: int) -> None:
+    if picture.width * picture.height > max_pixels:
+        raise too_large(max_pixels)
+    if isinstance(picture, PIL.TiffImagePlugin.TiffImageFile):
+        # A tile is decoded whole, however little of it the picture covers.
+        width = picture.tag_v2.get(PIL.TiffImagePlugin.TILEWIDTH)
+        height = picture.tag_v2.get(PIL.TiffImagePlugin.TILELENGTH)
+        is_tiled = isinstance(width, int) and isinstance(height, int)
+        if is_tiled and width * height > max(max_pixels, _MIN_PILLOW_LIMIT):
+            raise too_large(max_pixels)
+
+
+def as_seen(picture: Image) -> Image:
+    """A new picture in eight-bit sRGB, with white behind whatever is transparent."""
+    if not (conversions := _conversions(picture)):
+        return picture.convert("RGB")
+    seen = PIL.Image.new("RGB", picture.size)
+    for box in _tiles(picture):
+        tile = picture.crop(box)
+        for convert in conversions:
+            tile = convert(tile)
+        tile = tile.convert("RGB")
+        seen.paste(tile, box)
+        seen.info = tile.info
+    return seen
+
+
+def _tiles(picture: Image) -> Iterator[tuple[int, int, int, int]]:
+    width = max(1, min(picture.width, _TILE_PIXELS))
+    height = _TILE_PIXELS // width
+    for top in range(0, picture.height, height):
+        for left in range(0, picture.width, width):
+            yield left, top, min(left + width, picture.width), min(top + height, picture.height)
+
+
+def _conversions(picture: Image) -> list[Conversion]:
+    if picture.mode in ("I", "F") or picture.mode.startswith("I;"):
+        return [_to_eight_bit(picture)]
+    conversions: list[Conversion] = []
+    mode = picture.mode
+    if picture.has_transparency_data:
+        conversions.append(_on_white)
+        mode = "RGB"
+    if profile := picture.info.get("icc_profile"):
+        to_srgb = _from_profile(profile, "RGB" if mode == "P" else mode)
+    else:
+        to_srgb = heif.from_colour_codes(picture)
+    return [*conversions, to_srgb] if to_srgb else conversions
+
+
+def _on_white(tile: Image) -> Image:
+    white = PIL.Image.new("RGBA", tile.size, "white")
+    return PIL.Image.alpha_composite(white, tile.convert("RGBA")).convert("RGB")
+
+
+def _to_eight_bit(picture: Image) -> Conversion:
+    """Pillow's own conversion clips deep greys to white."""
+
+    def values(tile: Image) -> NDArray[np.float32]:
+        return np.nan_to_num(np.asarray(tile, dtype=np.float32))
+
+    if picture.mode.startswith("I;16") or picture.format == "PPM":
+        white = 65535.0
+    else:  # These modes name no range, so take the usual one that fits.
+        peak = max(float(values(picture.crop(box)).max()) for box in _tiles(picture))
+        usual = (1.0, 255.0, 65535.0) if picture.mode == "F" else (255.0, 65535.0)
+        white = next((level for level in usual if peak <= level), peak)
+    return lambda tile: PIL.Image.fromarray(
+        (values(tile) * (255 / white)).clip(0, 255).round().astype(np.uint8)
+    )
+
+
+def _from_profile(profile: bytes, mode: str) -> Conversion | None:
+    """The conversion from an ICC profile to sRGB, if one is needed."""
+    from PIL import ImageCms
+
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" in ImageCms.getProfileDescription(source):
+            return None
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (ImageCms.PyCMSError, OSError):  # Viewers ignore a profile that is broken or does not fit.
+        return None
+    return lambda tile: transform.apply(tile.convert(mode))
