@@ -18,9 +18,9 @@ RATE = 16_000
 SOUND = sweep(3, RATE)
 
 
-def assert_ends_with(heard, expected, seconds):
+def assert_ends_with(heard, expected, seconds, margin=0.25):
     """It is `seconds` long, give or take an encoder's padding, and has the last second of `expected`."""
-    assert len(heard) / RATE == pytest.approx(seconds, abs=0.25)
+    assert len(heard) / RATE == pytest.approx(seconds, abs=margin)
     last = expected[-RATE:]
     assert np.correlate(heard[-RATE * 5 // 4 :], last).max() > 0.9 * last @ last
 
@@ -173,7 +173,8 @@ def damaged(content, start, size):
 @pytest.mark.parametrize("name", ["flac", "mp3", "adts"])
 def test_decoding_goes_on_after_a_bad_packet(name):
     content = piped(name, sweep(3, 48_000), 48_000)
-    assert_ends_with(decode_audio(damaged(content, len(content) // 3, 100), RATE), SOUND, 3)
+    heard = decode_audio(damaged(content, len(content) // 3, 100), RATE)
+    assert_ends_with(heard, SOUND, 3, margin=0.5)  # In an MP3, it takes several packets to find the next one.
 
 
 @pytest.mark.parametrize("cluster_milliseconds", ["1000", "30000"])
