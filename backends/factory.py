@@ -4,9 +4,11 @@ import dataclasses
 import difflib
 import importlib.metadata
 import inspect
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import msgspec
 from packaging.requirements import Requirement
@@ -18,7 +20,8 @@ from backends.errors import BundleError
 from backends.memory import Steward
 from backends.messages import Assignment, Description, Placed
 from backends.options import checked_options, checked_settings
-from backends.pipeline import HOOKS, Pipeline
+from backends.outputs import to_json
+from backends.pipeline import HOOKS, Pipeline, explain
 from backends.plugin import Bundle, Device, Placement, Runtime
 from backends.runner import StreamingRunner
 
@@ -84,18 +87,42 @@ def _place(
 
 def describe(pipeline: Pipeline) -> Description:
     runner = pipeline.runner
-    inputs, outputs = ([*map(dataclasses.asdict, specs)] for specs in (runner.inputs, runner.outputs))
-    return Description(
-        runner.task,
-        runner.batchable,
-        inputs,
-        outputs,
-        dict(runner.facts),
-        isinstance(runner, StreamingRunner),
-        runner.batch_seconds,
-        runner.most_at_once,
-        pipeline.hooks,
-    )
+    described = {
+        "task": runner.task,
+        "batchable": bool(runner.batchable),
+        "inputs": [*map(dataclasses.asdict, runner.inputs)],
+        "outputs": [*map(dataclasses.asdict, runner.outputs)],
+        "facts": _sendable_facts(runner.facts),
+        "streams": isinstance(runner, StreamingRunner),
+        "batch_seconds": runner.batch_seconds,
+        "most_at_once": runner.most_at_once,
+        "hooks": pipeline.hooks,
+    }
+    try:
+        return msgspec.convert({key: _sendable(value) for key, value in described.items()}, Description)
+    except msgspec.ValidationError as error:
+        raise BundleError(f"the runner has an attribute of the wrong type: {error}") from None
+
+
+def _sendable_facts(facts: Mapping[Any, Any]) -> dict[str, Any]:
+    """Facts are only shown, so one that cannot be is no reason to refuse the model."""
+    kept = {}
+    for name, value in facts.items():
+        try:
+            kept[str(name)] = _sendable(value)
+        except Exception as error:
+            print(f'The fact "{name}" is left out: {explain(error)}', file=sys.stderr)
+    return kept
+
+
+def _sendable(value: Any) -> Any:
+    """The value as the server will get it, and can show it. NumPy's and the like become what JSON has."""
+    try:
+        received = msgspec.msgpack.decode(msgspec.msgpack.encode(value))
+        msgspec.json.encode(received)
+    except (TypeError, OverflowError):
+        received = msgspec.msgpack.decode(msgspec.msgpack.encode(msgspec.json.decode(to_json(value))))
+    return received
 
 
 def _check_hooks(handler: ModuleType) -> None:

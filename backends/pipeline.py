@@ -1,6 +1,5 @@
 """Take a batch of requests through the handler and the runner, so that none can harm another."""
 
-import dataclasses
 import sys
 import time
 import traceback
@@ -9,20 +8,19 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
-import orjson
 
-from backends import binary_tensors, media
+from backends import binary_tensors, media, pandas_values
 from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.memory import Steward, is_out_of_memory
 from backends.messages import Call, Item, Outcome
 from backends.options import unknown
+from backends.outputs import chosen_tensors, has_non_finite
+from backends.outputs import to_json as to_json
 from backends.runner import Runner
 from backends.tensor_runner import TensorRunner
-from backends.tensors import to_numpy
+from backends.usage import checked_usage
 
-_JSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 HOOKS = ("preprocess", "postprocess")
 _FAILURES = (Exception, SystemExit, KeyboardInterrupt)  # A handler's `sys.exit` fails its request only.
 
@@ -124,7 +122,8 @@ class Pipeline:
         self.steward.device.synchronize()
         if returned is None or isinstance(returned, str | bytes | Mapping):
             raise BundleError(f"predict must return a list of results, not {type(returned).__name__}")
-        outputs = list(returned)
+        # Going through a table would give the names of its columns.
+        outputs = pandas_values.records(returned) if pandas_values.is_table(returned) else list(returned)
         if len(outputs) != len(contexts):
             raise BundleError(f"predict returned {len(outputs)} results for {len(contexts)} items")
         return outputs
@@ -145,15 +144,16 @@ class Pipeline:
         wants_tensors = call.outputs is not None
         as_it_is = wants_tensors and self._gives_tensors and isinstance(output, Mapping)
         answer = output if as_it_is else self._postprocess(output, context)
-        outcome.usage = context.usage
-        if wants_tensors and (arrays := binary_tensors.chosen(answer, call.outputs or (), to_json)):
+        outcome.usage = checked_usage(context.usage)
+        arrays, non_finite = chosen_tensors(answer, call.outputs or ()) if wants_tensors else ({}, False)
+        if arrays:
             outcome.tensors, outcome.output = binary_tensors.pack(
                 arrays, self.runner.outputs if as_it_is else ()
             )
-            outcome.non_finite = _has_non_finite(arrays)
+            outcome.non_finite = non_finite
         else:
             outcome.output = to_json(answer)
-            outcome.non_finite = b"null" in outcome.output and _has_non_finite(answer)
+            outcome.non_finite = b"null" in outcome.output and has_non_finite(answer)
 
 
 def _value(item: Item) -> Any:
@@ -189,36 +189,3 @@ def failed(outcome: Outcome, call: Call, error: BaseException) -> Outcome:
         lines = "".join(traceback.format_exception(error)).splitlines()
         print(*(f"[{call.request_id}] {line}" for line in lines), sep="\n", file=sys.stderr)
     return outcome
-
-
-def to_json(value: Any) -> bytes:
-    try:
-        return orjson.dumps(value, _plain, _JSON_OPTIONS)
-    except orjson.JSONEncodeError as error:
-        raise BundleError(f"the model's output cannot be written as JSON: {error}") from None
-
-
-def _has_non_finite(value: Any) -> bool:
-    value = to_numpy(value)
-    if isinstance(value, float | np.floating | np.ndarray):
-        return np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all()
-    if dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    parts = value.values() if isinstance(value, Mapping) else value
-    return isinstance(value, Mapping | list | tuple | set) and any(map(_has_non_finite, parts))
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "detach"):
-        return to_numpy(value)
-    if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
-        return np.ascontiguousarray(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, bytes):
-        return {"b64": msgspec.to_builtins(value)}
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, tuple | set | frozenset | range):
-        return list(value)
-    raise TypeError

@@ -4,7 +4,8 @@ import time
 from collections.abc import Sequence
 
 from backends.messages import Call, Outcome
-from backends.pipeline import Job, Pipeline, failed, to_json
+from backends.outputs import to_json
+from backends.pipeline import Job, Pipeline, failed
 from backends.runner import StreamingRunner
 
 

@@ -1,0 +1,72 @@
+"""Turn pandas objects into lists, records and scalars. pandas is used only if the model has imported it."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from backends.errors import BundleError
+
+
+def is_pandas(value: Any) -> bool:
+    if (pandas := _pandas()) is None:
+        return False
+    collections = (pandas.DataFrame, pandas.Series, pandas.Index, pandas.api.extensions.ExtensionArray)
+    scalars = (pandas.Timestamp, pandas.Timedelta, pandas.Period, pandas.Interval)
+    return value is pandas.NaT or value is pandas.NA or isinstance(value, collections + scalars)
+
+
+def is_table(value: Any) -> bool:
+    return (pandas := _pandas()) is not None and isinstance(value, pandas.DataFrame)
+
+
+def plain(value: Any) -> Any:
+    """A pandas object in Python's own containers. Their elements may need converting in turn."""
+    pandas = _pandas()
+    if value is pandas.NaT or value is pandas.NA:
+        return None
+    if isinstance(value, pandas.Timestamp):
+        return value.isoformat()
+    if isinstance(value, pandas.Timedelta):
+        return value / pandas.Timedelta(seconds=1)
+    if isinstance(value, pandas.Period | pandas.Interval):
+        return str(value)
+    if is_table(value):
+        return records(value)
+    if isinstance(value, pandas.Series) and _has_labels(value.index):
+        if value.index.nlevels == 1 and value.index.is_unique:
+            return dict(zip(_elements(value.index), _elements(value), strict=True))
+        return records(value.to_frame("value" if value.name is None else value.name))
+    return _elements(value)
+
+
+def records(table: Any) -> list[dict[Any, Any]]:
+    """One dict per row. An index of labels, such as `groupby` leaves, becomes the first columns."""
+    is_repeated = all(name in table.columns for name in table.index.names)
+    if _has_labels(table.index) and not is_repeated:
+        table = table.reset_index(allow_duplicates=True)
+    if not table.columns.is_unique:
+        twice = table.columns[table.columns.duplicated()][0]
+        raise BundleError(f'a table cannot be written as JSON with two columns called "{twice}"; rename one')
+    columns = {name: _elements(column) for name, column in table.items()}
+    return [{name: column[row] for name, column in columns.items()} for row in range(len(table))]
+
+
+def _pandas() -> Any:
+    module = sys.modules.get("pandas")
+    return module if hasattr(module, "DataFrame") else None
+
+
+def _has_labels(index: Any) -> bool:
+    """Unnamed integers only number the rows, also after a filter or a sort."""
+    return index.name is not None or index.dtype.kind not in "iu"
+
+
+def _elements(values: Any) -> list[Any]:
+    if isinstance(values, _pandas().MultiIndex):
+        return list(values)
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf":
+        array = values.to_numpy()
+        is_short_float = array.dtype.kind == "f" and array.dtype.itemsize < 8
+        return list(array) if is_short_float else list(array.tolist())  # As Python floats, they gain digits.
+    return [None if missing else each for each, missing in zip(values, values.isna(), strict=True)]
