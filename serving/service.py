@@ -191,13 +191,22 @@ class Service:
             self.refuse_taken_names(id, changes.get("aliases"))
             return self.backend(id).change(changes, strategy)
 
-    def rollback(self, id: str, if_current: str | None, strategy: Strategy | None) -> Operation:
+    def rollback(
+        self, id: str, if_current: str | None, strategy: Strategy | None, if_target: str | None = None
+    ) -> Operation:
+        def check(target: Revision) -> None:
+            if expected not in (None, target.model):
+                message = (
+                    f'"{id}" would go back to {target.model}, not to {expected}, so nothing was rolled back'
+                )
+                raise ModelbayError("version_conflict", message, "if_target")
+            self.refuse_taken_names(id, target.settings.get("aliases"))
+
         with self._lock:
             backend = self.backend(id)
             leaving = if_current and self._as_ref(if_current, backend)
-            return backend.rollback(
-                leaving, strategy, lambda to: self.refuse_taken_names(id, to.settings.get("aliases"))
-            )
+            expected = if_target and self._as_ref(if_target, backend)
+            return backend.rollback(leaving, strategy, check)
 
     def _as_ref(self, address: str, backend: Backend) -> str:
         """name:version for implhash:version, or for a bare version of the backend's own model."""

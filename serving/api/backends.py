@@ -81,6 +81,8 @@ class Change(Restart, BackendSettings):
 class Rollback(Restart):
     if_current: str | None = None
     """Roll back only from this name:version, which makes a retry safe."""
+    if_target: str | None = None
+    """Roll back only if this name:version will be the active one afterwards."""
 
 
 def _outcome(backend: Backend, operation: Operation, query: Wait) -> Reply[views.Backend]:
@@ -138,7 +140,8 @@ def promote_backend(service: Service, id: str, query: Wait, body: Promote) -> Re
 @routes("POST", f"{BACKEND}/rollback", statuses=(200, 202))
 def rollback_backend(service: Service, id: str, query: Wait, body: Rollback) -> Reply[views.Backend]:
     """Drop the version that is loading or on trial, or else step back one revision."""
-    return _outcome(service.backend(id), service.rollback(id, body.if_current, body.strategy), query)
+    backend = service.backend(id)
+    return _outcome(backend, service.rollback(id, body.if_current, body.strategy, body.if_target), query)
 
 
 @routes("POST", f"{BACKEND}/restart", statuses=(200, 202))

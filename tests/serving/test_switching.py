@@ -124,6 +124,18 @@ def test_rollback_steps_back_and_never_forward(server, puppet, name):
     assert server.output("b", 0)["mark"] == 1
 
 
+def test_a_rollback_that_would_reach_another_version_than_if_target_is_refused(server, puppet, name):
+    def rollback(target):
+        return server.http.post("/api/v1/backends/b/rollback", json={"if_target": target})
+
+    server.client.start("b", server.add(puppet(mark=1)))
+    server.client.switch("b", server.add(puppet(mark=2)))
+    error = rollback(f"{name}:2").json()["error"]
+    assert (error["code"], error["param"]) == ("version_conflict", "if_target")
+    assert server.output("b", 0)["mark"] == 2
+    assert rollback("1").json()["model"]["version"] == "1"
+
+
 def test_rollback_skips_a_deleted_version(server, puppet, name):
     server.client.start("b", server.add(puppet(mark=1)))
     for mark in (2, 3, 4):
