@@ -51,6 +51,7 @@ export function importer(onImported) {
       await onImported(result.version);
     } catch (error) {
       replace(status, error.name !== "AbortError" && problem(error.message));
+      if (name.value || version.value) naming.open = true; // They would name the next import unseen.
       if (!status.isConnected) notify(`The import failed: ${error.message}`, true);
     } finally {
       isBusy = false;

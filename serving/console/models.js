@@ -41,9 +41,11 @@ export function modelsView() {
   function group([name, versions]) {
     const isFolded = versions.length > FEW && !unfolded.has(name);
     const unfold = () => (unfolded.add(name), draw());
+    const shown = isFolded ? versions.slice(0, FEW) : versions;
     return card(
       name,
-      table(COLUMNS, (isFolded ? versions.slice(0, FEW) : versions).map(row)),
+      table(COLUMNS, shown.map(row)),
+      shown.map((version) => version.warnings?.map((text) => h("p.warning", `${ref(version)}: ${text}`))),
       isFolded && button(`Show all ${versions.length}`, unfold),
     );
   }
@@ -88,7 +90,8 @@ export function modelsView() {
 export function serve(version) {
   async function submit({ backend, workers, device }) {
     const body = { id: backend.value.trim(), model: ref(version), workers: workers.valueAsNumber };
-    await call("POST", `${path("backends")}?wait=false`, { ...body, device: device.value.trim() });
+    const more = { digest: version.digest, device: device.value.trim() };
+    await call("POST", `${path("backends")}?wait=false`, { ...body, ...more });
     location.hash = `#/backends/${body.id}`;
   }
   const hint = "Clients address it by this. To change what an existing one runs, use its Switch tab.";

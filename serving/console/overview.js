@@ -21,6 +21,7 @@ export function overviewTab(id) {
     patch(
       node,
       h("div", backend.last_error && lastError(backend)),
+      warnings(backend),
       charts(history(id)),
       h(
         "div.columns",
@@ -50,6 +51,13 @@ function lastError({ state, last_error, model }) {
   );
 }
 
+/** Those of the version, and those of its load. A plugin's facts may hold anything under that name. */
+function warnings({ model, facts }) {
+  const all = [model?.warnings, facts.warnings].filter(Array.isArray).flat();
+  const shown = all.map((text) => h("p.warning", String(text)));
+  return shown.length > 0 && h("div.stack", { "data-key": "warnings" }, shown);
+}
+
 function about({ model, candidate, previous, ...backend }) {
   return card(
     "Model",
@@ -70,7 +78,12 @@ function about({ model, candidate, previous, ...backend }) {
 }
 
 function workers({ workers }) {
-  const rows = workers.map((each) => [each.node ? `${each.pid} on ${each.node}` : each.pid, badge(each.state), each.model, each.device ?? "–"]);
+  const rows = workers.map((each) => [
+    each.node ? `${each.pid} on ${each.node}` : each.pid,
+    badge(each.state),
+    each.model,
+    each.device ?? "–",
+  ]);
   return card(
     "Workers",
     rows.length ? table(["Process", "State", "Version", "Device"], rows) : h("p.muted", "None."),

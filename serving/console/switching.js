@@ -48,8 +48,9 @@ function offer(select, hint, models, backend) {
 }
 
 function switchForm(id, versions, hint) {
-  function submit({ model, mode, share, probation, agreement, force, replace }) {
-    return call("POST", `${path("backends", id, "switch")}?wait=false`, {
+  // The choices under More may be out of sight, so they must not carry over to the next switch unseen.
+  async function submit({ model, mode, share, probation, agreement, force, replace }) {
+    const body = {
       model: model.value,
       canary: mode.value === "canary" ? share.valueAsNumber : null,
       shadow: mode.value === "shadow",
@@ -57,9 +58,24 @@ function switchForm(id, versions, hint) {
       min_agreement: agreement.value ? agreement.valueAsNumber / 100 : null,
       force: force.checked,
       strategy: replace.checked ? "replace" : "overlap",
-    });
+    };
+    try {
+      await call("POST", `${path("backends", id, "switch")}?wait=false`, body);
+    } catch (error) {
+      if (agreement.value || force.checked || replace.checked) more.open = true;
+      throw error;
+    }
+    agreement.value = "";
+    force.checked = replace.checked = false;
   }
-  const amount = (name, more) => h("input", { name, type: "number", step: "any", min: 0, ...more });
+  const amount = (name, rest) => h("input", { name, type: "number", step: "any", min: 0, ...rest });
+  const more = h(
+    "details",
+    h("summary", "More"),
+    field("Least agreement on replay, in percent", amount("agreement", { max: 100 })),
+    choice("Skip the replay", { type: "checkbox", name: "force" }),
+    choice("Unload the old version first, as two do not fit", { type: "checkbox", name: "replace" }),
+  );
   const share = field(
     "Canary's share, in percent",
     amount("share", { value: 10, max: 100, required: true, disabled: true }),
@@ -86,13 +102,7 @@ function switchForm(id, versions, hint) {
       amount("probation"),
       "Once it is active, the old version stays ready to step in.",
     ),
-    h(
-      "details",
-      h("summary", "More"),
-      field("Least agreement on replay, in percent", amount("agreement", { max: 100 })),
-      choice("Skip the replay", { type: "checkbox", name: "force" }),
-      choice("Unload the old version first, as two do not fit", { type: "checkbox", name: "replace" }),
-    ),
+    more,
     h("button.primary", "Switch"),
   );
 }
@@ -102,6 +112,8 @@ function lastChange(id, backend, events) {
   const steps = events.slice(events.slice(0, -1).findLastIndex((each) => RESTING.includes(each.state)) + 1);
   const step = ({ state, time: at, reason: why }) =>
     h("li", { title: why }, badge(state), h("small", time(at)));
+  const rollBack = () => confirmChange(id, backend, "rollback", describeRollback);
+  const promote = () => confirmChange(id, backend, "promote", describePromotion);
   return card(
     ["Last change ", status !== "none" && badge(status)],
     h("ol.steps", { "aria-label": "States" }, steps.slice(-8).map(step)),
@@ -114,38 +126,60 @@ function lastChange(id, backend, events) {
     ),
     h(
       "div.actions",
-      (backend.candidate || backend.previous) && button("Roll back", () => rollBack(id, backend)),
-      trial &&
-        button(trial.mode === "probation" ? "Keep it now" : "Promote", () => promote(id, trial), {
-          kind: "primary",
-        }),
+      describeRollback(backend) && button("Roll back", rollBack),
+      trial && button(trial.mode === "probation" ? "Keep it now" : "Promote", promote, { kind: "primary" }),
     ),
   );
 }
 
-function promote(id, { mode, old, new: young }) {
+/** The kind of change that is under way, from a reason such as "name:2 (switch, canary at 5%)". */
+const changeInProgress = ({ status, reason }) =>
+  status === "in_progress" ? /^\S+ \((\w+)/.exec(reason)?.[1] : null;
+
+/**
+ * A dialog for what `describe` makes of the backend. It acts only if that, and the settings, are still the
+ * same when it is confirmed. `describe` gives null if there is nothing to act on.
+ */
+function confirmChange(id, backend, action, describe) {
+  const state = (status) => JSON.stringify([describe(status), status.settings]);
+  const { title, verb, effect, body } = describe(backend);
   async function submit() {
-    const { trial } = (await get(path("backends", id))).rollout;
-    if (trial?.new.model !== young.model || trial.mode !== mode)
-      throw new Error("That trial has ended meanwhile.");
-    await call("POST", `${path("backends", id, "promote")}?wait=false`, {});
+    if (state(await get(path("backends", id))) !== state(backend))
+      throw new Error(
+        `${id} has changed since this was opened, so nothing was done. Cancel, and look again.`,
+      );
+    await call("POST", `${path("backends", id, action)}?wait=false`, body);
   }
-  const [verb, effect] =
-    mode === "probation"
-      ? ["Keep", `Its probation ends, and ${old.model} is unloaded.`]
-      : ["Promote", `It takes all requests from ${old.model}.`];
-  ask({ title: `${verb} ${young.model}?`, verb, submit }, h("p", effect));
+  ask({ title, verb, submit }, h("p", effect));
 }
 
-function rollBack(id, { model, candidate, previous }) {
-  const leaving = ref(candidate ?? model);
-  // Naming the version keeps this from undoing more than was shown. A change of settings has no name.
-  const body = leaving === ref(candidate ? model : previous) ? {} : { if_current: leaving };
-  const submit = () => call("POST", `${path("backends", id, "rollback")}?wait=false`, body);
-  const effect = candidate
-    ? `${leaving} is dropped, and ${ref(model)} answers every request.`
-    : `${ref(previous)} takes over, with the settings that it had.`;
-  ask({ title: `Roll ${id} back?`, verb: "Roll back", submit }, h("p", effect));
+function describePromotion({ rollout: { trial } }) {
+  if (!trial) return null;
+  const [verb, effect] =
+    trial.mode === "probation"
+      ? ["Keep", `Its probation ends, and ${trial.old.model} is unloaded.`]
+      : ["Promote", `It takes all requests from ${trial.old.model}.`];
+  return { title: `${verb} ${trial.new.model}?`, verb, effect, body: {} };
+}
+
+function describeRollback({ id, model, candidate, previous, rollout }) {
+  const change = changeInProgress(rollout);
+  if (change === "rollback" || !(candidate || previous)) return null;
+  // In probation, only a switch is called off alone. With any other load, the probation ends too.
+  const isProbation = (rollout.trial?.mode ?? rollout.status) === "probation";
+  const staysActive = candidate && (change === "switch" || !isProbation);
+  const [leaving, target] = [ref(candidate ?? model), ref(staysActive ? model : previous)];
+  let effect;
+  if (!staysActive) effect = `${target} takes over, with the settings that it had.`;
+  else if (change === "switch")
+    effect = `The switch to ${leaving} is called off. ${target} stays active, and any earlier trial goes on.`;
+  else if (leaving === target)
+    effect = `What is loading or on trial is dropped, and ${target} answers every request, as it is set now.`;
+  else effect = `${leaving} is dropped, and ${target} answers every request.`;
+  // The server checks both names. But it leaves `if_current` altogether, so a version that stays is not named.
+  const stays = leaving === target || (change === "switch" && leaving === rollout.trial?.new.model);
+  const body = { if_target: target, if_current: stays ? null : leaving };
+  return { title: `Roll ${id} back?`, verb: "Roll back", effect, body };
 }
 
 function trialReport({ mode, old, new: young, ...trial }) {
