@@ -1,21 +1,46 @@
 """Install into clean environments outside the checkout, as users do."""
 
 import configparser
+import io
+import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
+import pillow_heif
 import pytest
+import soundfile
+import zstandard
 from packaging.requirements import Requirement
 
 from tests import bundles
+from tests.servers import environment as clean_variables
 from tests.servers import refused
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
+MEASURES_MEDIA = """
+    import numpy as np
+    from backends.media import decode_audio
+
+    class Model:
+        def __init__(self, context):
+            pass
+
+        def predict(self, items, contexts):
+            return [*map(self.measure, items, contexts)]
+
+        def measure(self, item, context):
+            if rate := context.parameters.get("rate"):
+                samples = decode_audio(item, rate)
+                return np.array([len(samples) / rate, samples.std()])
+            picture = context.image(item)
+            return [*picture.size, *picture.getpixel((8, 8))]
+"""
 
 
 def call(*command, **more):
@@ -53,12 +78,23 @@ def declared(extra=None):
     return [Requirement(line) for line in lines.splitlines() if line]
 
 
+def lowest(requirement):
+    [floor] = [each.version for each in requirement.specifier if each.operator == ">="]
+    return f"{requirement.name}=={floor}"
+
+
 def install(environment, *requirements, constraints=ROOT / "constraints.txt"):
     if not environment.exists():
         call(sys.executable, "-m", "venv", "--without-pip", environment)
     pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python"]
     call(*pip, "install", "--no-compile", "--constraint", constraints, *requirements)
     return environment / "bin/modelbay"
+
+
+def assert_it_embeds(server):
+    reply = server.http.post("/v1/embeddings", json={"input": ["a cat", "a kitten", "tax law"]}).json()
+    cat, kitten, law = (np.array(each["embedding"]) for each in reply["data"])
+    assert np.linalg.norm(cat - kitten) < np.linalg.norm(cat - law)
 
 
 def test_a_wheel_serves_a_model_without_torch(wheel, launch, folder, tmp_path):
@@ -68,9 +104,7 @@ def test_a_wheel_serves_a_model_without_torch(wheel, launch, folder, tmp_path):
     assert server.output("double", [[1, 2]]) == {"y": [[2, 4]]}
     assert all(server.http.get(path).is_success for path in ("/", "/console/main.js", "/console/icon.svg"))
     server.client.start("embed", server.add("hf:Xenova/all-MiniLM-L6-v2"))
-    reply = server.http.post("/v1/embeddings", json={"input": ["a cat", "a kitten", "tax law"]}).json()
-    cat, kitten, law = (np.array(each["embedding"]) for each in reply["data"])
-    assert np.linalg.norm(cat - kitten) < np.linalg.norm(cat - law)
+    assert_it_embeds(server)
     with refused("load_failed", "pip install 'modelbay[cpu]'"):
         server.client.start("b", server.add(folder({"model.pt2": b"0"})))
 
@@ -91,3 +125,56 @@ def test_a_git_url_serves_a_model_and_takes_a_plugin(repository, launch, folder,
 def test_the_cuda_extra_asks_for_onnx_runtimes_own_cuda_libraries():
     [runtime] = [each for each in declared("cuda") if each.name.startswith("onnxruntime")]
     assert (runtime.name, runtime.extras) == ("onnxruntime-gpu", {"cuda", "cudnn"})
+
+
+def test_the_lowest_declared_versions_serve_models(wheel, launch, folder, tmp_path):
+    floors = tmp_path / "floors.txt"
+    floors.write_text("\n".join(map(lowest, declared() + declared("onnx"))))
+    command = install(
+        tmp_path / "environment", "--only-binary", ":all:", f"{wheel}[onnx]", constraints=floors
+    )
+    identity = tmp_path / "identity.txt"
+    key = call(command, "keygen", "--identity", identity, env=clean_variables()).strip()
+    (tmp_path / "double.onnx").write_bytes(bundles.onnx_model().SerializeToString())
+    server = launch(tmp_path / "double.onnx", "--identity", identity, command=command)
+    variables = clean_variables(MODELBAY_URL=server.url)
+
+    def modelbay(*arguments):
+        return call(command, *arguments, env=variables)
+
+    assert "--canary" in modelbay("switch", "--help")
+    mistake = subprocess.run([command, "switch"], env=variables, capture_output=True, text=True)
+    assert (mistake.returncode, mistake.stderr[:7]) == (2, "error: "), mistake.stderr
+    assert json.loads(modelbay("predict", "double", "[[1, 2]]")) == {"y": [[2, 4]]}
+    modelbay("set", "double", "--memory-limit", "8GiB", "--timeout", 60)
+    assert "Running" in modelbay("status", "double")
+
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
+    compressed = zstandard.compress(json.dumps({"inputs": [tensor]}).encode())
+    reply = server.http.post(
+        "/v2/models/double/infer", content=compressed, headers={"Content-Encoding": "zstd"}
+    )
+    assert reply.json()["outputs"][0]["data"] == [2, 4]
+    assert 'modelbay_request_duration_seconds_count{backend="double"' in server.http.get("/metrics").text
+    assert "/v1/embeddings" in server.http.get("/openapi.json").json()["paths"]
+    job = server.client.submit("double", [[3, 4]])
+    assert server.client.job(job["id"], wait=True)["status"] == "done"
+
+    modelbay("import", folder({"handler.py": MEASURES_MEDIA, "model.yaml": "name: plain"}))
+    modelbay("export", "plain", "--output", tmp_path / "sealed.age", "--encrypt-to", key)
+    modelbay("start", "media", tmp_path / "sealed.age", "--name", "sealed")
+    assert server.client.backend("media")["model"]["sealed"]
+    pillow_heif.register_heif_opener()
+    for kind in ("PNG", "JPEG", "HEIF"):
+        PIL.Image.new("RGB", (64, 32), (200, 100, 50)).save(picture := io.BytesIO(), kind)
+        reply = server.http.post("/api/v1/backends/media/predict", files={"file": picture.getvalue()})
+        assert reply.json()["output"] == pytest.approx([64, 32, 200, 100, 50], abs=3), kind
+    tone = 0.5 * np.sin(np.arange(44_100) / 10)
+    for kind, channels in {"WAV": 1, "FLAC": 2, "MP3": 2, "OGG": 8}.items():
+        soundfile.write(sound := io.BytesIO(), np.stack([tone] * channels, axis=1), 44_100, format=kind)
+        seconds, loudness = server.output("media", sound.getvalue(), rate=16_000)
+        assert (seconds, loudness) == pytest.approx((1, 0.5 / np.sqrt(2)), abs=0.02), kind
+
+    modelbay("start", "embed", "hf:Xenova/all-MiniLM-L6-v2")
+    assert_it_embeds(server)
+    assert server.http.post("/v1/embeddings", json={"input": "a", "dimensions": 0}).status_code == 400
