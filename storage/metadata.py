@@ -70,7 +70,7 @@ def read(file: Path) -> Metadata:
 def write(version: Version, *, with_distro: bool) -> bytes:
     manifest = version.manifest
     distro = version.distro if with_distro else Distro()
-    table = {"name": manifest.name, "version": manifest.version}
+    table: dict[str, Any] = {"name": manifest.name, "version": manifest.version}
     table |= msgspec.to_builtins(manifest.declared) | msgspec.to_builtins(distro)
     if with_distro and distro == Distro():  # Without either key, an import inherits another version's.
         table |= {"threshold": [], "mapping": []}

@@ -176,7 +176,7 @@ function describeRollback({ id, model, candidate, previous, rollout }) {
   else if (leaving === target)
     effect = `What is loading or on trial is dropped, and ${target} answers every request, as it is set now.`;
   else effect = `${leaving} is dropped, and ${target} answers every request.`;
-  // The server checks both names. But it leaves `if_current` altogether, so a version that stays is not named.
+  // The server checks both names. But it leaves `if_current` altogether, so one that stays is not named.
   const stays = leaving === target || (change === "switch" && leaving === rollout.trial?.new.model);
   const body = { if_target: target, if_current: stays ? null : leaving };
   return { title: `Roll ${id} back?`, verb: "Roll back", effect, body };
