@@ -12,8 +12,8 @@ SLACK = 256 << 20
 _LOOK_SECONDS = 3.0
 _ERRORS = ("MemoryError", "OutOfMemoryError", "ResourceExhaustedError")
 _WORDS = re.compile(
-    r"out of memory|OutOfMemory|ALLOC_?FAILED|(failed to|can't|cannot) allocate|bad_alloc"
-    r"|available memory of \d+ is smaller",
+    r"out of memory|OutOfMemory|ALLOC(ATION)?[_ ]?FAILED|(failed to|can't|cannot) allocate|bad_alloc"
+    r"|cudaErrorMemoryAllocation|rocblas_status_memory_error|available memory of \d+ is smaller",
     re.IGNORECASE,
 )
 
