@@ -14,9 +14,7 @@ class Cuda(Gpu):
     variables = ("CUDA_VISIBLE_DEVICES",)
     torch_build = "cuda"
     torch_advice = "install a CUDA build of torch that suits the card and its driver"
-    onnx_advice = (
-        "pip uninstall onnxruntime, then pip install --force-reinstall 'onnxruntime-gpu[cuda,cudnn]'"
-    )
+    onnx_advice = "pip uninstall onnxruntime onnxruntime-gpu, then pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
     def onnx_choices(self, memory_limit: int | None, strict_math: bool) -> list[OnnxProvider]:
         # Left to double each time, the arena would reach a limit long before the model does.

@@ -225,8 +225,9 @@ def test_an_onnx_provider_that_is_absent_or_does_not_load_is_noticed(
     model = place(files=onnx)
     assert (model([[1, 2]]), model.placed.device) == ({"y": [[2, 4]]}, "cpu")
     assert cause in model.placed.reason
-    with pytest.raises(BundleError, match=f"{cause}.*onnxruntime-gpu"):
+    with pytest.raises(BundleError, match=f"{cause}.*onnxruntime-gpu") as refusal:
         place("cuda", onnx)
+    assert "--force-reinstall" not in str(refusal.value)  # It would replace the libraries that torch pins.
 
 
 @pytest.mark.parametrize(
