@@ -19,6 +19,8 @@ import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
+from backends.runtimes import transformers_models as models
+
 _PACKED = "modelbay"
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By model, and by version of transformers.
 
@@ -49,6 +51,7 @@ class Span:
 
 class Decoder:
     def __init__(self, model: Any) -> None:
+        models.avoid_cudnn_attention()
         self._model = model
         self._spans: Sequence[Span] = ()
         self._arguments = inspect.signature(model.forward).parameters
@@ -147,13 +150,33 @@ class Decoder:
         transformers.AttentionInterface.register(_PACKED, self._attend)
         with suppress(ValueError):  # The trial then shows that it did not work.
             self._model.set_attn_implementation(_PACKED)
-        fault = self._trial_fault(3) or self._trial_fault(1)
+        fault = self._trial_fault(3) or self._trial_fault(1) or self._leak_fault()
         if not fault and _has_window(config) and not self._saw_window:
             fault = "would ignore its sliding window"
         if fault:
             self.packed = False
             self._model.set_attn_implementation(own)
         return fault and f"packing {fault}"
+
+    def _leak_fault(self) -> str | None:
+        """Check that nothing of one packed sequence reaches its neighbours.
+
+        Comparing logits cannot tell: in half precision a recurrent layer's state hides in the rounding, and a
+        mixture of experts rounds differently beside other tokens. A sequence of NaN spoils all that it reaches.
+        """
+        spans = [Span([5, 3, 7], Memory(3), wanted=3) for _ in range(3)]
+
+        def spoil(_: Any, __: Any, embedded: torch.Tensor) -> torch.Tensor:
+            embedded = embedded.clone()
+            embedded[:, 3:6] = torch.nan
+            return embedded
+
+        try:
+            with self._model.get_input_embeddings().register_forward_hook(spoil):
+                has_nan = [bool(logits.isnan().any()) for logits in self.run(spans)]
+        except Exception as error:
+            return f"cannot be checked ({error!r})"
+        return None if has_nan == [False, True, False] else "would pass state from one sequence to the next"
 
     def _trial(self, more: int) -> torch.Tensor:
         """Start two sequences, and continue each by `more` tokens."""

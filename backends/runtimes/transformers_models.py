@@ -90,6 +90,11 @@ def text_limit(model: Any, stated: int | None) -> int:
     return min(stated or UNLIMITED, context_length(model) or UNLIMITED)
 
 
+def avoid_cudnn_attention() -> None:
+    """For generation. On an H100 torch prefers that kernel, which builds a plan for each new key length."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def load_causal(context: Context) -> tuple[Any, Any, int]:
     """The model, its tokenizer, and the most tokens that one sequence may have."""
     model, _ = load("AutoModelForCausalLM", context)

@@ -221,6 +221,7 @@ class SpeechRecogniser(PipelineRunner):
 
     def __init__(self, pipeline: Any, context: Context) -> None:
         super().__init__(pipeline, context)
+        models.avoid_cudnn_attention()
         self._rate = pipeline.feature_extractor.sampling_rate
         self._is_whisper = pipeline.model.config.model_type == "whisper"
         self.parameters = ("language", "task", "return_timestamps") if self._is_whisper else ()

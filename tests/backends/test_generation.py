@@ -14,6 +14,7 @@ from backends.language.sampling import Sampler, Settings
 from backends.language.text_stream import TextStream
 from backends.messages import Call, Item
 from tests.backends.language_models import FAMILIES, causal, greedy
+from tests.backends.tiny_models import save, tiny, word_tokenizer
 
 PROMPTS = ["a", "Once upon a time", "long " * 70, "é😀"]
 ENDLESS = {"logit_bias": {"0": -100}}
@@ -53,6 +54,28 @@ def test_requests_that_join_at_any_step_equal_generate(load, tmp_path, family):
     for number, text in enumerate(PROMPTS):
         streamed, output, _ = results[number]
         assert streamed == output["text"] == greedy(own, tokenizer, tokenizer.encode(text), 12)
+
+
+MIXERS = {
+    "Mamba": {},
+    "Lfm2": {"layer_types": ["conv", "full_attention"]},
+    "Jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", [*MIXERS, "Llama", "Mixtral"])
+def test_a_model_is_packed_only_if_no_state_passes_between_sequences(load, tmp_path, family, dtype):
+    """With small weights, what passes is within rounding. A mixture of experts rounds by its batch."""
+    own = tiny(f"{family}ForCausalLM", num_hidden_layers=2, initializer_range=0.02, **MIXERS.get(family, {}))
+    model = load(save(tmp_path / "m", own, word_tokenizer()), dtype=dtype)
+    assert model.pipeline.runner.facts["packed"] == (family not in MIXERS)
+
+
+def test_generation_does_without_cudnns_attention(load, llama):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    load(llama[0])
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_seed_repeats_whatever_else_runs(load, llama):
