@@ -103,7 +103,7 @@ class Decoder:
                 position_ids=self._row(
                     [span.memory.length + n for span in spans for n in range(len(span.tokens))]
                 ),
-                logits_to_keep=self._row(wanted)[0],
+                logits_to_keep=wanted,  # Not a tensor: under device_map, the head is on another card.
                 use_cache=False,
             )
         finally:
