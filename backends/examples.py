@@ -11,11 +11,12 @@ from backends.messages import Call, Item
 from backends.pipeline import Pipeline
 
 _USUAL_TOLERANCE = 1e-4
+_ROUNDING_HINT = "; if that is rounding, set a `tolerance`, or compute in float32 with strict_math"
 
 
 def run_examples(pipeline: Pipeline, examples: list[dict[str, Any]], tolerance: float | None) -> None:
     usual = max(_USUAL_TOLERANCE, pipeline.context.rounding) if tolerance is None else tolerance
-    hint = "; on this device, strict_math may help" if pipeline.context.rounding else ""
+    hint = _ROUNDING_HINT if pipeline.context.rounding else ""
     for number, example in enumerate(examples, start=1):
         if "file" in example:
             item = Item((pipeline.context.path / example["file"]).read_bytes(), is_json=False)

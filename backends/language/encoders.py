@@ -41,6 +41,7 @@ def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:
         ):
             module.max_seq_length = models.text_limit(module.auto_model, module.max_seq_length)
             models.ensure_pad_token(module.tokenizer)
+    models.allow_for_half_precision(model, context)
     return models.shrunk(model.eval(), context)
 
 

@@ -12,6 +12,7 @@ from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.language.scorers import Case, Scored, Scoring
 from backends.runtimes import transformers_checkpoints as checkpoints
+from backends.runtimes import transformers_models as models
 
 _QUESTIONS_PER_CALL = 16
 _USUAL_LENGTH = 4096
@@ -31,6 +32,8 @@ class EngineScorer:
         parts = getattr(self._engine, "__dict__", {}).values()
         modules: list[Any] = [each for each in parts if isinstance(each, torch.nn.Module)]
         self.model: Any = modules[0] if modules else None
+        for module in modules:
+            models.allow_for_half_precision(module, context)
         self.tokenizer: Any = next((each for each in parts if hasattr(each, "pad_token_id")), None)
         self._read: list[str] = []
         if self.tokenizer and (embeddings := getattr(self.model, "get_input_embeddings", None)):

@@ -16,6 +16,7 @@ from backends.runtimes import transformers_checkpoints as checkpoints
 UNLIMITED = 10**9
 """A length from here up stands for no limit."""
 
+_ROUNDING_STEPS = 8  # How far the rounding errors of all layers add up.
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _POSITION_TABLES = ("position_embeddings", "position_embedding", "embed_positions", "positions_embed", "wpe")
 
@@ -44,7 +45,14 @@ def load(auto_class: str, context: Context, may_lack: tuple[str, ...] = ()) -> t
         **placement(context),
     )
     model, missing = checkpoints.load(from_pretrained, context, may_lack=may_lack)
+    allow_for_half_precision(model, context)
     return shrunk(model, context), missing
+
+
+def allow_for_half_precision(model: Any, context: Context) -> None:
+    """On a GPU, `dtype: auto` takes the checkpoint's own type, which rounds far more than float32."""
+    for dtype in {weight.dtype for weight in model.parameters()} & {torch.float16, torch.bfloat16}:
+        context.rounding = max(context.rounding, _ROUNDING_STEPS * torch.finfo(dtype).eps)
 
 
 def load_tokenizer(context: Context) -> Any:
