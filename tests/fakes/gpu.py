@@ -38,12 +38,27 @@ Cuda.nodes, Rocm.nodes = ["/"], []
 """
 
 
-def install(folder):
-    """Gives the variables under which a server finds NVIDIA cards."""
+IN_WORKERS = """
+import sys
+if "serving.worker" in sys.orig_argv:
+    import pretend_gpu
+    pretend_gpu.install()
+"""
+
+
+def install(folder, *, real_torch=False):
+    """Gives the variables under which a server finds NVIDIA cards.
+
+    Its workers get a fake of torch's device API, or else the real torch on a pretend GPU.
+    """
     if not shutil.which("cc"):
         pytest.skip("the fake GPU driver needs a C compiler")
     (folder / "driver.c").write_text(DRIVER)
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "driver.c"], cwd=folder, check=True)
-    shutil.copy(Path(__file__).with_name("gpu_torch.py"), folder / "torch.py")
-    (folder / "sitecustomize.py").write_text(PRESENT)
+    if real_torch:
+        shutil.copy(Path(__file__).with_name("pretend_gpu.py"), folder)
+        (folder / "sitecustomize.py").write_text(PRESENT + IN_WORKERS)
+    else:
+        shutil.copy(Path(__file__).with_name("gpu_torch.py"), folder / "torch.py")
+        (folder / "sitecustomize.py").write_text(PRESENT)
     return {"PYTHONPATH": str(folder), "LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "2,3"}
