@@ -14,7 +14,7 @@ from backends import media
 from backends.context import Context
 from backends.errors import InputError
 from backends.language import padding
-from backends.language.parameters import as_text, checked
+from backends.language.parameters import as_text, checked_parameters
 from backends.language.planning import Costs, Planned, run_planned
 from backends.options import unknown
 from backends.runner import Runner
@@ -96,11 +96,13 @@ class Embedder(Runner):
         return PIL.Image.new("RGB", (64, 64))
 
     def prepare(self, item: Any, context: Context) -> Planned:
-        wanted = checked(context.parameters, Parameters)
+        wanted = checked_parameters(context.parameters, Parameters)
         if (wanted.dimensions or 0) > self._width:
-            raise InputError(f"dimensions is {wanted.dimensions}, but this model gives {self._width}")
+            raise InputError(
+                f'"dimensions" is {wanted.dimensions}, but this model gives {self._width}', param="dimensions"
+            )
         if wanted.input_type is not None and wanted.input_type not in self.prompts:
-            raise InputError(unknown("input_type", wanted.input_type, self.prompts))
+            raise InputError(unknown("input_type", wanted.input_type, self.prompts), param="input_type")
         if self._is_picture(item):
             return Planned(context.image(item), 1, PICTURE)
         text = self._from_ids(item, context) if isinstance(item, list) and item else as_text(item)

@@ -14,7 +14,7 @@ from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.language import padding
 from backends.language.embedding import PICTURE, Embedder, count_tokens
-from backends.language.parameters import check_ids, checked
+from backends.language.parameters import check_ids, checked, checked_parameters
 from backends.language.planning import Costs, Planned, run_planned
 from backends.runner import Runner
 from backends.runtimes import transformers_checkpoints as checkpoints
@@ -139,7 +139,7 @@ class Reranker(Runner):
         if not isinstance(item, dict):
             raise InputError('this model takes {"query": ..., "document": ...}')
         pair = msgspec.structs.astuple(checked(item, _Pair))
-        truncate = checked(context.parameters, _RerankParameters).truncate
+        truncate = checked_parameters(context.parameters, _RerankParameters).truncate
         return Planned(pair, count_tokens(self._length(pair), self.model.max_seq_length, truncate, context))
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:

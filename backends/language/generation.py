@@ -11,7 +11,7 @@ from backends.errors import InputError
 from backends.language import few_rows
 from backends.language.decoder import Decoder, Memory, Span
 from backends.language.generation_config import GenerationConfig
-from backends.language.parameters import check_ids, checked
+from backends.language.parameters import check_ids, checked_parameters
 from backends.language.prompts import Prompt, Vocabulary, read_prompt
 from backends.language.sampling import Sampler, Settings
 from backends.language.text_stream import TextStream
@@ -141,17 +141,18 @@ class Generator(StreamingRunner):
 
     def prepare(self, item: Any, context: Context) -> Generation:
         given = {key: value for key, value in context.parameters.items() if value is not None}
-        prompt, settings = read_prompt(item), checked(self._config.defaults | given, Settings)
+        prompt, settings = read_prompt(item), checked_parameters(self._config.defaults | given, Settings)
         if not all(token.isascii() and token.isdigit() and len(token) < 10 for token in settings.logit_bias):
-            raise InputError("the keys of logit_bias are token ids")
-        check_ids([*map(int, settings.logit_bias)], self._words.size)
+            raise InputError("the keys of logit_bias are token ids", param="logit_bias")
+        check_ids([*map(int, settings.logit_bias)], self._words.size, "logit_bias")
         ids, limit = self._words.encode(prompt), settings.max_tokens
         if limit is None:
             limit = max(1, min(context.options["max_tokens"], self._length - len(ids)))
         if len(ids) + limit > self._length:
             raise InputError(
                 f"the prompt has {len(ids)} tokens and max_tokens is {limit}, but this model's context holds "
-                f"{self._length}; shorten one of them"
+                f"{self._length}; shorten one of them",
+                param="max_tokens" if len(ids) < self._length else None,
             )
         return Generation(prompt, ids, settings, limit, self._words, self._config)
 

@@ -1,6 +1,6 @@
 """Check the values that a request gives a language model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -8,6 +8,7 @@ import msgspec
 from backends.errors import InputError
 
 T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
 
 
 def checked(given: Any, kind: type[T]) -> T:
@@ -18,6 +19,20 @@ def checked(given: Any, kind: type[T]) -> T:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         raise InputError(str(error).replace("`$.", "`").replace("`$", "`input")) from None
+
+
+def checked_parameters(given: Mapping[str, Any], kind: type[S]) -> S:
+    """The same for a request's parameters. The error says which one is at fault."""
+    try:
+        return checked(given, kind)
+    except InputError:
+        for field in msgspec.structs.fields(kind):
+            try:
+                if given.get(field.name) is not None:
+                    msgspec.convert(given[field.name], field.type)
+            except msgspec.ValidationError as error:
+                raise InputError(f'"{field.name}" is not valid: {error}', param=field.name) from None
+        raise
 
 
 def as_text(item: Any, usage: str = "a string") -> str:
@@ -32,7 +47,8 @@ def as_text(item: Any, usage: str = "a string") -> str:
     return item
 
 
-def check_ids(ids: Sequence[int], vocabulary: int) -> None:
+def check_ids(ids: Sequence[int], vocabulary: int, param: str | None = None) -> None:
     for each in ids:
         if not 0 <= each < vocabulary:
-            raise InputError(f"the token id {each} is outside this model's vocabulary of {vocabulary}")
+            message = f"the token id {each} is outside this model's vocabulary of {vocabulary}"
+            raise InputError(message, param=param)

@@ -126,7 +126,10 @@ class Vocabulary:
 
     def _around_gap(self, prompt: Prompt) -> list[int]:
         if not self._fill_in:
-            raise InputError("suffix needs a tokenizer with fill-in-the-middle tokens, and this one has none")
+            raise InputError(
+                '"suffix" needs a tokenizer with fill-in-the-middle tokens, and this one has none',
+                param="suffix",
+            )
         before, after, gap = self._fill_in
         start = self.tokenizer.encode("")[:1]  # The opening token, if it has one.
         ids = prompt.prompt if isinstance(prompt.prompt, list) else self.plain(prompt.prompt or "")

@@ -144,7 +144,7 @@ def test_bad_requests_are_the_callers_fault(load, tmp_path):
         ("takes text", [], {}),
         ("outside this model's vocabulary", [1, 999], {}),
         ("outside this model's vocabulary", "a", {"logit_bias": {"999": 1}}),
-        ("`temperature`", "a", {"temperature": -1}),
+        ('"temperature" is not valid', "a", {"temperature": -1}),
         ('did you mean "max_tokens"', "a", {"max_new_tokens": 1}),
     ]
     for cause, item, parameters in cases:
