@@ -162,7 +162,7 @@ class Decoder:
         """Check that nothing of one packed sequence reaches its neighbours.
 
         Comparing logits cannot tell: in half precision a recurrent layer's state hides in the rounding, and a
-        mixture of experts rounds differently beside other tokens. A sequence of NaN spoils all that it reaches.
+        mixture of experts rounds differently beside other tokens. But NaN spoils all that it reaches.
         """
         spans = [Span([5, 3, 7], Memory(3), wanted=3) for _ in range(3)]
 

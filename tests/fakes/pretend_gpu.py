@@ -1,4 +1,4 @@
-"""A pretend CUDA device for the real torch: values are computed on the CPU, and CUDA's rules of placement hold.
+"""A pretend CUDA device for the real torch: it computes on the CPU, under CUDA's rules of placement.
 
 Each storage is marked with the card that it is meant to be on. Tensors report that card as their device, and
 an operation fails, as it would on a GPU, if it mixes devices or hands a card's memory to NumPy.
