@@ -16,7 +16,8 @@ from backends.language import engines
 from backends.language.deciding import Decider
 from backends.language.generation import Generator
 from backends.options import unknown
-from backends.pipeline import _has_non_finite, explain, to_json
+from backends.outputs import has_non_finite, to_json
+from backends.pipeline import explain
 from backends.plugin import Bundle
 from backends.runner import Runner
 from backends.runtimes import huggingface
@@ -194,6 +195,6 @@ def _sample_answer(runner: Any, context: Context) -> Any:
     [output] = runner.predict([runner.prepare(runner.sample(), context)], [context])
     if isinstance(output, Exception):
         raise output
-    if _has_non_finite(output) and (unset := checkpoints.unset_weights(runner.model)):
+    if has_non_finite(output) and (unset := checkpoints.unset_weights(runner.model)):
         raise checkpoints.missing_weights(unset)  # They were allowed to be absent, but are used after all.
     return msgspec.json.decode(to_json(output))
