@@ -17,11 +17,12 @@ from backends import aiserving, placing
 from backends.catalog import Catalog
 from backends.context import Context, apply_distro
 from backends.errors import BundleError
+from backends.failures import explain
 from backends.memory import Steward
 from backends.messages import Assignment, Description, Placed
 from backends.options import checked_options, checked_settings
 from backends.outputs import to_json
-from backends.pipeline import HOOKS, Pipeline, explain
+from backends.pipeline import HOOKS, Pipeline
 from backends.plugin import Bundle, Device, Placement, Runtime
 from backends.runner import StreamingRunner
 

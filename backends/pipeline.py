@@ -1,8 +1,9 @@
-"""Take a batch of requests through the handler and the runner, so that none can harm another."""
+"""Take a batch of requests through the handler and the runner, so that none can harm another.
 
-import sys
+Whatever their code raises fails a request and not the worker, `SystemExit` and `CancelledError` included.
+"""
+
 import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -12,7 +13,9 @@ import msgspec
 from backends import binary_tensors, media, pandas_values
 from backends.context import Context
 from backends.errors import BundleError, InputError
-from backends.memory import Steward, is_out_of_memory
+from backends.failures import explain as explain
+from backends.failures import is_out_of_memory, log_traceback, ungrouped
+from backends.memory import Steward
 from backends.messages import Call, Item, Outcome
 from backends.options import unknown
 from backends.outputs import chosen_tensors, has_non_finite
@@ -22,7 +25,6 @@ from backends.tensor_runner import TensorRunner
 from backends.usage import checked_usage
 
 HOOKS = ("preprocess", "postprocess")
-_FAILURES = (Exception, SystemExit, KeyboardInterrupt)  # A handler's `sys.exit` fails its request only.
 
 
 class Job(NamedTuple):
@@ -77,7 +79,7 @@ class Pipeline:
         started = time.perf_counter()
         try:
             outputs = self._predict([job.item for job in jobs], [job.context for job in jobs])
-        except _FAILURES as error:
+        except BaseException as error:
             if len(jobs) > 1:
                 yield [Outcome(jobs[0].call.id, error="", out_of_memory=is_out_of_memory(error))], True
                 return
@@ -94,7 +96,7 @@ class Pipeline:
             outcome, started = Outcome(call.id), time.perf_counter()
             try:
                 jobs.append(Job(call, outcome, *self._prepare(call)))
-            except _FAILURES as error:
+            except BaseException as error:
                 refused.append(failed(outcome, call, error))
             outcome.preprocess = time.perf_counter() - started
         return jobs, refused
@@ -115,7 +117,11 @@ class Pipeline:
                 item = self._preprocess(item, context)
             except ValueError as error:
                 raise InputError(str(error) or type(error).__name__) from error
-        return self.runner.prepare(item, context), context
+        if not isinstance(item, BaseException):
+            item = self.runner.prepare(item, context)
+        if isinstance(item, BaseException):  # Returned, as `predict` may do.
+            raise item
+        return item, context
 
     def _predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         returned = self.runner.predict(items, list(contexts))
@@ -130,12 +136,12 @@ class Pipeline:
 
     def finish(self, job: Job, output: Any) -> Outcome:
         call, outcome, _, context = job
+        if isinstance(output, BaseException):
+            return failed(outcome, call, output)
         started = time.perf_counter()
         try:
-            if isinstance(output, BaseException):
-                raise output
             self._answer(call, outcome, output, context)
-        except _FAILURES as error:
+        except BaseException as error:
             failed(outcome, call, error)
         outcome.postprocess = time.perf_counter() - started
         return outcome
@@ -144,6 +150,8 @@ class Pipeline:
         wants_tensors = call.outputs is not None
         as_it_is = wants_tensors and self._gives_tensors and isinstance(output, Mapping)
         answer = output if as_it_is else self._postprocess(output, context)
+        if isinstance(answer, BaseException):
+            raise answer
         outcome.usage = checked_usage(context.usage)
         arrays, non_finite = chosen_tensors(answer, call.outputs or ()) if wants_tensors else ({}, False)
         if arrays:
@@ -169,23 +177,10 @@ def _parse(content: bytes) -> Any:
         raise InputError(f"the request is not valid UTF-8 JSON: {error}") from None
 
 
-def explain(error: BaseException) -> str:
-    """An exception in one sentence, without a traceback."""
-    if isinstance(error, InputError | BundleError):
-        text = str(error)
-    elif isinstance(error, SystemExit):
-        text = f"the model's code called sys.exit({error.code!r})"
-    elif isinstance(error, ModuleNotFoundError) and error.name:
-        text = f'the Python package "{error.name}" is not installed; install it where the workers run'
-    else:
-        text = f"{type(error).__name__}: {error}"
-    return " ".join(text.split())[:4000].encode(errors="replace").decode()
-
-
 def failed(outcome: Outcome, call: Call, error: BaseException) -> Outcome:
+    error = ungrouped(error)
     outcome.error, outcome.callers_fault = explain(error), isinstance(error, InputError)
     outcome.out_of_memory = is_out_of_memory(error)
     if not outcome.callers_fault:
-        lines = "".join(traceback.format_exception(error)).splitlines()
-        print(*(f"[{call.request_id}] {line}" for line in lines), sep="\n", file=sys.stderr)
+        log_traceback(call.request_id, error)
     return outcome

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from backends.context import Context
+from backends.errors import BundleError
 
 Activation = Literal["softmax", "sigmoid", "none"]
 
@@ -98,8 +99,37 @@ class StreamingRunner(Runner):
     def predict(self, items: list[Any], contexts: list[Context]) -> Sequence[Any]:
         results: dict[int, Any] = {}
         while left := [position for position in range(len(items)) if position not in results]:
-            steps = self.step([items[each] for each in left], [contexts[each] for each in left])
+            steps = take_step(self, [items[each] for each in left], [contexts[each] for each in left])
             for position, step in zip(left, steps, strict=True):
-                if isinstance(step, Exception) or step.done:
-                    results[position] = step if isinstance(step, Exception) else step.output
+                if isinstance(step, BaseException):
+                    results[position] = step
+                elif step.done:
+                    results[position] = step.output
         return [results[position] for position in range(len(items))]
+
+
+def take_step(
+    runner: StreamingRunner, items: list[Any], contexts: list[Context]
+) -> list[Step | BaseException]:
+    """Call `step`, and check what it returns. A wrong entry becomes its item's error; a wrong list raises."""
+    count = len(items)
+    returned: object = runner.step(items, contexts)
+    if not isinstance(returned, Iterable) or isinstance(returned, str | bytes | Mapping):
+        raise BundleError(f"step must return a list with a Step for each item, not {type(returned).__name__}")
+    steps = [_checked(step) for step in returned]
+    if len(steps) != count:
+        raise BundleError(f"step returned {len(steps)} results for {count} items")
+    return steps
+
+
+def _checked(step: Any) -> Step | BaseException:
+    if isinstance(step, BaseException) or (isinstance(step, Step) and type(step.done) is bool):
+        return step
+    try:
+        return Step(step.piece, bool(step.done), step.output)
+    except AttributeError:
+        return BundleError(
+            f"step must return a Step or an exception for each item, not {type(step).__name__}"
+        )
+    except Exception as error:
+        return BundleError(f"a Step's `done` must be true or false: {error}")

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from backends.messages import Call, Outcome
 from backends.outputs import to_json
 from backends.pipeline import Job, Pipeline, failed
-from backends.runner import StreamingRunner
+from backends.runner import Step, StreamingRunner, take_step
 
 
 class Stepper:
-    """A call that runs out of memory beside others starts again when fewer are running, unless a piece of it
-    has gone out.
+    """Holds the calls that a streaming runner is working on. Only the worker's main thread uses it.
+
+    A call that runs out of memory beside others, or whose step fails for all of them, starts again when fewer
+    are running, unless a piece of it has gone out.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -35,41 +37,63 @@ class Stepper:
         count = len(waiting) if self._room is None else max(0, self._room - len(self._open))
         self._waiting = waiting[count:]
         running = [*(job.call for job in self._open), *waiting[:count]]
-        outcomes = self._advance(waiting[:count])
+        joining, refused = self._pipeline.accept(waiting[:count])
+        stepped, together = self._advance(self._open + joining)
+        del joining  # Their memory may be about to be released.
+        outcomes = refused + stepped
         if any(each.error is not None for each in outcomes):
             self._pipeline.steward.check()
-        if not (short := {each.id for each in outcomes if each.out_of_memory}):
+        may_retry = {each.id for each in outcomes if each.out_of_memory}
+        if may_retry:
+            self._pipeline.steward.release()
+        if together:
+            may_retry |= {each.id for each in stepped}
+        if not may_retry:
             return outcomes
-        self._pipeline.steward.release()
-        may_retry = short - self._begun - (self._put_back if len(running) == 1 else set())
+        may_retry = may_retry - self._begun - (self._put_back if len(running) == 1 else set())
         self._waiting[:0] = [call for call in running if call.id in may_retry]
         self._put_back |= may_retry
         self._room = max(1, len(running) // 2)
         return [each for each in outcomes if each.id not in may_retry]
 
-    def _advance(self, calls: Sequence[Call]) -> list[Outcome]:
-        joining, outcomes = self._pipeline.accept(calls)
-        jobs, self._open = self._open + joining, []
+    def _advance(self, jobs: list[Job]) -> tuple[list[Outcome], bool]:
+        """The outcomes of one step, and whether they are one failure that several calls share."""
+        self._open = []
+        if not jobs:
+            return [], False
         started = time.perf_counter()
         try:
-            steps = (
-                self._runner.step([job.item for job in jobs], [job.context for job in jobs]) if jobs else []
-            )
+            steps = take_step(self._runner, [job.item for job in jobs], [job.context for job in jobs])
             self._pipeline.steward.device.synchronize()
-        except Exception as error:
-            steps = [error] * len(jobs)
-        elapsed = time.perf_counter() - started
+        except BaseException as error:
+            _note_step(jobs, started)
+            return [failed(job.outcome, job.call, error) for job in jobs], len(jobs) > 1
+        _note_step(jobs, started)
+        outcomes = []
         for job, step in zip(jobs, steps, strict=True):
-            job.outcome.inference += elapsed
-            job.outcome.batch_size = max(job.outcome.batch_size, len(jobs))
-            if isinstance(step, Exception):
-                outcomes.append(failed(job.outcome, job.call, step))
-                continue
-            if step.piece is not None and job.call.streamed and self._pipeline.may_stream:
+            outcomes += self._follow(job, step)
+        return outcomes, False
+
+    def _follow(self, job: Job, step: Step | BaseException) -> list[Outcome]:
+        """What there is to send for one job's step. The job stays open unless it is done or has failed."""
+        if isinstance(step, BaseException):
+            return [failed(job.outcome, job.call, step)]
+        outcomes = []
+        if step.piece is not None and job.call.streamed and self._pipeline.may_stream:
+            try:
                 outcomes.append(Outcome(job.call.id, to_json(step.piece), partial=True))
-                self._begun.add(job.call.id)
-            if step.done:
-                outcomes.append(self._pipeline.finish(job, step.output))
-            else:
-                self._open.append(job)
+            except BaseException as error:
+                return [failed(job.outcome, job.call, error)]
+            self._begun.add(job.call.id)
+        if step.done:
+            outcomes.append(self._pipeline.finish(job, step.output))
+        else:
+            self._open.append(job)
         return outcomes
+
+
+def _note_step(jobs: Sequence[Job], started: float) -> None:
+    elapsed = time.perf_counter() - started
+    for job in jobs:
+        job.outcome.inference += elapsed
+        job.outcome.batch_size = max(job.outcome.batch_size, len(jobs))

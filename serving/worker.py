@@ -20,9 +20,10 @@ from backends.catalog import Catalog
 from backends.context import apply_distro
 from backends.errors import BundleError
 from backends.examples import run_examples
-from backends.memory import DeviceLost, is_out_of_memory
+from backends.failures import explain, is_out_of_memory
+from backends.memory import DeviceLost
 from backends.messages import Assignment, Tuning
-from backends.pipeline import Pipeline, explain
+from backends.pipeline import Pipeline
 from backends.runner import StreamingRunner
 from backends.stepping import Stepper
 from serving.collector import collecting_seldom

@@ -1,0 +1,60 @@
+"""Describe whatever a model's code raises. An exception is that code too, so its methods may fail."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+
+from backends import memory
+from backends.errors import BundleError, InputError
+
+_MAX_LENGTH = 4000
+
+
+def explain(error: BaseException) -> str:
+    """An exception in one sentence, without a traceback."""
+    try:
+        text = "; ".join(map(_text, _leaves(error)))
+    except BaseException:
+        text = f"{type(error).__name__}, whose message cannot be shown"
+    return " ".join(text.split())[:_MAX_LENGTH].encode(errors="replace").decode()
+
+
+def ungrouped(error: BaseException) -> BaseException:
+    """The first of a group of `InputError`s, such as a task group raises. Anything else as it is."""
+    with suppress(BaseException):
+        leaves = [*_leaves(error)]
+        if all(isinstance(each, InputError) for each in leaves):
+            return leaves[0]
+    return error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    with suppress(BaseException):
+        return any(map(memory.is_out_of_memory, _leaves(error)))
+    return False
+
+
+def log_traceback(request_id: str, error: BaseException) -> None:
+    with suppress(BaseException):  # The model's code may even have closed the stream.
+        lines = "".join(traceback.format_exception(error)).splitlines()
+        print(*(f"[{request_id}] {line}" for line in lines), sep="\n", file=sys.stderr)
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for each in error.exceptions:
+            yield from _leaves(each)
+    else:
+        yield error
+
+
+def _text(error: BaseException) -> str:
+    if isinstance(error, InputError | BundleError):
+        return str(error)
+    if isinstance(error, SystemExit):
+        return f"the model's code called sys.exit({error.code!r})"
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f'the Python package "{error.name}" is not installed; install it where the workers run'
+    message = str(error)
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
