@@ -1,12 +1,16 @@
 """Open HEIC pictures, which may give their colour space as ITU-T H.273 codes instead of an ICC profile."""
 
+from __future__ import annotations
+
 import io
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
-import PIL.Image
 from numpy.typing import NDArray
-from PIL.Image import Image
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Floats = NDArray[np.floating]
 
@@ -40,6 +44,8 @@ def open_heic(content: bytes) -> Image:
 
 def from_colour_codes(picture: Image) -> Callable[[Image], Image] | None:
     """The conversion to sRGB, if the codes name wide colours or HDR. What is out of range is clipped."""
+    import PIL.Image
+
     codes = picture.info.get("nclx_profile") or {}
     primaries, transfer = codes.get("color_primaries"), codes.get("transfer_characteristics")
     if primaries not in _PRIMARIES and transfer not in (_PQ, _HLG):

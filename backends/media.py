@@ -1,6 +1,7 @@
 """Decode the bytes, pictures and sounds that requests bring. Never opens a URL or a path.
 
-The codec libraries are imported on first use, so that a worker that needs none starts sooner.
+The codec libraries are imported on first use, so that a worker that needs none starts sooner. Our own
+modules are not: a bundle with a `backends.py` takes that name over.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
+from backends import pictures, sound
 from backends.errors import InputError
 from backends.messages import MediaLimits
 
@@ -73,8 +75,6 @@ def decode_image(item: Any, max_pixels: int = _DEFAULTS.max_image_pixels) -> Ima
     """The upright, eight-bit sRGB picture, with white behind whatever is transparent."""
     import PIL.Image
 
-    from backends import pictures
-
     if isinstance(item, PIL.Image.Image):
         return pictures.as_seen(item)
     return pictures.decode(_file_content(item, "a picture"), max_pixels)
@@ -84,6 +84,4 @@ def decode_audio(item: Any, rate: int, max_seconds: float = _DEFAULTS.max_audio_
     """Mono float32 samples at `rate`."""
     if isinstance(item, np.ndarray):
         return item
-    from backends import sound
-
     return sound.decode(_file_content(item, "a sound"), rate, max_seconds)

@@ -4,22 +4,24 @@ Modes, transparency and colour profiles are converted tile by tile, so that a la
 decoded self and the result.
 """
 
+from __future__ import annotations
+
 import io
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
-import PIL.Image
-import PIL.ImageOps
-import PIL.TiffImagePlugin
 from numpy.typing import NDArray
-from PIL.Image import Image
 
 from backends import heif
 from backends.errors import InputError
 
-Conversion = Callable[[Image], Image]
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    Conversion = Callable[[Image], Image]
 
 # Not everything that Pillow reads: EPS, for one, is run through Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO")
@@ -32,11 +34,13 @@ def limit_pillow(max_pixels: int) -> None:
 
     It applies its limit to crops too, so that stays above any model's input size.
     """
+    import PIL.Image
+
     PIL.Image.MAX_IMAGE_PIXELS = (max(max_pixels, _MIN_PILLOW_LIMIT) + 1) // 2  # It refuses at twice this.
     warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
 
 
-def too_large(max_pixels: int) -> InputError:
+def _too_large(max_pixels: int) -> InputError:
     return InputError(
         f"the picture has more pixels than the server's max_image_pixels ({max_pixels:,}); scale it down"
     )
@@ -44,16 +48,21 @@ def too_large(max_pixels: int) -> InputError:
 
 def check_size(content: bytes, max_pixels: int) -> None:
     """Refuse a picture past the limit, for code that will decode it itself. Any other data passes."""
+    import PIL.Image
+
     try:
         picture = _open(content, max_pixels)
     except PIL.Image.DecompressionBombError:
-        raise too_large(max_pixels) from None
+        raise _too_large(max_pixels) from None
     except Exception:  # Whoever decodes it may know more formats, or may not want a picture.
         return
     _check_opened(picture, max_pixels)
 
 
 def decode(content: bytes, max_pixels: int) -> Image:
+    import PIL.Image
+    import PIL.ImageOps
+
     try:
         picture = _open(content, max_pixels)
         _check_opened(picture, max_pixels)
@@ -66,12 +75,14 @@ def decode(content: bytes, max_pixels: int) -> Image:
     except PIL.UnidentifiedImageError:
         raise InputError("the data is not a JPEG, PNG, WebP, HEIC, AVIF, GIF, BMP or TIFF picture") from None
     except PIL.Image.DecompressionBombError:
-        raise too_large(max_pixels) from None
+        raise _too_large(max_pixels) from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise InputError(f"the picture is damaged ({str(error).strip()})") from None
 
 
 def _open(content: bytes, max_pixels: int) -> Image:
+    import PIL.Image
+
     limit_pillow(max_pixels)
     PIL.Image.init()
     if heif.is_heic(content):
@@ -80,19 +91,23 @@ def _open(content: bytes, max_pixels: int) -> Image:
 
 
 def _check_opened(picture: Image, max_pixels: int) -> None:
+    import PIL.TiffImagePlugin
+
     if picture.width * picture.height > max_pixels:
-        raise too_large(max_pixels)
+        raise _too_large(max_pixels)
     if isinstance(picture, PIL.TiffImagePlugin.TiffImageFile):
         # A tile is decoded whole, however little of it the picture covers.
         width = picture.tag_v2.get(PIL.TiffImagePlugin.TILEWIDTH)
         height = picture.tag_v2.get(PIL.TiffImagePlugin.TILELENGTH)
         is_tiled = isinstance(width, int) and isinstance(height, int)
         if is_tiled and width * height > max(max_pixels, _MIN_PILLOW_LIMIT):
-            raise too_large(max_pixels)
+            raise _too_large(max_pixels)
 
 
 def as_seen(picture: Image) -> Image:
     """A new picture in eight-bit sRGB, with white behind whatever is transparent."""
+    import PIL.Image
+
     if not (conversions := _conversions(picture)):
         return picture.convert("RGB")
     seen = PIL.Image.new("RGB", picture.size)
@@ -130,12 +145,15 @@ def _conversions(picture: Image) -> list[Conversion]:
 
 
 def _on_white(tile: Image) -> Image:
+    import PIL.Image
+
     white = PIL.Image.new("RGBA", tile.size, "white")
     return PIL.Image.alpha_composite(white, tile.convert("RGBA")).convert("RGB")
 
 
 def _to_eight_bit(picture: Image) -> Conversion:
     """Pillow's own conversion clips deep greys to white."""
+    import PIL.Image
 
     def values(tile: Image) -> NDArray[np.float32]:
         return np.nan_to_num(np.asarray(tile, dtype=np.float32))

@@ -1,23 +1,25 @@
 """Decode a sound with FFmpeg, through PyAV, into mono samples at a model's rate."""
 
+from __future__ import annotations
+
 import functools
 import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import av
 import numpy as np
-import soxr
-from av.audio.frame import AudioFrame
-from av.audio.stream import AudioStream
-from av.container import InputContainer
 from numpy.typing import NDArray
 
 from backends import sound_damage, sound_files
 from backends.errors import InputError
 from backends.messages import MediaLimits
+
+if TYPE_CHECKING:
+    from av.audio.frame import AudioFrame
+    from av.audio.stream import AudioStream
+    from av.container import InputContainer
 
 Samples = NDArray[np.float32]
 
@@ -43,6 +45,8 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
     any other needs only its own array: the packets' durations refuse most at once, a first decoding finds
     the true length, and a second one fills the array.
     """
+    import av
+
     files = sound_files.split(content)
     try:
         _check_packets(files, max_seconds)
@@ -63,6 +67,8 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
 
 @functools.cache
 def _sound_decoders() -> str:
+    import av
+
     names = []
     for name in av.codecs_available:
         try:
@@ -77,6 +83,8 @@ def _sound_decoders() -> str:
 @contextmanager
 def _opened(file: bytes) -> Iterator[tuple[InputContainer, AudioStream]]:
     """The container, and the sound track that a player would choose."""
+    import av
+
     options = {
         "format_whitelist": ",".join(_FORMATS),
         "protocol_whitelist": "none",
@@ -89,7 +97,7 @@ def _opened(file: bytes) -> Iterator[tuple[InputContainer, AudioStream]]:
         raise InputError(f"the data is not a sound, or is damaged or cut off; {_WHAT_IS_READ}") from None
     with container:
         stream = container.streams.best("audio")
-        if not isinstance(stream, AudioStream) or stream.codec_context is None:
+        if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
             raise InputError(f"the data has no sound track that can be decoded; {_WHAT_IS_READ}")
         stream.codec_context.options = {"max_samples": str(_MAX_FRAME_SAMPLES)}
         if container.format.name == "caf" and stream.codec_context.name == "alac":
@@ -149,6 +157,8 @@ def _frames(files: Sequence[bytes]) -> Iterator[AudioFrame]:
 
     A few bad packets are skipped, as players do: a stream that was cut starts or ends with one.
     """
+    import av
+
     for file in files:
         with _opened(file) as (container, stream):
             packets, lost = 0, 0
@@ -166,6 +176,8 @@ def _frames(files: Sequence[bytes]) -> Iterator[AudioFrame]:
 
 
 def _resampled(frames: Iterable[AudioFrame], rate: int) -> Iterator[Samples]:
+    import soxr
+
     for recorded_at, stretch in itertools.groupby(frames, lambda frame: frame.sample_rate):
         blocks = map(_mono, stretch)
         if recorded_at == rate:

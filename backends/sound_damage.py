@@ -4,10 +4,14 @@ In Matroska and WebM it jumps to the next cluster, which may be half a minute on
 stops. Both leave bytes that belong to no packet.
 """
 
-import re
+from __future__ import annotations
 
-from av.audio.stream import AudioStream
-from av.container import InputContainer
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from av.audio.stream import AudioStream
+    from av.container import InputContainer
 
 _MAX_HEADER = 256
 _MAX_PAUSE = 0.1

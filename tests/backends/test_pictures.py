@@ -2,6 +2,8 @@
 
 import io
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import pillow_heif
@@ -10,6 +12,7 @@ from PIL import Image, ImageCms
 
 from backends.errors import InputError
 from backends.media import decode_image
+from tests.backends.sounds import written
 from tests.backends.test_media import STORED, saved
 
 
@@ -99,6 +102,22 @@ def test_the_limit_is_exact_in_every_format(kind):
     assert decode_image(content, 4096).size == (64, 64)
     with pytest.raises(InputError, match=r"max_image_pixels \(4,095\)"):
         decode_image(content, 4095)
+
+
+def test_a_bundle_may_have_its_own_backends_module(folder):
+    code = """
+from pathlib import Path
+from backends import media, bundle_code
+bundle_code.import_from_bundle(Path.cwd(), "backends")
+picture, sound = Path("a.png").read_bytes(), Path("a.wav").read_bytes()
+print(media.decode_image(picture).size, len(media.decode_audio(sound, 8000)))
+"""
+    files = {
+        "backends.py": "",
+        "a.png": saved(Image.new("RGBA", (3, 2))),
+        "a.wav": written(np.zeros(9), 8000),
+    }
+    assert subprocess.check_output([sys.executable, "-P", "-c", code], cwd=folder(files)) == b"(3, 2) 9\n"
 
 
 def icon_around_a_huge_png():
