@@ -15,6 +15,7 @@ from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.failures import explain as explain
 from backends.failures import is_out_of_memory, log_traceback, ungrouped
+from backends.footprint import footprint
 from backends.memory import Steward
 from backends.messages import Call, Item, Outcome
 from backends.options import unknown
@@ -25,6 +26,8 @@ from backends.tensor_runner import TensorRunner
 from backends.usage import checked_usage
 
 HOOKS = ("preprocess", "postprocess")
+BATCH_BUDGET = 256 << 20
+"""Once the prepared items hold this many bytes, they are run before any more are prepared."""
 
 
 class Job(NamedTuple):
@@ -32,6 +35,8 @@ class Job(NamedTuple):
     outcome: Outcome
     item: Any
     context: Context
+    size: int
+    """About how many bytes its pictures, sounds and arrays take."""
 
 
 class Pipeline:
@@ -71,31 +76,45 @@ class Pipeline:
 
     def _try(self, calls: Sequence[Call]) -> Iterator[tuple[list[Outcome], bool]]:
         """Outcomes, and whether they are one failure that several calls share."""
-        jobs, refused = self.accept(calls)
-        if refused:
-            yield refused, False
-        if not jobs:
-            return
+        while calls:
+            jobs, refused = self.accept(calls)
+            calls = calls[len(jobs) + len(refused) :]
+            if refused:
+                yield refused, False
+            if jobs:
+                yield self._run_jobs(jobs)
+            del jobs  # Before more are prepared.
+
+    def _run_jobs(self, jobs: Sequence[Job]) -> tuple[list[Outcome], bool]:
         started = time.perf_counter()
         try:
             outputs = self._predict([job.item for job in jobs], [job.context for job in jobs])
         except BaseException as error:
+            call, outcome = jobs[0].call, jobs[0].outcome
             if len(jobs) > 1:
-                yield [Outcome(jobs[0].call.id, error="", out_of_memory=is_out_of_memory(error))], True
-                return
-            outputs = [error]
+                return [Outcome(call.id, error="", out_of_memory=is_out_of_memory(error))], True
+            outcome.inference = time.perf_counter() - started
+            return [failed(outcome, call, error)], False
         elapsed = time.perf_counter() - started
         for job in jobs:
             job.outcome.inference, job.outcome.batch_size = elapsed, len(jobs)
-        yield [*map(self.finish, jobs, outputs)], False
+        return [*map(self.finish, jobs, outputs)], False
 
-    def accept(self, calls: Sequence[Call]) -> tuple[list[Job], list[Outcome]]:
-        """The calls that could be prepared, and the outcomes of those that could not."""
+    def accept(self, calls: Sequence[Call], held: int = 0) -> tuple[list[Job], list[Outcome]]:
+        """The calls that could be prepared, and the outcomes of those that could not.
+
+        It takes them in order, and leaves the rest once their bytes, with those `held`, reach the budget.
+        """
         jobs, refused = [], []
         for call in calls:
+            if held >= BATCH_BUDGET:
+                break
             outcome, started = Outcome(call.id), time.perf_counter()
             try:
-                jobs.append(Job(call, outcome, *self._prepare(call)))
+                item, context = self._prepare(call)
+                size = footprint(item) + footprint(context.passby)
+                jobs.append(Job(call, outcome, item, context, size))
+                held += size
             except BaseException as error:
                 refused.append(failed(outcome, call, error))
             outcome.preprocess = time.perf_counter() - started
@@ -135,7 +154,7 @@ class Pipeline:
         return outputs
 
     def finish(self, job: Job, output: Any) -> Outcome:
-        call, outcome, _, context = job
+        call, outcome, context = job.call, job.outcome, job.context
         if isinstance(output, BaseException):
             return failed(outcome, call, output)
         started = time.perf_counter()

@@ -35,9 +35,10 @@ class Stepper:
         self._put_back &= live
         self._room = self._room if self._put_back else None
         count = len(waiting) if self._room is None else max(0, self._room - len(self._open))
+        joining, refused = self._pipeline.accept(waiting[:count], sum(job.size for job in self._open))
+        count = len(joining) + len(refused)
         self._waiting = waiting[count:]
         running = [*(job.call for job in self._open), *waiting[:count]]
-        joining, refused = self._pipeline.accept(waiting[:count])
         stepped, together = self._advance(self._open + joining)
         del joining  # Their memory may be about to be released.
         outcomes = refused + stepped
