@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from backends import media
+from backends import media, pictures
 from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.runner import Runner, TensorSpec
@@ -37,9 +37,11 @@ class _Adapter(Runner):
         """`infers`, from what pre_dataprocess returned."""
 
     def prepare(self, item: Any, context: Context) -> Any:
+        content = _content(item)
+        pictures.check_size(content, context.max_image_pixels)
         path = context.scratch / uuid.uuid4().hex
         weakref.finalize(context, path.unlink, missing_ok=True)  # post_dataprocess may read it too.
-        path.write_bytes(_content(item))
+        path.write_bytes(content)
         try:
             prepared = self._pre({"uuid": path.name, "path": str(path)})
         except Exception as error:

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from packaging.requirements import Requirement
 
-from backends import aiserving, placing
+from backends import aiserving, pictures, placing
 from backends.catalog import Catalog
 from backends.context import Context, apply_distro
 from backends.errors import BundleError
@@ -56,6 +56,8 @@ def build(
         labels=list(assignment.labels),
     )
     apply_distro(context, assignment.tuning.threshold, assignment.tuning.mapping)
+    if assignment.legacy or "handler.py" in bundle.files:
+        pictures.limit_pillow(context.max_image_pixels)  # Their code may open pictures itself.
     runner = runtime.load(bundle, context)
     if assignment.legacy:
         return Pipeline(aiserving.adapt(runner, context), None, context, Steward(device))

@@ -20,9 +20,15 @@ def explain(error: BaseException) -> str:
     return " ".join(text.split())[:_MAX_LENGTH].encode(errors="replace").decode()
 
 
-def ungrouped(error: BaseException) -> BaseException:
-    """The first of a group of `InputError`s, such as a task group raises. Anything else as it is."""
+def translated(error: BaseException) -> BaseException:
+    """An `InputError` for other errors that are the caller's fault. Anything else as it is.
+
+    Those are a group of `InputError`s, as a task group raises them, and Pillow's refusal of a large picture.
+    """
+    pillow = sys.modules.get("PIL.Image")
     with suppress(BaseException):
+        if pillow and isinstance(error, pillow.DecompressionBombError):
+            return InputError(f"the picture has more pixels than the server's max_image_pixels: {error}")
         leaves = [*_leaves(error)]
         if all(isinstance(each, InputError) for each in leaves):
             return leaves[0]

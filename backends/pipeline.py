@@ -14,7 +14,7 @@ from backends import binary_tensors, media, pandas_values
 from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.failures import explain as explain
-from backends.failures import is_out_of_memory, log_traceback, ungrouped
+from backends.failures import is_out_of_memory, log_traceback, translated
 from backends.footprint import footprint
 from backends.memory import Steward
 from backends.messages import Call, Item, Outcome
@@ -197,7 +197,7 @@ def _parse(content: bytes) -> Any:
 
 
 def failed(outcome: Outcome, call: Call, error: BaseException) -> Outcome:
-    error = ungrouped(error)
+    error = translated(error)
     outcome.error, outcome.callers_fault = explain(error), isinstance(error, InputError)
     outcome.out_of_memory = is_out_of_memory(error)
     if not outcome.callers_fault:

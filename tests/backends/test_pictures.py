@@ -10,8 +10,11 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms
 
+from backends import aiserving
+from backends.context import Context
 from backends.errors import InputError
 from backends.media import decode_image
+from backends.messages import MediaLimits
 from tests.backends.sounds import written
 from tests.backends.test_media import STORED, saved
 
@@ -142,3 +145,34 @@ def tiff_with_a_huge_tile():
 def test_a_small_header_does_not_hide_a_huge_picture(make):
     with pytest.raises(InputError, match="max_image_pixels"):
         decode_image(make())
+
+
+OPENS_IT_ITSELF = """
+import io
+from PIL import Image
+
+class Model:
+    def predict(self, items, contexts):
+        return [Image.open(io.BytesIO(item)).size for item in items]
+"""
+
+
+def test_a_handler_that_uses_pillow_itself_obeys_the_limit(load, folder, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+    model = load(folder({"handler.py": OPENS_IT_ITSELF}), worker={"media_limits": MediaLimits(20_000_000)})
+    assert model(saved(Image.new("1", (5000, 4000)))) == [5000, 4000]
+    assert "max_image_pixels" in model.refusal(saved(Image.new("1", (5000, 4001))))
+
+
+def test_an_ai_serving_bundle_is_not_given_a_picture_past_the_limit(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    names = ("pre_dataprocess", "post_dataprocess")
+    bundle = folder({f"{name}.py": f"def {name}(data): return {{'passby': 'reached'}}" for name in names})
+    limited = Context(path=bundle, scratch=tmp_path, impl="rknn", max_image_pixels=99)
+    runner = aiserving.adapt(None, limited)
+    for name in names:
+        del sys.modules[name]
+    for content in (saved(Image.new("RGB", (9, 11))), b"not a picture"):
+        assert runner.prepare(content, limited) == {"passby": "reached"}
+    with pytest.raises(InputError, match=r"max_image_pixels \(99\)"):
+        runner.prepare(saved(Image.new("RGB", (10, 10))), limited)
