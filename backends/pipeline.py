@@ -100,12 +100,13 @@ class Pipeline:
             job.outcome.inference, job.outcome.batch_size = elapsed, len(jobs)
         return [*map(self.finish, jobs, outputs)], False
 
-    def accept(self, calls: Sequence[Call], held: int = 0) -> tuple[list[Job], list[Outcome]]:
+    def accept(self, calls: Sequence[Call]) -> tuple[list[Job], list[Outcome]]:
         """The calls that could be prepared, and the outcomes of those that could not.
 
-        It takes them in order, and leaves the rest once their bytes, with those `held`, reach the budget.
+        It takes them in order, and leaves the rest once their bytes reach the budget.
         """
         jobs, refused = [], []
+        held = 0
         for call in calls:
             if held >= BATCH_BUDGET:
                 break

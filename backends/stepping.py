@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from backends.messages import Call, Outcome
 from backends.outputs import to_json
-from backends.pipeline import Job, Pipeline, failed
+from backends.pipeline import BATCH_BUDGET, Job, Pipeline, failed
 from backends.runner import Step, StreamingRunner, take_step
 
 
@@ -35,7 +35,9 @@ class Stepper:
         self._put_back &= live
         self._room = self._room if self._put_back else None
         count = len(waiting) if self._room is None else max(0, self._room - len(self._open))
-        joining, refused = self._pipeline.accept(waiting[:count], sum(job.size for job in self._open))
+        if sum(job.size for job in self._open) >= BATCH_BUDGET:
+            count = 0
+        joining, refused = self._pipeline.accept(waiting[:count])
         count = len(joining) + len(refused)
         self._waiting = waiting[count:]
         running = [*(job.call for job in self._open), *waiting[:count]]
