@@ -5,7 +5,7 @@ class InputError(ValueError):
     """The request is at fault. The caller gets 400 with this message.
 
     `param` names the request parameter at fault, if one is. The /v1 routes report it under the key that their
-    caller sent, also at the start of the message, if that starts with the name in double quotes.
+    caller sent, which also takes the name's place in the message.
     """
 
     param: str | None = None  # For a subclass that does not call this constructor.

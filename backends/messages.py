@@ -120,3 +120,5 @@ class Outcome(Struct, array_like=True):
     non_finite: bool = False
     """Whether the output has NaN or an infinity, which JSON shows as null."""
     tensors: tuple[Tensor, ...] = ()
+    param: str | None = None
+    """The parameter that an `InputError` named."""

@@ -136,7 +136,8 @@ class Pipeline:
             try:
                 item = self._preprocess(item, context)
             except ValueError as error:
-                raise InputError(str(error) or type(error).__name__) from error
+                param = error.param if isinstance(error, InputError) else None
+                raise InputError(str(error) or type(error).__name__, param=param) from error
         if not isinstance(item, BaseException):
             item = self.runner.prepare(item, context)
         if isinstance(item, BaseException):  # Returned, as `predict` may do.
@@ -201,6 +202,8 @@ def failed(outcome: Outcome, call: Call, error: BaseException) -> Outcome:
     error = translated(error)
     outcome.error, outcome.callers_fault = explain(error), isinstance(error, InputError)
     outcome.out_of_memory = is_out_of_memory(error)
+    if isinstance(error, InputError) and isinstance(error.param, str):
+        outcome.param = error.param[:200].encode(errors="replace").decode()
     if not outcome.callers_fault:
         log_traceback(call.request_id, error)
     return outcome

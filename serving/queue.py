@@ -144,8 +144,7 @@ class Queue:
                     self._end(ticket, ticket.request.error("out_of_memory", DOES_NOT_FIT, index))
                     continue
                 if outcome.error is not None:
-                    code = "invalid_input" if outcome.callers_fault else "model_error"
-                    self._end(ticket, ticket.request.error(code, outcome.error, index))
+                    self._end(ticket, ticket.request.failure(outcome, index))
                     continue
                 if outcome.partial:
                     ticket.begun = True

@@ -1,9 +1,10 @@
 """A request for predictions, its progress through one pool, and its answer."""
 
 import math
+import re
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any, Literal, Self
 
@@ -67,6 +68,8 @@ class Request(Struct):
     """The tensors to answer with; see `Call`."""
     each_parameters: Sequence[bytes] = ()
     """For each item, in place of `parameters`."""
+    keys: Mapping[str, str] | None = None
+    """On the /v1 routes: the keys that the caller sent, by the model's name for each."""
 
     def check(self, outcome: Outcome) -> None:
         try:
@@ -103,6 +106,25 @@ class Request(Struct):
     def error(self, code: str, message: str, index: int) -> ModelbayError:
         place = f"{self.place}[{index}]" if self.listed else self.place
         return ModelbayError(code, f"{place}: {message}" if self.listed else message, place)
+
+    def failure(self, outcome: Outcome, index: int) -> ModelbayError:
+        """The error that a worker has reported. With `keys`, a refusal names the key that is at fault."""
+        message = outcome.error or ""
+        if not outcome.callers_fault:
+            return self.error("model_error", message, index)
+        if self.keys is None:
+            return self.error("invalid_input", message, index)
+
+        key = self.keys.get(outcome.param or "", self.place)
+        if self.listed and key == self.place:
+            return self.error("invalid_input", message, index)
+        if outcome.param in self.keys:
+            message = re.sub(rf"(?<![\w.]){outcome.param}\b", key, message)
+        if not message.startswith(f'"{key}"'):
+            message = f"{key}: {message}"
+        if self.listed and len(self.items) > 1:
+            message += f" (for {self.place}[{index}])"
+        return ModelbayError("invalid_input", message, key)
 
 
 def too_many_inputs(limit: int) -> ModelbayError:

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, ValidationError, model_validator
 
 from backends.messages import Item, Outcome
-from serving.api import exchange
+from serving.api import exchange, field_errors
 from serving.api.predict import new_request
 from serving.api.routing import Routes
 from serving.backend import Backend
 from serving.errors import ModelbayError
 from serving.service import Service
-from serving.tickets import Answer, Request, too_many_inputs
+from serving.tickets import Answer, Request
 from settings.checking import Record, SettingsError
 
 T = TypeVar("T")
@@ -36,8 +36,8 @@ def _no_switch(value: Any) -> Any:
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_no_switch)]
-"""5.0 is 5, but true is not 1."""
+NOT_BOOL = BeforeValidator(_no_switch)
+"""For an int: 5.0 is 5, but true is not 1."""
 
 
 class Compatible(Record):
@@ -58,6 +58,18 @@ class Compatible(Record):
                 raise SettingsError(f'"{key}" is not supported; leave it out', key)
         ignored = (*cls.neutral, *cls.labels)
         return {key: value for key, value in given.items() if value is not None and key not in ignored}
+
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise field_errors.first_fault(error, given) from None
+
+    def sent_keys(self, **renamed: str) -> dict[str, str]:
+        """The keys that were sent, by the model's name for each. `renamed` gives the names that differ."""
+        sent = self.model_fields_set
+        return {key: key for key in sent} | {name: key for name, key in renamed.items() if key in sent}
 
     def chosen(self, *keys: str) -> dict[str, Any]:
         return self.model_dump(include=self.model_fields_set & {*keys})
@@ -98,6 +110,12 @@ def one_or_several(given: str | list[Any], field: str) -> tuple[list[Any], bool]
     return [given], False
 
 
+def over_max_queue(backend: Backend, key: str) -> ModelbayError:
+    limit = backend.settings.max_queue
+    message = f"{key}: there are more inputs than max_queue ({limit}); ask for fewer at once"
+    return ModelbayError("too_large", message, key)
+
+
 def request_for(
     backend: Backend,
     values: Iterable[Any],
@@ -106,6 +124,7 @@ def request_for(
     *,
     listed: bool,
     gives: Any,
+    keys: Mapping[str, str],
 ) -> Request:
     """Items may repeat a part of the body, such as a query, so they are counted as they are made."""
     items: list[Item] = []
@@ -113,11 +132,12 @@ def request_for(
     assert seat
     for value in values:
         if len(items) == backend.settings.max_queue:
-            raise too_many_inputs(len(items))
+            raise over_max_queue(backend, field)
         items.append(Item(msgspec.json.encode(value), is_json=True))
         seat.hold_copy(len(items[-1].content))
     request = new_request(items, parameters, listed, field)
     request.gives = gives
+    request.keys = keys
     return request
 
 

@@ -85,7 +85,10 @@ def decide(service: Service, body: Decide) -> Decision:
     """Answer questions about one state."""
     backend = find(service, body.model, "decision")
     value = {"state": body.state, "questions": body.questions}
-    answer = backend.predict(request_for(backend, [value], {}, "questions", listed=False, gives=_Output))
+    request = request_for(
+        backend, [value], {}, "questions", listed=False, gives=_Output, keys=body.sent_keys()
+    )
+    answer = backend.predict(request)
     [output] = outputs(answer, _Output)
     return Decision(
         model=backend.id,
@@ -103,14 +106,17 @@ def decide_many(service: Service, body: DecideMany) -> Decisions:
     """Answer one set of questions about several states."""
     if (count := len(body.states) * len(body.questions)) > _MOST_DECISIONS:
         message = (
-            f"states times questions is {count}, and a batch takes {_MOST_DECISIONS} decisions; split it"
+            f'"states" times "questions" is {count}, and a batch takes {_MOST_DECISIONS} decisions; split it'
         )
         raise ModelbayError("invalid_input", message, "states")
     if len({each.id for each in body.states}) < len(body.states):
-        raise ModelbayError("invalid_input", "two states have the same id", "states")
+        raise ModelbayError("invalid_input", '"states" has one id twice; give each its own', "states")
     backend = find(service, body.model, "decision")
     values = ({"state": each.state, "questions": body.questions} for each in body.states)
-    answer = backend.predict(request_for(backend, values, {}, "states", listed=True, gives=_Output))
+    keys = body.sent_keys(state="states")
+    answer = backend.predict(
+        request_for(backend, values, {}, "states", listed=True, gives=_Output, keys=keys)
+    )
     decided = [*outputs(answer, _Output)]
     results = [
         Result(state.id, output.answers, _usage(outcome.usage), output.prompt_sha256)

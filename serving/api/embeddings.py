@@ -2,12 +2,12 @@
 
 import base64
 import struct
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 from pydantic import Field
 
-from serving.api.compatible import Compatible, Whole, find, one_or_several, outputs, request_for
+from serving.api.compatible import NOT_BOOL, Compatible, find, one_or_several, outputs, request_for
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
 from serving.service import Service
@@ -32,7 +32,7 @@ class Embed(Compatible):
     input: str | list[Any] = Field(union_mode="left_to_right")
     """A text, a picture as a data: URL, or a list of those."""
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Whole | None = None
+    dimensions: Annotated[int, Field(ge=1), NOT_BOOL] | None = None
     """Cut each vector to this length, and normalise it again."""
     input_type: str | None = None
     """The name of one of the model's own prompts, such as query."""
@@ -63,9 +63,10 @@ def create_embeddings(service: Service, body: Embed) -> Embeddings:
             "invalid_input", '"input" takes texts, or pictures as data: URLs, not objects', "input"
         )
     parameters = body.chosen("dimensions", "input_type", "truncate")
-    answer = backend.predict(
-        request_for(backend, values, parameters, "input", listed=listed, gives=list[float])
+    request = request_for(
+        backend, values, parameters, "input", listed=listed, gives=list[float], keys=body.sent_keys()
     )
+    answer = backend.predict(request)
     vectors = zip(outputs(answer, list[float]), answer.outcomes, strict=True)
     encoded = (
         _base64(each) if body.encoding_format == "base64" else Raw(raw.output) for each, raw in vectors
@@ -110,9 +111,11 @@ def rerank(service: Service, body: Rerank) -> Ranking:
     backend = find(service, body.model, "rerank")
     texts = [each.get("text") if isinstance(each, dict) else each for each in body.documents]
     pairs = ({"query": body.query, "document": text} for text in texts)
-    answer = backend.predict(
-        request_for(backend, pairs, body.chosen("truncate"), "documents", listed=True, gives=float)
+    keys = body.sent_keys(document="documents")
+    request = request_for(
+        backend, pairs, body.chosen("truncate"), "documents", listed=True, gives=float, keys=keys
     )
+    answer = backend.predict(request)
     results = [
         Ranked(index, score, {"text": str(texts[index])} if body.return_documents else UNSET)
         for index, score in enumerate(outputs(answer, float))
