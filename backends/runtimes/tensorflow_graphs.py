@@ -1,14 +1,33 @@
 """What a TensorFlow graph gives away."""
 
+import functools
+import math
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
 
 from backends.runtimes import probabilities
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _NO_RESULTS = ("Const", "Placeholder", "PlaceholderWithDefault")
 _WRITES = re.compile(r"Assign(Add|Sub)?(VariableOp)?|(Resource)?Scatter(Nd)?(Update|Add|Sub)")
+
+
+class _Call:
+    """One call of a function, with the caller's places for its arguments."""
+
+    def __init__(self, arguments: "list[_Place]") -> None:
+        self.arguments = arguments
+
+
+class _Place(NamedTuple):
+    """A tensor in the graph itself, or in a call of one of its functions."""
+
+    tensor: str
+    function: str = ""
+    call: _Call = _Call([])
 
 
 def loose_ends(graph: Any, *, for_scores: bool = False) -> list[str]:
@@ -26,6 +45,13 @@ def loose_ends(graph: Any, *, for_scores: bool = False) -> list[str]:
 def placeholders(outputs: Iterable[Any]) -> list[str]:
     """Those that these tensors depend on."""
     return sorted(op.outputs[0].name for op in _needed(outputs) if op.type.startswith("Placeholder"))
+
+
+def unfed_placeholders(outputs: Iterable[Any], inputs: Iterable[Any]) -> list[str]:
+    """Those without a default that every run needs beside the inputs. A branch may never be taken."""
+    fed = {each.op for each in inputs}
+    needed = _needed(outputs, lambda op: op in fed or op.type in ("Merge", "PlaceholderWithDefault"))
+    return sorted(op.name for op in needed - fed if op.type == "Placeholder")
 
 
 def keeps_state(definition: Any, outputs: Iterable[Any]) -> bool:
@@ -46,24 +72,50 @@ def has_variables(definition: Any) -> bool:
 
 def is_probability(definition: Any, tensor: str) -> bool:
     functions = {each.signature.name: each for each in definition.library.function}
+    nodes_of = functools.cache(
+        lambda name: {node.name: node for node in (functions[name].node_def if name else definition.node)}
+    )
 
-    def maker(place: tuple[str, dict[str, Any]]) -> tuple[str, list[tuple[str, dict[str, Any]]]]:
-        name, nodes = place
-        if not (node := nodes.get(name.partition(":")[0])):
-            return "", []
+    @functools.cache
+    def maker(place: _Place) -> probabilities.Node:
+        name = place.tensor.partition(":")[0]
+        if not (node := nodes_of(place.function).get(name)):
+            return argument(place)
+        if node.op == "Const":
+            return _constant(node.attr["value"].tensor)
+        inputs = [place._replace(tensor=each) for each in node.input if not each.startswith("^")]
         if node.op not in _CALLS:
-            return node.op, [(each, nodes) for each in node.input if not each.startswith("^")]
+            return probabilities.Node(
+                node.op, inputs[:-1] if node.op == "ConcatV2" else inputs
+            )  # Less the axis.
         function = functions[node.attr["f"].func.name]  # TensorFlow 2 nests its graphs.
-        result = function.signature.output_arg[int(name.rpartition(":")[2]) if ":" in name else 0]
-        return "Identity", [(function.ret[result.name], {each.name: each for each in function.node_def})]
+        position = int(place.tensor.rpartition(":")[2]) if ":" in place.tensor else 0
+        result = function.ret[function.signature.output_arg[position].name]
+        return probabilities.Node("Identity", [_Place(result, function.signature.name, _Call(inputs))])
 
-    return probabilities.is_probability((tensor, {node.name: node for node in definition.node}), maker)
+    def argument(place: _Place) -> probabilities.Node:
+        declared = functions[place.function].signature.input_arg if place.function else ()
+        given = [
+            value
+            for each, value in zip(declared, place.call.arguments, strict=False)
+            if each.name == place.tensor
+        ]
+        return probabilities.Node("Identity", given)
+
+    return probabilities.is_probability(_Place(tensor), maker, highest=probabilities.PERCENT)
 
 
-def _needed(outputs: Iterable[Any]) -> set[Any]:
+def _constant(tensor: Any) -> probabilities.Node:
+    if math.prod(axis.size for axis in tensor.tensor_shape.dim) > probabilities.MAX_CONSTANT_SIZE:
+        return probabilities.UNKNOWN
+    return probabilities.constant(tf.make_ndarray(tensor))
+
+
+def _needed(outputs: Iterable[Any], is_start: Callable[[Any], bool] = lambda op: False) -> set[Any]:
     seen, left = set(), [each.op for each in outputs]
     while left:
         if (op := left.pop()) not in seen:
             seen.add(op)
-            left += [*(each.op for each in op.inputs), *op.control_inputs]
+            if not is_start(op):
+                left += [*(each.op for each in op.inputs), *op.control_inputs]
     return seen

@@ -12,7 +12,7 @@ from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.options import chosen_signature
 from backends.runner import TensorSpec
-from backends.runtimes.probabilities import is_probability
+from backends.runtimes.tensorflow_lite_graphs import probability_outputs
 from backends.tensor_runner import KEEPS_STATE, TensorRunner
 from backends.tensors import Tensors, as_text, to_numpy
 
@@ -28,7 +28,9 @@ class LiteRunner(TensorRunner):
         signatures, wanted = model.get_signature_list(), context.options["signature"]
         self._signature = chosen_signature(wanted, signatures) if signatures or wanted else None
         self._inputs, self._outputs = self._details("get_input_details"), self._details("get_output_details")
-        self._read_graph(model._get_ops_details())
+        self._check_operators(model._get_ops_details())
+        squashed = probability_outputs(file, self._signature)
+        self.probabilities = [name for name, each in self._outputs.items() if each["index"] in squashed]
         inputs, outputs = (
             [self._spec(*pair) for pair in each.items()] for each in (self._inputs, self._outputs)
         )
@@ -55,7 +57,7 @@ class LiteRunner(TensorRunner):
         )
         return {name: as_text(name, self._real(each, results[name])) for name, each in self._outputs.items()}
 
-    def _read_graph(self, operators: list[Details]) -> None:
+    def _check_operators(self, operators: list[Details]) -> None:
         """Those of the main subgraph."""
         names = {each["op_name"] for each in operators}
         if flex := sorted(name for name in names if name.startswith("Flex")):
@@ -64,18 +66,6 @@ class LiteRunner(TensorRunner):
             )
         if "ASSIGN_VARIABLE" in names and not self._keeps_state:
             raise BundleError(KEEPS_STATE)
-        makers = {
-            index: (each["op_name"], [*each["inputs"]]) for each in operators for index in each["outputs"]
-        }
-        makers |= {each["index"]: ("INPUT", []) for each in self._interpreter.get_input_details()}
-        main = {each["name"] for each in self._interpreter.get_output_details()}
-        self.opaque = any(each["name"] not in main for each in self._outputs.values())
-        self.probabilities = [
-            name
-            for name, each in self._outputs.items()
-            if not self.opaque
-            and is_probability(each["index"], lambda index: makers.get(index, ("CONST", [])))
-        ]
 
     def _invoke(self, feed: Tensors) -> Tensors:
         model = self._interpreter
