@@ -12,7 +12,7 @@ from backends.errors import BundleError, InputError
 from backends.messages import Item, Tensor
 from backends.options import unknown
 from backends.runner import TensorSpec
-from backends.tensors import cast, from_bfloat16, to_bfloat16, to_numpy
+from backends.tensors import Outputs, cast, from_bfloat16, to_bfloat16, to_numpy
 
 
 def unpack(item: Item) -> Any:
@@ -40,6 +40,8 @@ def chosen(answer: Any, wanted: Sequence[str], to_json: Callable[[Any], bytes]) 
     """The wanted outputs, with text as a scalar. Empty for an answer without arrays, which goes as JSON."""
     named = answer if isinstance(answer, Mapping) else {OUTPUT: answer}
     has_arrays = any(map(_is_array, named.values())) or isinstance(answer, bytes)
+    if isinstance(answer, Outputs) and answer.tensors is not None:
+        named, has_arrays = answer.tensors, True
     named = {str(name): value for name, value in named.items()} if has_arrays else {OUTPUT: None}
     for name in wanted:
         if name not in named:

@@ -27,7 +27,8 @@ DATATYPES = {
     "BYTES": ("bytes", ""),
 }
 """For each, its name in a `TensorSpec` and its `struct` code."""
-DATATYPE_OF = {dtype: datatype for datatype, (dtype, _) in DATATYPES.items()} | {"string": "BYTES"}
+DATATYPE_OF = {dtype: datatype for datatype, (dtype, _) in DATATYPES.items()}
+DATATYPE_OF |= {"string": "BYTES", "json": "BYTES"}
 
 INPUT, OUTPUT = "input", "output"
 """The names of an item and of an answer that are one tensor."""

@@ -23,6 +23,8 @@ def groups(feeds: Sequence[Tensors], shared: Collection[str] = ()) -> list[list[
     """The positions of feeds that agree in everything but their rows."""
 
     def form(position: int, feed: Tensors) -> Hashable:
+        if not all(isinstance(value, np.ndarray) for value in feed.values()):
+            return position
         rows = {array.shape[0] if array.ndim else 0 for name, array in feed.items() if name not in shared}
         if len(rows) != 1 or 0 in rows:
             return position

@@ -1,20 +1,24 @@
 """What all runtimes that map tensors to tensors share: casting, merging and classification."""
 
+import dataclasses
+import math
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from backends import merging, scores
+from backends import containers, merging, scores
 from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.grouping import run_grouped
 from backends.memory import is_out_of_memory
 from backends.options import unknown
 from backends.runner import Activation, Runner, TensorSpec
-from backends.tensors import Tensors, to_feed
+from backends.tensors import Outputs, Tensors, to_feed
+from backends.token_inputs import TokenInputs
 
 KEEPS_STATE = (
     "the model keeps state between calls, so one request would change the next one's answer; export it "
@@ -33,6 +37,7 @@ _BAD_INPUT = re.compile(
     r"shape|dimension|size mismatch|must match|broadcast|out of (data )?(range|bounds)|Guard failed|"
     r"[Ee]xpected (input|\dD)|INVALID_ARGUMENT"
 )
+_UNWRITABLE = re.compile("complex|variant|resource")
 
 
 class TensorRunner(Runner):
@@ -42,6 +47,10 @@ class TensorRunner(Runner):
     """True where the graph cannot be seen. Scores that add up to 1 then get no second softmax."""
     ordered: bool = True
     """False where the order of the outputs is not the author's, so that the first is nothing special."""
+    _accepted_inputs: Sequence[TensorSpec] | None = None
+    """What requests are checked against, where that is more lenient than `inputs`."""
+    _input_readers: Mapping[str, containers.Reader] = {}
+    """For the inputs that are no tensors."""
 
     def __init__(
         self,
@@ -55,12 +64,19 @@ class TensorRunner(Runner):
         """Pass `batchable=False` if the model's answers are known to depend on the other rows. `shared`
         names the inputs that have no batch axis: requests are merged only where these are equal.
         """
-        self.inputs, self.outputs, self._shared = inputs, outputs, shared
+        self._token_inputs = TokenInputs(inputs, context)
+        self.inputs = [
+            dataclasses.replace(spec, required=False) if spec.name in self._token_inputs.names else spec
+            for spec in inputs
+        ]
+        self.outputs, self._shared = outputs, shared
         handler = context.module("handler")
         self._preprocessed = hasattr(handler, "preprocess")
         self._postprocessed = hasattr(handler, "postprocess")
         self.task = self._task(context)
-        self._scores = self._scores_output(context) if self.task == "classification" else None
+        classifies = self.task == "classification" and not self._postprocessed
+        self._scores = self._scores_output(context) if classifies else None
+        self._refuse_unwritable_outputs()
         self.parameters = {"top_k"} if self.task == "classification" else ()
         declared = [
             spec for spec in (*inputs, *outputs) if spec.shape is not None and spec.name not in shared
@@ -79,21 +95,22 @@ class TensorRunner(Runner):
 
     def prepare(self, item: Any, context: Context) -> Tensors:
         try:
-            return to_feed(item, self.inputs)
+            return self._token_inputs.fill(self._to_feed(item))
         except InputError as error:
             raise InputError(f"after preprocess, {error}") if self._preprocessed else error from None
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         try:
-            return self.run_all(items)
+            results = self.run_all(items)
         except Exception as error:
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
             last_line = str(error).strip().rpartition("\n")[2]
-            is_empty = any(array.size == 0 for feed in items for array in feed.values())
+            is_empty = any(map(self._is_empty, items))
             if not is_empty and (self._preprocessed or not _BAD_INPUT.search(last_line)):
                 raise
             raise InputError(f"the model cannot take this input: {last_line}") from error
+        return results if self._postprocessed else [*map(_with_rows, results, items)]
 
     def run_all(self, feeds: Sequence[Tensors]) -> list[dict[str, Any]]:
         return run_grouped(feeds, merging.groups(feeds, self._shared), self._merger.run)
@@ -101,23 +118,61 @@ class TensorRunner(Runner):
     def finish(self, output: dict[str, Any], context: Context) -> Any:
         if self.task != "classification":
             return output
-        name = self._scores or ("logits" if "logits" in output else next(iter(output)))
-        if name not in output:
-            raise BundleError(unknown("output in options.scores", name, output))
-        logits = np.asarray(output[name])
-        rows = logits.reshape(len(logits) if logits.ndim > 1 else 1, -1)
+        name, rows = self._score_rows(output, context)
         if reason := _wrong_width(rows.shape[1], context):
             raise BundleError(reason)
         self.opaque = self.opaque and scores.add_up_to_one(rows)  # Logits may do so now and then, by chance.
-        activated_already = self.opaque or name in self.probabilities
+        activated_already = self.opaque or name in (
+            *self.probabilities,
+            *getattr(output, "probabilities", ()),
+        )
         usual: Activation = "none" if activated_already else "softmax" if rows.shape[1] > 1 else "sigmoid"
         activated = [
             scores.activate(row, context.options.get("activation") or usual).tolist() for row in rows
         ]
         if rows.shape[1] == 1 and len(context.labels) == 2:  # The one score is the second label's.
             activated = [[1 - score, score] for [score] in activated]
-        answers = [scores.classify(row, context) for row in activated]
+        answers = [self._classify(row, context) for row in activated]
         return answers[0] if len(answers) == 1 else answers
+
+    def _to_feed(self, item: Any) -> Tensors:
+        return to_feed(item, self._accepted_inputs or self.inputs, self._input_readers)
+
+    def _is_empty(self, feed: Tensors) -> bool:
+        """Whether the caller left everything out, or sent something empty other than a cache."""
+        values = [value for name, value in feed.items() if name not in self._token_inputs.names]
+        sizes = [
+            len(value) if isinstance(value, list | dict) else getattr(value, "size", 1) for value in values
+        ]
+        return 0 in sizes or bool(self.inputs and not feed)
+
+    def _score_rows(self, output: dict[str, Any], context: Context) -> tuple[str, NDArray[Any]]:
+        """The name of the output that a classifier reads, and its values as [rows, classes]."""
+        tensors = getattr(output, "tensors", None) or output
+        name = self._scores or ("logits" if "logits" in tensors else _first_with_scores(tensors))
+        if name not in tensors:
+            raise BundleError(unknown("output in options.scores", name, tensors))
+        logits = np.asarray(tensors[name])
+        if logits.ndim > 1:
+            return name, logits.reshape(len(logits), math.prod(logits.shape[1:]))
+        # A binary classifier's one score for each row, or else the scores of a single row.
+        declared = next((spec.shape for spec in self.outputs if spec.name == name), None)
+        is_fixed = declared and isinstance(declared[0], int)
+        if len(context.labels) in (1, 2) and logits.size == getattr(output, "rows", None) and not is_fixed:
+            return name, logits.reshape(-1, 1)
+        return name, logits.reshape(1, -1)
+
+    def _classify(self, row: list[float], context: Context) -> list[dict[str, Any]]:
+        return scores.classify(row, context)
+
+    def _refuse_unwritable_outputs(self) -> None:
+        for spec in self.outputs:
+            is_given = self.task == "tensors" or spec.name == self._scores
+            if is_given and not self._postprocessed and _UNWRITABLE.match(spec.dtype or ""):
+                raise BundleError(
+                    f'the output "{spec.name}" is {spec.dtype}, which JSON cannot hold; convert it in the '
+                    "model, or in a `postprocess` in handler.py"
+                )
 
     def _task(self, context: Context) -> str:
         if self._postprocessed:
@@ -137,6 +192,9 @@ class TensorRunner(Runner):
         if chosen and chosen not in specs:
             raise BundleError(unknown("output in options.scores", chosen, specs))
         fitting = [name for name, spec in specs.items() if not _why_no_scores(spec, context)] or [*specs][:1]
+        fitting.sort(
+            key=lambda name: specs[name].shape is None and "int" in str(specs[name].dtype)
+        )  # A label?
         likely = (
             fitting[:1]
             if self.ordered
@@ -150,7 +208,23 @@ class TensorRunner(Runner):
         return str(name)
 
 
+def _with_rows(result: Any, feed: Tensors) -> Any:
+    if not isinstance(result, dict):
+        return result
+    outputs = result if isinstance(result, Outputs) else Outputs(result)
+    outputs.rows = next((len(value) for value in feed.values() if getattr(value, "ndim", 0) > 1), None)
+    return outputs
+
+
+def _first_with_scores(tensors: Mapping[str, Any]) -> str:
+    """A predicted label may come before the scores."""
+    floats = (name for name, value in tensors.items() if np.asarray(value).dtype.kind == "f")
+    return next(floats, next(iter(tensors), "output"))
+
+
 def _why_no_scores(spec: TensorSpec, context: Context) -> str | None:
+    if spec.dtype in ("string", "bytes", containers.JSON):
+        return f'the output "{spec.name}" holds no scores; choose another, or `task: tensors`'
     if (
         spec.dtype in ("int32", "int64")
         and spec.shape

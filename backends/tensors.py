@@ -1,7 +1,8 @@
 """Turn a request's values into the arrays that a model takes, without changing any of them unnoticed."""
 
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,19 @@ from backends.options import unknown
 from backends.runner import TensorSpec
 
 Tensors = dict[str, NDArray[Any]]
+
+_MAX_EMPTY_SIZE = 1 << 20
+
+
+class Outputs(dict[str, Any]):
+    """A model's results for one request, as the native route gives them."""
+
+    tensors: Mapping[str, Any] | None = None
+    """The same for /v2 and for a classifier, where those need another form."""
+    probabilities: Collection[str] = ()
+    """Those that this call was seen to put through a softmax or a sigmoid."""
+    rows: int | None = None
+    """How many rows the request had, if it had an axis for them."""
 
 
 def to_numpy(value: Any) -> Any:
@@ -48,25 +62,84 @@ def as_text(name: str, array: NDArray[Any]) -> NDArray[Any]:
     return texts
 
 
-def to_feed(item: Any, specs: Sequence[TensorSpec]) -> Tensors:
-    required = [spec for spec in specs if spec.required] or specs[:1]
-    if isinstance(item, str | bytes) and [spec.dtype for spec in required] == ["bytes"]:
-        rank = 1 if required[0].shape is None else len(required[0].shape)
-        item = np.array(item, dtype=object).reshape((1,) * rank)
-    if isinstance(item, str | bytes) or item is None:
-        raise InputError(f"this model takes tensors as JSON: {_usage(required)}")
-    if not isinstance(item, Mapping):
-        if len(required) != 1:
-            raise InputError(f"this model has several inputs; name them: {_usage(required)}")
-        item = {required[0].name: item}
+def to_feed(
+    item: Any, specs: Sequence[TensorSpec], readers: Mapping[str, Callable[[Any, str], Any]] | None = None
+) -> Tensors:
+    """`readers` are for the inputs that are no tensors."""
+    readers = readers or {}
+    usual = [spec for spec in specs if spec.required] or specs[:1]
+    item = _by_name(item, specs, usual)
     names = [spec.name for spec in specs]
     for name in item:
         if name not in names:
-            raise InputError(f"this model takes {_usage(required)}; {unknown('input', str(name), names)}")
-    for spec in required:
-        if spec.name not in item:
-            raise InputError(f'input "{spec.name}" is missing; this model takes {_usage(required)}')
-    return {spec.name: _shaped(cast(item[spec.name], spec), spec) for spec in specs if spec.name in item}
+            raise InputError(f"this model takes {_usage(usual)}; {unknown('input', str(name), names)}")
+    feed = {}
+    for spec in specs:
+        if spec.name not in item and spec.required:
+            raise InputError(f'input "{spec.name}" is missing; this model takes {_usage(usual)}')
+        if spec.name in item and spec.name in readers:
+            feed[spec.name] = readers[spec.name](item[spec.name], spec.name)
+        elif spec.name in item and (spec.required or item[spec.name] is not None):
+            feed[spec.name] = cast(item[spec.name], spec)
+    for spec in specs:
+        if spec.name in feed and spec.name not in readers:
+            feed[spec.name] = shaped(_with_all_axes(spec, feed, specs), spec)
+    return feed
+
+
+def _by_name(item: Any, specs: Sequence[TensorSpec], usual: Sequence[TensorSpec]) -> Mapping[Any, Any]:
+    """The value of a model's one input may come without its name."""
+    dtypes = [spec.dtype for spec in usual]
+    if item is None and not any(spec.required for spec in specs):
+        return {}
+    if isinstance(item, Mapping):
+        is_bare = dtypes == ["json"] and item and not any(spec.name in item for spec in specs)
+        return {usual[0].name: item} if is_bare else item
+    if (isinstance(item, str) and dtypes == ["string"]) or (
+        isinstance(item, str | bytes) and dtypes == ["bytes"]
+    ):
+        rank = 1 if usual[0].shape is None else len(usual[0].shape)
+        item = np.array(item, dtype=object).reshape((1,) * rank)
+    if not specs:
+        raise InputError("this model has no inputs; send {}")
+    if isinstance(item, str | bytes) or item is None:
+        raise InputError(f"this model takes tensors as JSON: {_usage(usual)}")
+    if len(usual) != 1:
+        raise InputError(f"this model has several inputs; name them: {_usage(usual)}")
+    return {usual[0].name: item}
+
+
+def _with_all_axes(spec: TensorSpec, feed: Tensors, specs: Sequence[TensorSpec]) -> NDArray[Any]:
+    """Nested lists end at an empty axis. The sizes after it follow from the model and the other inputs."""
+    array, shape = feed[spec.name], spec.shape
+    if array.size or shape is None or array.ndim >= len(shape) or array.shape[-1] != 0:
+        return array
+    is_bare = array.ndim == 1  # [] does not say which axis is empty.
+    if is_bare and len(specs) == 1:  # More likely a mistake than a batch of nothing.
+        return array
+    full = [(each, feed[each.name]) for each in specs if getattr(feed.get(each.name), "size", 0)]
+    known = {
+        name: size
+        for other, values in full
+        for name, size in zip(other.shape or (), values.shape, strict=False)
+        if name != "any"
+    }
+    free = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
+    sizes = [known.get(size, 0) if isinstance(size, str) else size for size in shape]
+    if not is_bare:
+        sizes[: array.ndim] = array.shape
+    elif len(free) > 1 and shape[free[0]] == "any":  # The batch, by its place.
+        sizes[free[0]] = next((len(values) for _, values in full if values.ndim), 0)
+    if all(sizes) and free:
+        sizes[free[-1]] = 0
+    return array if all(sizes) else array.reshape(sizes)
+
+
+def _empty(shape: Any, name: str) -> NDArray[Any]:
+    is_shape = isinstance(shape, list) and len(shape) <= 32 and all(type(size) is int for size in shape)
+    if not is_shape or min(shape, default=1) != 0 or math.prod(filter(None, shape)) > _MAX_EMPTY_SIZE:
+        raise InputError(f'input "{name}": {{"shape": [...]}} is for an empty tensor, such as [0, 2]')
+    return np.zeros(shape)
 
 
 def _usage(specs: Sequence[TensorSpec]) -> str:
@@ -79,6 +152,8 @@ def _show(shape: Sequence[int | str] | None) -> str:
 
 def cast(value: Any, spec: TensorSpec) -> NDArray[Any]:
     value = to_numpy(value)
+    if isinstance(value, dict) and [*value] == ["shape"]:
+        value = _empty(value["shape"], spec.name)
     try:
         array = np.asarray(value)
     except ValueError:
@@ -132,10 +207,14 @@ def _to_whole(array: NDArray[Any], value: Any, target: np.dtype[Any], spec: Tens
     return array.astype(target)
 
 
-def _shaped(array: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:
+def shaped(array: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:
     if spec.shape is None or _fits(array.shape, spec.shape):
         return array
+    if spec.shape == () and array.shape == (1,):  # As Triton's clients send a scalar.
+        return array.reshape(())
     hint = " Wrap it in a list." if _fits((1, *array.shape), spec.shape) else ""
+    if array.shape == (0,):
+        hint = f' An empty tensor is {{"{spec.name}": {{"shape": [0, ...]}}}}.'
     raise InputError(
         f'input "{spec.name}" has shape {_show(array.shape)}; this model takes {_show(spec.shape)}.{hint}'
     )

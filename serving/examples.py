@@ -58,15 +58,19 @@ def file_for(backend: views.Backend) -> str | None:
 
 
 def input_for(backend: views.Backend, most_values: int) -> Any:
-    tensors = {spec["name"]: _ones(spec, most_values) for spec in backend.inputs if spec["required"]}
-    return _INPUTS.get(backend.task or "") or tensors or _TEXT
+    needed = [spec for spec in backend.inputs if spec["required"]] or backend.inputs[:1]
+    if backend.task in _INPUTS:
+        return _INPUTS[backend.task]
+    if needed or backend.outputs:
+        return {spec["name"]: _ones(spec, most_values) for spec in needed}
+    return _TEXT
 
 
 def _ones(spec: dict[str, Any], most_values: int) -> Any:
     sizes = [size if isinstance(size, int) else 1 for size in spec["shape"] or ()]
     if spec["shape"] is None or math.prod(sizes) > most_values:
         return "..."
-    value: Any = "text" if spec["dtype"] == "string" else 1
+    value: Any = "text" if spec["dtype"] in ("string", "bytes") else 1
     for size in reversed(sizes):
         value = [value] * size
     return value

@@ -103,21 +103,25 @@ def zipped(files):
     return buffer.getvalue()
 
 
-def onnx_model(nodes=None, inputs=None, outputs=None, weights=()):
-    """By default y = x + x, on float32 [batch, 2]. Tensors are {name: (type, shape)}."""
+def onnx_model(nodes=None, inputs=None, outputs=None, weights=(), functions=()):
+    """By default y = x + x, on float32 [batch, 2]. Values are {name: (type, shape)}, or {name: TypeProto}."""
     from onnx import TensorProto, helper
 
-    def specs(tensors):
+    def specs(values):
         return [
-            helper.make_tensor_value_info(name, getattr(TensorProto, kind), shape)
-            for name, (kind, shape) in tensors.items()
+            helper.make_tensor_value_info(name, getattr(TensorProto, kind[0]), kind[1])
+            if isinstance(kind, tuple)
+            else helper.make_value_info(name, kind)
+            for name, kind in values.items()
         ]
 
-    inputs = inputs or {"x": ("FLOAT", ["batch", 2])}
+    inputs = {"x": ("FLOAT", ["batch", 2])} if inputs is None else inputs
     outputs = outputs or {"y": inputs["x"]}
     nodes = [helper.make_node(*node[:3], **dict(*node[3:])) for node in nodes or [("Add", ["x", "x"], ["y"])]]
     graph = helper.make_graph(nodes, "test", specs(inputs), specs(outputs), list(weights))
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    versions = {node.domain: 3 if node.domain == "ai.onnx.ml" else 1 for node in nodes} | {"": 17}
+    operators = [helper.make_opsetid(*pair) for pair in versions.items()]
+    return helper.make_model(graph, opset_imports=operators, ir_version=9, functions=list(functions))
 
 
 def ai_serving(impl, files, *, pre, post, labels=("cat", "dog"), **more):

@@ -20,7 +20,7 @@ _CHILDREN = {
     "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {},
 }
-_NODE_TEXTS = {1: "input", 2: "output", 4: "operator"}
+_OPERATOR = ("node", 4)
 _EXTERNAL_DATA = ("tensor", 13)
 _VARINT, _LENGTH_PREFIXED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 
@@ -30,8 +30,6 @@ class Graph:
     operators: set[str] = field(default_factory=set)
     external_data: dict[str, int] = field(default_factory=dict)
     """Each file that holds weights, relative to the model, and the size that it must reach."""
-    probabilities: set[str] = field(default_factory=set)
-    """The values that come from a softmax or a sigmoid."""
     found: bool = False
 
 
@@ -49,21 +47,15 @@ def scan(path: Path) -> Graph:
 
 def _walk(file: BinaryIO, message: str, end: int, graph: Graph) -> None:
     graph.found |= message == "graph"
-    node: dict[str, str] = {}
     external: dict[str, str] = {}
     for number, stop in _fields(file, end):
-        if message == "node" and number in _NODE_TEXTS:
-            node[_NODE_TEXTS[number]] = _text(file, stop)
+        if (message, number) == _OPERATOR:
+            graph.operators.add(_text(file, stop))
         elif (message, number) == _EXTERNAL_DATA:
             pair = {side: _text(file, side_end) for side, side_end in _fields(file, stop)}
             external[pair.get(1, "")] = pair.get(2, "")
         elif child := _CHILDREN[message].get(number):
             _walk(file, child, stop, graph)
-    if operator := node.get("operator"):
-        graph.operators.add(operator)
-        passes_on = operator in ("Identity", "Cast", "Flatten") and node.get("input") in graph.probabilities
-        if passes_on or operator in ("Softmax", "Sigmoid"):
-            graph.probabilities.add(node.get("output", ""))
     if location := external.get("location"):
         reach = int(external.get("offset", 0)) + int(external.get("length", 0))
         graph.external_data[location] = max(reach, graph.external_data.get(location, 0))

@@ -1,6 +1,7 @@
 """An ONNX Runtime session as a runner."""
 
 import ctypes
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,16 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from backends import containers
 from backends.context import Context
 from backends.errors import BundleError
 from backends.memory import is_out_of_memory
 from backends.onnx_sessions import open_session
 from backends.runner import TensorSpec
-from backends.runtimes import onnx_graph
+from backends.runtimes import onnx_graph, onnx_nodes, onnx_scores, onnx_types
 from backends.tensor_runner import TensorRunner
-from backends.tensors import Tensors, from_bfloat16, to_bfloat16
+from backends.tensors import Outputs, Tensors, from_bfloat16, to_bfloat16
 
-_DTYPES = {"float": "float32", "double": "float64"}
 _WITH_ARENA = ("CUDAExecutionProvider", "ROCMExecutionProvider", "MIGraphXExecutionProvider")
 _BFLOAT16 = 16  # TensorProto.BFLOAT16
 
@@ -29,15 +30,26 @@ class OnnxRunner(TensorRunner):
         self._session = open_session(file, context.onnx_providers, context.threads)
         self._arena = "gpu:0" if self._session.get_providers()[0] in _WITH_ARENA else None
         self._run_options: Any = None
-        inputs = [*map(_spec, self._session.get_inputs())]
-        outputs = [*map(_spec, self._session.get_outputs())]
-        self._has_bfloat16 = any(spec.dtype == "bfloat16" for spec in (*inputs, *outputs))
-        graph = onnx_graph.scan(file)
-        self.probabilities = graph.probabilities
+        graph = onnx_nodes.Graph(file)
+        inputs, outputs = self._read_signature(graph)
         # Dynamic quantisation takes its scale from the whole batch.
-        quantised = any(name.startswith("DynamicQuantize") for name in graph.operators)
-        only_tensors = all(spec.dtype for spec in outputs)
-        super().__init__(context, inputs, outputs, batchable=only_tensors and not quantised)
+        quantised = any(name.startswith("DynamicQuantize") for name in onnx_graph.scan(file).operators)
+        shared = [
+            spec.name for spec in (*self._weights, *inputs) if spec in self._weights or spec.shape == ()
+        ]
+        super().__init__(
+            context, inputs, outputs, batchable=self._only_tensors and not quantised, shared=shared
+        )
+        # ONNX Runtime takes any shape for a scalar, and models that are declared carelessly rely on that.
+        accepted = [
+            spec if spec.dtype == "string" else dataclasses.replace(spec, shape=spec.shape or None)
+            for spec in self.inputs
+        ]
+        self._accepted_inputs = [*accepted, *self._weights]
+        if self._scores:
+            self._columns = onnx_scores.Columns(graph, self._scores, outputs, context)
+            if not context.options.get("activation") and self._gives_probabilities(graph, self._scores):
+                self.probabilities = [self._scores]
 
     def run(self, feed: Tensors) -> dict[str, Any]:
         """The arena keeps blocks of every size asked for. Once it has filled, each run frees them."""
@@ -50,22 +62,72 @@ class OnnxRunner(TensorRunner):
         self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._arena)
         return self._run(feed)
 
+    def _read_signature(self, graph: onnx_nodes.Graph) -> tuple[list[TensorSpec], list[TensorSpec]]:
+        """The inputs and the outputs. Initialisers that a request may replace are not listed among them."""
+        session, scalars = self._session, graph.scalars()
+        given, results = session.get_inputs(), session.get_outputs()
+        inputs = [onnx_types.spec_of(node, "input", scalars) for node in given]
+        self._weights = [
+            dataclasses.replace(onnx_types.spec_of(node, "input", scalars), required=False)
+            for node in session.get_overridable_initializers()
+            if onnx_types.is_supported(node.type)
+        ]
+        self._input_readers = {
+            node.name: onnx_types.reader_of(node.type)
+            for node, spec in zip(given, inputs, strict=True)
+            if spec.dtype == containers.JSON
+        }
+        zipped = {node.name: graph.classes(node.name) for node in results if node.type.startswith("seq(map(")}
+        self._zipped = {name: classes for name, classes in zipped.items() if classes}
+        outputs = [
+            TensorSpec(node.name, "float32", ("batch", len(self._zipped[node.name])))
+            if node.name in self._zipped
+            else onnx_types.spec_of(node, "output", scalars)
+            for node in results
+        ]
+        self._only_tensors = all(node.type.startswith("tensor(") for node in results)
+        self._has_bfloat16 = any(spec.dtype == "bfloat16" for spec in (*inputs, *outputs))
+        if self._has_bfloat16:
+            onnx_types.refuse_beside_bfloat16(given, results)
+        return inputs, outputs
+
     def _run(self, feed: Tensors) -> dict[str, Any]:
+        feed = {name: value for name, value in feed.items() if value is not None}
         if self._has_bfloat16:  # NumPy has no such type, so these go around the usual conversion.
-            values = {spec.name: _to_value(feed[spec.name], spec) for spec in self.inputs}
+            specs = (spec for spec in (*self.inputs, *self._weights) if spec.name in feed)
+            values = {spec.name: _to_value(feed[spec.name], spec) for spec in specs}
             results = [*map(_from_value, self._session.run_with_ort_values(None, values, self._run_options))]
         else:
             results = self._session.run(None, feed, self._run_options)
-        return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
+        named = {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
+        if self._only_tensors or self._postprocessed:
+            return named
+        outputs = Outputs(named)
+        tensors = {name: result for name, result in named.items() if result is not None}
+        for name, classes in self._zipped.items():
+            rows = [[row[key] for key in classes] for row in named[name]]
+            tensors[name] = np.array(rows, np.float32).reshape(-1, len(classes))
+        outputs.tensors = tensors
+        return outputs
 
+    def _gives_probabilities(self, graph: onnx_nodes.Graph, name: str) -> bool:
+        """Where the operators leave it open, made-up inputs settle it, once and for every request."""
+        if graph.is_probability(name, strict=True):
+            return True
+        if graph.ends_in_a_linear_layer(name):
+            return False
+        rows = onnx_scores.sample_rows(self, name)
+        if graph.is_probability(name, strict=False):
+            return rows is None or onnx_scores.lie_between_0_and_1(rows)
+        return rows is not None and onnx_scores.are_distributions(rows)
 
-def _spec(node: Any) -> TensorSpec:
-    if not node.type.startswith("tensor("):
-        return TensorSpec(node.name)
-    element = node.type.removeprefix("tensor(").removesuffix(")")
-    shape = tuple("any" if size is None else size for size in node.shape)
-    # ONNX Runtime reports a scalar and an unknown rank alike.
-    return TensorSpec(node.name, _DTYPES.get(element, element), shape or None)
+    def _score_rows(self, output: dict[str, Any], context: Context) -> tuple[str, NDArray[Any]]:
+        if not self._columns.outputs:
+            return super()._score_rows(output, context)
+        return str(self._scores), np.column_stack([output[name] for name in self._columns.outputs])
+
+    def _classify(self, row: list[float], context: Context) -> list[dict[str, Any]]:
+        return self._columns.classify(row, context)
 
 
 def _to_value(array: NDArray[Any], spec: TensorSpec) -> Any:

@@ -142,19 +142,22 @@ def _tensors(model: Description) -> list[list[TensorMetadata]]:
     if tensor_forms.takes_tokens(model):
         sides = (tensor_forms.TOKEN_INPUTS, tensor_forms.TOKEN_OUTPUTS)
         return [[TensorMetadata(name, *form) for name, form in side.items()] for side in sides]
-    inputs = [*map(_declared, tensor_forms.declared_inputs(model))] or [TensorMetadata(INPUT, "BYTES", [-1])]
+    # An input that names no type takes any numbers.
+    inputs = [_declared(spec, "FP32") for spec in tensor_forms.declared_inputs(model)]
+    if not inputs and ("preprocess" in model.hooks or not tensor_forms.gives_own_tensors(model)):
+        inputs = [TensorMetadata(INPUT, "BYTES", [-1])]
     if "postprocess" in model.hooks:
         return [inputs, [TensorMetadata(OUTPUT, "BYTES", [-1])]]
     width = model.facts.get("dimensions")
     usual = TensorMetadata(OUTPUT, "FP32", [-1, width]) if width else TensorMetadata(OUTPUT, "BYTES", [-1])
-    return [inputs, [*map(_declared, model.outputs)] if model.inputs else [usual]]
+    return [inputs, [*map(_declared, model.outputs)] if tensor_forms.gives_own_tensors(model) else [usual]]
 
 
-def _declared(spec: dict[str, Any]) -> TensorMetadata:
+def _declared(spec: dict[str, Any], otherwise: str = "INVALID") -> TensorMetadata:
     shape = (
         [-1] if spec["shape"] is None else [-1 if isinstance(each, str) else each for each in spec["shape"]]
     )
-    return TensorMetadata(spec["name"], DATATYPE_OF.get(spec["dtype"], "INVALID"), shape)
+    return TensorMetadata(spec["name"], DATATYPE_OF.get(spec["dtype"], otherwise), shape)
 
 
 @_model_route(

@@ -42,6 +42,11 @@ def declared_inputs(model: Description) -> list[dict[str, Any]]:
     return [] if "preprocess" in model.hooks else model.inputs
 
 
+def gives_own_tensors(model: Description) -> bool:
+    """Whether it is a tensor runtime's. Such a model may have no inputs, or declare no outputs."""
+    return bool(model.inputs or model.outputs)
+
+
 class Whole:
     """The tensors together are one item."""
 
@@ -49,7 +54,8 @@ class Whole:
         self._tensors, self._content, self._wanted, self._most = tensors, content, wanted, most
 
     def request(self, parameters: Mapping[str, Any]) -> Request:
-        request = new_request([Item(self._content, False, self._tensors)], parameters, False, "inputs")
+        item = Item(self._content, False, self._tensors) if self._tensors else Item(b"{}", is_json=True)
+        request = new_request([item], parameters, False, "inputs")
         request.outputs = self._wanted
         return request
 
@@ -148,6 +154,8 @@ class Tokens(Whole):
 
 
 def form_for(backend: Backend, tensors: Sequence[Tensor]) -> type[Whole]:
+    if not tensors and not gives_own_tensors(backend.learn_description()):
+        raise invalid("`inputs` is empty; this model needs at least one")
     is_list = len(tensors) == 1 and (tensors[0].name, tensors[0].datatype) == (INPUT, "BYTES")
     if not (is_list or any(each.name == "input_ids" for each in tensors)):
         return Whole

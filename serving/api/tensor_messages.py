@@ -78,7 +78,7 @@ class WantedOutput(Struct, forbid_unknown_fields=True):
 
 
 class Infer(Struct, forbid_unknown_fields=True):
-    inputs: Annotated[list[InferInput], Meta(min_length=1, max_length=_MOST_TENSORS)]
+    inputs: Annotated[list[InferInput], Meta(max_length=_MOST_TENSORS)]
     outputs: Annotated[list[WantedOutput], Meta(max_length=_MOST_TENSORS)] | None = None
     id: str | None = None
     parameters: Raw = msgspec.field(default_factory=Raw)
