@@ -305,3 +305,82 @@ def test_a_lite_model_may_need_its_free_axes_larger_than_one(server, tf, tmp_pat
     server.client.start("b", server.add(both_forms(tf, model, tmp_path, {})[1], name))
     picture = np.resize(X, (1, 6, 7, 1))
     assert server.output("b", picture.tolist())["output_0"] == close(model(picture))
+
+
+def saved_and_lite(tf, function, path, files):
+    """A concrete function as a SavedModel, and as TFLite."""
+    module = tf.Module()
+    module.function = function
+    tf.saved_model.save(module, path / "saved", signatures=function)
+    lite = tf.lite.TFLiteConverter.from_saved_model(str(path / "saved")).convert()
+    return bundles.write(path / "saved", files), bundles.write(path / "lite", files | {"m.tflite": lite})
+
+
+def test_a_signature_may_have_no_inputs(server, tf, tmp_path, name):
+    function = tf.function(lambda: {"y": tf.constant([1.0, 2.0])}).get_concrete_function()
+    for number, bundle in enumerate(saved_and_lite(tf, function, tmp_path, {})):
+        server.client.start(f"b{number}", server.add(bundle, name))
+        assert server.output(f"b{number}", {}) == {"y": [1, 2]}
+        reply = server.http.post(f"/v2/models/b{number}/infer", json={"inputs": []})
+        assert reply.json()["outputs"][0]["data"] == [1, 2]
+
+
+def test_a_signature_may_have_scalars_defaults_and_empty_axes(server, tf, tmp_path, name):
+    two = tf.constant(2.0)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 2]), tf.TensorSpec([None, 2]), tf.TensorSpec([])])
+    def join(x, earlier, by=two):
+        return {"y": tf.concat([earlier, x], 0) * by}
+
+    for number, bundle in enumerate(saved_and_lite(tf, join, tmp_path, {})):
+        server.client.start(f"b{number}", server.add(bundle, name))
+        assert server.output(f"b{number}", {"x": [[1, 2]], "earlier": [], "by": 3}) == {"y": [[3, 6]]}
+    x, earlier = X[:1, :2], X[:1, 2:]
+    assert server.output("b0", {"x": x.tolist(), "earlier": earlier.tolist()})["y"] == close(
+        join(x, earlier)["y"]
+    )
+
+
+def test_a_softmax_that_is_spelt_out_gets_no_second_one(server, tf, tmp_path, name):
+    @tf.function(input_signature=[tf.TensorSpec([None, 4])])
+    def classify(x):
+        powers = tf.exp(x[:, :2])
+        shares = powers / tf.reduce_sum(powers, 1, keepdims=True)
+        return {"y": tf.concat([shares, 1 - tf.sigmoid(x[:, 2:3])], 1)}
+
+    for number, bundle in enumerate(saved_and_lite(tf, classify, tmp_path, {"model.yaml": LABELS})):
+        server.client.start(f"b{number}", server.add(bundle, name))
+        assert scores(server.output(f"b{number}", X[:1].tolist())) == close(classify(X)["y"][0])
+
+
+def test_probabilities_are_seen_in_any_signature_and_through_calls(server, tf, tmp_path, name):
+    flatten = tf.function(lambda chances: tf.reshape(chances, [-1, 3]))
+    takes = [tf.TensorSpec([None, 3])]
+    signatures = {
+        "a": tf.function(lambda x: {"y": x + 1}, input_signature=takes),
+        "b": tf.function(lambda x: {"y": flatten(tf.sigmoid(x))}, input_signature=takes),
+        "c": tf.function(lambda x: {"y": x * tf.sign(x)}, input_signature=takes),
+    }
+    tf.saved_model.save(tf.Module(), tmp_path / "saved", signatures=signatures)
+    lite = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "saved")).convert()
+    bundles.write(tmp_path, {"saved/model.yaml": LABELS, "lite/model.yaml": LABELS, "lite/m.tflite": lite})
+    x = [[0.2, 0.3, 0.5]]  # Logits, though they add up to 1.
+    for form in ("saved", "lite"):
+        server.client.start(form, server.add(tmp_path / form, name), options={"signature": "b"})
+        assert scores(server.output(form, x)) == close(tf.sigmoid(x)[0])
+    server.client.start("logits", name, options={"signature": "c"})
+    assert scores(server.output("logits", x)) == close(tf.nn.softmax(x)[0])
+
+
+@pytest.mark.parametrize("cause", ["sparse tensor", "is complex64", 'placeholder "other"'])
+def test_a_signature_that_could_answer_nothing_is_refused(server, tf, tmp_path, name, cause):
+    v1 = tf.compat.v1
+    with v1.Session(graph=tf.Graph()) as session:
+        x = v1.sparse_placeholder("float32") if "sparse" in cause else v1.placeholder("float32")
+        if "placeholder" in cause:
+            y = x + v1.placeholder("float32", name="other")
+        else:
+            y = x.values if "sparse" in cause else tf.complex(x, x)
+        v1.saved_model.simple_save(session, str(tmp_path / "m"), {"x": x}, {"y": y})
+    with refused("load_failed", cause):
+        server.client.start("b", server.add(tmp_path / "m", name))

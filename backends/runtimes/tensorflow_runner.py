@@ -36,7 +36,7 @@ class TensorFlowRunner(TensorRunner):
                 definition, signatures = self._restore(file, context) if is_saved_model else _import(file)
             except DecodeError:
                 raise BundleError(f'"{file.name}" is cut short or damaged; copy it again') from None
-        inputs, outputs = _ends(signatures, options)
+        inputs, outputs, defaults = _ends(signatures, options)
         if is_saved_model and not outputs:
             raise BundleError(
                 "the SavedModel has no signature; save it with `signatures=`, or set options.outputs"
@@ -46,14 +46,14 @@ class TensorFlowRunner(TensorRunner):
         self._outputs = {name: _tensor(graph, target) for name, target in outputs.items()}
         inputs = inputs or {_short(name): name for name in graphs.placeholders(self._outputs.values())}
         self._inputs = {name: _tensor(graph, target) for name, target in inputs.items()}
-        if not (inputs and outputs):
-            raise BundleError(
-                "the graph shows no inputs or no outputs; set options.inputs and options.outputs"
-            )
+        if not outputs:
+            raise BundleError("the graph shows no outputs; set options.outputs")
+        _refuse_unfed(self._inputs, self._outputs)
         shared = [*map(_short, options["shared_inputs"])]
         for name in set(shared) - inputs.keys():
             raise BundleError(unknown("input in options.shared_inputs", name, inputs))
-        specs = [_spec(*pair) for pair in self._inputs.items()]
+        self._defaults = {name: tf.make_ndarray(value) for name, value in defaults.items() if name in inputs}
+        specs = [_spec(name, tensor, name in self._defaults) for name, tensor in self._inputs.items()]
         shared += [spec.name for spec in specs if spec.shape == ()]
         if graphs.keeps_state(definition, self._outputs.values()) and not options["allow_state"]:
             raise BundleError(KEEPS_STATE)
@@ -64,6 +64,7 @@ class TensorFlowRunner(TensorRunner):
         super().__init__(context, specs, results, batchable=not options["allow_state"], shared=shared)
 
     def run(self, feed: Tensors) -> dict[str, Any]:
+        feed = self._defaults | feed
         try:
             results = self._session.run(self._outputs, {self._inputs[name]: feed[name] for name in feed})
         except tf.errors.InvalidArgumentError as error:
@@ -105,15 +106,41 @@ def _import(file: Path) -> tuple[Any, dict[str, Any]]:
     return definition, {}
 
 
-def _ends(signatures: dict[str, Any], options: dict[str, Any]) -> list[dict[str, str]]:
-    """The inputs and the outputs, as tensors by name. The options may use the signature's names too."""
+def _ends(signatures: dict[str, Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+    """The inputs and the outputs, as tensors by name, and the inputs' defaults.
+
+    The options may use the signature's names too.
+    """
     is_needed = signatures and not (options["inputs"] and options["outputs"] and options["signature"] is None)
     key = chosen_signature(options["signature"], signatures) if is_needed else "serving_default"
     ends = []
     for side in ("inputs", "outputs"):
-        named = {name: info.name for name, info in sorted(getattr(signatures.get(key), side, {}).items())}
+        declared = dict(sorted(getattr(signatures.get(key), side, {}).items()))
+        for name in options[side] or declared:
+            if name in declared and (kind := declared[name].WhichOneof("encoding")) != "name":
+                form = "sparse" if kind == "coo_sparse" else "ragged or composite"
+                raise BundleError(
+                    f'the {side[:-1]} "{name}" is a {form} tensor, which cannot be served; export a '
+                    "signature with dense tensors"
+                )
+        named = {name: info.name for name, info in declared.items()}
         ends.append({_short(name): named.get(name, name) for name in options[side]} or named)
-    return ends
+    return [*ends, dict(getattr(signatures.get(key), "defaults", {}))]
+
+
+def _refuse_unfed(inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
+    """Either fault would fail every request."""
+    for name, tensor in inputs.items():
+        if tensor.dtype in (tf.variant, tf.resource):
+            raise BundleError(
+                f'the input "{name}" is {tensor.dtype.name}, which a request cannot hold; export a signature '
+                "with tensors of numbers or strings"
+            )
+    if unfed := graphs.unfed_placeholders(outputs.values(), inputs.values()):
+        raise BundleError(
+            f'the outputs need the placeholder "{unfed[0]}", which is not among the inputs; list them all in '
+            "options.inputs"
+        )
 
 
 def _short(name: str) -> str:
@@ -131,10 +158,12 @@ def _tensor(graph: Any, name: str) -> Any:
         raise BundleError(unknown("tensor", name, likely[:50])) from None
 
 
-def _spec(name: str, tensor: Any) -> TensorSpec:
+def _spec(name: str, tensor: Any, has_default: bool = False) -> TensorSpec:
     sizes = None if tensor.shape.rank is None else tensor.shape.as_list()
     dtype = "bytes" if tensor.dtype == tf.string else tensor.dtype.name
-    return TensorSpec.of(name, dtype, sizes, required=tensor.op.type != "PlaceholderWithDefault")
+    return TensorSpec.of(
+        name, dtype, sizes, required=not has_default and tensor.op.type != "PlaceholderWithDefault"
+    )
 
 
 def _plain(name: str, value: Any) -> Any:
