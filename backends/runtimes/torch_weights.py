@@ -1,10 +1,11 @@
 """Find a model's weights in a checkpoint, however the training code wrapped them."""
 
 import argparse
+import inspect
 import pickle
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PosixPath
 from types import ModuleType
@@ -103,6 +104,63 @@ def load_weights(model: torch.nn.Module, checkpoint: Any, *, key: str | None, pa
     model.load_state_dict(best.weights, strict=False)
 
 
+def refuse_unregistered_layers(model: torch.nn.Module, build: Callable[[], Any], *, partial: bool) -> None:
+    """Layers in a plain list or dict are in no checkpoint. They pass if each build gives the same weights."""
+    if not (own := _unregistered(model)):
+        return
+    again = _unregistered(build())
+    if not (random := [name for name in own if name not in again or not _same(own[name], again[name])]):
+        return
+    listed = ", ".join(f'"{name}"' for name in random[:20])
+    fault = f"no checkpoint holds {listed}, whose layers are in a plain list or dict, so they would be random"
+    if not partial:
+        raise BundleError(
+            f"{fault}; keep them in a ModuleList or a ModuleDict and save the model again, or set "
+            "`options.partial_weights: true`"
+        )
+    print(f"partial_weights: {fault}", file=sys.stderr)
+
+
+def _unregistered(model: torch.nn.Module) -> Weights:
+    """Only those in attributes that some `forward` names. Others may be for training."""
+    registered = {*map(id, model.parameters())}
+    found: Weights = {}
+    used = {name for kind in {*map(type, model.modules())} for name in _names_used(kind)}
+    for prefix, module in model.named_modules():
+        for attribute in sorted(
+            used & vars(module).keys() - {"_flat_weights"}
+        ):  # A recurrent layer's aliases.
+            found |= _parameters(vars(module)[attribute], f"{prefix}.{attribute}".lstrip("."))
+    return {name: value for name, value in found.items() if id(value) not in registered}
+
+
+def _names_used(kind: type) -> set[str]:
+    """The attributes that a class's `forward` names, itself or through the class's other methods."""
+    names, left = set(), ["forward"]
+    while left:
+        if (name := left.pop()) in names:
+            continue
+        names.add(name)
+        method = inspect.getattr_static(kind, name, None)
+        codes = [inspect.unwrap(method).__code__] if inspect.isfunction(method) else []
+        for code in codes:
+            left += code.co_names
+            codes += filter(inspect.iscode, code.co_consts)
+    return names
+
+
+def _parameters(value: Any, place: str, depth: int = 0) -> Weights:
+    if isinstance(value, torch.nn.Module):
+        return dict(value.named_parameters(place))
+    if isinstance(value, torch.nn.Parameter):
+        return {place: value}
+    found: Weights = {}
+    if isinstance(value, dict | list | tuple) and depth < 3:
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            found |= _parameters(part, f"{place}.{key}", depth + 1)
+    return found
+
+
 def _rank(match: _Match) -> tuple[int, int]:
     return -len(match.weights), len(match.differences)
 
@@ -143,7 +201,7 @@ def _match(place: str, table: Weights, prefix: str, wanted: Weights) -> _Match:
         if name in offered and _shape(offered[name]) == _shape(wanted[name])
     }
     # safetensors stores tied weights under one name only.
-    filled = {wanted[name].data_ptr() for name in fitting if isinstance(wanted[name], torch.Tensor)}
+    filled = {_memory(wanted[name]) for name in fitting} - {None}
     differences = [
         f'"{name}" has shape {_shape(offered[name])}, not {_shape(value)}'
         if name in offered
@@ -151,13 +209,22 @@ def _match(place: str, table: Weights, prefix: str, wanted: Weights) -> _Match:
         for name, value in wanted.items()
         if name not in fitting
         and not name.endswith("num_batches_tracked")
-        and not (isinstance(value, torch.Tensor) and value.data_ptr() in filled)
+        and not _is_within(_memory(value), filled)
     ]
     unused = (
         name for name, value in offered.items() if name not in wanted and isinstance(value, torch.Tensor)
     )
     differences += [f'"{prefix}{name}" is not in the model' for name in unused]
     return _Match((place + prefix).removesuffix("."), fitting, differences)
+
+
+def _memory(value: Any) -> tuple[int, int] | None:
+    """Where a tensor starts, and its count of elements. Meta tensors all start at 0."""
+    return (value.data_ptr(), value.numel()) if isinstance(value, torch.Tensor) and value.data_ptr() else None
+
+
+def _is_within(memory: tuple[int, int] | None, filled: Collection[Any]) -> bool:
+    return memory is not None and any(start == memory[0] and count >= memory[1] for start, count in filled)
 
 
 def _shape(value: Any) -> list[int] | None:
