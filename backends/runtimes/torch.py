@@ -49,7 +49,7 @@ class Torch(Runtime):
             raise BundleError(f'"{name}" is cut short; copy it again')
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
-        from backends.runtimes.torch_runner import load
+        from backends.runtimes.torch_loading import load
 
         return load(bundle.path / model_file(bundle), context)
 

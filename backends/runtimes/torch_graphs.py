@@ -1,21 +1,28 @@
-"""What the graph of an exported or traced model gives away."""
+"""What the operators of a model give away: those in its graph, or those that one call runs."""
 
-from collections.abc import Iterator
+import operator as python
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from backends.errors import BundleError
+from backends.runtimes import probabilities
+from backends.runtimes.probabilities import UNKNOWN, Node
+from backends.tensors import to_numpy
 
 _Call = tuple[str, dict[str, Any]]
 """An operator, and its arguments by name."""
 
-_SQUASHING = {"aten::softmax", "aten::_softmax", "aten::sigmoid"}
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "true_divide")
+_FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_MARK = "_modelbay_step"
 
 
-def refuse_training_mode(model: Any) -> None:
+def refuse_training_mode(calls: Iterable[_Call]) -> None:
     """Exporting and tracing freeze the mode, so `eval()` can no longer turn dropout off."""
-    calls = _script_calls(model) if isinstance(model, torch.jit.ScriptModule) else _exported_calls(model)
     for operator, arguments in calls:
         training = arguments.get("train") is True or arguments.get("training") is True
         matters = arguments.get("p") or arguments.get("dropout") or arguments.get("running_mean") is not None
@@ -26,19 +33,14 @@ def refuse_training_mode(model: Any) -> None:
             )
 
 
-def is_probability(node: Any) -> bool:
-    """Whether a node of an exported program is a softmax or a sigmoid."""
-    return hasattr(node.target, "_schema") and node.target._schema.name in _SQUASHING
-
-
-def _exported_calls(program: Any) -> Iterator[_Call]:
+def exported_calls(program: Any) -> Iterator[_Call]:
     for node in program.graph.nodes:
         if schema := getattr(node.target, "_schema", None):
             names = (each.name for each in schema.arguments)
             yield schema.name, dict(zip(names, node.args, strict=False)) | node.kwargs
 
 
-def _script_calls(model: Any) -> Iterator[_Call]:
+def script_calls(model: Any) -> Iterator[_Call]:
     graph = model.inlined_graph
     for node in graph.nodes():
         if "bool train" in node.schema():
@@ -49,6 +51,102 @@ def _script_calls(model: Any) -> Iterator[_Call]:
             yield node.kind(), dict(zip(names, values, strict=False))
 
 
-def script_gives_probabilities(model: Any) -> bool:
-    graph = model.inlined_graph
-    return all(each.node().kind() in _SQUASHING for each in graph.outputs())
+def is_exported_probability(program: Any, result: Any) -> bool:
+    stored = program.state_dict | program.constants
+    weights = {spec.arg.name: stored.get(spec.target) for spec in program.graph_signature.input_specs}
+
+    def maker(value: Any) -> Node:
+        if not isinstance(value, torch.fx.Node):
+            return _constant(value)
+        if value.op == "placeholder":
+            return _constant(weights.get(value.name)) if value.graph is program.graph else UNKNOWN
+        if value.target is python.getitem:
+            return _part(*value.args)
+        if schema := getattr(value.target, "_schema", None):
+            return _node(schema.name, value.args, value.kwargs)
+        return UNKNOWN
+
+    return probabilities.is_probability(result, maker)
+
+
+def _part(call: Any, index: Any) -> Node:
+    """One of several results: of a split, or of the graphs that `no_grad`, `autocast` and `cond` make."""
+    owner = call.graph.owning_module
+    graphs = [getattr(owner, each.target) for each in call.all_input_nodes if each.op == "get_attr"]
+    if not graphs:
+        return Node("identity", [call]) if index == 0 or "split" in str(call.target) else UNKNOWN
+    return Node("either", [each.graph.find_nodes(op="output")[0].args[0][index] for each in graphs])
+
+
+class _Step:
+    """How a tensor was made. It holds none of the call's tensors, so that they are freed as usual."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+class Recorder(TorchDispatchMode):
+    """Marks each tensor that a call makes with its operator. This sees into Python and TorchScript alike."""
+
+    def __init__(self, inputs: Iterable[Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        _mark(inputs, UNKNOWN)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import Dynamo, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        steps = pytree.tree_map_only(torch.Tensor, _step_of, args)
+        result = func(*args, **(kwargs or {}))
+        _mark(pytree.tree_leaves(result), _node(func._schema.name, steps, kwargs or {}))
+        return result
+
+
+def is_recorded_probability(value: Any) -> bool:
+    def maker(step: Any) -> Node:
+        return step.node if isinstance(step, _Step) else _constant(step)
+
+    return hasattr(value, _MARK) and probabilities.is_probability(getattr(value, _MARK), maker)
+
+
+def _mark(values: Iterable[Any], node: Node) -> None:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            setattr(value, _MARK, _Step(node))
+
+
+def _step_of(tensor: torch.Tensor) -> _Step:
+    """One without a mark is the model's own."""
+    return getattr(tensor, _MARK, None) or _Step(_constant(tensor))
+
+
+def _constant(value: Any) -> Node:
+    if isinstance(value, torch.Tensor):
+        is_small = not value.is_nested and value.numel() <= 64
+        is_plain = value.layout == torch.strided and value.dtype in (
+            torch.float32,
+            torch.float64,
+            torch.int64,
+        )
+        is_half = value.dtype in (torch.float16, torch.bfloat16)
+        return probabilities.constant(to_numpy(value)) if is_small and (is_plain or is_half) else UNKNOWN
+    return probabilities.constant(value) if isinstance(value, int | float) else UNKNOWN
+
+
+def _node(qualified: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
+    name = qualified.partition("::")[2].strip("_")
+    values = [each for each in pytree.tree_leaves(args) if isinstance(each, _Step | torch.fx.Node)]
+    if name in _FILLED:
+        return probabilities.constant(_FILLED[name])
+    if name in _ARITHMETIC:
+        if kwargs.get("alpha", 1) != 1 or any(alpha != 1 for alpha in args[2:]):
+            return UNKNOWN
+        return Node("sub", args[1::-1]) if name == "rsub" else Node(name, args[:2])
+    if name == "where":
+        return Node("either", args[1:])
+    if name == "masked_fill":
+        return Node("either", [args[0], args[2]])
+    if name == "max" and len(values) > 1:
+        return Node("maximum", values)
+    return Node("slice" if name.startswith("split") else name, values)

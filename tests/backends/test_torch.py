@@ -229,3 +229,66 @@ def test_an_empty_sequence_is_the_callers_fault(load, folder):
         torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.GRU(2, 2, batch_first=True)), path / "model.pt"
     )
     assert "cannot take this input" in load(path, allow_pickle=True).refusal([[]])
+
+
+def test_without_torch_jit_only_torchscript_is_refused(load, folder, net, monkeypatch):
+    """This simulates torch 2.16, whose torch.jit has only decorators that do nothing."""
+    paths = {file: folder({"model.py": STRUCTURE}) for file in ("scripted.pt", "model.pt2", "weights.pth")}
+    for file, path in paths.items():
+        SAVERS[file](net, path / file)
+    jit = torch.jit
+
+    class Remains:
+        def __getattr__(self, name):
+            is_ours = sys._getframe(1).f_globals["__name__"].startswith("backends")  # torch still uses it.
+            if is_ours and name not in ("is_scripting", "is_tracing"):
+                raise AttributeError(name)
+            return getattr(jit, name)
+
+    monkeypatch.setattr(torch, "jit", Remains())
+    with pytest.raises(BundleError, match=r"is TorchScript.*torch\.export\.save.*torch<2\.16"):
+        load(paths.pop("scripted.pt"))
+    for path in paths.values():
+        assert_same(load(path), net)
+
+
+def test_a_weight_is_not_taken_as_tied_to_a_part_of_itself(load, folder):
+    structure = """
+        import torch
+
+        def build_structure():
+            model = torch.nn.Linear(3, 2, bias=False)
+            model.register_buffer("first_row", model.weight.data[0])
+            return model
+    """
+    path = folder({"model.py": structure})
+    torch.save({"first_row": torch.ones(3)}, path / "weights.pth")
+    with pytest.raises(BundleError, match='"weight" is missing'):
+        load(path)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_layers_that_no_checkpoint_holds_must_not_be_random(load, folder, fixed):
+    structure = f"""
+        import torch
+
+        class Net(torch.nn.Linear):
+            def __init__(self):
+                super().__init__(3, 2)
+                self.heads = [torch.nn.Linear(2, 1, bias=False)]
+                self.for_training = [torch.nn.Linear(2, 1)]
+                if {fixed}:
+                    torch.nn.init.ones_(self.heads[0].weight)
+
+            def forward(self, x):
+                return self.heads[0](super().forward(x))
+
+        build_structure = Net
+    """
+    path = folder({"model.py": structure})
+    torch.save({"weight": torch.ones(2, 3), "bias": torch.zeros(2)}, path / "weights.pth")
+    if fixed:
+        assert load(path)(X[:1]) == {"output": [[12]]}
+    else:
+        with pytest.raises(BundleError, match=r'"heads\.0\.weight".*ModuleList'):
+            load(path)

@@ -1,0 +1,267 @@
+"""A module or TorchScript as a runner. These declare the types of their arguments at most, and no tensors."""
+
+import dataclasses
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from backends import containers
+from backends.context import Context
+from backends.errors import BundleError, InputError
+from backends.memory import is_out_of_memory
+from backends.runner import TensorSpec
+from backends.runtimes import torch_arguments, torch_graphs, torch_results
+from backends.runtimes.torch_arguments import TENSOR, UNTYPED, Argument
+from backends.runtimes.torch_runner import TorchRunner, dtype_name
+from backends.tensors import Outputs, Tensors, cast, to_feed
+
+_Reading = Literal["other dtype", "python"]
+"""Whole numbers as floats or the reverse; or a list of tensors or a plain number in a tensor's place."""
+
+_TOKEN_INPUTS = re.compile(r"(decoder_)?(input_ids|attention_mask)|token_type_ids|position_ids")
+_MAX_READINGS = 16
+_MAX_REMEMBERED = 256
+
+
+class ModuleRunner(TorchRunner):
+    """JSON does not tell an index from a float that is whole, nor a tensor from a list of them. So where
+    the model fails on the likeliest reading of a request, it is given the others.
+    """
+
+    def __init__(self, model: Any, context: Context) -> None:
+        model = model.to(context.device).eval()
+        self._arguments, self._takes_more = _arguments(model, context)
+        self._floats = next(
+            (each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32
+        )
+        self._guess = _guess_dtype(model, self._floats, len(self._arguments))
+        if hasattr(context.module("handler"), "preprocess"):
+            self._guess = None
+        self._given = context.options["inputs"]
+        no_tensors = [argument.name for argument in self._arguments if argument.form.dtype]
+        super().__init__(model, context, [*map(self._spec, self._arguments)], shared=no_tensors)
+        self._dtypes = {name: option["dtype"] for name, option in self._given.items() if option["dtype"]}
+        if self._guess == "int64":
+            self._dtypes = {self._arguments[0].name: "int64"} | self._dtypes
+        self._set_readers()
+        self._probabilities: dict[Hashable, Collection[str]] = {}
+        self._watches = self.task == "classification" and not (
+            self._postprocessed or context.options["activation"]
+        )
+        if not self._arguments and not self._postprocessed:  # One call shows all that it gives.
+            self.outputs = [TensorSpec(name, _dtype_of(array)) for name, array in self.run({}).items()]
+
+    def run_all(self, feeds: Sequence[Tensors]) -> list[dict[str, Any]]:
+        if not self._watches:
+            return super().run_all(feeds)
+        if len(self._probabilities) > _MAX_REMEMBERED:
+            self._probabilities.clear()
+        results = [*map(Outputs, super().run_all(feeds))]
+        for result, feed in zip(results, feeds, strict=True):
+            result.probabilities = self._probabilities[_switches(feed)]
+        return [*results]
+
+    def _spec(self, argument: Argument) -> TensorSpec:
+        dtype = argument.form.dtype or self._guess
+        if not dtype and _TOKEN_INPUTS.fullmatch(argument.name):
+            dtype = "int64"
+        required = not (argument.has_default or argument.takes_none)
+        return TensorSpec(argument.name, dtype, argument.form.shape, required)
+
+    def _set_readers(self) -> None:
+        """A tensor's dtype is only a guess, so its values stay as they were written until the model runs."""
+        accepted, readers = [], {}
+        for spec, argument in zip(self.inputs, self._arguments, strict=True):
+            is_tensor = argument.form.dtype is None and (argument.form is TENSOR or spec.name in self._dtypes)
+            is_tensor |= argument.form.dtype is None and spec.name in self._given
+            if is_tensor:
+                accepted.append(dataclasses.replace(spec, dtype=self._dtypes.get(spec.name)))
+                continue
+            accepted.append(spec)
+            readers[spec.name] = _reader(argument)
+        self._accepted_inputs, self._input_readers = accepted, readers
+
+    def _to_feed(self, item: Any) -> Tensors:
+        if self._takes_more and isinstance(item, Mapping) and item and [*item] != ["input"]:
+            names = [str(name) for name in item]
+            specs = [TensorSpec(name) for name in names]
+            return to_feed(item, specs, dict.fromkeys(names, torch_arguments.untyped))
+        return super()._to_feed(item)
+
+    def _call(self, feed: Tensors) -> Any:
+        first_error: Exception | None = None
+        for readings in itertools.islice(self._readings(feed), _MAX_READINGS):
+            if "python" in readings.values() and not isinstance(first_error, TypeError):
+                continue
+            try:
+                return self._watched(
+                    {name: self._read(name, feed[name], readings.get(name)) for name in feed}, feed
+                )
+            except Exception as error:
+                if isinstance(error, InputError) or is_out_of_memory(error):
+                    raise
+                first_error = first_error or error
+        assert first_error
+        untyped = [value for name, value in feed.items() if self._is_untyped(name)]
+        if not self._preprocessed and not all(isinstance(value, np.ndarray) for value in untyped):
+            raise InputError(
+                f"the model cannot take this input, which is ragged or not all numbers: {first_error}"
+            ) from first_error
+        raise first_error
+
+    def _readings(self, feed: Tensors) -> Iterator[dict[str, _Reading]]:
+        """The arguments to read in another way than the likeliest, fewest first."""
+        yield {}
+        others: list[tuple[str, _Reading]] = []
+        for name, value in reversed(feed.items()):  # Indices and masks follow the data.
+            if name not in self._dtypes and any(map(_is_whole, _arrays(value))):
+                others.append((name, "other dtype"))
+            if self._is_untyped(name) and isinstance(value, np.ndarray):
+                others.append((name, "python"))
+        others.sort(key=lambda other: other[1] == "python")
+        for count in range(1, len(feed) + 1):
+            for chosen in itertools.combinations(others, count):
+                if len(readings := dict(chosen)) == count:
+                    yield readings
+
+    def _is_untyped(self, name: str) -> bool:
+        typed = (argument.name for argument in self._arguments if argument.form is not UNTYPED)
+        return name not in self._given and name not in typed
+
+    def _read(self, name: str, value: Any, reading: _Reading | None) -> Any:
+        def convert(array: Any) -> Any:
+            if reading == "python" and array.ndim == 0:
+                return array.item()
+            as_floats = array.dtype.kind == "f" or bool(self._guess)
+            if reading == "other dtype" and _is_whole(array):
+                as_floats = not as_floats
+            if name in self._dtypes:
+                dtype = getattr(torch, self._dtypes[name])
+            elif as_floats:
+                dtype = self._floats
+                if self._guess:
+                    array = cast(array, TensorSpec(name, dtype_name(dtype)))
+            else:
+                dtype = torch.int64 if array.dtype.kind == "f" else None
+            tensor = self._tensor(array, dtype)
+            return [*tensor] if reading == "python" else tensor
+
+        return _map_arrays(value, convert)
+
+    def _watched(self, values: dict[str, Any], feed: Tensors) -> Any:
+        """A classifier's first call shows which operators make its outputs."""
+        if not self._watches or (switches := _switches(feed)) in self._probabilities:
+            return self._forward(values)
+        try:
+            with torch_graphs.Recorder(pytree.tree_leaves(values)):
+                result = self._forward(values)
+        except NotImplementedError:  # An operator that cannot be watched.
+            result = self._forward(values)
+        outputs = torch_results.writable(torch_results.named(result))
+        self._probabilities[switches] = {
+            name for name, value in outputs.items() if torch_graphs.is_recorded_probability(value)
+        }
+        return result
+
+    def _forward(self, values: dict[str, Any]) -> Any:
+        if self._takes_more:
+            return _call_open(self.model, values)
+        values = {argument.name: None for argument in self._arguments if not argument.has_default} | values
+        by_position = [values.pop(argument.name) for argument in self._arguments if argument.by_position]
+        return self.model(*by_position, **values)
+
+
+def _arguments(model: Any, context: Context) -> tuple[list[Argument], bool]:
+    """Also whether `forward` names none, and takes whatever it is given."""
+    forward = getattr(model, "forward", None)
+    if forward is None or getattr(forward, "__func__", None) is torch.nn.Module.forward:
+        raise BundleError(
+            "the model has no `forward`; wrap it in a module whose `forward` calls what you want"
+        )
+    if hasattr(forward, "schema"):
+        return torch_arguments.of_script(model), False
+    named = torch_arguments.of_module(model, preprocessed=hasattr(context.module("handler"), "preprocess"))
+    if named or not inspect.signature(forward).parameters:
+        return named, False
+    return [Argument("input", UNTYPED, has_default=False)], True
+
+
+def _call_open(model: Any, values: dict[str, Any]) -> Any:
+    """`input`, `input_1` and so on go by position, and the rest by name."""
+    kinds = {declared.kind for declared in inspect.signature(model.forward).parameters.values()}
+    by_name = dict(values)
+    by_position: list[Any] = []
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        while (name := f"input_{len(by_position)}" if by_position else "input") in by_name:
+            by_position.append(by_name.pop(name))
+    if by_name and inspect.Parameter.VAR_KEYWORD not in kinds:
+        raise InputError(f'unknown input "{next(iter(by_name))}"; this model takes input, input_1 and so on')
+    return model(*by_position, **by_name)
+
+
+def _reader(argument: Argument) -> containers.Reader:
+    def read(value: Any, name: str) -> Any:
+        if argument.form.dtype == containers.JSON:
+            value = containers.from_json_text(value, name)
+        return None if value is None and argument.takes_none else argument.form.read(value, name)
+
+    return read
+
+
+def _map_arrays(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, np.ndarray):
+        return convert(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = (field.name for field in dataclasses.fields(value) if field.init)
+        return dataclasses.replace(
+            value, **{name: _map_arrays(getattr(value, name), convert) for name in fields}
+        )
+    if isinstance(value, dict):
+        return {key: _map_arrays(part, convert) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [_map_arrays(part, convert) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    return value
+
+
+def _arrays(value: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def collect(array: Any) -> Any:
+        found.append(array)
+        return array
+
+    _map_arrays(value, collect)
+    return found
+
+
+def _is_whole(array: Any) -> bool:
+    return array.dtype.kind != "f" or bool(np.all(np.floor(array) == array) and np.all(np.isfinite(array)))
+
+
+def _switches(feed: Mapping[str, Any]) -> Hashable:
+    """What may lead `forward` another way: which arguments it gets, and the values of the plain ones."""
+    return tuple(
+        (name, value if isinstance(value, int | str) else value is None) for name, value in feed.items()
+    )
+
+
+def _dtype_of(array: Any) -> str:
+    return "string" if array.dtype.kind in "SU" else str(array.dtype.name)
+
+
+def _guess_dtype(model: Any, floats: torch.dtype, input_count: int) -> str | None:
+    """Floats, unless the model looks values up by index. None leaves it to the values that arrive."""
+    layers = [each for each in model.modules() if next(each.parameters(recurse=False), None) is not None]
+    looks_up = [
+        getattr(each, "original_name", type(each).__name__).startswith("Embedding") for each in layers
+    ]
+    if not any(looks_up):
+        return dtype_name(floats)
+    return "int64" if looks_up[0] and input_count == 1 else None
