@@ -39,7 +39,7 @@ def open_heic(content: bytes) -> Image:
     """The primary picture, which loads upright and with eight bits."""
     import pillow_heif
 
-    return pillow_heif.HeifImageFile(io.BytesIO(content))
+    return pillow_heif.HeifImageFile(io.BytesIO(content))  # type: ignore[no-untyped-call]
 
 
 def from_colour_codes(picture: Image) -> Callable[[Image], Image] | None:

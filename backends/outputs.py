@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import math
 from collections import deque
-from collections.abc import Mapping, MappingView, Sequence
+from collections.abc import ItemsView, KeysView, Mapping, Sequence, ValuesView
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -18,7 +18,7 @@ from backends import binary_tensors, pandas_values
 from backends.errors import BundleError
 from backends.tensors import to_numpy
 
-_COLLECTIONS = (tuple, set, frozenset, range, deque, MappingView)
+_COLLECTIONS = (tuple, set, frozenset, range, deque, KeysView, ValuesView, ItemsView)
 _PLAIN_TYPES = {str, int, bool, type(None)}
 
 

@@ -99,8 +99,8 @@ def _check_opened(picture: Image, max_pixels: int) -> None:
         # A tile is decoded whole, however little of it the picture covers.
         width = picture.tag_v2.get(PIL.TiffImagePlugin.TILEWIDTH)
         height = picture.tag_v2.get(PIL.TiffImagePlugin.TILELENGTH)
-        is_tiled = isinstance(width, int) and isinstance(height, int)
-        if is_tiled and width * height > max(max_pixels, _MIN_PILLOW_LIMIT):
+        tile_pixels = width * height if isinstance(width, int) and isinstance(height, int) else 0
+        if tile_pixels > max(max_pixels, _MIN_PILLOW_LIMIT):
             raise _too_large(max_pixels)
 
 

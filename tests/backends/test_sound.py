@@ -240,6 +240,13 @@ def test_the_limit_is_for_all_the_joined_files_together():
         decode_audio(written(SOUND, RATE) * 2, RATE, 5)
 
 
+def test_the_work_of_decoding_many_channels_is_bounded_too(monkeypatch):
+    monkeypatch.setattr("backends.sound._MAX_SAMPLES_A_SECOND", 10)  # 144,000 in four hours.
+    assert len(decode_audio(written(np.zeros((RATE, 9)), RATE), RATE)) == RATE
+    with pytest.raises(InputError, match="with fewer channels"):
+        decode_audio(written(np.zeros((RATE, 10)), RATE), RATE)
+
+
 def test_an_absurd_sample_rate_is_refused():
     with pytest.raises(InputError, match="sample rate is 1,000,000,000 Hz"):
         decode_audio(written(SOUND, 10**9), RATE)
