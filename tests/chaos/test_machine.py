@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -51,6 +52,7 @@ class Backends(stateful.RuleBasedStateMachine):
         self.server = ThreadedServer(Path(tempfile.mkdtemp(dir="/dev/shm")))
         self.clients, self.readers = ThreadPoolExecutor(4), ThreadPoolExecutor(32)
         self.pending, self.operations, self.jobs = [], [], []
+        self.asking = threading.Lock()  # An operation may take effect before it is in `operations`.
 
     @stateful.initialize(lazy=st.booleans())
     def start(self, lazy):
@@ -72,7 +74,8 @@ class Backends(stateful.RuleBasedStateMachine):
 
     def ask(self, call, *arguments):
         try:
-            self.operations.append(operation := call(*arguments))
+            with self.asking:
+                self.operations.append(operation := call(*arguments))
         except ModelbayError as error:
             assert error.status == 409, error  # noqa: PT017
             return None
@@ -156,7 +159,8 @@ class Backends(stateful.RuleBasedStateMachine):
             try:
                 *pieces, answer = events
             except ModelbayError as error:
-                kinds = [each.kind for each in self.operations[first_unfinished:]]
+                with self.asking:
+                    kinds = [each.kind for each in self.operations[first_unfinished:]]
                 if "rollback" not in kinds or "ended by a rollback" not in error.message:
                     raise
             else:
