@@ -18,6 +18,8 @@ _Call = tuple[str, dict[str, Any]]
 
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "true_divide")
 _FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_READABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
+_MAX_CONSTANT_SIZE = 64  # Each is copied from the device.
 _MARK = "_modelbay_step"
 
 
@@ -122,16 +124,13 @@ def _step_of(tensor: torch.Tensor) -> _Step:
 
 
 def _constant(value: Any) -> Node:
-    if isinstance(value, torch.Tensor):
-        is_small = not value.is_nested and value.numel() <= 64
-        is_plain = value.layout == torch.strided and value.dtype in (
-            torch.float32,
-            torch.float64,
-            torch.int64,
-        )
-        is_half = value.dtype in (torch.float16, torch.bfloat16)
-        return probabilities.constant(to_numpy(value)) if is_small and (is_plain or is_half) else UNKNOWN
-    return probabilities.constant(value) if isinstance(value, int | float) else UNKNOWN
+    if isinstance(value, int | float):
+        return probabilities.constant(value)
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        return UNKNOWN
+    if value.is_nested or value.numel() > _MAX_CONSTANT_SIZE or value.dtype not in _READABLE:
+        return UNKNOWN
+    return probabilities.constant(to_numpy(value))
 
 
 def _node(qualified: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
