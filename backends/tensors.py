@@ -53,9 +53,10 @@ def as_text(name: str, array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype.kind not in "SO":
         return array
 
-    def decoded(content: bytes) -> str | bytes:
-        with suppress(UnicodeDecodeError):
-            return content if name.endswith("_bytes") else content.decode()
+    def decoded(content: Any) -> Any:
+        if isinstance(content, bytes) and not name.endswith("_bytes"):
+            with suppress(UnicodeDecodeError):
+                return content.decode()
         return content
 
     texts: NDArray[Any] = np.vectorize(decoded, otypes=[object])(array.astype(object))

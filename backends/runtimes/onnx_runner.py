@@ -70,7 +70,7 @@ class OnnxRunner(TensorRunner):
         self._weights = [
             dataclasses.replace(onnx_types.spec_of(node, "input", scalars), required=False)
             for node in session.get_overridable_initializers()
-            if onnx_types.is_supported(node.type)
+            if onnx_types.is_supported(node.type, "input")
         ]
         self._input_readers = {
             node.name: onnx_types.reader_of(node.type)

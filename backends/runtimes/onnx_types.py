@@ -14,7 +14,7 @@ _DTYPES = {"float": "float32", "double": "float64"}
 
 
 def spec_of(node: Any, side: Side, scalars: Collection[str]) -> TensorSpec:
-    if not is_supported(node.type):
+    if not is_supported(node.type, side):
         raise _unsupported(node, side, "")
     kind, inner = _split(node.type)
     required = kind != "optional"
@@ -27,18 +27,17 @@ def spec_of(node: Any, side: Side, scalars: Collection[str]) -> TensorSpec:
     return TensorSpec(node.name, _DTYPES.get(inner, inner), shape if is_known else None, required)
 
 
-def is_supported(written: str, nested: bool = False) -> bool:
-    """Whether ONNX Runtime's Python interface converts it."""
+def is_supported(written: str, side: Side, nested: bool = False) -> bool:
+    """Whether ONNX Runtime's Python interface converts it. That takes maps only of floats."""
     kind, inner = _split(written)
     if kind == "tensor":
         return _DTYPES.get(inner, inner) in DATATYPE_OF and not (nested and inner == "bfloat16")
     if kind == "map":
-        return _split(inner.partition(",")[2])[0] == "tensor"
-    if kind == "seq" and inner.startswith("map("):
-        return is_supported(inner)
-    if kind == "seq":
-        return inner.startswith("tensor(") and is_supported(inner, nested=True)
-    return kind == "optional" and is_supported(inner, nested=True)
+        values = inner.partition(",")[2]
+        return values.startswith("tensor(") if side == "output" else values == "tensor(float)" and not nested
+    if kind == "seq" and not inner.startswith(("tensor(", "map(")):
+        return False
+    return kind in ("seq", "optional") and is_supported(inner, side, nested=True)
 
 
 def reader_of(written: str) -> containers.Reader:
@@ -63,10 +62,9 @@ def _reader_of(written: str) -> containers.Reader:
     if kind == "seq":
         return containers.list_of(_reader_of(inner))
     if kind == "map":
-        key, _, value = inner.partition(",")
-        element = _split(value)[1]
+        key = inner.partition(",")[0]
         read_key = containers.scalar(key) if key == "string" else containers.number_key(key)
-        return containers.map_of(read_key, containers.scalar(_DTYPES.get(element, element)))
+        return containers.map_of(read_key, containers.scalar("float32"))
     return containers.tensor(TensorSpec("", _DTYPES.get(inner, inner)))
 
 

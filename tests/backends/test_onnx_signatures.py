@@ -146,6 +146,20 @@ def test_a_type_that_cannot_be_served_is_named_at_load(onnx, side):
         onnx(content)
 
 
+def test_a_map_that_onnx_runtime_cannot_be_given_is_named_at_load(onnx):
+    kind = helper.make_map_type_proto(
+        TensorProto.STRING, helper.make_tensor_type_proto(TensorProto.DOUBLE, [])
+    )
+    graph = [("DictVectorizer", ["counts"], ["y"], ML | {"string_vocabulary": ["a"]})]
+    with pytest.raises(BundleError, match=r"map\(string,tensor\(double\)\)"):
+        onnx(onnx_model(graph, {"counts": kind}, {"y": ("DOUBLE", [1, 1])}))
+
+
+@pytest.mark.parametrize(("shape", "expected"), [([], "é"), (["batch", 1], [["é"]])])
+def test_a_text_is_enough_for_one_input_of_strings(onnx, shape, expected):
+    assert onnx(onnx_model(nodes("Identity x y"), {"x": ("STRING", shape)}))("é") == {"y": expected}
+
+
 def tensor(name, datatype, shape, data=None):
     return {"name": name, "datatype": datatype, "shape": shape} | ({} if data is None else {"data": data})
 
