@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.language.engine_scorer import EngineScorer
-from backends.language.parameters import checked
+from backends.language.parameters import checked, checked_parameters
 from backends.language.questions import Content, Question, calibrated
 from backends.language.scorers import Case, CausalScorer, NliScorer, Scored, Scorer, Scoring
 from backends.runner import Step, StreamingRunner
@@ -94,11 +94,11 @@ class Decider(StreamingRunner):
 
 
 def _case(item: Any, orderings: int) -> Case:
-    request = checked(item, _Request)
+    request = checked_parameters(item, _Request) if isinstance(item, dict) else checked(item, _Request)
     questions: dict[str, Question] = {}
     for name, question in request.questions.items():
         try:
             questions[name] = checked(question, Question)  # type: ignore[arg-type]
         except InputError as error:
-            raise InputError(f'the question "{name}": {error}') from None
+            raise InputError(f'the question "{name}": {error}', param="questions") from None
     return Case(request.state, questions, orderings, request.questions)

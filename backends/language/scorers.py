@@ -49,7 +49,8 @@ class Scorer(Protocol):
 def _check_length(name: str, count: int, limit: int) -> None:
     if count > limit:
         raise InputError(
-            f'the state and the question "{name}" take {count} tokens, and this model holds {limit}'
+            f'the state and the question "{name}" take {count} tokens, and this model holds {limit}',
+            param="state",
         )
 
 
@@ -106,7 +107,8 @@ class CausalScorer:
         count = len(question.options())
         if count > len(self._letters):
             raise InputError(
-                f'the question "{name}" has {count} options, and this model takes {len(self._letters)}'
+                f'the question "{name}" has {count} options, and this model takes {len(self._letters)}',
+                param="questions",
             )
         turns = min(case.orderings, count)
         return [[(turn * count // turns + place) % count for place in range(count)] for turn in range(turns)]

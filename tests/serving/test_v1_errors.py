@@ -223,8 +223,10 @@ def test_what_only_a_real_model_can_judge_is_refused_by_its_key(server, tmp_path
     questions = [
         {"q": each} for each in ({"type": "box"}, {"type": "noul"}, {"type": "score", "criteria": []})
     ]
-    wrong += misreported(server, DECIDE, {"questions": questions})
-    wrong += misreported(server, DECIDE_MANY, {"states": [[{"id": 1, "state": long}]]})
+    wrong += misreported(server, DECIDE, {"questions": questions, "state": [long]})
+    wrong += misreported(
+        server, DECIDE_MANY, {"questions": questions, "states": [[{"id": 1, "state": long}]]}
+    )
     server.client.stop("b")
 
     server.client.start("b", server.add(save(tmp_path / "embedder", tiny("BertModel"), word_tokenizer())))
