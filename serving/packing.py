@@ -39,8 +39,8 @@ def tar_size(entries: Entries) -> int:
     return sum(member_size(path, size_of(content)) for path, content in entries.items()) + len(END_OF_TAR)
 
 
-def member(path: str, size: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
-    yield header(path, size)
+def member(path: str, size: int, chunks: Iterable[bytes], mode: int = 0o644) -> Iterator[bytes]:
+    yield header(path, size, mode=mode)
     yield from chunks
     yield bytes(-size % tarfile.BLOCKSIZE)
 
@@ -49,9 +49,10 @@ def member_size(path: str, size: int) -> int:
     return len(header(path, size)) + size + -size % tarfile.BLOCKSIZE
 
 
-def header(path: str, size: int = 0, link_to: str = "") -> bytes:
+def header(path: str, size: int = 0, link_to: str = "", mode: int = 0o644) -> bytes:
     entry = tarfile.TarInfo(path)
     entry.size, entry.mtime = size, _MODIFIED
+    entry.mode = mode
     if link_to:
         entry.type, entry.linkname = tarfile.LNKTYPE, link_to
     return entry.tobuf(tarfile.PAX_FORMAT, "utf-8")

@@ -12,6 +12,7 @@ from serving.api.openapi import FILE
 from serving.api.routing import Routes, download
 from serving.service import Service
 from storage import backup, snapshot
+from storage.disk import OWNER_ONLY
 
 routes = Routes()
 
@@ -45,6 +46,7 @@ def _archive(files: dict[str, Path], links: list[bytes], held: ExitStack) -> Ite
     with held:
         yield b""
         for path, file in files.items():
-            yield from packing.member(path, packing.size_of(file), hashed(path))
+            mode = OWNER_ONLY if path in backup.DATABASES else 0o644
+            yield from packing.member(path, packing.size_of(file), hashed(path), mode)
     yield from links
     yield from packing.tar({backup.SUMS: backup.written_sums(sums)})

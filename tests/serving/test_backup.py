@@ -159,8 +159,10 @@ def test_a_bad_backup_is_refused_and_leaves_nothing(good, tmp_path):
 def test_restored_databases_are_their_owners_alone(good, tmp_path):
     (tmp_path / "b.tar").write_bytes(good)
     backup.restore(tmp_path / "b.tar", tmp_path / "storage")
-    modes = {file.name: file.stat().st_mode & 0o777 for file in tmp_path.glob("storage/*.db")}
-    assert modes == {"jobs.db": 0o600, "state.db": 0o600}
+    subprocess.run(["tar", "-xf", "b.tar"], cwd=tmp_path, check=True)
+    for root in (tmp_path / "storage", tmp_path):
+        modes = {file.name: file.stat().st_mode & 0o777 for file in root.glob("*.db")}
+        assert modes == {"jobs.db": 0o600, "state.db": 0o600}
 
 
 def test_a_folder_that_is_in_use_or_holds_anything_is_left_alone(good, server, tmp_path):
