@@ -16,7 +16,17 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from backends.messages import Assignment, Call, Description, Item, Outcome, Placed, Tensor, Tuning
+from backends.messages import (
+    Assignment,
+    Call,
+    Description,
+    Item,
+    MediaLimits,
+    Outcome,
+    Placed,
+    Tensor,
+    Tuning,
+)
 
 T = TypeVar("T")
 WorkerState = Literal["Loading", "Preheating", "Running", "Exited", "Error"]
@@ -53,7 +63,20 @@ class Hello(msgspec.Struct):
     fields: list[tuple[str, ...]]
 
 
-_MESSAGES = (Assignment, Tuning, Report, Placed, Description, Batch, Call, Item, Tensor, Outcomes, Outcome)
+_MESSAGES = (
+    Assignment,
+    MediaLimits,
+    Tuning,
+    Report,
+    Placed,
+    Description,
+    Batch,
+    Call,
+    Item,
+    Tensor,
+    Outcomes,
+    Outcome,
+)
 HELLO = Hello([each.__struct_fields__ for each in _MESSAGES])
 
 

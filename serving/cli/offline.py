@@ -19,7 +19,14 @@ if TYPE_CHECKING:
     from settings.server import ServerSettings
 
 
-_CHECK_READS = ("MODELBAY_ENVIRONMENTS", "MODELBAY_RUNTIMES", "MODELBAY_IDENTITY", "MODELBAY_MEMORY_FOLDER")
+_CHECK_READS = (
+    "MODELBAY_ENVIRONMENTS",
+    "MODELBAY_RUNTIMES",
+    "MODELBAY_IDENTITY",
+    "MODELBAY_MEMORY_FOLDER",
+    "MODELBAY_MAX_IMAGE_PIXELS",
+    "MODELBAY_MAX_AUDIO_SECONDS",
+)
 
 
 Config = Annotated[Path | None, typer.Option(envvar="MODELBAY_CONFIG", help="A YAML settings file.")]

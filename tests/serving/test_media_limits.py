@@ -27,9 +27,12 @@ def test_an_operator_sets_the_limits(launch, folder):
         server.output("sizes", png(10, 10))
 
 
-def test_check_applies_the_limits_of_the_settings_file(folder, tmp_path):
+def test_check_applies_the_limits_of_the_settings_file_and_the_environment(folder, tmp_path):
     bundle = folder({"handler.py": HANDLER, "a.png": png(10, 10), "model.yaml": "examples: [{file: a.png}]"})
     (tmp_path / "settings.yaml").write_text("max_image_pixels: 99")
-    checked = run("check", bundle, "--config", tmp_path / "settings.yaml")
-    assert checked.returncode == 1
-    assert "max_image_pixels (99)" in " ".join(checked.stderr.split())
+    for checked in (
+        run("check", bundle, "--config", tmp_path / "settings.yaml"),
+        run("check", bundle, MODELBAY_MAX_IMAGE_PIXELS="99"),
+    ):
+        assert checked.returncode == 1
+        assert "max_image_pixels (99)" in " ".join(checked.stderr.split())
