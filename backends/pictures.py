@@ -7,6 +7,7 @@ decoded self and the result.
 from __future__ import annotations
 
 import io
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO")
 _TILE_PIXELS = 1 << 18
 _MIN_PILLOW_LIMIT = 1 << 24
+_REDUCED_PIXELS = 16_000_000
 
 
 def limit_pillow(max_pixels: int) -> None:
@@ -119,6 +121,17 @@ def as_seen(picture: Image) -> Image:
         seen.paste(tile, box)
         seen.info = tile.info
     return seen
+
+
+def reduced(picture: Image) -> Image:
+    """A huge picture averaged down by a whole factor, for a model that scales it to a small size anyway.
+
+    transformers copies a picture four times before it does so.
+    """
+    pixels = picture.width * picture.height
+    if pixels < 4 * _REDUCED_PIXELS:
+        return picture
+    return picture.reduce(math.isqrt(pixels // _REDUCED_PIXELS))
 
 
 def _tiles(picture: Image) -> Iterator[tuple[int, int, int, int]]:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from backends import media
+from backends import media, pictures
 from backends.context import Context
 from backends.errors import InputError
 from backends.language import padding
@@ -104,7 +104,7 @@ class Embedder(Runner):
         if wanted.input_type is not None and wanted.input_type not in self.prompts:
             raise InputError(unknown("input_type", wanted.input_type, self.prompts), param="input_type")
         if self._is_picture(item):
-            return Planned(context.image(item), 1, PICTURE)
+            return Planned(pictures.reduced(context.image(item)), 1, PICTURE)
         text = self._from_ids(item, context) if isinstance(item, list) and item else as_text(item)
         prompt = wanted.input_type or self.default_prompt
         count = self.length(self.prompts.get(prompt or "", "") + text)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import PIL.Image
 
-from backends import media, scores
+from backends import media, pictures, scores
 from backends.context import Context
 from backends.errors import InputError
 from backends.grouping import positions_by, run_grouped
@@ -164,7 +164,9 @@ class _PictureRunner(PipelineRunner):
     def prepare(self, item: Any, context: Context) -> PIL.Image.Image:
         picture = context.image(item)
         picture.info.clear()  # Or the pipeline would apply what is left of the EXIF block again.
-        return picture
+        small = pictures.reduced(picture)
+        small.info["scale"] = picture.width / small.width, picture.height / small.height
+        return small
 
 
 class ImageClassifier(_PictureRunner, _Classifier):
@@ -187,10 +189,16 @@ class Detector(_PictureRunner):
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         labels = contexts[0].labels
         self._label_by_index(len(labels))
-        return [
-            [each | {"label": labels[int(each["label"])], "index": int(each["label"])} for each in found]
-            for found in (self._pipeline(picture, threshold=0.0) for picture in items)
-        ]
+        return [self._detect(picture, labels) for picture in items]
+
+    def _detect(self, picture: PIL.Image.Image, labels: list[str]) -> list[dict[str, Any]]:
+        scale = dict(zip("xy", picture.info.get("scale", (1, 1)), strict=True))
+        found = self._pipeline(picture, threshold=0.0)
+        for each in found:
+            each["index"] = int(each["label"])
+            each["label"] = labels[each["index"]]
+            each["box"] = {side: round(value * scale[side[0]]) for side, value in each["box"].items()}
+        return list(found)
 
     def finish(self, output: Any, context: Context) -> Any:
         usual = _parameter(context, "threshold", int | float, "a number", default=0.5)

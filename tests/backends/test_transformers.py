@@ -7,6 +7,7 @@ import torch
 import transformers
 from PIL import Image
 
+from backends import pictures
 from backends.errors import BundleError
 
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -62,7 +63,13 @@ def test_token_classification(load, bert, strategy):
     assert model(TEXTS[1]) == []
 
 
-def test_object_detection_gives_boxes_in_the_pictures_pixels(load, tmp_path):
+def png(picture):
+    picture.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@pytest.fixture
+def yolos(tmp_path):
     torch.manual_seed(0)
     config = transformers.YolosConfig(
         image_size=[32, 32],
@@ -77,16 +84,27 @@ def test_object_detection_gives_boxes_in_the_pictures_pixels(load, tmp_path):
     net.save_pretrained(tmp_path / "yolos")
     size = {"shortest_edge": 32, "longest_edge": 64}
     transformers.YolosImageProcessor(size=size).save_pretrained(tmp_path / "yolos")
-    picture, buffer = Image.linear_gradient("L").resize((300, 200)).convert("RGB"), io.BytesIO()
-    picture.save(buffer, "PNG")
-    expected = transformers.pipeline("object-detection", tmp_path / "yolos")(picture, threshold=0.01)
+    return tmp_path / "yolos"
+
+
+def test_object_detection_gives_boxes_in_the_pictures_pixels(load, yolos):
+    picture = Image.linear_gradient("L").resize((300, 200)).convert("RGB")
+    expected = transformers.pipeline("object-detection", yolos)(picture, threshold=0.01)
     assert expected
-    model = load(tmp_path / "yolos")
-    assert model(buffer.getvalue(), threshold=0.01) == close(
-        sorted(expected, key=lambda each: -each["score"])
-    )
+    model = load(yolos)
+    assert model(png(picture), threshold=0.01) == close(sorted(expected, key=lambda each: -each["score"]))
     model.tune([1.1, 1.1])
-    assert model(buffer.getvalue(), threshold=0.01) == []
+    assert model(png(picture), threshold=0.01) == []
+
+
+def test_a_huge_picture_is_reduced_before_transformers_copies_it(load, yolos, monkeypatch):
+    content, model = png(Image.linear_gradient("L").resize((1200, 800))), load(yolos)
+    [whole] = model(content, threshold=0.01, top_k=1)
+    monkeypatch.setattr(pictures, "_REDUCED_PIXELS", 300 * 200)
+    assert model.pipeline.runner.prepare(content, model.pipeline.context).size == (300, 200)
+    [reduced] = model(content, threshold=0.01, top_k=1)
+    assert reduced["score"] == pytest.approx(whole["score"], abs=0.01)
+    assert reduced["box"] == pytest.approx(whole["box"], abs=8)
 
 
 @pytest.mark.parametrize(
