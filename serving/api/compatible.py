@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -36,8 +36,8 @@ def _no_switch(value: Any) -> Any:
     return value
 
 
-NOT_BOOL = BeforeValidator(_no_switch)
-"""For an int: 5.0 is 5, but true is not 1."""
+Whole = Annotated[int, BeforeValidator(_no_switch)]
+"""5.0 is 5, but true is not 1."""
 
 
 class Compatible(Record):

@@ -1,13 +1,13 @@
 """OpenAI's completions and chat routes, and the routes that FauxPilot's editor plugins call."""
 
 import time
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import flask
 from msgspec import Struct
 from pydantic import Field
 
-from serving.api.compatible import NOT_BOOL, Compatible, find, one_or_several, over_max_queue, request_for
+from serving.api.compatible import Compatible, Whole, find, one_or_several, over_max_queue, request_for
 from serving.api.routing import Payload, Routes
 from serving.api.transcript import ChatTranscript, Text, Transcript
 from serving.errors import ModelbayError
@@ -25,10 +25,6 @@ _GENERATES: dict[str, Any] = {
 }
 _TOKEN_SECONDS = 24 * 3600
 
-_Tokens = Annotated[int, Field(ge=0), NOT_BOOL]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
-_MAX_LOGPROBS = 20
-
 
 class StreamOptions(Record):
     include_usage: bool | None = None
@@ -36,17 +32,18 @@ class StreamOptions(Record):
 
 
 class _Generate(Compatible):
-    max_tokens: _Tokens | None = None
-    max_completion_tokens: _Tokens | None = None
-    temperature: float | None = Field(default=None, ge=0, le=100)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1)
+    # The model checks ranges: a handler may give a meaning to values that transformers' models refuse.
+    max_tokens: Whole | None = None
+    max_completion_tokens: Whole | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
     seed: int | None = None
-    stop: str | Annotated[list[str], Field(max_length=64)] | None = None
-    frequency_penalty: _Penalty | None = None
-    presence_penalty: _Penalty | None = None
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    stop: str | list[str] | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
     n: int = Field(default=1, ge=1, le=128)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -60,7 +57,7 @@ class Complete(_Generate):
     """A text or its token ids, or a list of those."""
     suffix: str = ""
     echo: bool = False
-    logprobs: Annotated[int, Field(ge=0, le=_MAX_LOGPROBS), NOT_BOOL] | None = None
+    logprobs: Whole | None = None
 
 
 class Chat(_Generate):
@@ -78,9 +75,9 @@ class Chat(_Generate):
     }
     labels: ClassVar = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: list[dict[str, Any]]
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=_MAX_LOGPROBS)
+    top_logprobs: int = 0
 
 
 class EditorToken(Struct):

@@ -2,12 +2,12 @@
 
 import base64
 import struct
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 from pydantic import Field
 
-from serving.api.compatible import NOT_BOOL, Compatible, find, one_or_several, outputs, request_for
+from serving.api.compatible import Compatible, Whole, find, one_or_several, outputs, request_for
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
 from serving.service import Service
@@ -32,7 +32,7 @@ class Embed(Compatible):
     input: str | list[Any] = Field(union_mode="left_to_right")
     """A text, a picture as a data: URL, or a list of those."""
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Annotated[int, Field(ge=1), NOT_BOOL] | None = None
+    dimensions: Whole | None = None
     """Cut each vector to this length, and normalise it again."""
     input_type: str | None = None
     """The name of one of the model's own prompts, such as query."""

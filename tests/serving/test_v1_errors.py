@@ -18,32 +18,31 @@ GOOD = {
 }
 SAMPLING = {
     "model": [5, ["b"]],
-    "max_tokens": [-1, 1.5, "many", True],
-    "max_completion_tokens": [-1, 1.5, "many", True],
-    "temperature": [-0.1, 100.1, "hot", [1]],
-    "top_p": [-0.1, 1.1, "most"],
-    "top_k": [-2, 0.5],
+    "max_tokens": [1.5, "many", True],
+    "max_completion_tokens": [1.5, "many", True],
+    "temperature": ["hot", [1]],
+    "top_p": ["most"],
+    "top_k": [0.5],
     "seed": [0.5, "x"],
-    "stop": [5, ["a", 5], ["a"] * 65, {}],
-    "frequency_penalty": [-2.1, 2.1, "x"],
-    "presence_penalty": [-2.1, 2.1, "x"],
-    "repetition_penalty": [0, 101, "x"],
-    "logit_bias": [{"1": 101}, {"1": -101}, {"1": "x"}, [1]],
+    "stop": [5, ["a", 5], {}],
+    "frequency_penalty": ["x"],
+    "presence_penalty": ["x"],
+    "repetition_penalty": ["x"],
+    "logit_bias": [{"1": "x"}, [1]],
     "n": [0, 129, "x"],
     "stream": ["often"],
     "stream_options": [5],
 }
-COMPLETING = {"prompt": [5, {}, []], "suffix": [5], "echo": ["x"], "logprobs": [-1, 21, True], "best_of": [2]}
+COMPLETING = {"prompt": [5, {}, []], "suffix": [5], "echo": ["x"], "logprobs": [True], "best_of": [2]}
 BAD_FOR_ANY_MODEL = {
-    CHAT: SAMPLING
-    | {"messages": ["a", ["a"], []], "logprobs": [5], "top_logprobs": [-1, 21, "x"], "tools": [[{}]]},
+    CHAT: SAMPLING | {"messages": ["a", ["a"]], "logprobs": [5], "top_logprobs": ["x"], "tools": [[{}]]},
     COMPLETE: SAMPLING | COMPLETING,
     ENGINE: SAMPLING | COMPLETING,
     EMBED: {
         "model": [5],
         "input": [5, {}, [], [{}]],
         "encoding_format": ["hex", 5],
-        "dimensions": [0, -1, 1.5, True],
+        "dimensions": [1.5, True],
         "input_type": [5],
         "truncate": ["END"],
     },
@@ -172,6 +171,11 @@ def test_a_message_that_names_no_key_gets_one(server, fussy, task, param, path, 
     assert refusal(server, path, body) == (key, f"{key}: not so")
 
 
+def test_a_handler_judges_ranges_for_itself(server, fussy):
+    fussy("text-generation", None, "it was asked")
+    assert refusal(server, CHAT, {"max_tokens": -1, "top_logprobs": 50})[1] == "messages: it was asked"
+
+
 def test_the_parameter_is_renamed_anywhere_in_the_message(server, fussy):
     fussy("text-generation", "max_tokens", "the prompt is long and max_tokens is over options.max_tokens")
     assert refusal(server, CHAT, {"max_completion_tokens": 9})[1] == (
@@ -201,19 +205,27 @@ def test_what_only_a_real_model_can_judge_is_refused_by_its_key(server, tmp_path
     causal(tmp_path / "writer")
     server.client.start("b", server.add(tmp_path / "writer"))
     generating = {
-        "max_tokens": [1024, 10**30],
-        "max_completion_tokens": [1024],
-        "logit_bias": [{"262": 1}, {"-1": 1}, {"word": 1}],
+        "max_tokens": [-1, 1024, 10**30],
+        "max_completion_tokens": [-1, 1024],
+        "temperature": [-0.1, 100.1],
+        "top_p": [-0.1, 1.1],
+        "top_k": [-2],
+        "stop": [["a"] * 65],
+        "frequency_penalty": [-2.1, 2.1],
+        "presence_penalty": [-2.1, 2.1],
+        "repetition_penalty": [0, 101],
+        "logit_bias": [{"1": 101}, {"1": -101}, {"262": 1}, {"-1": 1}, {"word": 1}],
     }
     prompts = [long, [262], [-1], [1, "a"], ["a", long], [[1], [262]], [None], [1.5], [{}]]
-    wrong += misreported(server, COMPLETE, generating | {"prompt": prompts})
+    wrong += misreported(server, COMPLETE, generating | {"prompt": prompts, "logprobs": [-1, 21]})
     messages = [
         {"role": "tool", "content": "a"},
         {"role": "user"},
         {"content": 5},
         {"role": "user", "content": long},
     ]
-    wrong += misreported(server, CHAT, generating | {"messages": [[each] for each in messages]})
+    chatting = {"messages": [[], *([each] for each in messages)], "top_logprobs": [-1, 21]}
+    wrong += misreported(server, CHAT, generating | chatting)
     limits = {"temperature": 100, "top_p": 0, "top_k": -1, "top_logprobs": 20, "stop": ["z"] * 64}
     limits |= {"frequency_penalty": -2, "presence_penalty": 2, "repetition_penalty": 0.01, "max_tokens": 1}
     assert server.http.post(CHAT, json=GOOD[CHAT] | limits | {"logit_bias": {"261": -100}}).is_success
@@ -232,7 +244,7 @@ def test_what_only_a_real_model_can_judge_is_refused_by_its_key(server, tmp_path
     server.client.start("b", server.add(save(tmp_path / "embedder", tiny("BertModel"), word_tokenizer())))
     inputs = [[1, 2], ["a", None], "data:image/png;base64,AAAA"]
     wrong += misreported(
-        server, EMBED, {"dimensions": [1000, 10**30], "input_type": ["qeury"], "input": inputs}
+        server, EMBED, {"dimensions": [0, -1, 1000, 10**30], "input_type": ["qeury"], "input": inputs}
     )
     assert refusal(server, EMBED, {"input": ["a", long], "truncate": False})[0] == "input[1]"
     server.client.stop("b")
