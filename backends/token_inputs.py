@@ -34,7 +34,7 @@ class TokenInputs:
         following = ["token_type_ids", "attention_mask"]
         if "decoder_input_ids" not in specs:  # Else the cache and the positions are the decoder's.
             self._caches = [name for name in specs if _CACHE.fullmatch(name)]
-            if not _counts_positions_from_an_offset(context):
+            if not counts_positions_from_an_offset(context):
                 following.append("position_ids")
         if any(_length_axis(specs[name]) is None for name in self._caches):
             self._caches, following = [], ["token_type_ids"]
@@ -96,6 +96,6 @@ def _empty_shape(spec: TensorSpec, rows: int) -> list[int]:
     return sizes
 
 
-def _counts_positions_from_an_offset(context: Context) -> bool:
+def counts_positions_from_an_offset(context: Context) -> bool:
     config = context.path / "config.json"
     return config.is_file() and bool(_OFFSET_POSITIONS.search(config.read_text(errors="replace")))

@@ -1,5 +1,10 @@
-"""Embed text with a Hugging Face folder's ONNX weights, without torch. Pooling and normalisation only."""
+"""Embed text with a Hugging Face folder's ONNX weights, without torch.
 
+The graph gives a text's vector itself, or else its tokens' vectors, which are pooled and normalised here.
+"""
+
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +15,18 @@ from backends.errors import BundleError
 from backends.language.embedding import Embedder, normalised
 from backends.language.parameters import check_ids
 from backends.language.planning import Planned
+from backends.memory import is_out_of_memory
 from backends.plugin import Bundle
+from backends.runner import TensorSpec
 from backends.runtimes import huggingface
 from backends.tensor_runner import TensorRunner
+from backends.token_inputs import counts_positions_from_an_offset
 
 _INPUTS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-_OUTPUTS = ("last_hidden_state", "token_embeddings")
+_TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
+# Not pooler_output: most encoders have one, and few were trained to embed with it.
+_SENTENCE_OUTPUTS = ("sentence_embedding", "sentence_embeddings", "text_embeds")
+_POSITIONS_FROM_ZERO = {"albert", "bert", "distilbert", "electra"}
 _OLD_POOLING_KEYS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -33,28 +44,63 @@ _POOLINGS = {
 }
 
 
-def can_embed(bundle: Bundle, tensors: TensorRunner) -> bool:
-    inputs = {spec.name for spec in tensors.inputs}
-    takes_tokens = {"input_ids", "attention_mask"} <= inputs <= _INPUTS.keys()
-    return (
-        takes_tokens and "tokenizer.json" in bundle.files and any(s.name in _OUTPUTS for s in tensors.outputs)
-    )
+def embedder_for(bundle: Bundle, tensors: TensorRunner, context: Context) -> Embedder | None:
+    """None for a graph that does not embed text, unless the bundle's task says that it does."""
+    asked = context.task in huggingface.EMBEDDING_TASKS
+    required = {spec.name for spec in tensors.inputs if spec.required}
+    takes_text = "input_ids" in required and required <= _INPUTS.keys() and "tokenizer.json" in bundle.files
+    output = _output(tensors.outputs, context, any_name=asked or "modules.json" in bundle.files)
+    if not (takes_text and output):
+        if asked:
+            raise BundleError(
+                "to embed text, the folder needs tokenizer.json, and the model must take input_ids and give "
+                "last_hidden_state or sentence_embedding"
+            )
+        return None
+    try:
+        return OnnxEmbedder(bundle, tensors, output, context)
+    except Exception as error:
+        if asked or is_out_of_memory(error) or _is_plain_encoder(tensors):
+            raise
+        print(f"The model is served as tensors, as it cannot embed text: {error}", file=sys.stderr)
+        return None
+
+
+def _is_plain_encoder(tensors: TensorRunner) -> bool:
+    """Whether the graph is plainly meant for embedding, so that a failure to do so is an error."""
+    inputs, outputs = ({spec.name for spec in side} for side in (tensors.inputs, tensors.outputs))
+    return {"input_ids", "attention_mask"} <= inputs <= _INPUTS.keys() and bool(outputs & {*_TOKEN_OUTPUTS})
+
+
+def _output(outputs: Sequence[TensorSpec], context: Context, *, any_name: bool) -> TensorSpec | None:
+    """The output to embed with. `options.pooling` asks for the tokens' vectors, where there is a choice."""
+    by_name = {spec.name: spec for spec in outputs}
+    names = (*_SENTENCE_OUTPUTS, *_TOKEN_OUTPUTS)
+    if context.options["pooling"]:
+        names = (*_TOKEN_OUTPUTS, *_SENTENCE_OUTPUTS)
+    for name in names:
+        if name in by_name:
+            return by_name[name]
+    return outputs[0] if any_name and len(outputs) == 1 and outputs[0].name != "logits" else None
 
 
 class OnnxEmbedder(Embedder):
     """Text is embedded. An object of named tensors still goes to the model as it is."""
 
-    def __init__(self, bundle: Bundle, tensors: TensorRunner, context: Context) -> None:
+    def __init__(self, bundle: Bundle, tensors: TensorRunner, output: TensorSpec, context: Context) -> None:
         from tokenizers import Tokenizer
 
         def read(name: str) -> dict[str, Any]:
             return huggingface.read_json(bundle, name) if name in bundle.files else {}
 
-        self._tensors = tensors
+        self._tensors, self._output, self._context = tensors, output.name, context
         self.inputs, self.outputs, self.batchable = tensors.inputs, tensors.outputs, tensors.batchable
-        modules, options = _modules(bundle), context.options
+        is_pooled = output.name in _SENTENCE_OUTPUTS or len(output.shape or ()) == 2
+        modules, options = _modules(bundle, may_have_dense=is_pooled), context.options
         pooling = read(f"{modules.get('Pooling')}/config.json")
-        self._poolings = [options["pooling"]] if options["pooling"] else _pooling_modes(pooling)
+        self._poolings: list[str] = []
+        if not is_pooled:
+            self._poolings = [options["pooling"]] if options["pooling"] else _pooling_modes(pooling)
         self._normalise = "Normalize" in modules if options["normalize"] is None else options["normalize"]
         own, sentence = read("config_sentence_transformers.json"), read("sentence_bert_config.json")
         self.prompts, self.default_prompt = own.get("prompts") or {}, own.get("default_prompt_name")
@@ -67,6 +113,8 @@ class OnnxEmbedder(Embedder):
         self.max_length = sentence.get("max_seq_length") or min(
             (int(each) for each in limits if each and each < 1e9), default=512
         )
+        if positions := _usable_positions(read("config.json"), context):
+            self.max_length = min(self.max_length, positions)
         self._lower_case = sentence.get("do_lower_case", False)
         self._whole, self._cutting = (
             Tokenizer.from_file(str(bundle.path / "tokenizer.json")) for _ in range(2)
@@ -77,6 +125,8 @@ class OnnxEmbedder(Embedder):
         self._cutting.enable_padding(pad_id=read("config.json").get("pad_token_id") or 0)
         self.check_padding(context.rounding)
         self.preheat()
+        if "Dense" in modules and read(f"{modules['Dense']}/config.json").get("out_features") != self._width:
+            raise _needs_torch("has the module Dense")
 
     def length(self, text: str) -> int:
         return len(self._whole.encode(text).ids)
@@ -91,12 +141,14 @@ class OnnxEmbedder(Embedder):
         feed = {
             spec.name: np.array([getattr(each, _INPUTS[spec.name]) for each in encoded], spec.dtype)
             for spec in self.inputs
+            if spec.name in _INPUTS
         }
-        outputs = self._tensors.run(feed)
-        hidden = next(outputs[name] for name in _OUTPUTS if name in outputs).astype(np.float32)
-        vectors = np.stack(
-            [self._pool(rows[mask > 0]) for rows, mask in zip(hidden, feed["attention_mask"], strict=True)]
+        vectors = self._tensors.run(self._tensors.prepare(feed, self._context))[self._output].astype(
+            np.float32
         )
+        if vectors.ndim == 3:
+            masks = np.array([each.attention_mask for each in encoded], bool)
+            vectors = np.stack([self._pool(rows[mask]) for rows, mask in zip(vectors, masks, strict=True)])
         return normalised(vectors) if self._normalise else vectors
 
     def _pool(self, tokens: NDArray[Any]) -> NDArray[Any]:
@@ -115,11 +167,23 @@ class OnnxEmbedder(Embedder):
         return output if isinstance(output, dict) else super().finish(output, context)
 
 
-def _modules(bundle: Bundle) -> dict[str, str]:
-    """Each sentence-transformers module's folder, by its class."""
+def _usable_positions(config: dict[str, Any], context: Context) -> int | None:
+    """For the architectures that are known to look positions up in a table."""
+    size, model_type = config.get("max_position_embeddings"), config.get("model_type")
+    if not size or config.get("position_embedding_type", "absolute") != "absolute":
+        return None
+    if counts_positions_from_an_offset(context):
+        pad = config.get("pad_token_id")
+        return int(size - (1 if pad is None else pad) - 1)
+    return int(size) if model_type in _POSITIONS_FROM_ZERO else None
+
+
+def _modules(bundle: Bundle, *, may_have_dense: bool) -> dict[str, str]:
+    """Each sentence-transformers module's folder, by its class. A graph that pools may hold Dense too."""
     listed = huggingface.read_any_json(bundle, "modules.json") if "modules.json" in bundle.files else []
     modules = {each["type"].rpartition(".")[2]: each["path"] for each in listed}
-    if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+    known = {"Transformer", "Pooling", "Normalize", *(["Dense"] if may_have_dense else [])}
+    if others := modules.keys() - known:
         raise _needs_torch(f"has the module {', '.join(sorted(others))}")
     if "Pooling" in modules and f"{modules['Pooling']}/config.json" not in bundle.files:
         raise BundleError(f"modules.json names {modules['Pooling']}/config.json, which is missing")

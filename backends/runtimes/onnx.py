@@ -46,7 +46,7 @@ class Onnx(Runtime):
                 raise BundleError(f'"{file}" is cut short: "{model}" reads {size:,} bytes from it')
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
-        from backends.language.onnx_embedder import OnnxEmbedder, can_embed
+        from backends.language.onnx_embedder import embedder_for
         from backends.runtimes.onnx_runner import OnnxRunner
 
         asked = context.task in huggingface.EMBEDDING_TASKS
@@ -56,12 +56,7 @@ class Onnx(Runtime):
         plain = dataclasses.replace(context, task=None) if asked and not handled else context
         tensors = OnnxRunner(bundle.path / bundle.pick(".onnx"), plain)
         if not handled and (asked or (context.task is None and tensors.task == "tensors")):
-            if can_embed(bundle, tensors):
-                return OnnxEmbedder(bundle, tensors, context)
-            if asked:
-                raise BundleError(
-                    "to embed text, the folder needs tokenizer.json, and the model last_hidden_state"
-                )
+            return embedder_for(bundle, tensors, context) or tensors
         return tensors
 
 
