@@ -35,7 +35,7 @@ def build(
     placing.check(catalog, runtime, assignment.device.partition(":")[0])
     options = checked_options(runtime, msgspec.json.decode(assignment.options))
     bundle = Bundle(path=Path(assignment.path), files=assignment.files, options=options)
-    device, place, placed = _place(assignment, catalog, runtime, bundle)
+    device, place, placed = _place(assignment, catalog, runtime, bundle, scratch)
     if on_placed:
         on_placed(placed)
     context = Context(
@@ -67,7 +67,7 @@ def build(
 
 
 def _place(
-    assignment: Assignment, catalog: Catalog, runtime: Runtime, bundle: Bundle
+    assignment: Assignment, catalog: Catalog, runtime: Runtime, bundle: Bundle, scratch: Path
 ) -> tuple[Device, str, Placed]:
     """The prepared device, its name for `context.device`, and what to report of it."""
     name, _, index = assignment.device.partition(":")
@@ -80,6 +80,7 @@ def _place(
         options=bundle.options,
         memory_limit=assignment.memory_limit,
         strict_math=assignment.strict_math,
+        scratch=scratch,
     )
     device, reason = placing.choose(catalog, runtime, name, placement)
     place = device.prepare(placement)

@@ -9,6 +9,7 @@ import numpy as np
 
 from backends.grouping import positions_by
 from backends.runner import TensorSpec
+from backends.shapes import next_power_of_two
 from backends.tensors import Tensors
 
 Run = Callable[[Tensors], dict[str, Any]]
@@ -43,14 +44,23 @@ class Merger:
     """
 
     def __init__(
-        self, run: Run, *, enabled: bool, vouched: bool, shared: Collection[str] = (), rounding: float = 0
+        self,
+        run: Run,
+        *,
+        enabled: bool,
+        vouched: bool,
+        shared: Collection[str] = (),
+        rounding: float = 0,
+        few_shapes: bool = False,
     ) -> None:
+        """`few_shapes` fills a merged batch up to a power of two, with copies of its last row."""
         self.enabled = enabled
         self._run = run
         self._vouched = vouched
         self._shared = shared
         self._tolerance = max(1e-4, rounding)
         self._merges = 0
+        self._few_shapes = few_shapes
 
     def run(self, feeds: list[Tensors]) -> list[dict[str, Any]]:
         merged = self._together(feeds) if self.enabled and len(feeds) > 1 else None
@@ -73,12 +83,14 @@ class Merger:
     def _together(self, feeds: list[Tensors]) -> list[dict[str, Any]] | None:
         names = [name for name in feeds[0] if name not in self._shared]
         ends = [0, *accumulate(len(feed[names[0]]) for feed in feeds)]
-        outputs = self._run(
-            feeds[0] | {name: np.concatenate([each[name] for each in feeds]) for name in names}
-        )
-        if not all(
-            isinstance(each, np.ndarray) and each.shape[:1] == (ends[-1],) for each in outputs.values()
-        ):
+        size = next_power_of_two(ends[-1]) if self._few_shapes else ends[-1]
+
+        def joined(name: str) -> Any:
+            filler = [feeds[-1][name][-1:]] * (size - ends[-1])
+            return np.concatenate([*(each[name] for each in feeds), *filler])
+
+        outputs = self._run(feeds[0] | {name: joined(name) for name in names})
+        if not all(isinstance(each, np.ndarray) and each.shape[:1] == (size,) for each in outputs.values()):
             self._give_up("an output does not have one row per input row")
             return None
         return [{name: rows[start:end] for name, rows in outputs.items()} for start, end in pairwise(ends)]

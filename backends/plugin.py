@@ -70,6 +70,8 @@ class Placement:
     """Bytes."""
     strict_math: bool | None = None
     """None leaves it to the device."""
+    scratch: Path | None = None
+    """The worker's own folder, for caches. It is removed with the worker."""
 
 
 class _Provider:

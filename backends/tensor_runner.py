@@ -17,6 +17,7 @@ from backends.grouping import run_grouped
 from backends.memory import is_out_of_memory
 from backends.options import unknown
 from backends.runner import Activation, Runner, TensorSpec
+from backends.shapes import compiles_each_shape
 from backends.tensors import Outputs, Tensors, to_feed
 from backends.token_inputs import TokenInputs
 
@@ -86,7 +87,12 @@ class TensorRunner(Runner):
         chosen = context.options.get("batchable")
         self.batchable = guess if chosen is None else chosen
         self._merger = merging.Merger(
-            self.run, enabled=self.batchable, vouched=bool(chosen), shared=shared, rounding=context.rounding
+            self.run,
+            enabled=self.batchable,
+            vouched=bool(chosen),
+            shared=shared,
+            rounding=context.rounding,
+            few_shapes=compiles_each_shape(context.onnx_providers),
         )
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """AMD GPUs."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from backends.devices import drivers
 from backends.devices.gpu import Gpu
 from backends.hookspecs import hookimpl
-from backends.plugin import Device, OnnxProvider
+from backends.plugin import Device, OnnxProvider, Placement
 
 _IN_WHEELS = ("torch/lib/libamdhip64.so*", "_rocm_sdk_core/lib/libamdhip64.so*")
 
@@ -35,6 +36,16 @@ class Rocm(Gpu):
         """torch brings its own copy of the library, and the system may have none."""
         own = [str(file) for folder in sys.path for name in _IN_WHEELS for file in Path(folder).glob(name)]
         return drivers.cards([*own, *self.driver_libraries], self.driver_functions)
+
+    def prepare(self, placement: Placement) -> str:
+        """Without a cache, MIGraphX compiles again at every change of shape.
+
+        Each worker has its own, as versions share a graph, and a sealed one must leave nothing on disk.
+        """
+        if placement.scratch and "onnxruntime" in placement.libraries:
+            (cache := placement.scratch / "migraphx").mkdir(exist_ok=True)
+            os.environ["ORT_MIGRAPHX_MODEL_CACHE_PATH"] = str(cache)
+        return super().prepare(placement)
 
     def lacks_architecture(self, torch: Any, index: int) -> str | None:
         """Asked before the trial, which on such a card can end the process."""

@@ -19,6 +19,7 @@ from backends.memory import is_out_of_memory
 from backends.plugin import Bundle
 from backends.runner import TensorSpec
 from backends.runtimes import huggingface
+from backends.shapes import compiles_each_shape, next_power_of_two
 from backends.tensor_runner import TensorRunner
 from backends.token_inputs import counts_positions_from_an_offset
 
@@ -26,6 +27,7 @@ _INPUTS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_i
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 # Not pooler_output: most encoders have one, and few were trained to embed with it.
 _SENTENCE_OUTPUTS = ("sentence_embedding", "sentence_embeddings", "text_embeds")
+_SHORTEST_SHAPE = 16
 _POSITIONS_FROM_ZERO = {"albert", "bert", "distilbert", "electra"}
 _OLD_POOLING_KEYS = {
     "pooling_mode_cls_token": "cls",
@@ -122,8 +124,11 @@ class OnnxEmbedder(Embedder):
         self._whole.no_truncation()
         self._whole.no_padding()
         self._cutting.enable_truncation(self.max_length)
-        self._cutting.enable_padding(pad_id=read("config.json").get("pad_token_id") or 0)
+        self._pad_id = read("config.json").get("pad_token_id") or 0
+        self._cutting.enable_padding(pad_id=self._pad_id)
+        self._few_shapes = False  # The check needs texts without padding to compare with.
         self.check_padding(context.rounding)
+        self._few_shapes = self.batchable and compiles_each_shape(context.onnx_providers)
         self.preheat()
         if "Dense" in modules and read(f"{modules['Dense']}/config.json").get("out_features") != self._width:
             raise _needs_torch("has the module Dense")
@@ -138,6 +143,8 @@ class OnnxEmbedder(Embedder):
     def encode(self, values: list[Any], kind: Any) -> Any:
         texts = [self.prompts.get(kind, "") + text for text in values]
         encoded = self._cutting.encode_batch([text.lower() for text in texts] if self._lower_case else texts)
+        if self._few_shapes:
+            encoded = self._in_a_usual_shape(encoded)
         feed = {
             spec.name: np.array([getattr(each, _INPUTS[spec.name]) for each in encoded], spec.dtype)
             for spec in self.inputs
@@ -149,7 +156,14 @@ class OnnxEmbedder(Embedder):
         if vectors.ndim == 3:
             masks = np.array([each.attention_mask for each in encoded], bool)
             vectors = np.stack([self._pool(rows[mask]) for rows, mask in zip(vectors, masks, strict=True)])
+        vectors = vectors[: len(values)]
         return normalised(vectors) if self._normalise else vectors
+
+    def _in_a_usual_shape(self, encoded: list[Any]) -> list[Any]:
+        length = next_power_of_two(max(len(encoded[0]), _SHORTEST_SHAPE))
+        for text in encoded:
+            text.pad(min(length, self.max_length or length), pad_id=self._pad_id)
+        return encoded + encoded[-1:] * (next_power_of_two(len(encoded)) - len(encoded))
 
     def _pool(self, tokens: NDArray[Any]) -> NDArray[Any]:
         return np.concatenate([_POOLINGS[mode](tokens) for mode in self._poolings])

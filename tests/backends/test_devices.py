@@ -5,7 +5,9 @@ import os
 import sys
 import time
 from contextlib import nullcontext
+from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
 
@@ -15,6 +17,8 @@ from backends.devices.rocm import Rocm
 from backends.errors import BundleError
 from backends.examples import run_examples
 from tests import bundles
+from tests.backends.test_onnx_embeddings import graph as embedding_graph
+from tests.backends.tiny_models import word_tokenizer
 from tests.fakes import gpu
 
 GIB = 1 << 30
@@ -258,3 +262,52 @@ def test_an_onnx_session_gets_the_provider_and_the_limit(
     assert (model([[1, 2]]), model.placed.resident_limit) == ({"y": [[2, 4]]}, None)
     assert asked[-1][0] == provider
     assert options.items() <= asked[-1][1].items()
+
+
+@pytest.fixture
+def migraphx(amd, monkeypatch):
+    """A session that claims that provider. Gives each run's shape, and each session's cache."""
+    shapes, caches = [], []
+
+    class Session(onnxruntime.InferenceSession):
+        def __init__(self, model, settings, providers, **more):
+            super().__init__(model, settings, ["CPUExecutionProvider"], **more)
+            caches.append(os.environ["ORT_MIGRAPHX_MODEL_CACHE_PATH"])
+
+        def get_providers(self):
+            return ["MIGraphXExecutionProvider"]
+
+        def run(self, names, feed, *more):
+            shapes.append(np.shape(next(iter(feed.values()))))
+            return super().run(names, feed, *more)
+
+    monkeypatch.setenv("ORT_MIGRAPHX_MODEL_CACHE_PATH", "/shared/by/all/versions")
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["MIGraphXExecutionProvider"])
+    return shapes, caches
+
+
+def test_migraphx_gets_a_cache_of_the_workers_own_and_few_batch_sizes(migraphx, place, onnx):
+    shapes, caches = migraphx
+    model = place(files=onnx, options={"batchable": True})
+    assert Path(caches[-1]) in model.pipeline.context.scratch.iterdir()
+    shapes.clear()
+    for count in range(1, 9):
+        assert model.batch([[[n, 1]] for n in range(count)]) == [{"y": [[2 * n, 2]]} for n in range(count)]
+    assert {rows for rows, _ in shapes} == {1, 2, 4, 8}
+
+
+def test_migraphx_gets_an_embedders_texts_in_few_shapes(migraphx, place):
+    shapes, _ = migraphx
+    files = {
+        "model.onnx": embedding_graph(),
+        "tokenizer.json": word_tokenizer().backend_tokenizer.to_str(),
+        "sentence_bert_config.json": '{"max_seq_length": 50}',
+    }
+    model, texts = place(files=files), ["b " + "a " * words for words in range(0, 60, 3)]
+    expected = place("cpu", files).batch(texts)
+    shapes.clear()
+    for count in range(1, len(texts) + 1):
+        np.testing.assert_allclose(model.batch(texts[:count]), expected[:count], atol=1e-5)
+    assert {rows for rows, _ in shapes} <= {1, 2, 4, 8, 16, 32}
+    assert {length for _, length in shapes} == {16, 32, 50}
