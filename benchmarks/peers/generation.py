@@ -87,7 +87,7 @@ WORKLOAD = Workload(
     [
         Contender("generate", "one request at a time, without HTTP", lambda stage: reference().turn),
         contender("modelbay", partial(servers.modelbay, source=f"hf:{SMOL}"), True),
-        llama(parallel=16, unified_cache=False),
+        llama(parallel=16, unified_cache=True),
     ],
     [Target(RATE, 5, "generate")],
 )

@@ -139,7 +139,7 @@ def llama(stage: Stage, *, parallel: int, unified_cache: bool) -> None:
     stage.launch(
         *(llama_server(), "--model", weights.smol_gguf(), "--offline", "--no-webui"),
         *("--parallel", parallel, "--ctx-size", 256 * parallel, "--threads", len(os.sched_getaffinity(0))),
-        *("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"),
+        *("--flash-attn", "on", "--cache-type-k", "f32", "--cache-type-v", "f32"),
         "--kv-unified" if unified_cache else "--no-kv-unified",
         *("--no-cache-prompt", "--cache-ram", 0, "--log-verbosity", 1, "--host", HOST, "--port", stage.port),
         ready="/health",
