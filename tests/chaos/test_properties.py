@@ -17,7 +17,7 @@ from backends.messages import Call, Item
 from backends.runtimes import onnx_graph
 from serving import verdicts
 from serving.revisions import Plan, Revision
-from serving.wire import Batch, Channel
+from serving.wire import Batch, Channel, ProtocolError
 from storage.bundle import stage
 from storage.errors import InvalidBundle, TooLarge
 from storage.staging import Limits, Staging
@@ -90,7 +90,7 @@ def test_an_archive_that_is_cut_or_changed_is_refused_or_unharmed(scale, seed):
     check()
 
 
-def through_a_channel(content, pieces):
+def through_a_channel(content, pieces, end=EOFError):
     """The batches that arrive when these bytes are sent in pieces of that size."""
     ours, theirs = socket.socketpair()
 
@@ -104,7 +104,7 @@ def through_a_channel(content, pieces):
     try:
         while True:
             received.append(channel.receive(Batch))
-    except EOFError:
+    except end:
         return received
     finally:
         sender.join()
@@ -131,7 +131,7 @@ def test_frames_arrive_whole_or_not_at_all(batches, pieces, data):
 @settings(deadline=None)
 @given(st.binary(max_size=40), st.booleans())
 def test_noise_ends_the_conversation_and_nothing_else(noise, sized):
-    received = through_a_channel(len(noise).to_bytes(4) * sized + noise, 64)
+    received = through_a_channel(len(noise).to_bytes(4) * sized + noise, 64, end=(EOFError, ProtocolError))
     assert all(isinstance(each, Batch) for each in received)
 
 
