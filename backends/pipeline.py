@@ -13,14 +13,12 @@ import msgspec
 from backends import binary_tensors, media, pandas_values
 from backends.context import Context
 from backends.errors import BundleError, InputError
-from backends.failures import explain as explain
-from backends.failures import is_out_of_memory, log_traceback, translated
+from backends.failures import explain, is_out_of_memory, log_traceback, translated
 from backends.footprint import footprint
 from backends.memory import Steward
 from backends.messages import Call, Item, Outcome
 from backends.options import unknown
-from backends.outputs import chosen_tensors, has_non_finite
-from backends.outputs import to_json as to_json
+from backends.outputs import chosen_tensors, has_non_finite, to_json
 from backends.runner import Runner
 from backends.tensor_runner import TensorRunner
 from backends.usage import checked_usage

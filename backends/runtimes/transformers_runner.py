@@ -12,12 +12,12 @@ import transformers
 from backends.comparing import difference
 from backends.context import Context
 from backends.errors import BundleError
+from backends.failures import explain
 from backends.language import engines
 from backends.language.deciding import Decider
 from backends.language.generation import Generator
 from backends.options import unknown
 from backends.outputs import has_non_finite, to_json
-from backends.pipeline import explain
 from backends.plugin import Bundle
 from backends.runner import Runner
 from backends.runtimes import huggingface
