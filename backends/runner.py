@@ -25,7 +25,7 @@ class TensorOptions:
 class TensorSpec:
     name: str
     dtype: str | None = None
-    """A NumPy name, "bfloat16", "string", or "bytes", which takes text too. None if unknown."""
+    """A NumPy name, "bfloat16", "string", "bytes" (which takes text too), "json", or None if unknown."""
     shape: tuple[int | str, ...] | None = None
     """A name stands for an axis of any size. None if unknown."""
     required: bool = True
