@@ -6,13 +6,12 @@ import io
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from PIL.Image import Image
 
-Floats = NDArray[np.floating]
+    Floats = NDArray[np.floating]
 
 _HEVC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs"}
 _MAX_BRANDS_BOX = 256
@@ -44,6 +43,7 @@ def open_heic(content: bytes) -> Image:
 
 def from_colour_codes(picture: Image) -> Callable[[Image], Image] | None:
     """The conversion to sRGB, if the codes name wide colours or HDR. What is out of range is clipped."""
+    import numpy as np
     import PIL.Image
 
     codes = picture.info.get("nclx_profile") or {}
@@ -65,6 +65,8 @@ def from_colour_codes(picture: Image) -> Callable[[Image], Image] | None:
 
 def _to_xyz(primaries: tuple[tuple[float, float], ...]) -> Floats:
     """The matrix from linear RGB to CIE XYZ."""
+    import numpy as np
+
     *colours, white = (np.array([x, y, 1 - x - y]) / y for x, y in (*primaries, _WHITE))
     columns = np.stack(colours, axis=1)
     matrix: Floats = columns * np.linalg.solve(columns, white)
@@ -73,6 +75,8 @@ def _to_xyz(primaries: tuple[tuple[float, float], ...]) -> Floats:
 
 def _to_light(signal: Floats, transfer: int | None) -> Floats:
     """Linear light, with white at 1."""
+    import numpy as np
+
     light: Floats
     if transfer == _PQ:
         root = signal ** (1 / 78.84375)
@@ -86,6 +90,8 @@ def _to_light(signal: Floats, transfer: int | None) -> Floats:
 
 
 def _hlg_scene(signal: Floats) -> Floats:
+    import numpy as np
+
     return np.where(
         signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
     )

@@ -1,7 +1,7 @@
 """Decode the bytes, pictures and sounds that requests bring. Never opens a URL or a path.
 
-The codec libraries are imported on first use, so that a worker that needs none starts sooner. Our own
-modules are not: a bundle with a `backends.py` takes that name over.
+NumPy and the codec libraries are imported on first use, so that the server and a worker that needs none stay
+small and start sooner. Our own modules are not: a bundle with a `backends.py` takes that name over.
 """
 
 from __future__ import annotations
@@ -12,8 +12,6 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote_to_bytes
-
-import numpy as np
 
 from backends import pictures, sound
 from backends.errors import InputError
@@ -82,6 +80,8 @@ def decode_image(item: Any, max_pixels: int = _DEFAULTS.max_image_pixels) -> Ima
 
 def decode_audio(item: Any, rate: int, max_seconds: float = _DEFAULTS.max_audio_seconds) -> NDArray[Any]:
     """Mono float32 samples at `rate`."""
+    import numpy as np
+
     if isinstance(item, np.ndarray):
         return item
     return sound.decode(_file_content(item, "a sound"), rate, max_seconds)

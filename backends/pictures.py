@@ -13,13 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
 from backends import heif
 from backends.errors import InputError
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from PIL.Image import Image
 
     Conversion = Callable[[Image], Image]
@@ -166,6 +164,7 @@ def _on_white(tile: Image) -> Image:
 
 def _to_eight_bit(picture: Image) -> Conversion:
     """Pillow's own conversion clips deep greys to white."""
+    import numpy as np
     import PIL.Image
 
     def values(tile: Image) -> NDArray[np.float32]:

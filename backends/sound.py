@@ -9,19 +9,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from backends import sound_damage, sound_files
 from backends.errors import InputError
 from backends.messages import MediaLimits
 
 if TYPE_CHECKING:
+    import numpy as np
     from av.audio.frame import AudioFrame
     from av.audio.stream import AudioStream
     from av.container import InputContainer
+    from numpy.typing import NDArray
 
-Samples = NDArray[np.float32]
+    Samples = NDArray[np.float32]
 
 # Plain containers only. Others, such as hls, concat, dash and sdp, open the files and URLs that they name.
 _FORMATS = (
@@ -46,6 +45,7 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
     the true length, and a second one fills the array.
     """
     import av
+    import numpy as np
 
     files = sound_files.split(content)
     try:
@@ -176,6 +176,7 @@ def _frames(files: Sequence[bytes]) -> Iterator[AudioFrame]:
 
 
 def _resampled(frames: Iterable[AudioFrame], rate: int) -> Iterator[Samples]:
+    import numpy as np
     import soxr
 
     for recorded_at, stretch in itertools.groupby(frames, lambda frame: frame.sample_rate):
@@ -195,7 +196,7 @@ def _mono(frame: AudioFrame) -> Samples:
     """The mean of a frame's channels, from -1 to 1. FFmpeg's own mix would weigh them by their positions."""
     raw: NDArray[Any] = frame.to_ndarray()
     raw = raw.T if frame.format.is_planar else raw.reshape(frame.samples, -1)
-    channels = raw.astype(np.float32, order="C")
+    channels = raw.astype("float32", order="C")
     if raw.dtype.kind == "u":
         channels -= 128
     if raw.dtype.kind != "f":
