@@ -72,6 +72,7 @@ def test_what_cannot_be_embedded_is_refused(load, own, tmp_path):
     assert trusting(own.tokenizer.encode("hello")) == trusting("hello")
 
 
+@pytest.mark.slow
 def test_onnx_weights_follow_the_folders_configuration_or_are_refused(load, tmp_path):
     repository = "sentence-transformers/all-MiniLM-L6-v2"
     for name, file in hub.download(repository)[1].items():

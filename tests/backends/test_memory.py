@@ -44,6 +44,7 @@ HANDLER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["preprocess", "predict", "in place", "postprocess"])
 def test_only_an_item_that_does_not_fit_alone_fails(load, folder, stage):
     outcomes = load(folder({"handler.py": HANDLER}), stage=stage).outcomes([6, 7, 11, 10, 3, 2])

@@ -60,6 +60,7 @@ def read(content):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Duplicate name")
 @settings(deadline=None)
 @given(

@@ -18,6 +18,7 @@ def test_percentiles_are_by_nearest_rank():
     assert (percentile([0.002], 0.5), percentile([], 0.5)) == (2, None)
 
 
+@pytest.mark.slow
 def test_it_sends_the_bundles_examples_and_counts_every_answer(launch, puppet, tmp_path):
     server, notes = launch(MODELBAY_TOKEN="secret"), tmp_path / "notes"
     bundle = puppet({"examples": [{"input": "one"}, {"file": "two.bin"}]}, notes=str(notes), delay=0.01)
@@ -34,6 +35,7 @@ def test_it_sends_the_bundles_examples_and_counts_every_answer(launch, puppet, t
     assert sent(notes) == {"one", repr(b"\xff")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_it_sends_each_line_of_a_file_and_shows_errors(server, puppet, tmp_path, encoding):
     notes, file = tmp_path / "notes", tmp_path / "inputs.jsonl"
@@ -45,6 +47,7 @@ def test_it_sends_each_line_of_a_file_and_shows_errors(server, puppet, tmp_path,
     assert "First, input 3: not this one" in result.stderr
 
 
+@pytest.mark.slow
 def test_without_examples_an_input_is_made_up(server, folder, tmp_path):
     server.client.start(
         "b", server.add(folder({"model.onnx": bundles.onnx_model().SerializeToString()})), lazy=True

@@ -21,6 +21,7 @@ MODEL = bundles.onnx_model().SerializeToString()
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 def test_a_days_work(server, puppet, name, tmp_path):
     def out(*arguments, **more):
         result = server.cli(*arguments, **more)
@@ -67,6 +68,7 @@ def test_distro(server, folder, name, flags, threshold, mapping):
     assert shown.splitlines()[2].split() == ["dog", str(float(threshold[1])), (mapping or ["dog"])[-1]]
 
 
+@pytest.mark.slow
 def test_errors_are_one_line_with_a_failing_status(server, folder, tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -106,6 +106,7 @@ def test_one_request_in_twenty_that_fails_its_batch_fails_no_other(server, puppe
     assert max(answer["timing"]["batch_size"] for _, answer in answers) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("item", "code", "cause"),
     [
@@ -137,6 +138,7 @@ def test_requests_that_crash_workers_do_not_put_the_backend_in_error(server, pup
     assert "Error" not in server.states("b")
 
 
+@pytest.mark.slow
 def test_a_crash_loop_ends_in_error_and_is_retried(server, puppet, tmp_path):
     server.client.start("b", server.add(puppet(fuse=str(tmp_path / "fuse"))))
     (tmp_path / "fuse").touch()
@@ -203,6 +205,7 @@ def test_what_a_handler_prints_is_logged_as_text(server, puppet):
     assert "\x1b" not in server.cli("logs", "b").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["utils", "settings", "storage", "backends", "serving"])
 def test_each_bundle_gets_its_own_helper_module(server, folder, name, module):
     handler = f"""
@@ -234,12 +237,14 @@ def test_a_handler_that_cannot_load_says_why(server, folder, name, files, words)
         server.client.start("b", server.add(folder(files), name))
 
 
+@pytest.mark.slow
 def test_with_only_timeout_set_a_hang_leaves_its_batch_mates_time(server, puppet, tmp_path):
     server.client.start("b", server.add(puppet()), timeout=24)
     error, *answers = in_one_batch(server, tmp_path, ["hang", 1, 2])
     assert (error.code, [each["output"]["echo"] for each in answers]) == ("deadline_exceeded", [1, 2])
 
 
+@pytest.mark.slow
 def test_a_slow_model_gets_batches_that_it_can_finish(server, puppet):
     server.client.start("b", server.add(puppet(item_delay=0.1)), worker_timeout=2.5)
     pids = server.pids("b")

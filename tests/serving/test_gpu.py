@@ -122,6 +122,7 @@ def test_a_batch_that_does_not_fit_is_freed_and_run_in_parts(server, start):
     assert server.output("b", 900)["pid"] == worker["pid"]
 
 
+@pytest.mark.slow
 @on_both
 def test_the_cache_is_released_after_a_burst_but_not_within_the_slack(server, start):
     def after_a_pause():

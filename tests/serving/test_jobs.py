@@ -85,6 +85,7 @@ def test_jobs_survive_a_switch_and_fail_with_a_stopped_backend(server, puppet, t
     assert {server.client.job(each, wait=True)["error"]["code"] for each in jobs} == {"backend_not_found"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["kill", "stop"])
 def test_jobs_survive_the_server_and_finished_ones_do_not_run_again(launch, puppet, notes, tmp_path, ending):
     first = launch()
@@ -99,6 +100,7 @@ def test_jobs_survive_the_server_and_finished_ones_do_not_run_again(launch, pupp
     assert notes.read_text().count("early") == 1
 
 
+@pytest.mark.slow
 def test_the_store_is_bounded_and_jobs_expire(launch, puppet, tmp_path):
     server = launch(MODELBAY_MAX_JOBS="3", MODELBAY_MAX_JOBS_SIZE="10kB", MODELBAY_JOB_TTL="2")
     server.client.start("b", server.add(puppet()))
@@ -118,6 +120,7 @@ def test_the_store_is_bounded_and_jobs_expire(launch, puppet, tmp_path):
     assert "result was dropped" in server.client.job(large, wait=True)["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_long_job_goes_in_short_batches_and_does_not_fail_a_replay(server, puppet):
     server.client.start("b", server.add(puppet(item_delay=0.15)), timeout=1.2, worker_timeout=1)
     job = server.client.job(server.client.submit_many("b", range(10))["id"], wait=True)

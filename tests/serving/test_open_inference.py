@@ -272,6 +272,7 @@ def test_health_and_the_repository(own, client, folder):
         client.load_model("missing")
 
 
+@pytest.mark.slow
 def test_a_switch_is_guarded_by_tensor_requests_too(own, client, folder):
     def version(expression):
         handler = (

@@ -26,6 +26,7 @@ def stored_files(server):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["tar", "tar.gz", "zip"])
 def test_an_export_imports_into_an_empty_server_with_the_same_digest_and_answers(
     server, launch, folder, name, tmp_path, suffix

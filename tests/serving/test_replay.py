@@ -24,6 +24,7 @@ def bad(server, puppet, tmp_path):
     return add
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["overlap", "replace"])
 @pytest.mark.parametrize(
     ("how", "cause"),
@@ -61,6 +62,7 @@ def test_the_refusal_names_the_request_and_force_skips_it(server, puppet, bad):
     assert server.client.rollback("b")["model"]["version"] == "1"
 
 
+@pytest.mark.slow
 def test_the_reply_reports_requests_agreement_and_latency(server, puppet):
     server.client.start("b", server.add(puppet(delay=0.02)))
     slower, other = server.add(puppet(delay=0.2)), server.add(puppet(mark="other"))
@@ -101,6 +103,7 @@ def test_nan_that_the_active_version_gives_too_and_plain_null_pass(server, puppe
     assert server.client.switch("b", server.add(puppet(mark=None)))["rollout"]["replay"]["status"] == "passed"
 
 
+@pytest.mark.slow
 def test_embeddings_keep_their_dimension_and_low_agreement_is_a_warning(server, folder, name):
     def add(*vector):
         declared = {"task": "embedding", "options": {"vector": vector}}

@@ -48,6 +48,7 @@ def test_a_model_over_the_limit_does_not_load_and_the_old_settings_stay(server, 
     assert (server.output("b", 1), server.client.backend("b")["settings"]["memory_limit"]) == (1, None)
 
 
+@pytest.mark.slow
 def test_only_a_request_that_is_over_the_limit_alone_is_refused(server, hungry):
     server.client.start("b", hungry, memory_limit="300MiB")
     assert server.client.predict_many("b", [150, 151, 152])["outputs"] == [150, 151, 152]
@@ -80,6 +81,7 @@ def environment(folder, *search_path):
     return bundles.write(packages, {"borrowed.pth": "\n".join(lines), "only_there.py": ""})
 
 
+@pytest.mark.slow
 def test_workers_run_in_the_environment_that_the_server_names(launch, folder, tmp_path):
     ours = sysconfig.get_path("purelib")
     environment(tmp_path / "other", ours)

@@ -42,6 +42,7 @@ def test_a_switch_that_never_finished_is_forgotten(launch, puppet, tmp_path):
     assert launch().output("b", 0)["mark"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_drains_and_exits_cleanly(launch, puppet, tmp_path, number):
     server = launch()
@@ -73,6 +74,7 @@ def test_a_signal_to_every_process_still_lets_requests_finish(launch, puppet):
     assert server.process.wait(30) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["file", "manifest", "folder", "load"])
 def test_only_the_backend_of_a_bad_version_is_in_error_after_a_restart(launch, puppet, tmp_path, damage):
     server = launch()
@@ -101,6 +103,7 @@ def test_only_the_backend_of_a_bad_version_is_in_error_after_a_restart(launch, p
     assert server.client.restart("bad")["ready"]
 
 
+@pytest.mark.slow
 def test_a_source_on_the_command_line_is_applied_only_when_it_has_changed(launch, puppet, name):
     source = puppet(mark="declared")
     server = launch(source)
@@ -120,6 +123,7 @@ def test_a_source_on_the_command_line_is_applied_only_when_it_has_changed(launch
     assert "a bad edit" in server.client.backend(name)["last_error"]
 
 
+@pytest.mark.slow
 def test_backends_declared_in_the_settings_file(launch, puppet, tmp_path):
     def start(*backends):
         (tmp_path / "modelbay.yaml").write_text(json.dumps({"backends": backends}))
@@ -151,6 +155,7 @@ def test_ready_waits_for_start_up_while_live_does_not(launch, puppet, tmp_path):
     wait_until(lambda: server.http.get("/health/ready").status_code == 200)
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_start_says_why_in_one_line(launch, tmp_path):
     running = launch()
     (tmp_path / "newer").mkdir()
@@ -194,6 +199,7 @@ def test_json_logs_carry_the_request_id(launch, puppet):
     assert [each["level"] for each in entries if each.get("request_id") == request_id] == ["error"]
 
 
+@pytest.mark.slow
 def test_pruning_a_declared_version_does_not_bring_it_back(launch, puppet, name):
     source = puppet(mark=1)
     server = launch(source)

@@ -87,6 +87,7 @@ def test_an_export_is_a_standard_age_file_for_each_key(server, plain, tmp_path):
     assert not (tmp_path / "no.age").exists()
 
 
+@pytest.mark.slow
 def test_plaintext_is_only_in_memory_and_only_while_workers_need_it(edge, plain, sealed, tmp_path):
     server = edge.start()
     version = server.client.import_model(sealed)
@@ -120,6 +121,7 @@ def test_plaintext_is_only_in_memory_and_only_while_workers_need_it(edge, plain,
     assert "1 example passed" in run("check", sealed, **edge.variables).stdout
 
 
+@pytest.mark.slow
 def test_a_wrong_key_or_a_changed_byte_is_refused_and_nothing_stays(edge, sealed, server, plain, tmp_path):
     target, content = edge.start(), sealed.read_bytes()
     stranger = str(pyrage.x25519.Identity.generate().to_public())

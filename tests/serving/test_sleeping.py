@@ -4,6 +4,8 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.servers import is_gone, refused, run, wait_until
 
 EMBEDS = """
@@ -61,6 +63,7 @@ def test_a_running_request_is_not_idleness(server, puppet):
     assert server.states("b").count("Loading") == 1
 
 
+@pytest.mark.slow
 def test_no_request_is_lost_between_sleeping_waking_and_switching(server, puppet):
     models = [server.add(puppet(mark=mark)) for mark in "12"]
     server.client.start("b", models[0], idle_timeout=0.01)

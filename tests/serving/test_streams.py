@@ -73,6 +73,7 @@ def test_a_client_that_leaves_stops_its_generation(server, ticker, complete, tmp
     assert 'code="cancelled"' in server.http.get("/metrics").text
 
 
+@pytest.mark.slow
 def test_a_stream_may_outlast_the_timeout_while_it_moves(server, ticker, complete, tmp_path):
     server.client.start("b", ticker("a"), timeout=2, worker_timeout=1.9)
     stream = complete(tmp_path / "gate", stream=True)

@@ -12,6 +12,7 @@ from tests.servers import failures, is_gone, more, refused, traffic, wait_until
 STRATEGIES = ["overlap", "replace"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_twenty_switches_under_sixteen_clients_lose_and_mix_nothing(server, puppet, name, strategy):
     marks = [str(number) for number in range(1, 22)]
@@ -76,6 +77,7 @@ def test_a_bad_version_is_refused_while_the_old_one_answers(server, puppet, stra
     assert cause in status["last_error"]
 
 
+@pytest.mark.slow
 def test_a_load_that_hangs_ends_at_load_timeout_with_its_stack_logged(server, puppet, tmp_path):
     server.client.start("b", server.add(puppet()))
     with refused("load_failed", "load_timeout"):

@@ -37,6 +37,7 @@ def models(status):
     return sorted(worker["model"][-1] for worker in status["workers"])
 
 
+@pytest.mark.slow
 def test_a_canary_gets_its_share_by_key_and_grows_without_a_reload(server, puppet, turns):
     status = begin(server, puppet, turns, canary=25)
     assert (status["state"], status["model"]["version"], status["candidate"]["version"]) == (
@@ -78,6 +79,7 @@ def test_a_canary_gets_its_share_by_key_and_grows_without_a_reload(server, puppe
         server.client.promote("b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["poison", "refuse", "nan", "segfault", "hang"])
 @pytest.mark.parametrize("guards", [{"canary": 50}, {"probation": 600}], ids=str)
 def test_a_version_that_goes_bad_is_rolled_back_and_no_client_sees_it(server, puppet, turns, guards, how):
@@ -128,6 +130,7 @@ def test_a_shadow_sees_copies_and_neither_its_errors_nor_a_hang_reach_a_client(s
     )
 
 
+@pytest.mark.slow
 def test_the_command_waits_for_the_verdict(server, puppet, turns):
     server.client.start("b", server.add(puppet()))
     good = server.cli("switch", "b", puppet(mark=2), "--probation", "0.3")
@@ -141,6 +144,7 @@ def test_the_command_waits_for_the_verdict(server, puppet, turns):
         assert (command.result().returncode, "poisoned" in command.result().stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_few_requests_that_all_fail_do_not_pass_probation(server, puppet, turns):
     turns.touch()
     begin(server, puppet, turns, probation=2)
@@ -164,6 +168,7 @@ def test_probation_follows_a_promotion_and_a_rollback_uses_the_warm_pool(server,
     assert (failures(results), server.pids("b"), status["previous"]) == ([], pids[:1], None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guards", [{"canary": 50}, {"probation": 600}], ids=str)
 def test_a_trial_goes_on_after_a_restart_a_failed_switch_and_a_lost_worker(server, puppet, turns, guards):
     def goes_on():
@@ -190,6 +195,7 @@ def test_a_trial_goes_on_after_a_restart_a_failed_switch_and_a_lost_worker(serve
     assert (failures(results), status["rollout"]["status"], models(status)) == ([], "succeeded", ["4"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guards", [{"canary": 100}, {"shadow": True}, {"probation": 600}], ids=str)
 def test_a_trial_and_its_verdict_survive_the_server(launch, puppet, turns, guards):
     first = launch()
@@ -207,6 +213,7 @@ def test_a_trial_and_its_verdict_survive_the_server(launch, puppet, turns, guard
     assert (status["rollout"]["status"], status["candidate"], models(status)) == ("rolled_back", None, ["1"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("guards", "outcome"), [({"canary": 50}, "failed"), ({"probation": 600}, "rolled_back")]
 )
@@ -259,6 +266,7 @@ def test_probation_is_timed_from_the_promotion(server, puppet, turns):
     assert left >= 600 - (time.monotonic() - before) - 0.1
 
 
+@pytest.mark.slow
 def test_a_version_that_hangs_does_not_outlast_its_probation(server, puppet, turns):
     turns.write_text("hang")
     begin(server, puppet, turns, probation=1, timeout=10, worker_timeout=1)

@@ -143,6 +143,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(VALUES)
 def test_exported_metadata_reads_back_exactly(value):
     read = yaml_values.read_table(
