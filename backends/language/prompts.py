@@ -99,14 +99,21 @@ class Vocabulary:
 
     @cached_property
     def end_of_turn(self) -> int | None:
-        """The special token with which the chat template closes an answer, if it has one."""
-        marker = "The answer."
-        contents = {"user": "A question?", "assistant": marker}
-        turns = [{"role": role, "content": contents[role]} for role in ("user", "assistant", "user")]
+        """The special token with which the chat template closes an answer, if it has one.
+
+        The last answer counts first: gpt-oss closes earlier ones with the token that also ends its reasoning.
+        """
+        last = self._token_after_answer("user", "assistant")
+        return self._token_after_answer("user", "assistant", "user") if last is None else last
+
+    def _token_after_answer(self, *roles: str) -> int | None:
+        contents = {"user": "A question?", "assistant": "The answer."}
+        turns = [{"role": role, "content": contents[role]} for role in roles]
         try:
-            following = self.chat(turns).partition(marker)[2].lstrip()
+            text = self.tokenizer.apply_chat_template(turns, tokenize=False)
         except Exception:  # A template is the model's own code. Requests will show what is wrong with it.
             return None
+        following = text.partition(contents["assistant"])[2].lstrip()
         closers = [token for token in self.special if following.startswith(token)]
         return self.special[max(closers, key=len)] if closers else None
 

@@ -106,3 +106,12 @@ def test_an_end_of_turn_that_only_the_tokenizer_names_ends_the_answer(load, tmp_
     model = load(save(tmp_path / "m", own, word_tokenizer(**settings)))
     output = model([{"role": "user", "content": "a"}], **GREEDY)
     assert (output["token_ids"], output["finish_reason"]) == (before, "stop")
+
+
+def test_a_token_that_closes_only_earlier_turns_does_not_end_the_answer(load, tmp_path, own):
+    """As in gpt-oss, where that token also stands between the reasoning and the answer."""
+    template = TEMPLATE.replace("<eot>", "{{ '</s>' if loop.last and m.role == 'assistant' else '<eot>' }}")
+    prompt = [5, END_OF_TURN, WORDS.index("z")]
+    make_it_say(own, END_OF_TURN, prompt)
+    model = load(save(tmp_path / "m", own, word_tokenizer(chat_template=template)))
+    assert model([{"role": "user", "content": "a"}], **GREEDY)["token_ids"] == generated(own, prompt)
