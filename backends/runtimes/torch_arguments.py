@@ -40,6 +40,8 @@ class Argument(NamedTuple):
     has_default: bool
     takes_none: bool = False
     by_position: bool = False
+    may_be_tensor: bool = False
+    """Its annotation says numbers or a list. Python does not check that, and the code may mean a tensor."""
 
 
 class _Unsupported(Exception):
@@ -101,8 +103,15 @@ def of_module(model: Any, *, preprocessed: bool) -> list[Argument]:
             form = UNTYPED
         takes_none = declared.default is None or _takes_none(kind)
         by_position = not has_default and declared.kind != declared.KEYWORD_ONLY
-        arguments.append(Argument(name, form, has_default, takes_none, by_position))
+        arguments.append(Argument(name, form, has_default, takes_none, by_position, _is_numbers(kind)))
     return arguments
+
+
+def _is_numbers(kind: Any) -> bool:
+    origin = typing.get_origin(kind) or kind
+    if origin in (list, tuple, abc.Sequence, typing.Union, types.UnionType):
+        return all(part in (..., types.NoneType) or _is_numbers(part) for part in typing.get_args(kind))
+    return origin in (int, float)
 
 
 def _refusal(name: str, error: _Unsupported) -> BundleError:
@@ -184,6 +193,8 @@ def _form(kind: Any, depth: int = 0) -> Form:
         key, value = parts if len(parts) == 2 else (Any, Any)
         read_key = containers.number_key(_SCALARS[key]) if key in (int, float) else _as_written
         return Form(containers.map_of(read_key, _form(value, depth + 1).read), JSON)
+    if origin is torch.BoolTensor:  # As a mask, ones and zeros of another type would mean something else.
+        return Form(containers.tensor(TensorSpec("", "bool")))
     # torch.LongTensor and the like, and libraries that annotate shapes, have metaclasses of their own.
     is_plain_class = type(origin) is type or origin.__name__ == "Callable"
     if issubclass(origin, torch.Tensor | np.ndarray) or not is_plain_class:
@@ -202,7 +213,8 @@ def _union(kinds: list[Any], takes_none: bool, depth: int) -> Form:
         raise unsupported[0]
     if len(forms) == 1 and (depth == 0 or not takes_none):  # An argument's own None is read before this.
         return forms[0]
-    forms.sort(key=lambda form: form.shape != ())  # A tensor would take a number.
+    # A tensor would take a number, and a list would take a tensor's rows.
+    forms.sort(key=lambda form: (form.shape != (), form is not TENSOR))
     read = containers.any_of([_of_rank_0(form.read) if form.shape == () else form.read for form in forms])
     if bool in kinds:
         read = containers.any_of([_true_or_false, read])

@@ -21,8 +21,10 @@ from backends.runtimes.torch_arguments import TENSOR, UNTYPED, Argument
 from backends.runtimes.torch_runner import TorchRunner, dtype_name
 from backends.tensors import Outputs, Tensors, cast, to_feed
 
-_Reading = Literal["other dtype", "python"]
-"""Whole numbers as floats or the reverse; or a list of tensors or a plain number in a tensor's place."""
+_Reading = Literal["other dtype", "python", "tensor"]
+"""Whole numbers as floats or the reverse; a list of tensors or a plain number in a tensor's place; or a
+tensor in the place of a list of numbers.
+"""
 
 _TOKEN_INPUTS = re.compile(r"(decoder_)?(input_ids|attention_mask)|token_type_ids|position_ids")
 _MAX_READINGS = 16
@@ -113,17 +115,23 @@ class ModuleRunner(TorchRunner):
             raise InputError(
                 f"the model cannot take this input, which is ragged or not all numbers: {first_error}"
             ) from first_error
+        for argument in self._arguments:
+            if argument.may_be_tensor and isinstance(feed.get(argument.name), np.ndarray):
+                argument.form.read(feed[argument.name], argument.name)  # Says what its annotation asks for.
         raise first_error
 
     def _readings(self, feed: Tensors) -> Iterator[dict[str, _Reading]]:
         """The arguments to read in another way than the likeliest, fewest first."""
         yield {}
+        loose = {argument.name for argument in self._arguments if argument.may_be_tensor}
         others: list[tuple[str, _Reading]] = []
         for name, value in reversed(feed.items()):  # Indices and masks follow the data.
             if name not in self._dtypes and any(map(_is_whole, _arrays(value))):
                 others.append((name, "other dtype"))
             if self._is_untyped(name) and isinstance(value, np.ndarray):
                 others.append((name, "python"))
+            if name in loose and isinstance(value, list | tuple) and _as_tensor(value, name) is not None:
+                others.append((name, "tensor"))
         others.sort(key=lambda other: other[1] == "python")
         for count in range(1, len(feed) + 1):
             for chosen in itertools.combinations(others, count):
@@ -138,7 +146,7 @@ class ModuleRunner(TorchRunner):
         def convert(array: Any) -> Any:
             if reading == "python" and array.ndim == 0:
                 return array.item()
-            as_floats = array.dtype.kind == "f" or bool(self._guess)
+            as_floats = array.dtype.kind == "f" or (bool(self._guess) and array.dtype.kind != "b")
             if reading == "other dtype" and _is_whole(array):
                 as_floats = not as_floats
             if name in self._dtypes:
@@ -152,7 +160,7 @@ class ModuleRunner(TorchRunner):
             tensor = self._tensor(array, dtype)
             return [*tensor] if reading == "python" else tensor
 
-        return _map_arrays(value, convert)
+        return _map_arrays(_as_tensor(value, name) if reading == "tensor" else value, convert)
 
     def _watched(self, values: dict[str, Any], feed: Tensors) -> Any:
         """A classifier's first call shows which operators make its outputs."""
@@ -209,9 +217,25 @@ def _reader(argument: Argument) -> containers.Reader:
     def read(value: Any, name: str) -> Any:
         if argument.form.dtype == containers.JSON:
             value = containers.from_json_text(value, name)
-        return None if value is None and argument.takes_none else argument.form.read(value, name)
+        if value is None and argument.takes_none:
+            return None
+        try:
+            return argument.form.read(value, name)
+        except InputError:
+            if not argument.may_be_tensor or (tensor := _as_tensor(value, name)) is None:
+                raise
+            return tensor
 
     return read
+
+
+def _as_tensor(value: Any, name: str) -> Any:
+    """None unless it is numbers in even rows."""
+    try:
+        array = TENSOR.read(value, name)
+    except InputError:
+        return None
+    return array if array.ndim else None
 
 
 def _map_arrays(value: Any, convert: Callable[[Any], Any]) -> Any:
