@@ -36,10 +36,8 @@ class Node(NamedTuple):
 _UNBOUNDED, _UNIT = Bounds(-math.inf, math.inf), Bounds(0, 1)
 UNKNOWN, PROBABILITY = Node(""), Node("", bounds=_UNIT)
 
-_SQUASHING = {
-    *("softmax", "safesoftmax", "specialsoftmax", "qlinearsoftmax", "biassoftmax"),
-    *("sigmoid", "logistic", "specialexpit", "qlinearsigmoid", "hardsigmoid"),
-}
+_SOFTMAXES = {"softmax", "safesoftmax", "specialsoftmax", "qlinearsoftmax", "biassoftmax"}
+_SQUASHING = {*_SOFTMAXES, "sigmoid", "logistic", "specialexpit", "qlinearsigmoid", "hardsigmoid"}
 # These give the values of their first input, in another shape or type.
 _REARRANGING = {
     *("identity", "alias", "clone", "contiguous", "detach", "dropout", "stopgradient", "ensureshape"),
@@ -54,6 +52,7 @@ _SELECTING = {
     *("gather", "gatherv2", "gathernd", "gatherelements", "index", "indexselect"),
     *("mean", "reducemean", "max", "amax", "reducemax", "clip", "clamp", "clipbyvalue", "nantonum", "zipmap"),
     *("avgpool", "avgpool2d", "averagepool", "averagepool2d", "globalaveragepool", "adaptiveavgpool2d"),
+    *("min", "amin", "reducemin", "maxpool", "maxpool2d", "globalmaxpool"),
 }
 _JOINING = {"concat", "concatv2", "concatenation", "cat", "pack", "stack", "maximum", "minimum", "either"}
 _ADDING, _DIVIDING = {"add", "addv2", "addn"}, {"div", "realdiv", "divnonan", "truedivide"}
@@ -129,6 +128,8 @@ class _Analysis(Generic[T]):
             return self.bounds(inputs[0], depth)
         if operator == "lookup":  # In a table, by a computed index.
             return self.bounds(inputs[0], depth)._replace(is_constant=False)
+        if operator in _SUMMING and (stacked := self._stacked(inputs[0])):
+            return self._derive(Node("add", stacked), depth)
         if operator in _SUMMING:  # The average of an ensemble, if its members have weights.
             is_weighted = self._node(self.origin(inputs[0])).operator in ("mul", *_DIVIDING)
             members = self.bounds(inputs[0], depth)
@@ -142,11 +143,20 @@ class _Analysis(Generic[T]):
                 inverse = self._node(self.origin(factor))
                 if inverse.operator == "reciprocal" and self._is_total(inverse.inputs[0], part, depth):
                     return _UNIT
+        if operator in ("matmul", "mm") and self._node(self.origin(inputs[0])).operator in _SOFTMAXES:
+            groups = self.bounds(inputs[1], depth)  # The result is a weighted mean of its rows.
+            return groups._replace(is_constant=False) if groups.is_constant else _UNBOUNDED
         if operator not in _ARITHMETIC:
             return _UNBOUNDED
         parts = [self.bounds(each, depth) for each in inputs]
         low, high = _ARITHMETIC[operator](parts)
         return Bounds(low, high, all(part.is_constant for part in parts))
+
+    def _stacked(self, value: T) -> Sequence[T]:
+        """The values that this one joins along a new axis. Empty if it is made in another way."""
+        operator, inputs, _ = self._node(self.origin(value))
+        has_new_axis = all(self._node(part).operator in ("unsqueeze", "expanddims") for part in inputs)
+        return inputs if operator in ("stack", "pack") or (operator in _JOINING and has_new_axis) else ()
 
     def _is_logarithm(self, value: T) -> bool:
         """Of a probability: a log-softmax, or x - logsumexp(x)."""
@@ -179,6 +189,8 @@ class _Analysis(Generic[T]):
                 is_absolute = is_positive and summed.operator == "abs"
                 if self.origin(summed.inputs[0] if is_absolute else node.inputs[0]) in parts:
                     return True
+            elif node.operator == "reducel1":
+                return is_positive and self.origin(node.inputs[0]) in parts
             elif node.operator in _ADDING and is_positive and part in map(self.origin, node.inputs):
                 return True  # e / (1 + e)
             elif node.operator in (*_ADDING, "maximum", "either", "clip", "clamp", "clampmin"):
@@ -193,6 +205,12 @@ def _product(first: Bounds, second: Bounds) -> tuple[float, float]:
 
 def _inverse(bounds: Bounds) -> Bounds:
     return Bounds(1 / bounds.high, 1 / bounds.low) if bounds.low > 0 else _UNBOUNDED
+
+
+def _power(base: Bounds, exponent: Bounds) -> tuple[float, float]:
+    if base.low < 0 or exponent.low <= 0:
+        return _UNBOUNDED[:2]
+    return 0, 1 if base.high <= 1 else math.inf
 
 
 def _union(parts: list[Bounds]) -> tuple[float, float]:
@@ -210,5 +228,8 @@ _ARITHMETIC: dict[str, Callable[[list[Bounds]], tuple[float, float]]] = {
     "mul": lambda parts: _product(parts[0], parts[1]),
     "sub": lambda parts: (parts[0].low - parts[1].high, parts[0].high - parts[1].low),
     "neg": lambda parts: (-parts[0].high, -parts[0].low),
+    "relu": lambda parts: (max(parts[0].low, 0), max(parts[0].high, 0)),
+    "pow": lambda parts: _power(parts[0], parts[1]),
+    "sqrt": lambda parts: _power(parts[0], Bounds(0.5, 0.5)),
     "reciprocal": lambda parts: _inverse(parts[0])[:2],
 }

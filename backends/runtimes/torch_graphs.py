@@ -10,13 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from backends.errors import BundleError
 from backends.runtimes import probabilities
-from backends.runtimes.probabilities import UNKNOWN, Node
+from backends.runtimes.probabilities import UNKNOWN, Bounds, Node
 from backends.tensors import to_numpy
 
 _Call = tuple[str, dict[str, Any]]
 """An operator, and its arguments by name."""
 
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "true_divide")
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "true_divide", "pow")
 _FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _READABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 _MAX_CONSTANT_SIZE = 64  # Each is copied from the device.
@@ -146,6 +146,14 @@ def _node(qualified: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Nod
         return Node("either", args[1:])
     if name == "masked_fill":
         return Node("either", [args[0], args[2]])
-    if name == "max" and len(values) > 1:
-        return Node("maximum", values)
+    if name in ("max", "min") and len(values) > 1:
+        return Node("either", values)
+    if (
+        name in ("clamp", "clip")
+        and len(args) == 3
+        and all(isinstance(limit, int | float) for limit in args[1:])
+    ):
+        return Node(name, values, Bounds(args[1], args[2]))
+    if name in ("linalg_vector_norm", "norm") and [*args[1:2]] == [1]:
+        return Node("reducel1", values)
     return Node("slice" if name.startswith("split") else name, values)

@@ -18,6 +18,7 @@ ITEMS = np.float32([[0.2, 0.3, 0.5], [4, -1, 0.5]])
 CONSTANTS = {
     "axis": np.array([1]),
     "shape": np.array([-1, 3]),
+    "last": np.array([2, 3]),
     "order": np.array([2, 0, 1]),
     "zero": np.uint8(0),
     "step": np.float32(1 / 255),
@@ -85,6 +86,15 @@ PROBABILITIES = {
     "spelt-out": nodes("Exp x e", "ReduceSum e axis s", "Div e s y"),
     "spelt-out-sigmoid": nodes("Neg x n", "Exp n e", "Add e one s", "Reciprocal s y"),
     "from-logarithms": nodes("LogSoftmax x l", "Exp l y"),
+    "summed": nodes(
+        *("Sigmoid x p", "Unsqueeze p axis q"),
+        ("Concat", ["q", "q"], ["both"], {"axis": 1}),
+        ("ReduceSum", ["both", "axis"], ["s"], {"keepdims": 0}),
+        "Mul s half y",
+    ),
+    "geometric-mean": nodes("Sigmoid x p", "Pow p ten q", "Mul p q r", "Sqrt r y"),
+    "rectified": nodes("Sigmoid x p", "Sub p half q", "Relu q y"),
+    "pooled": nodes("Sigmoid x p", ("Unsqueeze", ["p", "last"], ["q"]), "GlobalMaxPool q r", "Flatten r y"),
     "hard-sigmoid": nodes("HardSigmoid x y"),
     "function": [("Head", ["x"], ["y"], {"domain": "own"})],
     "branches": [

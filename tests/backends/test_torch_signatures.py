@@ -146,6 +146,46 @@ def test_whole_numbers_are_indices_masks_or_floats_as_the_model_needs(serve, for
     assert answer["output"] == pytest.approx(expected)
 
 
+class Attending(torch.nn.Module):
+    """Attention takes a mask of floats too, but adds it to its scores."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention = torch.nn.MultiheadAttention(2, 1)
+
+    def forward(self, x, mask=None, typed: torch.BoolTensor | None = None):
+        return self.attention(x, x, x, key_padding_mask=typed if mask is None else mask)[0]
+
+
+@pytest.mark.parametrize("mask", [{"mask": [False, True]}, {"typed": [False, True]}, {"typed": [0, 1]}])
+def test_a_mask_of_booleans_stays_one(serve, mask):
+    net = Attending()
+    expected = net(X, torch.tensor([False, True])).detach().numpy()
+    assert serve(net, "pickled")({"x": X.tolist(), **mask})["output"] == pytest.approx(expected, abs=1e-6)
+
+
+class OneOrSeveral(torch.nn.Module):
+    def forward(self, x: list[Tensor] | Tensor):
+        return torch.cat(x) if isinstance(x, list) else x
+
+
+def test_even_rows_are_a_tensor_where_a_list_would_do_too(serve):
+    model = serve(OneOrSeveral(), "pickled")
+    assert model(X.tolist())["output"] == X.tolist()
+    assert model([[1, 2], [3]])["output"] == [1, 2, 3]
+
+
+class Loose(torch.nn.Module):
+    def forward(self, a: list, b: list[list[float]], c: list[float], d: tuple[int, int], e: float = 1.0):
+        return torch.relu(a) + b.T + c @ d * e
+
+
+def test_an_argument_that_is_annotated_as_numbers_may_be_a_tensor(serve):
+    model, item = serve(Loose(), "pickled"), dict.fromkeys("abcde", X.tolist())
+    assert model(item)["output"] == Loose()(X, X, X, X, X).tolist()
+    assert "takes one value" in model.refusal(item | {"e": [1, 2, 3]})
+
+
 class Side(enum.Enum):
     LEFT = "left"
     RIGHT = "right"
@@ -240,6 +280,7 @@ class Ending(torch.nn.Module):
     def __init__(self, ending: str):
         super().__init__()
         self.ending = ending
+        self.groups = torch.nn.Buffer(torch.tensor([[0.5, 0.5], [0.0, 1.0]]))
 
     def forward(self, x):
         if self.ending == "softmax":
@@ -259,6 +300,20 @@ class Ending(torch.nn.Module):
         if self.ending == "without-gradients":
             with torch.no_grad():
                 return x.clone().sigmoid_()
+        if self.ending == "summed":
+            return torch.stack([x.softmax(1), (2 * x).softmax(1)]).sum(0) / 2
+        if self.ending == "geometric-mean":
+            return (x.sigmoid().pow(2) * x.softmax(1)).sqrt()
+        if self.ending == "normalised":
+            return torch.nn.functional.normalize(x.exp(), p=1.0)
+        if self.ending == "clamped":
+            return (x / 5 + 0.5).clamp(0, 1)
+        if self.ending == "grouped":
+            return x.softmax(1) @ self.groups
+        if self.ending == "logits-unit-length":
+            return torch.nn.functional.normalize(x)
+        if self.ending == "logits-clamped":
+            return x.clamp(-2, 2)
         if self.ending == "logits-gated":
             return x * x.sigmoid()
         if self.ending == "logits-scaled":
@@ -277,7 +332,15 @@ ENDINGS = [
     "both-sides",
     "without-gradients",
 ]
-ENDINGS += ["logits-gated", "logits-scaled", "logits-logarithms", "logits"]
+ENDINGS += ["summed", "geometric-mean", "normalised", "clamped", "grouped"]
+ENDINGS += [
+    "logits-unit-length",
+    "logits-clamped",
+    "logits-gated",
+    "logits-scaled",
+    "logits-logarithms",
+    "logits",
+]
 
 
 def scores(answer):
