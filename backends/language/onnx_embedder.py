@@ -4,7 +4,7 @@ The graph gives a text's vector itself, or else its tokens' vectors, which are p
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ _OLD_POOLING_KEYS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_POOLINGS = {
+_POOLINGS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
     "cls": lambda tokens: tokens[0],
     "lasttoken": lambda tokens: tokens[-1],
     "max": lambda tokens: tokens.max(axis=0),
@@ -77,9 +77,11 @@ def _is_plain_encoder(tensors: TensorRunner) -> bool:
 def _output(outputs: Sequence[TensorSpec], context: Context, *, any_name: bool) -> TensorSpec | None:
     """The output to embed with. `options.pooling` asks for the tokens' vectors, where there is a choice."""
     by_name = {spec.name: spec for spec in outputs}
-    names = (*_SENTENCE_OUTPUTS, *_TOKEN_OUTPUTS)
-    if context.options["pooling"]:
-        names = (*_TOKEN_OUTPUTS, *_SENTENCE_OUTPUTS)
+    tokens = [name for name in _TOKEN_OUTPUTS if name in by_name]
+    sentence = [*_SENTENCE_OUTPUTS]
+    if tokens:
+        sentence += [spec.name for spec in outputs if "embed" in spec.name and len(spec.shape or ()) == 2]
+    names = (*tokens, *sentence) if context.options["pooling"] else (*sentence, *tokens)
     for name in names:
         if name in by_name:
             return by_name[name]
@@ -87,7 +89,7 @@ def _output(outputs: Sequence[TensorSpec], context: Context, *, any_name: bool) 
 
 
 class OnnxEmbedder(Embedder):
-    """Text is embedded. An object of named tensors still goes to the model as it is."""
+    """Text is embedded. Named tensors, or rows of ids, still go to the model as they are."""
 
     def __init__(self, bundle: Bundle, tensors: TensorRunner, output: TensorSpec, context: Context) -> None:
         from tokenizers import Tokenizer
@@ -101,6 +103,8 @@ class OnnxEmbedder(Embedder):
         modules, options = _modules(bundle, may_have_dense=is_pooled), context.options
         pooling = read(f"{modules.get('Pooling')}/config.json")
         self._poolings: list[str] = []
+        if is_pooled and options["pooling"]:
+            raise BundleError("the graph gives no vectors of tokens to pool; leave options.pooling out")
         if not is_pooled:
             self._poolings = [options["pooling"]] if options["pooling"] else _pooling_modes(pooling)
         self._normalise = "Normalize" in modules if options["normalize"] is None else options["normalize"]
@@ -130,8 +134,23 @@ class OnnxEmbedder(Embedder):
         self.check_padding(context.rounding)
         self._few_shapes = self.batchable and compiles_each_shape(context.onnx_providers)
         self.preheat()
-        if "Dense" in modules and read(f"{modules['Dense']}/config.json").get("out_features") != self._width:
+        if "Dense" in modules and not self._has_dense(read(f"{modules['Dense']}/config.json")):
             raise _needs_torch("has the module Dense")
+
+    def _has_dense(self, dense: dict[str, Any]) -> bool:
+        """Whether the graph's vector is seen to have been through the folder's dense layer."""
+        if dense.get("out_features") != self._width:
+            return False
+        if dense.get("in_features") != self._width:
+            return True
+        outputs = self._run(self._cutting.encode_batch([self.sample()]))
+        tokens = next((outputs[name][0] for name in _TOKEN_OUTPUTS if name in outputs), None)
+        if tokens is None:
+            return False
+        vector = normalised(outputs[self._output][0])
+        return not any(
+            np.allclose(normalised(pool(tokens)), vector, atol=0.01) for pool in _POOLINGS.values()
+        )
 
     def length(self, text: str) -> int:
         return len(self._whole.encode(text).ids)
@@ -145,19 +164,20 @@ class OnnxEmbedder(Embedder):
         encoded = self._cutting.encode_batch([text.lower() for text in texts] if self._lower_case else texts)
         if self._few_shapes:
             encoded = self._in_a_usual_shape(encoded)
-        feed = {
-            spec.name: np.array([getattr(each, _INPUTS[spec.name]) for each in encoded], spec.dtype)
-            for spec in self.inputs
-            if spec.name in _INPUTS
-        }
-        vectors = self._tensors.run(self._tensors.prepare(feed, self._context))[self._output].astype(
-            np.float32
-        )
+        vectors = self._run(encoded)[self._output].astype(np.float32)
         if vectors.ndim == 3:
             masks = np.array([each.attention_mask for each in encoded], bool)
             vectors = np.stack([self._pool(rows[mask]) for rows, mask in zip(vectors, masks, strict=True)])
         vectors = vectors[: len(values)]
         return normalised(vectors) if self._normalise else vectors
+
+    def _run(self, encoded: list[Any]) -> dict[str, Any]:
+        feed = {
+            spec.name: np.array([getattr(text, _INPUTS[spec.name]) for text in encoded], spec.dtype)
+            for spec in self.inputs
+            if spec.name in _INPUTS
+        }
+        return self._tensors.run(self._tensors.prepare(feed, self._context))
 
     def _in_a_usual_shape(self, encoded: list[Any]) -> list[Any]:
         length = next_power_of_two(max(len(encoded[0]), _SHORTEST_SHAPE))
@@ -169,7 +189,8 @@ class OnnxEmbedder(Embedder):
         return np.concatenate([_POOLINGS[mode](tokens) for mode in self._poolings])
 
     def prepare(self, item: Any, context: Context) -> Any:
-        prepare = self._tensors.prepare if isinstance(item, dict) else super().prepare
+        is_rows = isinstance(item, list) and bool(item) and isinstance(item[0], list)
+        prepare = self._tensors.prepare if is_rows or isinstance(item, dict) else super().prepare
         return prepare(item, context)
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:

@@ -13,7 +13,7 @@ from tests.backends.tiny_models import WORDS, save, word_tokenizer
 
 TEXTS = ["a", "b c d e f", "g h"]
 TOKENS = ("INT64", ["batch", "length"])
-HIDDEN, VECTOR = ("FLOAT", ["batch", "length", 8]), ("FLOAT", ["batch", 4])
+HIDDEN = ("FLOAT", ["batch", "length", 8])
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {
     "words": RANDOM.normal(size=(len(WORDS), 8)).astype("f"),
@@ -35,7 +35,7 @@ MODULES = {
 }
 
 
-def graph(vector=None, hidden=True, positions=False):
+def graph(vector=None, hidden=True, positions=False, dense=WEIGHTS["dense"]):
     """It looks tokens up in a table. The output called `vector` is their sum, through a dense layer."""
     inputs, outputs = {"input_ids": TOKENS, "attention_mask": TOKENS}, {}
     nodes = [("Gather", ["words", "input_ids"], ["embedded" if positions else "last_hidden_state"])]
@@ -48,7 +48,7 @@ def graph(vector=None, hidden=True, positions=False):
     if hidden:
         outputs["last_hidden_state"] = HIDDEN
     if vector:
-        outputs[vector] = VECTOR
+        outputs[vector] = ("FLOAT", ["batch", dense.shape[1]])
         nodes += [
             ("Cast", ["attention_mask"], ["mask"], {"to": 1}),
             ("Unsqueeze", ["mask", "axis_2"], ["column"]),
@@ -56,7 +56,7 @@ def graph(vector=None, hidden=True, positions=False):
             ("ReduceSum", ["masked", "axis_1"], ["sum"], {"keepdims": 0}),
             ("MatMul", ["sum", "dense"], [vector]),
         ]
-    weights = [numpy_helper.from_array(value, name) for name, value in WEIGHTS.items()]
+    weights = [numpy_helper.from_array(value, name) for name, value in (WEIGHTS | {"dense": dense}).items()]
     return bundles.onnx_model(nodes, inputs, outputs, weights).SerializeToString()
 
 
@@ -81,6 +81,7 @@ def embedder(load, folder):
         ("sentence_embedding", False, {}, None),
         ("sentence_embedding", True, MODULES, None),
         ("text_embeds", True, {}, None),
+        ("embeddings", True, {}, None),
         ("output_0", False, {}, "embedding"),
         ("output_0", False, MODULES, None),
     ],
@@ -108,10 +109,31 @@ def test_a_vector_that_has_not_been_through_the_folders_dense_layer_is_refused(e
         embedder(graph("sentence_embedding"), MODULES | {"2/config.json": '{"out_features": 3}'})
 
 
+def test_a_dense_layer_that_keeps_the_width_must_show_in_the_vector(embedder):
+    files = MODULES | {"2/config.json": '{"in_features": 8, "out_features": 8}'}
+    model = graph("sentence_embedding", dense=RANDOM.normal(size=(8, 8)).astype("f"))
+    np.testing.assert_allclose(
+        embedder(model, files)("a"), alone(model, "sentence_embedding", "a"), atol=1e-5
+    )
+    for hidden in (True, False):
+        with pytest.raises(BundleError, match="has the module Dense"):
+            embedder(graph("sentence_embedding", hidden, dense=np.eye(8, dtype="f")), files, task="embedding")
+
+
+def test_pooling_cannot_be_chosen_without_the_tokens_vectors(embedder):
+    with pytest.raises(BundleError, match=r"options\.pooling"):
+        embedder(graph("sentence_embedding", hidden=False), task="embedding", pooling="cls")
+
+
+def test_rows_of_ids_still_go_to_the_model_as_a_tensor(embedder):
+    model = embedder(graph("sentence_embedding", hidden=False))
+    assert model([[5, 6]]) == model({"input_ids": [[5, 6]]})
+
+
 def test_positions_follow_from_the_text(embedder):
     model = graph(positions=True)
     expected = [alone(model, "last_hidden_state", text).mean(0) for text in TEXTS]
-    served = embedder(model, {"config.json": '{"max_position_embeddings": 16}'})
+    served = embedder(model, {"config.json": '{"model_type": "bert", "max_position_embeddings": 16}'})
     np.testing.assert_allclose(served.batch(TEXTS), expected, atol=1e-5)
 
 
