@@ -18,8 +18,9 @@ from backends.tensors import Tensors, cast, shaped
 _CACHE = re.compile(r"past([_.\d].*)?")
 # These count positions from after the padding token, and not from 0.
 _OFFSET_POSITIONS = re.compile(
-    r'"model_type":\s*"[\w-]*(roberta|camembert|mpnet|longformer|luke|data2vec|esm|xmod|ibert|layoutlmv3|lilt)'
+    "roberta|camembert|mpnet|longformer|luke|data2vec|esm|xmod|ibert|layoutlmv3|lilt"
 )
+_MODEL_TYPE = re.compile(r'"model_type":\s*"([\w-]+)')
 
 
 class TokenInputs:
@@ -34,7 +35,8 @@ class TokenInputs:
         following = ["token_type_ids", "attention_mask"]
         if "decoder_input_ids" not in specs:  # Else the cache and the positions are the decoder's.
             self._caches = [name for name in specs if _CACHE.fullmatch(name)]
-            if not counts_positions_from_an_offset(context):
+            is_known = self._caches or _model_types(context)  # A decoder, or an encoder that says its kind.
+            if is_known and not counts_positions_from_an_offset(context):
                 following.append("position_ids")
         if any(_length_axis(specs[name]) is None for name in self._caches):
             self._caches, following = [], ["token_type_ids"]
@@ -97,5 +99,10 @@ def _empty_shape(spec: TensorSpec, rows: int) -> list[int]:
 
 
 def counts_positions_from_an_offset(context: Context) -> bool:
+    return any(map(_OFFSET_POSITIONS.search, _model_types(context)))
+
+
+def _model_types(context: Context) -> list[str]:
+    """Those of the model and of its parts."""
     config = context.path / "config.json"
-    return config.is_file() and bool(_OFFSET_POSITIONS.search(config.read_text(errors="replace")))
+    return _MODEL_TYPE.findall(config.read_text(errors="replace")) if config.is_file() else []

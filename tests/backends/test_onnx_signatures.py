@@ -134,6 +134,15 @@ def test_positions_that_do_not_start_at_0_are_not_made_up(onnx):
     assert '"position_ids" is missing' in model.refusal({"input_ids": [[5]]})
 
 
+def test_an_encoders_positions_are_made_up_only_if_its_kind_is_known(onnx):
+    inputs = dict.fromkeys(("input_ids", "position_ids"), TOKENS)
+    encoder = onnx_model(nodes("Add input_ids position_ids y"), inputs, {"y": TOKENS})
+    assert '"position_ids" is missing' in onnx(encoder).refusal({"input_ids": [[5, 5]]})
+    assert onnx(encoder, **{"config.json": '{"model_type": "bert"}'})({"input_ids": [[5, 5]]}) == {
+        "y": [[5, 6]]
+    }
+
+
 @pytest.mark.parametrize("side", ["input", "output"])
 def test_a_type_that_cannot_be_served_is_named_at_load(onnx, side):
     narrow, usual = ("FLOAT8E4M3FN", ["n"]), VECTOR
