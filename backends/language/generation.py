@@ -118,7 +118,7 @@ class Generator(StreamingRunner):
     def __init__(self, context: Context) -> None:
         self.model, tokenizer, self._length = models.load_causal(context)
         self.batchable = context.options["batchable"] is not False
-        self._words = Vocabulary(tokenizer, self.model.get_input_embeddings().num_embeddings)
+        self._words = Vocabulary(tokenizer, len(self.model.get_input_embeddings().weight))
         few_rows.speed_up(self.model)
         self._decoder = Decoder(self.model)
         self._room = context.options["cache_tokens"]

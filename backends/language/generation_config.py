@@ -73,7 +73,7 @@ class GenerationConfig:
             del given["max_length"]
         if given.get("max_new_tokens") == max_tokens:
             del given["max_new_tokens"]
-        vocabulary = model.get_input_embeddings().num_embeddings
+        vocabulary = len(model.get_input_embeddings().weight)
         self._followed = {key: value for key, value in given.items() if self._works(key, value, vocabulary)}
         self.ignored = sorted(given.keys() - self._followed.keys())
 

@@ -6,7 +6,8 @@ model, its calls to `from_pretrained` are intercepted here.
 """
 
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
@@ -23,6 +24,8 @@ T = TypeVar("T")
 
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _MERGE = "merge it into its base with peft's merge_and_unload(), and save that to a new folder"
+# transformers leaves DoRA's magnitudes out, and never activates an aLoRA.
+_ONLY_IN_PEFT = ("use_dora", "alora_invocation_tokens")
 _UNUSED_WHEN_SERVING = ("masked_spec_embed", "mask_token", "num_batches_tracked")
 
 
@@ -92,12 +95,14 @@ def _after_from_pretrained(callback: Callable[[Any, Path, list[str]], None]) -> 
 
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         wants_report = kwargs.pop("output_loading_info", False)
-        model, report = original.__func__(
-            cls, pretrained_model_name_or_path, *args, output_loading_info=True, **kwargs
-        )
+        expects_other_shapes = kwargs.get("ignore_mismatched_sizes", False)
+        kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        model, report = original.__func__(cls, pretrained_model_name_or_path, *args, **kwargs)
+        if not expects_other_shapes:
+            _refuse_other_shapes(report["mismatched_keys"])
         folder = Path(str(pretrained_model_name_or_path), kwargs.get("subfolder") or "")
         missing = [name for name in report["missing_keys"] if not name.endswith(_UNUSED_WHEN_SERVING)]
-        callback(model, folder, missing)
+        callback(model, folder, [*missing, *(name for name, _, _ in report["mismatched_keys"])])
         return (model, report) if wants_report else model
 
     transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
@@ -105,6 +110,16 @@ def _after_from_pretrained(callback: Callable[[Any, Path, list[str]], None]) -> 
         yield
     finally:
         transformers.PreTrainedModel.from_pretrained = original
+
+
+def _refuse_other_shapes(mismatches: Collection[tuple[str, Sequence[int], Sequence[int]]]) -> None:
+    """transformers' own error names no weight."""
+    if mismatches:
+        name, saved, needed = min(mismatches)
+        raise BundleError(
+            f"the weight {name} has shape {[*saved]}, but config.json calls for {[*needed]}; save the "
+            "configuration of the model that was trained"
+        )
 
 
 def _unset(model: Any, names: Sequence[str]) -> None:
@@ -166,7 +181,14 @@ def _apply_adapter(model: Any, folder: Path) -> list[str]:
     if not _check_adapter(folder):
         return []
     try:
-        report = model.load_adapter(str(folder))
+        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        if key := next(filter(config.get, _ONLY_IN_PEFT), None):
+            raise BundleError(
+                f"the folder's adapter has {key}, which only peft itself can run; load it in a handler, or "
+                f"{_MERGE}"
+            )
+        report = model.load_adapter(str(folder), ignore_mismatched_sizes=True)
     except (ValueError, TypeError) as error:
         raise BundleError(f"the folder's adapter cannot be applied ({error}); {_MERGE}") from None
+    _refuse_other_shapes(report.mismatched_keys)
     return [*report.missing_keys]

@@ -96,8 +96,9 @@ def with_adapter(path, base, **settings):
     return adapted
 
 
-def test_an_adapter_is_applied_to_generation(load, tmp_path):
-    adapted = with_adapter(tmp_path / "m", tiny("LlamaForCausalLM", eos_token_id=4))
+@pytest.mark.parametrize("targets", [None, ["v_proj", "embed_tokens"]])
+def test_an_adapter_is_applied_to_generation(load, tmp_path, targets):
+    adapted = with_adapter(tmp_path / "m", tiny("LlamaForCausalLM", eos_token_id=4), target_modules=targets)
     settings = {"input_ids": torch.tensor([[5, 6]]), "max_new_tokens": 6, "do_sample": False}
     expected = adapted.generate(**settings)[0, 2:].tolist()
     with adapted.disable_adapter():
@@ -137,6 +138,24 @@ def test_an_adapter_or_a_base_that_is_not_whole_is_refused(load, tmp_path, spoil
     with_adapter(tmp_path / "m", tiny("LlamaForCausalLM"))
     spoil(tmp_path / "m")
     with pytest.raises(BundleError, match=cause):
+        load(tmp_path / "m")
+
+
+@pytest.mark.parametrize("settings", [{"use_dora": True}, {"alora_invocation_tokens": [6]}], ids=str)
+def test_an_adapter_that_only_peft_can_run_is_refused(load, tmp_path, settings):
+    with_adapter(tmp_path / "m", tiny("LlamaForCausalLM"), task_type="CAUSAL_LM", **settings)
+    with pytest.raises(BundleError, match=f"adapter has {next(iter(settings))}"):
+        load(tmp_path / "m")
+
+
+@pytest.mark.parametrize("replaced", ["config", "base"])
+def test_weights_of_another_shape_are_refused_by_name(load, tmp_path, replaced):
+    with_adapter(tmp_path / "m", tiny("BertForSequenceClassification", num_labels=3), task_type="SEQ_CLS")
+    other = tiny(
+        "BertForSequenceClassification", num_labels=4, architectures=["BertForSequenceClassification"]
+    )
+    save(tmp_path / "m", other.config if replaced == "config" else other)
+    with pytest.raises(BundleError, match=r"classifier\S*bias has shape \[3\].* calls for \[4\]"):
         load(tmp_path / "m")
 
 
