@@ -18,7 +18,10 @@ UNLIMITED = 10**9
 
 _ROUNDING_STEPS = 8  # How far the rounding errors of all layers add up.
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-_POSITION_TABLES = ("position_embeddings", "position_embedding", "embed_positions", "positions_embed", "wpe")
+_POSITION_TABLES = (
+    *("position_embeddings", "position_embedding", "char_position_embeddings"),
+    *("embed_positions", "positions_embed", "pos_encoding", "wpe"),
+)
 
 
 def placement(context: Context) -> dict[str, Any]:
@@ -92,7 +95,9 @@ def text_limit(model: Any, stated: int | None) -> int:
     That may exceed the configuration's length, but only if the model computes positions, as against looking
     them up in a table.
     """
-    has_table = any(name.rpartition(".")[2] in _POSITION_TABLES for name, _ in model.named_modules())
+    parts = (*model.named_modules(), *model.named_buffers())
+    has_table = any(name.rpartition(".")[2] in _POSITION_TABLES for name, _ in parts)
+    has_table |= model.config.model_type == "mpt"  # It builds its table in each call.
     if stated and stated < UNLIMITED and not has_table:
         return stated
     return min(stated or UNLIMITED, context_length(model) or UNLIMITED)

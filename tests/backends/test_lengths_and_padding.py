@@ -66,6 +66,15 @@ def test_a_model_without_a_table_of_positions_keeps_its_tokenizers_longer_limit(
     assert model(LONG)[0]["score"] == pytest.approx(forward(own, LONG).softmax(0).max().item(), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "config"), [("GPTJ", {"rotary_dim": 4}), ("CTRL", {"dff": 16}), ("Mpt", {"max_seq_len": 64})]
+)
+def test_positions_that_are_computed_in_advance_limit_a_text_too(load, tmp_path, family, config):
+    own = tiny(f"{family}ForSequenceClassification", num_labels=3, **config)
+    model = load(save(tmp_path / "m", own, word_tokenizer(model_max_length=512)))
+    assert "this model takes 64;" in model.refusal(LONG)
+
+
 PADDINGS = {
     "no pad id in the config": ("Llama", {"pad_token_id": None}, {}),
     "no pad token at all": ("Llama", {"pad_token_id": None}, {"pad_token": None}),
