@@ -21,7 +21,7 @@ _FORMATS = (
 )
 _ADAPTER = re.compile(r"adapter_model\.(safetensors|bin)")
 # sentence-transformers keeps each of its steps in a folder such as 1_Pooling or query_0_Transformer.
-_MODULE = re.compile(r"([^/]+_)?\d+_[^/]+/")
+_MODULE = re.compile(r"(\d+_[^/]+|[^/]+_\d+_[A-Z][A-Za-z]+)/")
 _CHAT_TEMPLATES = "additional_chat_templates/"
 
 
