@@ -67,7 +67,7 @@ def apply_distro(
 ) -> None:
     if context.labels:
         context.threshold = (
-            list(threshold) if isinstance(threshold, Sequence) else [0.0] * len(context.labels)
+            list(threshold) if isinstance(threshold, Sequence) else [threshold or 0.0] * len(context.labels)
         )
     else:
         context.threshold = threshold or 0.0

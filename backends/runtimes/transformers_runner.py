@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from backends.comparing import difference
-from backends.context import Context
+from backends.context import Context, apply_distro
 from backends.errors import BundleError
 from backends.failures import explain
 from backends.language import engines
@@ -170,7 +170,9 @@ def _pipeline(runner: type[tasks.PipelineRunner], architecture: str, context: Co
     )
     if runner is not tasks.SpeechRecogniser:
         known = model.config.id2label
-        context.labels = context.labels or [known[index] for index in sorted(known)]
+        if not context.labels:  # config.json leaves out the default, LABEL_0 and LABEL_1.
+            context.labels = [known[index] for index in sorted(known)]
+            apply_distro(context, context.threshold, None)
         if len(context.labels) != max(known) + 1:
             raise BundleError(f"the model gives {max(known) + 1} scores but has {len(context.labels)} labels")
         model.config.id2label = dict(enumerate(context.labels))

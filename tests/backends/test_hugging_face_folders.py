@@ -11,6 +11,7 @@ import transformers
 
 from backends.catalog import Catalog
 from backends.errors import BundleError
+from backends.messages import Tuning
 from serving import hub
 from tests import bundles
 from tests.backends.tiny_models import save, tiny, word_tokenizer
@@ -116,6 +117,12 @@ def test_a_download_has_all_that_bears_on_the_answers(download, folder):
     assert download(folder(wanted | dict.fromkeys(others, ""))) == wanted.keys()
 
 
+def test_a_download_leaves_out_what_training_left(download, folder):
+    wanted = {"config.json": "{}", "model.safetensors": ""}
+    others = ["checkpoint_500_best/optimizer.pt", "gguf_4_bit/model.gguf"]
+    assert download(folder(wanted | dict.fromkeys(others, ""))) == wanted.keys()
+
+
 def test_of_several_chat_templates_the_default_is_used(load, tmp_path):
     templates = {"default": "b {{ messages[0].content }}", "tool_use": "c"}
     path = save(tmp_path / "m", own := tiny("LlamaForCausalLM"), word_tokenizer(chat_template=templates))
@@ -145,3 +152,17 @@ def test_code_that_the_folder_names_and_that_is_not_run_gives_a_warning(load, tm
     save(path, tiny("BertModel", auto_map={"AutoModel": "own.Model"}))
     [warning] = load(path).pipeline.runner.facts["warnings"]
     assert "trust_remote_code" in warning
+
+
+def test_a_classifier_with_the_default_two_labels_has_none_in_its_config(load, tmp_path):
+    path = save(tmp_path / "m", own := tiny("BertForSequenceClassification"), word_tokenizer())
+    assert "id2label" not in (path / "config.json").read_text()
+    scores = own(torch.tensor([[0, 5, 2]])).logits.softmax(1)[0].tolist()
+    model = load(path)
+    answer = model("a")
+    assert {entry["label"]: entry["score"] for entry in answer} == pytest.approx(
+        {"LABEL_0": scores[0], "LABEL_1": scores[1]}, abs=1e-4
+    )
+    model.tune(threshold=0.5)
+    assert model("a") == answer[:1]
+    assert load(path, worker={"tuning": Tuning(threshold=0.5)})("a") == answer[:1]
