@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import io
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from backends import sound_damage, sound_files
 from backends.errors import InputError
@@ -15,6 +16,7 @@ from backends.messages import MediaLimits
 
 if TYPE_CHECKING:
     import numpy as np
+    from av.audio.codeccontext import AudioCodecContext
     from av.audio.frame import AudioFrame
     from av.audio.stream import AudioStream
     from av.container import InputContainer
@@ -29,6 +31,9 @@ _FORMATS = (
     *("nistsphere", "ircam", "voc", "avr", "epaf", "iff", "pvf", "sox"),
 )
 _WHAT_IS_READ = "send WAV, FLAC, MP3, AAC, M4A, Ogg, Opus, WebM, AIFF, CAF or AMR, or a video with sound"
+_PART_IS_LOST = "the sound is damaged, and a part of it cannot be read; encode it again"
+_MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
+_MAX_HEADER_SIZE = 1024
 _MAX_FRAME_SAMPLES = 1 << 24
 _MAX_PACKET_SECONDS = 100
 _MAX_LOST_PACKETS = 10
@@ -48,6 +53,8 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
     import numpy as np
 
     files = sound_files.split(content)
+    if len(files) > 1:
+        files = [file for file in files if not _is_only_a_header(file)]
     try:
         _check_packets(files, max_seconds)
         seconds, rate_changes = _measure(files, max_seconds)
@@ -91,8 +98,9 @@ def _opened(file: bytes) -> Iterator[tuple[InputContainer, AudioStream]]:
         "codec_whitelist": _sound_decoders(),  # Or opening decodes a cover or a video frame, of any size.
         "max_samples": str(_MAX_FRAME_SAMPLES),
     }
+    known = "mp3" if _MP3_FRAME.match(file) else None  # A few frames are not enough for FFmpeg to tell.
     try:
-        container = av.open(io.BytesIO(file), "r", options=options, metadata_errors="ignore")
+        container = av.open(io.BytesIO(file), "r", known, options=options, metadata_errors="ignore")
     except (av.error.FFmpegError, OSError, ValueError, OverflowError):  # The last three: seeking astray.
         raise InputError(f"the data is not a sound, or is damaged or cut off; {_WHAT_IS_READ}") from None
     with container:
@@ -104,6 +112,30 @@ def _opened(file: bytes) -> Iterator[tuple[InputContainer, AudioStream]]:
             # FFmpeg would cut the padding from a last packet that has none.
             stream.codec_context.options["flags2"] = "+skip_manual"
         yield container, stream
+
+
+def _decoder(file: bytes, stream: AudioStream) -> AudioCodecContext:
+    """The stream's own, but for a big-endian WAV, whose samples FFmpeg takes for little-endian."""
+    import av
+
+    own = stream.codec_context
+    if not (file.startswith(b"RIFX") and re.fullmatch(r"pcm_\w+le", own.name)):
+        return own
+    decoder = cast("AudioCodecContext", av.CodecContext.create(own.name.removesuffix("le") + "be", "r"))
+    decoder.sample_rate, decoder.layout = own.sample_rate, own.layout
+    return decoder
+
+
+def _is_only_a_header(file: bytes) -> bool:
+    """As an encoder leaves when it tries to rewrite its header in a pipe, or is stopped as it restarts."""
+    import av
+
+    if len(file) > _MAX_HEADER_SIZE:
+        return False
+    try:
+        return next(_frames([file]), None) is None
+    except (InputError, av.error.FFmpegError):
+        return True
 
 
 def _too_long(max_seconds: float) -> InputError:
@@ -126,7 +158,7 @@ def _check_packets(files: Sequence[bytes], max_seconds: float) -> None:
                     raise _too_long(max_seconds)
         with _opened(file) as (container, stream):
             if sound_damage.skips_sound(file, container, stream):
-                raise InputError("the sound is damaged, and a part of it cannot be read; encode it again")
+                raise InputError(_PART_IS_LOST)
 
 
 def _measure(files: Sequence[bytes], max_seconds: float) -> tuple[float, int]:
@@ -161,13 +193,19 @@ def _frames(files: Sequence[bytes]) -> Iterator[AudioFrame]:
 
     for file in files:
         with _opened(file) as (container, stream):
+            decoder, gaps = _decoder(file, stream), sound_damage.Gaps(file, container, stream)
             packets, lost = 0, 0
             for packet in container.demux(stream):
                 packets += 1
                 try:
-                    yield from stream.decode(packet)
+                    yield from decoder.decode(packet)
                 except av.error.FFmpegError:
                     lost += 1
+                    continue
+                if gaps.has_gap_before(packet):
+                    raise InputError(_PART_IS_LOST)
+            if lost and gaps.ends_early():
+                raise InputError("the sound is cut off before the length that it states; send all of it")
             if lost > min(_MAX_LOST_PACKETS + packets // 100, packets // 2):
                 raise InputError(
                     f"the sound is damaged: {lost:,} of its {packets:,} packets cannot be decoded; "

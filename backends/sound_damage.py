@@ -1,7 +1,7 @@
 """Find the damage after which FFmpeg passes over good sound without an error.
 
 In Matroska and WebM it jumps to the next cluster, which may be half a minute on. In a fragmented MP4 it
-stops. Both leave bytes that belong to no packet.
+stops. Both leave bytes that belong to no packet. In other formats it looks for the next frame, however far.
 """
 
 from __future__ import annotations
@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from av.audio.stream import AudioStream
     from av.container import InputContainer
+    from av.packet import Packet
 
+_MAX_GAP_SECONDS = 0.5
+_WITHOUT_TIMES = ("mp3", "aac", "loas", "ac3", "eac3", "amr")
 _MAX_HEADER = 256
 _MAX_PAUSE = 0.1
 # What may follow the last packet in Matroska: cues, tags, a seek head, attachments, chapters or padding.
@@ -53,3 +56,46 @@ def skips_sound(file: bytes, container: InputContainer, track: AudioStream) -> b
     if is_matroska:
         return not _MATROSKA_END.match(file, end)
     return bool(_MP4_FRAGMENT.search(file, end))
+
+
+class Gaps:
+    """Follows the packets of one file that could be decoded, to see whether sound is missing between them."""
+
+    def __init__(self, file: bytes, container: InputContainer, track: AudioStream) -> None:
+        self._file, self._format = file, container.format.name
+        self._tick = float(track.time_base or 0)
+        self._stated_seconds = (track.duration or 0) * self._tick
+        self._bytes_heard, self._seconds_heard = 0, 0.0
+        self._end_position, self._end_time = 0, 0.0
+        self._most_skipped = 0
+
+    def has_gap_before(self, packet: Packet[AudioStream]) -> bool:
+        if packet.pts is None or self._format.startswith(("matroska", "mov")):  # Those are `skips_sound`'s.
+            return False
+        position = max(packet.pos or 0, self._end_position)  # The packets of one page all give its start.
+        if self._format == "aac":  # Its positions do not count the bytes that were passed over.
+            position = self._file.find(bytes(packet), position)
+            if position < 0:
+                return True
+        time, duration = packet.pts * self._tick, (packet.duration or 0) * self._tick
+        missing = self._missing_seconds(position - self._end_position, time - self._end_time)
+        self._end_position, self._end_time = position + packet.size, time + duration
+        self._bytes_heard += packet.size
+        self._seconds_heard += duration
+        return missing > _MAX_GAP_SECONDS
+
+    def ends_early(self) -> bool:
+        """Before the length in its header. Only FLAC's is exact; for others FFmpeg may have guessed it."""
+        return self._format == "flac" and self._end_time + _MAX_GAP_SECONDS < self._stated_seconds
+
+    def _missing_seconds(self, skipped_bytes: int, skipped_seconds: float) -> float:
+        if not self._bytes_heard:
+            return 0
+        if self._format == "flac":  # Its frames are numbered, and a good one takes in the damage after it.
+            return skipped_seconds
+        seconds_a_byte = self._seconds_heard / self._bytes_heard
+        if self._format in _WITHOUT_TIMES:
+            return skipped_bytes * seconds_a_byte
+        # A recorder may pause, so bytes must be missing too. In Ogg, the time jumps a page after they do.
+        self._most_skipped = max(self._most_skipped, skipped_bytes)
+        return min(self._most_skipped * seconds_a_byte, skipped_seconds)

@@ -109,7 +109,8 @@ def _repaired(file: bytes) -> bytes:
     if b"ds64" in chunks and chunk.start > _RF64_SIZE_AT + 8:
         size, size_at = struct.Struct("<Q"), _RF64_SIZE_AT
         chunk = chunk._replace(end=chunk.start + size.unpack_from(file, size_at)[0])
-    if not _ends_there(file, layout, chunk.end):
+    is_padded = chunk.start < chunk.end < len(file) and file.count(0, chunk.end) == len(file) - chunk.end
+    if not is_padded and not _ends_there(file, layout, chunk.end):
         chunk = chunk._replace(end=len(file))
         patched = bytearray(file)
         size.pack_into(patched, size_at, chunk.end - chunk.start + layout.counted_header)

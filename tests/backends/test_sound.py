@@ -52,6 +52,17 @@ def test_the_samples_are_the_mean_of_the_channels_resampled_by_soxr(kind, subtyp
     np.testing.assert_allclose(decode_audio(content, RATE), as_libsndfile_reads(content), atol=1e-6)
 
 
+@pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE"])
+def test_a_wav_may_be_big_endian(subtype):
+    content = written(np.stack([SOUND, SOUND / 3], axis=1), RATE, "WAV", subtype, endian="BIG")
+    np.testing.assert_allclose(decode_audio(content, RATE), as_libsndfile_reads(content), atol=1e-6)
+
+
+def test_an_mp3_may_have_only_a_few_frames():
+    content = encoded(sweep(0.02, RATE), RATE, "mp3", "libmp3lame", write_xing="0", id3v2_version="0")
+    assert len(decode_audio(content, RATE)) >= 0.02 * RATE
+
+
 @pytest.mark.parametrize(
     ("kind", "channels"), [("WAV", 6), ("WAV", 100), ("FLAC", 8), ("OGG", 8), ("OGG", 12)]
 )
@@ -122,7 +133,9 @@ def test_a_flac_is_whole_whatever_length_its_header_gives(claimed):
 
 
 @pytest.mark.parametrize(
-    "ending", [b"LIST" + struct.pack("<I", 200) + b"x" * 200, b"TAG" + b"x" * 125, b"\r\n"], ids=len
+    "ending",
+    [b"LIST" + struct.pack("<I", 200) + b"x" * 200, b"TAG" + b"x" * 125, b"\r\n", bytes(4000)],
+    ids=len,
 )
 def test_what_follows_a_wavs_samples_is_not_heard(ending):
     content = written(SOUND, RATE)
@@ -152,6 +165,12 @@ def test_joined_files_are_whole_though_the_first_gives_its_own_length(kind):
     assert_ends_with(decode_audio(content, RATE), sweep(12, RATE), 13)
 
 
+@pytest.mark.parametrize(("name", "size"), [("wav", 30), ("flac", 42), ("ogg", 47), ("webm", 200)])
+def test_a_header_without_sound_after_a_file_is_passed_over(name, size):
+    content = piped(name)
+    np.testing.assert_array_equal(decode_audio(content + content[:size], RATE), decode_audio(content, RATE))
+
+
 def test_a_cover_picture_between_joined_mp3s_is_not_heard():
     size = bytes([0, 8, 0, 0])  # Seven bits a byte.
     song = b"ID3\x03\x00\x00" + size + b"APIC" + noise((8 << 14) - 4) + written(SOUND, RATE, "MP3")
@@ -166,6 +185,12 @@ def test_a_file_that_was_cut_off_is_heard_up_to_the_cut(name):
     np.testing.assert_allclose(cut[: 2 * RATE], whole[: 2 * RATE], atol=1e-6)
 
 
+def test_a_flac_that_is_cut_off_before_the_length_that_it_states_is_refused():
+    content = written(SOUND, RATE, "FLAC")
+    with pytest.raises(InputError, match="cut off"):
+        decode_audio(content[: len(content) // 2], RATE)
+
+
 def damaged(content, start, size):
     return content[:start] + noise(size) + content[start + size :]
 
@@ -175,6 +200,20 @@ def test_decoding_goes_on_after_a_bad_packet(name):
     content = piped(name, sweep(3, 48_000), 48_000)
     heard = decode_audio(damaged(content, len(content) // 3, 100), RATE)
     assert_ends_with(heard, SOUND, 3, margin=0.5)  # In an MP3, it takes several packets to find the next one.
+
+
+@pytest.mark.parametrize("filling", [bytes, noise])
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("mp3", "libmp3lame"), ("flac", "flac"), ("adts", "aac"), ("ogg", "libopus"),
+     ("mpegts", "aac"), ("flv", "aac")],
+)  # fmt: skip
+def test_a_file_that_has_lost_a_stretch_is_refused(container, codec, filling):
+    content = encoded(sweep(10, 48_000), 48_000, container, codec)
+    assert len(decode_audio(content, RATE)) >= 10 * RATE
+    start, size = len(content) // 3, len(content) // 5
+    with pytest.raises(InputError, match="damaged"):
+        decode_audio(content[:start] + filling(size) + content[start + size :], RATE)
 
 
 @pytest.mark.parametrize("cluster_milliseconds", ["1000", "30000"])
