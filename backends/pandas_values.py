@@ -42,7 +42,7 @@ def plain(value: Any) -> Any:
 
 def records(table: Any) -> list[dict[Any, Any]]:
     """One dict per row. An index of labels, such as `groupby` leaves, becomes the first columns."""
-    is_repeated = all(name in table.columns for name in table.index.names)
+    is_repeated = all(_is_column_too(table, name) for name in table.index.names)
     if _has_labels(table.index) and not is_repeated:
         table = table.reset_index(allow_duplicates=True)
     if not table.columns.is_unique:
@@ -50,6 +50,11 @@ def records(table: Any) -> list[dict[Any, Any]]:
         raise BundleError(f'a table cannot be written as JSON with two columns called "{twice}"; rename one')
     columns = {name: _elements(column) for name, column in table.items()}
     return [{name: column[row] for name, column in columns.items()} for row in range(len(table))]
+
+
+def _is_column_too(table: Any, level: Any) -> bool:
+    """By its values as well: after `groupby`, a column of the same name may hold counts."""
+    return level in table.columns and table.index.get_level_values(level).equals(table.set_index(level).index)
 
 
 def _pandas() -> Any:

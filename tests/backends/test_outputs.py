@@ -110,8 +110,13 @@ def containing_itself():
 
 @pytest.mark.parametrize(
     ("output", "cause"),
-    [(1j, "complex"), (containing_itself(), "ecursion"), (TABLE[["n", "n"]], 'two columns called "n"')],
-    ids=["complex", "circular", "table"],
+    [
+        (1j, "complex"),
+        (containing_itself(), "ecursion"),
+        (TABLE[["n", "n"]], 'two columns called "n"'),
+        (TABLE.groupby("n").agg({"n": "count"}), 'two columns called "n"'),
+    ],
+    ids=["complex", "circular", "table", "groups"],
 )
 def test_an_output_that_json_cannot_hold_fails_alone(output, cause):
     good, bad = run(pipeline_of(Calling(lambda item, _: output if item else "fine")), [0, 1])
