@@ -19,6 +19,7 @@ from backends.errors import BundleError
 from backends.tensors import to_numpy
 
 _COLLECTIONS = (tuple, set, frozenset, range, deque, KeysView, ValuesView, ItemsView)
+_USUAL_NUMBERS = {np.float32, np.float64, np.int32, np.int64, np.bool_}
 _PLAIN_TYPES = {str, int, bool, type(None)}
 
 
@@ -92,6 +93,8 @@ def _is_finite(number: float | Decimal) -> bool:
 
 def _for_orjson(value: Any) -> Any:
     """`value` as something that orjson writes, at least at its top."""
+    if type(value) in _USUAL_NUMBERS:  # The quick way, as an output may hold these by the thousand.
+        return orjson.Fragment(orjson.dumps(value, None, orjson.OPT_SERIALIZE_NUMPY))
     if isinstance(value, np.ndarray | np.generic):
         return _from_numpy(value)
     if pandas_values.is_pandas(value):
@@ -125,7 +128,7 @@ def _from_numpy(value: NDArray[Any] | np.generic) -> Any:
     if kind in "biuf" and isinstance(value, np.generic):
         return orjson.Fragment(orjson.dumps(value, np.generic.item, orjson.OPT_SERIALIZE_NUMPY))
     if kind in "biuf" and type(value) is np.ndarray and value.ndim:
-        native = np.ascontiguousarray(value, np.dtype(value.dtype.name))
+        native = np.ascontiguousarray(value, value.dtype.newbyteorder("="))
         return orjson.Fragment(orjson.dumps(native, np.ndarray.tolist, orjson.OPT_SERIALIZE_NUMPY))
     return value.tolist()
 
