@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # Not everything that Pillow reads: EPS, for one, is run through Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO")
+_MAX_SIDE = 1 << 24
 _TILE_PIXELS = 1 << 18
 _MIN_PILLOW_LIMIT = 1 << 24
 _REDUCED_PIXELS = 16_000_000
@@ -95,6 +96,8 @@ def _check_opened(picture: Image, max_pixels: int) -> None:
 
     if picture.width * picture.height > max_pixels:
         raise _too_large(max_pixels)
+    if max(picture.size) > _MAX_SIDE:  # Each row takes memory of its own, as much as several pixels.
+        raise InputError(f"the picture has a side of more than {_MAX_SIDE:,} pixels; scale it down")
     if isinstance(picture, PIL.TiffImagePlugin.TiffImageFile):
         # A tile is decoded whole, however little of it the picture covers.
         width = picture.tag_v2.get(PIL.TiffImagePlugin.TILEWIDTH)

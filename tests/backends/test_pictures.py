@@ -176,3 +176,12 @@ def test_an_ai_serving_bundle_is_not_given_a_picture_past_the_limit(folder, tmp_
         assert runner.prepare(content, limited) == {"passby": "reached"}
     with pytest.raises(InputError, match=r"max_image_pixels \(99\)"):
         runner.prepare(saved(Image.new("RGB", (10, 10))), limited)
+
+
+def test_a_picture_of_too_many_rows_is_refused(monkeypatch):
+    """Each row costs memory of its own, however narrow it is."""
+    monkeypatch.setattr("backends.pictures._MAX_SIDE", 100)
+    file = io.BytesIO()
+    Image.new("L", (1, 101)).save(file, "PNG")
+    with pytest.raises(InputError, match="side of more than 100 pixels"):
+        decode_image(file.getvalue())
