@@ -60,7 +60,7 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
         seconds, rate_changes = _measure(files, max_seconds)
         samples = np.empty(round(seconds * rate) + rate_changes + 1, np.float32)  # Each stretch is rounded.
         filled = 0
-        for block in _resampled(_frames(files), rate):
+        for block in _resampled(_frames(files, check_gaps=False), rate):  # `_measure` has checked.
             samples[filled : filled + len(block)] = block
             filled += len(block)
     except av.error.FFmpegError as error:
@@ -184,7 +184,7 @@ def _measure(files: Sequence[bytes], max_seconds: float) -> tuple[float, int]:
     return seconds, changes
 
 
-def _frames(files: Sequence[bytes]) -> Iterator[AudioFrame]:
+def _frames(files: Sequence[bytes], *, check_gaps: bool = True) -> Iterator[AudioFrame]:
     """Every frame that can be decoded.
 
     A few bad packets are skipped, as players do: a stream that was cut starts or ends with one.
@@ -202,9 +202,9 @@ def _frames(files: Sequence[bytes]) -> Iterator[AudioFrame]:
                 except av.error.FFmpegError:
                     lost += 1
                     continue
-                if gaps.has_gap_before(packet):
+                if check_gaps and gaps.has_gap_before(packet):
                     raise InputError(_PART_IS_LOST)
-            if lost and gaps.ends_early():
+            if check_gaps and lost and gaps.ends_early():
                 raise InputError("the sound is cut off before the length that it states; send all of it")
             if lost > min(_MAX_LOST_PACKETS + packets // 100, packets // 2):
                 raise InputError(
