@@ -19,7 +19,7 @@ from backends.errors import BundleError
 from backends.tensors import to_numpy
 
 _COLLECTIONS = (tuple, set, frozenset, range, deque, KeysView, ValuesView, ItemsView)
-_USUAL_NUMBERS = {np.float32, np.float64, np.int32, np.int64, np.bool_}
+_COMMON_SCALAR_TYPES = {np.float32, np.float64, np.int32, np.int64, np.bool_}
 _PLAIN_TYPES = {str, int, bool, type(None)}
 
 
@@ -93,8 +93,8 @@ def _is_finite(number: float | Decimal) -> bool:
 
 def _for_orjson(value: Any) -> Any:
     """`value` as something that orjson writes, at least at its top."""
-    if type(value) in _USUAL_NUMBERS:  # The quick way, as an output may hold these by the thousand.
-        return orjson.Fragment(orjson.dumps(value, None, orjson.OPT_SERIALIZE_NUMPY))
+    if type(value) in _COMMON_SCALAR_TYPES:  # Fast path: an output may hold thousands.
+        return _from_numpy_scalar(value)
     if isinstance(value, np.ndarray | np.generic):
         return _from_numpy(value)
     if pandas_values.is_pandas(value):
@@ -126,11 +126,15 @@ def _from_numpy(value: NDArray[Any] | np.generic) -> Any:
     if kind == "f" and value.dtype.itemsize > 8:
         return _from_numpy(value.astype(np.float64))
     if kind in "biuf" and isinstance(value, np.generic):
-        return orjson.Fragment(orjson.dumps(value, np.generic.item, orjson.OPT_SERIALIZE_NUMPY))
+        return _from_numpy_scalar(value)
     if kind in "biuf" and type(value) is np.ndarray and value.ndim:
         native = np.ascontiguousarray(value, value.dtype.newbyteorder("="))
         return orjson.Fragment(orjson.dumps(native, np.ndarray.tolist, orjson.OPT_SERIALIZE_NUMPY))
     return value.tolist()
+
+
+def _from_numpy_scalar(value: np.generic) -> orjson.Fragment:
+    return orjson.Fragment(orjson.dumps(value, np.generic.item, orjson.OPT_SERIALIZE_NUMPY))
 
 
 def _converted(value: Any) -> Any:

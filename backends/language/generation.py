@@ -123,7 +123,11 @@ class Generator(StreamingRunner):
         self._decoder = Decoder(self.model)
         self._room = context.options["cache_tokens"]
         self._config = GenerationConfig(
-            self.model, tokenizer, max_length=self._length, max_tokens=context.options["max_tokens"]
+            self.model,
+            tokenizer,
+            vocab_size=self._words.size,
+            max_length=self._length,
+            max_tokens=context.options["max_tokens"],
         )
         self.facts = {
             "max_model_len": self._length,

@@ -55,7 +55,9 @@ _NO_EFFECT_ON_TEXT = {
 class GenerationConfig:
     """Each key that bears on the text is either followed or listed in `ignored`."""
 
-    def __init__(self, model: Any, tokenizer: Any, *, max_length: int, max_tokens: int) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, *, vocab_size: int, max_length: int, max_tokens: int
+    ) -> None:
         """`max_length` and `max_tokens` are the backend's own limits, which take the place of the file's."""
         given = {
             key: value for key, value in model.generation_config.to_dict().items() if _counts(key, value)
@@ -73,8 +75,7 @@ class GenerationConfig:
             del given["max_length"]
         if given.get("max_new_tokens") == max_tokens:
             del given["max_new_tokens"]
-        vocabulary = len(model.get_input_embeddings().weight)
-        self._followed = {key: value for key, value in given.items() if self._works(key, value, vocabulary)}
+        self._followed = {key: value for key, value in given.items() if self._works(key, value, vocab_size)}
         self.ignored = sorted(given.keys() - self._followed.keys())
 
     def rules(self, prompt_length: int, max_tokens: int) -> list[Processor]:
@@ -90,12 +91,12 @@ class GenerationConfig:
             if key in self._followed
         ]
 
-    def _works(self, key: str, value: Any, vocabulary: int) -> bool:
+    def _works(self, key: str, value: Any, vocab_size: int) -> bool:
         """False also for a value that transformers itself would fail on, such as a token that is too high."""
         if not (make := _RULES.get(key) or _CUTOFFS.get(key)):
             return False
         try:
-            make(value, 1, 1, [*self.end_tokens])(torch.tensor([[0]]), torch.zeros(1, vocabulary))
+            make(value, 1, 1, [*self.end_tokens])(torch.tensor([[0]]), torch.zeros(1, vocab_size))
         except (ValueError, TypeError, IndexError, RuntimeError):
             return False
         return True
