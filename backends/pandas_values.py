@@ -53,7 +53,7 @@ def records(table: Any) -> list[dict[Any, Any]]:
 
 
 def _is_column_too(table: Any, level: Any) -> bool:
-    """By its values as well: after `groupby`, a column of the same name may hold counts."""
+    """Whether a column has this index level's name and values. After `groupby`, only the name may match."""
     return level in table.columns and table.index.get_level_values(level).equals(table.set_index(level).index)
 
 

@@ -98,9 +98,9 @@ def _opened(file: bytes) -> Iterator[tuple[InputContainer, AudioStream]]:
         "codec_whitelist": _sound_decoders(),  # Or opening decodes a cover or a video frame, of any size.
         "max_samples": str(_MAX_FRAME_SAMPLES),
     }
-    known = "mp3" if _MP3_FRAME.match(file) else None  # A few frames are not enough for FFmpeg to tell.
+    forced_format = "mp3" if _MP3_FRAME.match(file) else None  # FFmpeg's probe misses a very short MP3.
     try:
-        container = av.open(io.BytesIO(file), "r", known, options=options, metadata_errors="ignore")
+        container = av.open(io.BytesIO(file), "r", forced_format, options=options, metadata_errors="ignore")
     except (av.error.FFmpegError, OSError, ValueError, OverflowError):  # The last three: seeking astray.
         raise InputError(f"the data is not a sound, or is damaged or cut off; {_WHAT_IS_READ}") from None
     with container:
@@ -115,7 +115,7 @@ def _opened(file: bytes) -> Iterator[tuple[InputContainer, AudioStream]]:
 
 
 def _decoder(file: bytes, stream: AudioStream) -> AudioCodecContext:
-    """The stream's own, but for a big-endian WAV, whose samples FFmpeg takes for little-endian."""
+    """The stream's decoder, except for big-endian WAV, where FFmpeg picks the little-endian one."""
     import av
 
     own = stream.codec_context
@@ -127,7 +127,10 @@ def _decoder(file: bytes, stream: AudioStream) -> AudioCodecContext:
 
 
 def _is_only_a_header(file: bytes) -> bool:
-    """As an encoder leaves when it tries to rewrite its header in a pipe, or is stopped as it restarts."""
+    """Whether a piece of a joined file is tiny and has no decodable sound.
+
+    An encoder leaves one when it tries to rewrite its header in a pipe, or is stopped as it restarts.
+    """
     import av
 
     if len(file) > _MAX_HEADER_SIZE:
@@ -193,7 +196,7 @@ def _frames(files: Sequence[bytes], *, check_gaps: bool = True) -> Iterator[Audi
 
     for file in files:
         with _opened(file) as (container, stream):
-            decoder, gaps = _decoder(file, stream), sound_damage.Gaps(file, container, stream)
+            decoder, gaps = _decoder(file, stream), sound_damage.GapDetector(file, container, stream)
             packets, lost = 0, 0
             for packet in container.demux(stream):
                 packets += 1
@@ -204,7 +207,7 @@ def _frames(files: Sequence[bytes], *, check_gaps: bool = True) -> Iterator[Audi
                     continue
                 if check_gaps and gaps.has_gap_before(packet):
                     raise InputError(_PART_IS_LOST)
-            if check_gaps and lost and gaps.ends_early():
+            if check_gaps and lost and gaps.is_truncated():
                 raise InputError("the sound is cut off before the length that it states; send all of it")
             if lost > min(_MAX_LOST_PACKETS + packets // 100, packets // 2):
                 raise InputError(

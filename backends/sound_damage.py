@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from av.packet import Packet
 
 _MAX_GAP_SECONDS = 0.5
-_WITHOUT_TIMES = ("mp3", "aac", "loas", "ac3", "eac3", "amr")
+_NO_TIMESTAMPS = ("mp3", "aac", "loas", "ac3", "eac3", "amr")
 _MAX_HEADER = 256
 _MAX_PAUSE = 0.1
 # What may follow the last packet in Matroska: cues, tags, a seek head, attachments, chapters or padding.
@@ -58,44 +58,44 @@ def skips_sound(file: bytes, container: InputContainer, track: AudioStream) -> b
     return bool(_MP4_FRAGMENT.search(file, end))
 
 
-class Gaps:
-    """Follows the packets of one file that could be decoded, to see whether sound is missing between them."""
+class GapDetector:
+    """Finds sound that is missing between packets. Give it each decoded packet of one file, in order."""
 
     def __init__(self, file: bytes, container: InputContainer, track: AudioStream) -> None:
         self._file, self._format = file, container.format.name
-        self._tick = float(track.time_base or 0)
-        self._stated_seconds = (track.duration or 0) * self._tick
-        self._bytes_heard, self._seconds_heard = 0, 0.0
+        self._time_base = float(track.time_base or 0)
+        self._stated_seconds = (track.duration or 0) * self._time_base
+        self._decoded_bytes, self._decoded_seconds = 0, 0.0
         self._end_position, self._end_time = 0, 0.0
-        self._most_skipped = 0
+        self._max_skipped_bytes = 0
 
     def has_gap_before(self, packet: Packet[AudioStream]) -> bool:
-        if packet.pts is None or self._format.startswith(("matroska", "mov")):  # Those are `skips_sound`'s.
+        if packet.pts is None or self._format.startswith(("matroska", "mov")):  # See `skips_sound`.
             return False
-        position = max(packet.pos or 0, self._end_position)  # The packets of one page all give its start.
+        position = max(packet.pos or 0, self._end_position)  # In Ogg, a page's packets share its offset.
         if self._format == "aac":  # Its positions do not count the bytes that were passed over.
             position = self._file.find(bytes(packet), position)
             if position < 0:
                 return True
-        time, duration = packet.pts * self._tick, (packet.duration or 0) * self._tick
+        time, duration = packet.pts * self._time_base, (packet.duration or 0) * self._time_base
         missing = self._missing_seconds(position - self._end_position, time - self._end_time)
         self._end_position, self._end_time = position + packet.size, time + duration
-        self._bytes_heard += packet.size
-        self._seconds_heard += duration
+        self._decoded_bytes += packet.size
+        self._decoded_seconds += duration
         return missing > _MAX_GAP_SECONDS
 
-    def ends_early(self) -> bool:
-        """Before the length in its header. Only FLAC's is exact; for others FFmpeg may have guessed it."""
+    def is_truncated(self) -> bool:
+        """Whether it ended before its stated duration. Only FLAC's is exact; FFmpeg may guess others."""
         return self._format == "flac" and self._end_time + _MAX_GAP_SECONDS < self._stated_seconds
 
     def _missing_seconds(self, skipped_bytes: int, skipped_seconds: float) -> float:
-        if not self._bytes_heard:
+        if not self._decoded_bytes:
             return 0
-        if self._format == "flac":  # Its frames are numbered, and a good one takes in the damage after it.
+        if self._format == "flac":  # Its timestamps are exact, and damaged bytes join the packet before.
             return skipped_seconds
-        seconds_a_byte = self._seconds_heard / self._bytes_heard
-        if self._format in _WITHOUT_TIMES:
-            return skipped_bytes * seconds_a_byte
+        seconds_per_byte = self._decoded_seconds / self._decoded_bytes
+        if self._format in _NO_TIMESTAMPS:
+            return skipped_bytes * seconds_per_byte
         # A recorder may pause, so bytes must be missing too. In Ogg, the time jumps a page after they do.
-        self._most_skipped = max(self._most_skipped, skipped_bytes)
-        return min(self._most_skipped * seconds_a_byte, skipped_seconds)
+        self._max_skipped_bytes = max(self._max_skipped_bytes, skipped_bytes)
+        return min(self._max_skipped_bytes * seconds_per_byte, skipped_seconds)

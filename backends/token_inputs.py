@@ -103,6 +103,6 @@ def counts_positions_from_an_offset(context: Context) -> bool:
 
 
 def _model_types(context: Context) -> list[str]:
-    """Those of the model and of its parts."""
+    """Every `model_type` in config.json, those of sub-models included."""
     config = context.path / "config.json"
     return _MODEL_TYPE.findall(config.read_text(errors="replace")) if config.is_file() else []

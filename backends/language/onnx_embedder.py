@@ -138,7 +138,10 @@ class OnnxEmbedder(Embedder):
             raise _needs_torch("has the module Dense")
 
     def _has_dense(self, dense: dict[str, Any]) -> bool:
-        """Whether the graph's vector is seen to have been through the folder's dense layer."""
+        """Whether the graph includes the folder's Dense layer.
+
+        The output's width shows that, unless the layer is square. Then it must differ from plain pooling.
+        """
         if dense.get("out_features") != self._width:
             return False
         if dense.get("in_features") != self._width:

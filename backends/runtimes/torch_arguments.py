@@ -103,14 +103,18 @@ def of_module(model: Any, *, preprocessed: bool) -> list[Argument]:
             form = UNTYPED
         takes_none = declared.default is None or _takes_none(kind)
         by_position = not has_default and declared.kind != declared.KEYWORD_ONLY
-        arguments.append(Argument(name, form, has_default, takes_none, by_position, _is_numbers(kind)))
+        arguments.append(
+            Argument(name, form, has_default, takes_none, by_position, _is_numeric_annotation(kind))
+        )
     return arguments
 
 
-def _is_numbers(kind: Any) -> bool:
+def _is_numeric_annotation(kind: Any) -> bool:
     origin = typing.get_origin(kind) or kind
     if origin in (list, tuple, abc.Sequence, typing.Union, types.UnionType):
-        return all(part in (..., types.NoneType) or _is_numbers(part) for part in typing.get_args(kind))
+        return all(
+            part in (..., types.NoneType) or _is_numeric_annotation(part) for part in typing.get_args(kind)
+        )
     return origin in (int, float)
 
 

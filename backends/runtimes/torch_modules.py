@@ -115,10 +115,14 @@ class ModuleRunner(TorchRunner):
             raise InputError(
                 f"the model cannot take this input, which is ragged or not all numbers: {first_error}"
             ) from first_error
+        self._check_annotations(feed)
+        raise first_error
+
+    def _check_annotations(self, feed: Tensors) -> None:
+        """Raise InputError for a value that did not fit its annotation, and was tried as a tensor instead."""
         for argument in self._arguments:
             if argument.may_be_tensor and isinstance(feed.get(argument.name), np.ndarray):
-                argument.form.read(feed[argument.name], argument.name)  # Says what its annotation asks for.
-        raise first_error
+                argument.form.read(feed[argument.name], argument.name)
 
     def _readings(self, feed: Tensors) -> Iterator[dict[str, _Reading]]:
         """The arguments to read in another way than the likeliest, fewest first."""
@@ -130,7 +134,7 @@ class ModuleRunner(TorchRunner):
                 others.append((name, "other dtype"))
             if self._is_untyped(name) and isinstance(value, np.ndarray):
                 others.append((name, "python"))
-            if name in loose and isinstance(value, list | tuple) and _as_tensor(value, name) is not None:
+            if name in loose and isinstance(value, list | tuple) and _as_array(value, name) is not None:
                 others.append((name, "tensor"))
         others.sort(key=lambda other: other[1] == "python")
         for count in range(1, len(feed) + 1):
@@ -160,7 +164,7 @@ class ModuleRunner(TorchRunner):
             tensor = self._tensor(array, dtype)
             return [*tensor] if reading == "python" else tensor
 
-        return _map_arrays(_as_tensor(value, name) if reading == "tensor" else value, convert)
+        return _map_arrays(_as_array(value, name) if reading == "tensor" else value, convert)
 
     def _watched(self, values: dict[str, Any], feed: Tensors) -> Any:
         """A classifier's first call shows which operators make its outputs."""
@@ -222,15 +226,15 @@ def _reader(argument: Argument) -> containers.Reader:
         try:
             return argument.form.read(value, name)
         except InputError:
-            if not argument.may_be_tensor or (tensor := _as_tensor(value, name)) is None:
+            if not argument.may_be_tensor or (tensor := _as_array(value, name)) is None:
                 raise
             return tensor
 
     return read
 
 
-def _as_tensor(value: Any, name: str) -> Any:
-    """None unless it is numbers in even rows."""
+def _as_array(value: Any, name: str) -> Any:
+    """`value` as an array of rank 1 or more. None if it is a scalar, ragged or not numeric."""
     try:
         array = TENSOR.read(value, name)
     except InputError:

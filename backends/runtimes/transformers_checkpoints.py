@@ -95,11 +95,11 @@ def _after_from_pretrained(callback: Callable[[Any, Path, list[str]], None]) -> 
 
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         wants_report = kwargs.pop("output_loading_info", False)
-        expects_other_shapes = kwargs.get("ignore_mismatched_sizes", False)
+        allows_mismatches = kwargs.get("ignore_mismatched_sizes", False)
         kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
         model, report = original.__func__(cls, pretrained_model_name_or_path, *args, **kwargs)
-        if not expects_other_shapes:
-            _refuse_other_shapes(report["mismatched_keys"])
+        if not allows_mismatches:
+            _refuse_mismatched_shapes(report["mismatched_keys"])
         folder = Path(str(pretrained_model_name_or_path), kwargs.get("subfolder") or "")
         missing = [name for name in report["missing_keys"] if not name.endswith(_UNUSED_WHEN_SERVING)]
         callback(model, folder, [*missing, *(name for name, _, _ in report["mismatched_keys"])])
@@ -112,8 +112,8 @@ def _after_from_pretrained(callback: Callable[[Any, Path, list[str]], None]) -> 
         transformers.PreTrainedModel.from_pretrained = original
 
 
-def _refuse_other_shapes(mismatches: Collection[tuple[str, Sequence[int], Sequence[int]]]) -> None:
-    """transformers' own error names no weight."""
+def _refuse_mismatched_shapes(mismatches: Collection[tuple[str, Sequence[int], Sequence[int]]]) -> None:
+    """Raise if a saved weight has the wrong shape. transformers' own error does not name it."""
     if mismatches:
         name, saved, needed = min(mismatches)
         raise BundleError(
@@ -190,5 +190,5 @@ def _apply_adapter(model: Any, folder: Path) -> list[str]:
         report = model.load_adapter(str(folder), ignore_mismatched_sizes=True)
     except (ValueError, TypeError) as error:
         raise BundleError(f"the folder's adapter cannot be applied ({error}); {_MERGE}") from None
-    _refuse_other_shapes(report.mismatched_keys)
+    _refuse_mismatched_shapes(report.mismatched_keys)
     return [*report.missing_keys]
