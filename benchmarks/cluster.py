@@ -14,7 +14,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from serving import load
+from serving.cli import loadgen
 from tests.cluster.nodes import ADDRESS, ISOLATED, two_nodes
 from tests.servers import Server
 
@@ -54,7 +54,7 @@ def measure(folder: Path) -> None:
             bodies, rounds = [json.dumps({"input": "x" * size}).encode()], [[], []]
             for _, (side, server) in itertools.product(range(ROUNDS + 1), enumerate(servers)):
                 url = f"{server.url}/api/v1/backends/b{seconds}/predict"
-                rounds[side].append(level := load.run(url, None, bodies, clients, SECONDS))
+                rounds[side].append(level := loadgen.run(url, None, bodies, clients, SECONDS))
                 if level.errors:
                     sys.exit(f"requests failed: {level.first_error}")
             figures = (

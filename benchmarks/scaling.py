@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 from harness import MB, Server, report, running, timed
 
-from serving import load
+from serving.cli import loadgen
 
 ROUNDS = 5
 HANDLER = """
@@ -35,9 +35,9 @@ def add(server: Server, folder: Path, pause: str = "pass") -> str:
     return "{name}:{version}".format(**server.client.import_model(folder / "model"))
 
 
-def under_load(server: Server, id: str, clients: int, seconds: float) -> load.Level:
+def under_load(server: Server, id: str, clients: int, seconds: float) -> loadgen.Level:
     url = f"{server.client.url}/api/v1/backends/{id}/predict"
-    level = load.run(url, None, [b'{"input": [1, 2, 3, 4]}'], clients, seconds)
+    level = loadgen.run(url, None, [b'{"input": [1, 2, 3, 4]}'], clients, seconds)
     if level.errors:
         sys.exit(f"requests failed: {level.errors}")
     return level

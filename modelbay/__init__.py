@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from backends.plugin import Bundle, Device, Placement, Runtime
     from backends.runner import Runner, Step, StreamingRunner, TensorOptions, TensorSpec
     from backends.tensor_runner import TensorRunner
-    from serving.client import Client
+    from serving.client.client import Client
     from serving.errors import ModelbayError
 
 __all__ = [
@@ -42,7 +42,7 @@ _HOMES = {
     "backends.plugin": ("Bundle", "Device", "Placement", "Runtime"),
     "backends.runner": ("Runner", "Step", "StreamingRunner", "TensorOptions", "TensorSpec"),
     "backends.tensor_runner": ("TensorRunner",),
-    "serving.client": ("Client",),
+    "serving.client.client": ("Client",),
     "serving.errors": ("ModelbayError",),
 }
 

@@ -11,6 +11,7 @@ from backends.catalog import Catalog
 from backends.messages import MediaLimits
 from serving import importer, views
 from serving.backend import Backend
+from serving.client.sources import open_source
 from serving.errors import ModelbayError
 from serving.jobs import Jobs
 from serving.journal import SHUTDOWN, Journal, Stored
@@ -20,7 +21,6 @@ from serving.metrics import Metrics
 from serving.operations import Operation
 from serving.pool import Site
 from serving.revisions import Revision, Strategy
-from serving.sources import open_source
 from serving.status import status_of
 from settings.backend import BackendSettings
 from settings.guards import Guards

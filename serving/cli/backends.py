@@ -23,10 +23,10 @@ from serving.cli.options import (
     with_settings,
 )
 from serving.cli.status import replay_in_words, trial_in_words
+from serving.client.sources import is_source
 from serving.errors import ModelbayError
 from serving.load_warnings import load_warnings
 from serving.revisions import Strategy
-from serving.sources import is_source
 
 Target = Annotated[
     str,

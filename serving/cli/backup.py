@@ -9,8 +9,8 @@ import typer
 from serving.cli import output
 from serving.cli.offline import Config, file_errors, server_settings
 from serving.cli.options import Command, JsonFlag, Remote, with_remote
+from serving.client.atomic_file import replacing
 from serving.errors import ModelbayError
-from serving.replacing import replacing
 
 
 @with_remote

@@ -14,7 +14,7 @@ from serving.cli.predicting import AsText, Parameters, ask, item_of, request_of
 from serving.errors import ModelbayError
 
 if TYPE_CHECKING:
-    from serving.load import Level
+    from serving.cli.loadgen import Level
 
 _MOST_CLIENTS = 1024
 _CLIENT_IS_THE_LIMIT = 0.6
@@ -34,11 +34,8 @@ def bench(
     text: AsText = False,
 ) -> None:
     """Measure a backend's throughput and latency."""
-    from serving import (
-        client,
-        connection,
-        load,
-    )  # Here, because `modelbay serve` would carry them for nothing.
+    from serving.cli import loadgen
+    from serving.client import client, transport
 
     counts = _counts(clients)
     if not 0 < seconds <= 86_400:
@@ -52,15 +49,15 @@ def bench(
     _warm_up(remote, id, requests[0], is_own=bool(inputs))
     url, bodies = (
         remote.client.url + client.api_path("backends", id, "predict"),
-        [*map(connection.encode, requests)],
+        [*map(transport.encode, requests)],
     )
     levels: list[Level] = []
-    trusted = connection.trusting(remote.ca_file)
+    trusted = transport.trusting(remote.ca_file)
     try:
         with output.bar("", in_bytes=False) as progress:
             for count in counts:
                 progress(len(levels), len(counts), f"{count} client(s)")
-                levels.append(load.run(url, remote.token, bodies, count, seconds, trusted))
+                levels.append(loadgen.run(url, remote.token, bodies, count, seconds, trusted))
     finally:  # Also after Ctrl-C.
         remote.show({"backend": id, "levels": [*map(dataclasses.asdict, levels)]}, lambda: _table(levels))
     if any(each.client_cpu > _CLIENT_IS_THE_LIMIT for each in levels):

@@ -13,7 +13,7 @@ from serving.cli import output
 from serving.errors import ModelbayError
 
 if TYPE_CHECKING:
-    from serving.client import Client
+    from serving.client.client import Client
 
 
 def backends(context: typer.Context) -> list[str]:
@@ -39,7 +39,7 @@ def for_bash(complete: Callable[[], object]) -> None:
 
 
 def _ask(context: typer.Context, read: "Callable[[Client], list[str]]") -> list[str]:
-    from serving.client import Client
+    from serving.client.client import Client
 
     url, token, ca_file = map(context.params.get, ("url", "token", "ca_file"))
     with suppress(ModelbayError), Client(url, token, timeout=1, ca_file=ca_file) as client:

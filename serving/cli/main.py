@@ -8,18 +8,8 @@ from typing import Annotated
 
 import typer
 
-from serving.cli import (
-    backends,
-    backup,
-    bench,
-    completing,
-    local,
-    models,
-    output,
-    predicting,
-    scaffold,
-    status,
-)
+from serving.cli import backends, backup, bench, completing, local, models, output, predicting, status
+from serving.cli.init import scaffold
 from serving.errors import ModelbayError
 
 

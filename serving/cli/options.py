@@ -14,7 +14,7 @@ from serving.cli import completing, output
 from serving.errors import ModelbayError
 
 if TYPE_CHECKING:
-    from serving.client import Client
+    from serving.client.client import Client
 
 Command = Callable[..., None]
 
@@ -67,7 +67,7 @@ def _remote(
     ] = None,
     json: JsonFlag = False,
 ) -> Remote:
-    from serving.client import Client  # Here, because `modelbay serve` would carry httpx for nothing.
+    from serving.client.client import Client
 
     return Remote(Client(url, token, ca_file=ca_file), json, (token or "").strip(), ca_file)
 

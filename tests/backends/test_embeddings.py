@@ -16,7 +16,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from backends.errors import BundleError
 from backends.language.planning import Costs, plan
-from serving import hub
+from serving.client import hub
 from tests.backends.language_models import SIZES, byte_tokenizer
 
 TEXTS = ["a", "A text of middling length.", "long " * 300, "é😀"]

@@ -12,7 +12,7 @@ import transformers
 from backends.catalog import Catalog
 from backends.errors import BundleError
 from backends.messages import Tuning
-from serving import hub
+from serving.client import hub
 from tests import bundles
 from tests.backends.tiny_models import save, tiny, word_tokenizer
 

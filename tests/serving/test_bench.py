@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serving.load import percentile
+from serving.cli.loadgen import percentile
 from tests import bundles
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 
-from serving.hub import _wanted_files
+from serving.client.hub import _wanted_files
 from tests import bundles
 from tests.servers import COMMAND, environment, refused, run
 

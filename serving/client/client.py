@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from serving.connection import Connection, Json, Progress, reported
+from serving.client.sources import open_source
+from serving.client.transport import Connection, Json, Progress, reported
 from serving.errors import ModelbayError
 from serving.revisions import Strategy
-from serving.sources import open_source
 
 _LONGEST_RESTART = 60.0
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import httpx
 
+from serving.client.atomic_file import replacing
 from serving.errors import ModelbayError
-from serving.replacing import replacing
 
 _DEFAULT_URL = "http://127.0.0.1:8080"
 

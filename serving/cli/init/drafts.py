@@ -5,7 +5,7 @@ import re
 import textwrap
 from typing import Any
 
-from serving.cli.survey import Survey
+from serving.cli.init.survey import Survey
 from serving.examples import file_for
 
 _LABELS_FILE = re.compile(r"[^/]*(label|class|synset)[^/]*\.(txt|names|json)|[^/]*\.names", re.IGNORECASE)

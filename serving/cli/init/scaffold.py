@@ -19,7 +19,7 @@ def init(
     json: JsonFlag = False,
 ) -> None:
     """Write a commented model.yaml and handler.py for the files in a folder. It tries to load them."""
-    from serving.cli import drafts, survey
+    from serving.cli.init import drafts, survey
     from storage.metadata import FILE_NAMES
 
     with file_errors():

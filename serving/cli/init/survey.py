@@ -13,9 +13,9 @@ from backends.errors import BundleError, Unrecognised
 from backends.messages import Item
 from serving import views
 from serving.cli.offline import loaded
+from serving.client.sources import files_in
 from serving.errors import ModelbayError
 from serving.examples import file_for, input_for
-from serving.sources import files_in
 from serving.status import status_of
 from serving.tickets import Request
 from storage import aiserving, metadata

@@ -38,7 +38,7 @@ def is_source(text: str) -> bool:
 def open_source(source: str) -> Upload:
     try:
         if source.startswith("hf:"):
-            from serving import hub  # Slow to import, and seldom needed.
+            from serving.client import hub
 
             name, files = hub.download(source.removeprefix("hf:"))
             return _packed(f"{name}/", files)

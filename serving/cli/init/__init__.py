@@ -1,0 +1,1 @@
+"""`modelbay init`: turn a folder into a bundle."""
