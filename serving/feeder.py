@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 from backends.messages import Description, Outcome, Tuning
 from serving.queue import affordable, fair_share
 from serving.tickets import DOES_NOT_FIT, Task
-from serving.wire import Batch, Channel, Outcomes, ProtocolError
+from serving.worker.protocol import Batch, Channel, Outcomes, ProtocolError
 
 if TYPE_CHECKING:
     from serving.pool import Pool

@@ -14,9 +14,9 @@ from backends import placing
 from backends.catalog import Catalog
 from backends.errors import BundleError
 from backends.messages import Assignment, Description, MediaLimits
-from serving.cores import usable_cores
 from serving.errors import ModelbayError
-from serving.launcher import Launcher, Order, Process
+from serving.launchers.base import Launcher, Order, Process
+from serving.launchers.cores import usable_cores
 from serving.metrics import Metrics
 from serving.output import WorkerOutput
 from serving.queue import Queue
@@ -24,7 +24,7 @@ from serving.revisions import Revision
 from serving.scaling import keep_fitting
 from serving.slot import Slot
 from serving.views import Startup
-from serving.wire import WorkerState
+from serving.worker.protocol import WorkerState
 from settings.backend import BackendSettings
 from storage.bundle import StagedBundle
 from storage.records import Version

@@ -15,8 +15,8 @@ from serving.client.sources import open_source
 from serving.errors import ModelbayError
 from serving.jobs import Jobs
 from serving.journal import SHUTDOWN, Journal, Stored
-from serving.launcher import Launcher
-from serving.local import LocalLauncher
+from serving.launchers.base import Launcher
+from serving.launchers.local import LocalLauncher
 from serving.metrics import Metrics
 from serving.operations import Operation
 from serving.pool import Site
@@ -246,6 +246,6 @@ class Service:
 def _launcher(settings: ServerSettings, folder: StorageFolder) -> Launcher:
     if not settings.cluster:
         return LocalLauncher(folder.temporary, settings.environments)
-    from serving.cluster.launcher import RayLauncher
+    from serving.launchers.ray.launcher import RayLauncher
 
     return RayLauncher(settings.cluster, settings.environments)

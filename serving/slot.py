@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from backends.messages import Assignment, Description, Placed
 from serving.faults import translate
 from serving.feeder import Feeder, Loss
-from serving.launcher import Process
-from serving.wire import HELLO, Hello, ProtocolError, Report, Unheard, WorkerState
+from serving.launchers.base import Process
+from serving.worker.protocol import HELLO, Hello, ProtocolError, Report, Unheard, WorkerState
 
 if TYPE_CHECKING:
     from serving.pool import Pool

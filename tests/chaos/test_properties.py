@@ -17,7 +17,7 @@ from backends.messages import Call, Item
 from backends.runtimes import onnx_graph
 from serving import verdicts
 from serving.revisions import Plan, Revision
-from serving.wire import Batch, Channel, ProtocolError
+from serving.worker.protocol import Batch, Channel, ProtocolError
 from storage.bundle import stage
 from storage.errors import InvalidBundle, TooLarge
 from storage.staging import Limits, Staging

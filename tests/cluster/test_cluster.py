@@ -10,7 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from serving.cluster import cache, launcher
+from serving.launchers.ray import cache, launcher
 from tests.cluster.nodes import ISOLATED, why_not_isolated
 from tests.servers import refused
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from backends.messages import Item, Outcome
 from serving import revisions
 from serving.api.json_text import deeper_than, longer_than
-from serving.cores import usable_cores
+from serving.launchers.cores import usable_cores
 from serving.queue import Queue, fair_share
 from serving.states import TRANSITIONS, State, advance
 from serving.tickets import Request, Ticket

@@ -10,7 +10,7 @@ from tests.servers import refused, wait_until
 # The handler writes to the worker's channel, as stray code might.
 HANDLER = """
     import gc, time
-    from serving.wire import Channel
+    from serving.worker.protocol import Channel
 
     def misbehave(how):
         [channel] = [each for each in gc.get_objects() if type(each) is Channel]

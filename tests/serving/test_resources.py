@@ -87,7 +87,7 @@ def test_workers_run_in_the_environment_that_the_server_names(launch, folder, tm
     environment(tmp_path / "other", ours)
     environment(tmp_path / "bare")
     older = environment(tmp_path / "older", ours)
-    (older / "z.pth").write_text("import serving.wire as wire; wire.HELLO.fields.pop()")
+    (older / "z.pth").write_text("import serving.worker.protocol as wire; wire.HELLO.fields.pop()")
     config = tmp_path / "settings.yaml"
     config.write_text(
         "environments: {3.10: other, direct: other/bin/python, bare: bare, older: older, gone: gone}"

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import platformdirs
 
-from serving.cluster.cache import Cache
-from serving.process import Subprocess, find_python
+from serving.launchers.process import Subprocess, find_python
+from serving.launchers.ray.cache import Cache
 
 CHUNK = 4 << 20
 

@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from serving.cluster.host import Host
-from serving.cluster.remote import Remote, brief, listed
 from serving.errors import ModelbayError
-from serving.launcher import Order, Output, Process, interpreter_of
+from serving.launchers.base import Order, Output, Process, interpreter_of
+from serving.launchers.ray.host import Host
+from serving.launchers.ray.remote import Remote, brief, listed
 from settings.backend import BackendSettings
 
 _BETWEEN_TRIES = 8.0

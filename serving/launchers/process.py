@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from serving.errors import ModelbayError
-from serving.wire import Channel
+from serving.worker.protocol import Channel
 
 _LONGEST_LINE = 8192
 _MEMORY_CHECK_SECONDS = 0.02

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from serving.errors import ModelbayError
-from serving.launcher import Order, Output, Process, interpreter_of
-from serving.process import Subprocess, find_python
+from serving.launchers.base import Order, Output, Process, interpreter_of
+from serving.launchers.process import Subprocess, find_python
 from settings.backend import BackendSettings
 
 _CACHES = (

@@ -10,7 +10,7 @@ import msgspec
 from backends.messages import Assignment, MediaLimits, Tuning
 from backends.options import unknown
 from serving.errors import ModelbayError
-from serving.wire import Channel
+from serving.worker.protocol import Channel
 from settings.backend import BackendSettings
 from storage.bundle import StagedBundle
 from storage.records import Distro

@@ -27,7 +27,7 @@ from backends.pipeline import Pipeline
 from backends.runner import StreamingRunner
 from backends.stepping import Stepper
 from serving.collector import collecting_seldom
-from serving.wire import HELLO, Channel, Hello, Outcomes, Report
+from serving.worker.protocol import HELLO, Channel, Hello, Outcomes, Report
 
 _BURST_IS_OVER = 1.0
 _MAKE_ROOM = " (raise memory_limit, use fewer workers, or switch with the replace strategy)"

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from serving.cluster.host import CHUNK
 from serving.errors import ModelbayError
-from serving.launcher import Order, Output
-from serving.wire import Channel
+from serving.launchers.base import Order, Output
+from serving.launchers.ray.host import CHUNK
+from serving.worker.protocol import Channel
 
 _LONGEST_PLACING = 60.0
 _LONGEST_CALL = 5.0  # For those that must not hang on a node that is gone.

@@ -1,0 +1,1 @@
+"""Start worker processes, on this machine or on a Ray cluster."""

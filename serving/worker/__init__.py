@@ -1,0 +1,1 @@
+"""The inference subprocess, and the messages that it exchanges with the server."""
