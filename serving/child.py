@@ -13,9 +13,9 @@ from typing import Any
 from serving import greeting, logs
 from serving.api.app import App
 from serving.errors import ModelbayError
-from serving.faults import translate
 from serving.service import Service
 from serving.startup import start_up
+from serving.translation import translate
 from settings.server import ServerSettings
 
 log = logging.getLogger("modelbay")

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from serving import views
+from serving import schemas
 from storage.records import Manifest
 from storage.registry import Registry
 
@@ -38,7 +38,7 @@ class Examples(Struct):
     """True where the bundle has none to show."""
 
 
-def examples_of(registry: Registry, manifest: Manifest, backend: views.Backend) -> Examples:
+def examples_of(registry: Registry, manifest: Manifest, backend: schemas.Backend) -> Examples:
     def input_of(example: dict[str, Any]) -> Any:
         if "input" in example:
             return example["input"]
@@ -52,12 +52,12 @@ def examples_of(registry: Registry, manifest: Manifest, backend: views.Backend) 
     return Examples(made_up, made_up=True)
 
 
-def file_for(backend: views.Backend) -> str | None:
+def file_for(backend: schemas.Backend) -> str | None:
     """A likely name, if its input is a file."""
     return "picture.jpg" if backend.facts.get("modalities") == ["image"] else _FILES.get(backend.task or "")
 
 
-def input_for(backend: views.Backend, most_values: int) -> Any:
+def input_for(backend: schemas.Backend, most_values: int) -> Any:
     needed = [spec for spec in backend.inputs if spec["required"]] or backend.inputs[:1]
     if backend.task in _INPUTS:
         return _INPUTS[backend.task]

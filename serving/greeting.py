@@ -4,7 +4,7 @@ import json
 import logging
 import shlex
 
-from serving import views
+from serving import schemas
 from serving.examples import file_for, input_for
 from serving.load_warnings import load_warnings
 from serving.service import Service
@@ -37,7 +37,7 @@ def greet(service: Service) -> None:
         print("\nNo model is served yet. Start one:\n  modelbay start ID SOURCE\n", flush=True)
 
 
-def _curl_line(service: Service, backend: views.Backend) -> str:
+def _curl_line(service: Service, backend: schemas.Backend) -> str:
     token = ' -H "Authorization: Bearer $MODELBAY_TOKEN"' if service.settings.token else ""
     target = f"curl {shlex.quote(f'{url(service.settings)}/api/v1/backends/{backend.id}/predict')}{token}"
     examples = service.registry.resolve(service.backend(backend.id).active.model).manifest.declared.examples

@@ -11,11 +11,11 @@ from contextlib import suppress
 import msgspec
 
 from backends.messages import Item
-from serving.backend import Backend
 from serving.errors import ModelbayError
-from serving.faults import translate
+from serving.lifecycle.backend import Backend
+from serving.pool.request import Progress, Request
 from serving.predictions import prediction_of
-from serving.tickets import Progress, Request
+from serving.translation import translate
 from storage.errors import StoreFull, TooLarge
 from storage.jobs import Job, JobStore
 

@@ -11,8 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from serving import views
-from serving.states import State
+from serving import schemas
+from serving.lifecycle.states import State
 
 _LABELS = ("backend", "model", "version")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, inf)
@@ -79,7 +79,7 @@ class Meter:
 
 
 class Metrics(Collector):
-    def __init__(self, backends: Callable[[], list[views.Backend]]) -> None:
+    def __init__(self, backends: Callable[[], list[schemas.Backend]]) -> None:
         self._meters: dict[tuple[str, str, str], Meter] = {}
         self._registry = registry = prometheus.CollectorRegistry()
         registry.register(_Gauges(backends))
@@ -125,7 +125,7 @@ class Metrics(Collector):
 
 
 class _Gauges(Collector):
-    def __init__(self, backends: Callable[[], list[views.Backend]]) -> None:
+    def __init__(self, backends: Callable[[], list[schemas.Backend]]) -> None:
         self._backends = backends
 
     def collect(self) -> Iterator[GaugeMetricFamily]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from serving import views
-from serving.tickets import Answer
+from serving import schemas
+from serving.pool.request import Answer
 
 
 class Timing(Struct, omit_defaults=True):
@@ -24,7 +24,7 @@ class Prediction(Struct, kw_only=True):
 
     output: Any = UNSET
     outputs: list[Any] | UnsetType = UNSET
-    model: views.Identity
+    model: schemas.Identity
     timing: Timing
     usage: dict[str, int] | UnsetType = UNSET
 
@@ -52,7 +52,7 @@ def prediction_of(answer: Answer, listed: bool, started: float) -> Prediction:
     return Prediction(
         output=UNSET if listed else Raw(outcomes[0].output),
         outputs=[Raw(each.output) for each in outcomes] if listed else UNSET,
-        model=views.Identity.of(answer.version),
+        model=schemas.Identity.of(answer.version),
         timing=timing_of(answer, started),
         usage=(dict(answer.usage) if listed else outcomes[0].usage) or UNSET,
     )

@@ -9,19 +9,19 @@ import msgspec
 
 from backends.catalog import Catalog
 from backends.messages import MediaLimits
-from serving import importer, views
-from serving.backend import Backend
+from serving import importer, schemas
 from serving.client.sources import open_source
 from serving.errors import ModelbayError
 from serving.jobs import Jobs
-from serving.journal import SHUTDOWN, Journal, Stored
 from serving.launchers.base import Launcher
 from serving.launchers.local import LocalLauncher
+from serving.lifecycle.backend import Backend
+from serving.lifecycle.journal import SHUTDOWN, Journal, Stored
+from serving.lifecycle.operations import Operation
+from serving.lifecycle.status import status_of
 from serving.metrics import Metrics
-from serving.operations import Operation
-from serving.pool import Site
+from serving.pool.pool import Site
 from serving.revisions import Revision, Strategy
-from serving.status import status_of
 from settings.backend import BackendSettings
 from settings.guards import Guards
 from settings.server import ServerSettings
@@ -123,7 +123,7 @@ class Service:
                 )
                 raise ModelbayError("backend_exists", message, "aliases")
 
-    def statuses(self) -> list[views.Backend]:
+    def statuses(self) -> list[schemas.Backend]:
         return [status_of(backend) for _, backend in sorted(self.backends.items())]
 
     def add_backend(self, id: str, stored: Stored) -> Backend:

@@ -10,11 +10,11 @@ from contextlib import suppress
 from typing import Any
 
 from serving.errors import ModelbayError
-from serving.faults import translate
-from serving.journal import Stored
+from serving.lifecycle.journal import Stored
+from serving.lifecycle.states import State
 from serving.revisions import Revision
 from serving.service import Service
-from serving.states import State
+from serving.translation import translate
 from settings.guards import Guards
 from settings.server import Declaration
 from storage.bundle import StagedBundle

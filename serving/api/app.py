@@ -30,8 +30,8 @@ from serving.api import (
 )
 from serving.api.routing import Payload, Route, json_payload
 from serving.errors import ModelbayError
-from serving.faults import translate
 from serving.service import Service
+from serving.translation import translate
 
 _NATIVE = (health, models, backends, predict, jobs, backup)
 _COMPATIBLE = (compatible, embeddings, completions, decisions, inference, repository)

@@ -3,16 +3,16 @@
 from msgspec import Struct
 from pydantic import Field, StrictFloat
 
-from serving import views
+from serving import schemas
 from serving.api.health import Status
 from serving.api.routing import Reply, Routes
-from serving.backend import Backend
 from serving.errors import ModelbayError
 from serving.examples import Examples, examples_of
-from serving.operations import Operation
+from serving.lifecycle.backend import Backend
+from serving.lifecycle.operations import Operation
+from serving.lifecycle.status import status_of
 from serving.revisions import Strategy
 from serving.service import Service
-from serving.status import status_of
 from settings.backend import BackendId, BackendSettings
 from settings.checking import Record
 from settings.guards import LONGEST_PROBATION, Guards
@@ -24,7 +24,7 @@ BACKEND = "/api/v1/backends/<id>"
 
 
 class Backends(Struct):
-    backends: list[views.Backend]
+    backends: list[schemas.Backend]
 
 
 class Events(Struct):
@@ -32,7 +32,7 @@ class Events(Struct):
 
 
 class Logs(Struct):
-    lines: list[views.LogLine]
+    lines: list[schemas.LogLine]
 
 
 class Wait(Record):
@@ -85,7 +85,7 @@ class Rollback(Restart):
     """Roll back only if this name:version will be the active one afterwards."""
 
 
-def _outcome(backend: Backend, operation: Operation, query: Wait) -> Reply[views.Backend]:
+def _outcome(backend: Backend, operation: Operation, query: Wait) -> Reply[schemas.Backend]:
     if query.wait:
         operation.wait()
     return Reply(status_of(backend), 200 if query.wait else 202)
@@ -98,54 +98,54 @@ def list_backends(service: Service) -> Backends:
 
 
 @routes("POST", "/api/v1/backends", statuses=(201, 202))
-def start_backend(service: Service, query: Wait, body: Start) -> Reply[views.Backend]:
+def start_backend(service: Service, query: Wait, body: Start) -> Reply[schemas.Backend]:
     """Serve a version under a new backend id."""
     backend = service.start(body.id, body.model, body.digest, body.given(), wait=query.wait)
     return Reply(status_of(backend), 201 if query.wait else 202)
 
 
 @routes("GET", BACKEND)
-def read_backend(service: Service, id: str) -> views.Backend:
+def read_backend(service: Service, id: str) -> schemas.Backend:
     """One backend."""
     return status_of(service.backend(id))
 
 
 @routes("PATCH", BACKEND, statuses=(200, 202))
-def change_backend(service: Service, id: str, query: Wait, body: Change) -> Reply[views.Backend]:
+def change_backend(service: Service, id: str, query: Wait, body: Change) -> Reply[schemas.Backend]:
     """Change settings without dropping requests. Null brings a default back."""
     backend = service.backend(id)
     return _outcome(backend, service.change(id, body.changes(), body.strategy), query)
 
 
 @routes("DELETE", BACKEND)
-def stop_backend(service: Service, id: str) -> views.Backend:
+def stop_backend(service: Service, id: str) -> schemas.Backend:
     """Drain and stop a backend."""
     return status_of(service.stop(id))
 
 
 @routes("POST", f"{BACKEND}/switch", statuses=(200, 202))
-def switch_backend(service: Service, id: str, query: Wait, body: Switch) -> Reply[views.Backend]:
+def switch_backend(service: Service, id: str, query: Wait, body: Switch) -> Reply[schemas.Backend]:
     """Change the version without dropping requests. If the new one fails, the old one stays."""
     operation = service.switch(id, body.model, body.digest, body.changes(), body.strategy, body)
     return _outcome(service.backend(id), operation, query)
 
 
 @routes("POST", f"{BACKEND}/promote", statuses=(200, 202))
-def promote_backend(service: Service, id: str, query: Wait, body: Promote) -> Reply[views.Backend]:
+def promote_backend(service: Service, id: str, query: Wait, body: Promote) -> Reply[schemas.Backend]:
     """Make the canary or the shadow the active version, or end probation early."""
     backend = service.backend(id)
     return _outcome(backend, backend.promote(body.probation, force=body.force), query)
 
 
 @routes("POST", f"{BACKEND}/rollback", statuses=(200, 202))
-def rollback_backend(service: Service, id: str, query: Wait, body: Rollback) -> Reply[views.Backend]:
+def rollback_backend(service: Service, id: str, query: Wait, body: Rollback) -> Reply[schemas.Backend]:
     """Drop the version that is loading or on trial, or else step back one revision."""
     backend = service.backend(id)
     return _outcome(backend, service.rollback(id, body.if_current, body.strategy, body.if_target), query)
 
 
 @routes("POST", f"{BACKEND}/restart", statuses=(200, 202))
-def restart_backend(service: Service, id: str, query: Wait, body: Restart) -> Reply[views.Backend]:
+def restart_backend(service: Service, id: str, query: Wait, body: Restart) -> Reply[schemas.Backend]:
     """Replace the workers without dropping requests."""
     backend = service.backend(id)
     return _outcome(backend, backend.restart(body.strategy), query)

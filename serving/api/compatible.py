@@ -12,10 +12,10 @@ from backends.messages import Item, Outcome
 from serving.api import exchange, field_errors
 from serving.api.predict import new_request
 from serving.api.routing import Routes
-from serving.backend import Backend
 from serving.errors import ModelbayError
+from serving.lifecycle.backend import Backend
+from serving.pool.request import Answer, Request
 from serving.service import Service
-from serving.tickets import Answer, Request
 from settings.checking import Record, SettingsError
 
 T = TypeVar("T")

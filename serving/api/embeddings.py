@@ -10,8 +10,8 @@ from pydantic import Field
 from serving.api.compatible import Compatible, Whole, find, one_or_several, outputs, request_for
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
+from serving.pool.request import Answer
 from serving.service import Service
-from serving.tickets import Answer
 
 routes = Routes()
 

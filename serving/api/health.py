@@ -4,7 +4,7 @@ import flask
 from msgspec import Struct
 
 from backends.catalog import Availability
-from serving import views
+from serving import schemas
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
 from serving.service import Service
@@ -25,7 +25,7 @@ class BackendHealth(Struct):
     queue: int
     batch_sizes: dict[int, int]
     """How often the workers ran a batch of each size, since they were loaded."""
-    startup: views.Startup | None
+    startup: schemas.Startup | None
     costs: dict[str, float] | None
     """What a forward pass was measured to cost, for models that plan their batches."""
 

@@ -9,14 +9,14 @@ from msgspec import Struct
 from backends.elements import DATATYPE_OF, INPUT, OUTPUT
 from backends.errors import InputError
 from backends.messages import Description
-from serving import dispatch
 from serving.api import backends, health, tensor_forms, tensor_messages
 from serving.api.openapi import FILE
 from serving.api.predict import read_parameters
 from serving.api.routing import Payload, Routes, View
 from serving.api.tensor_messages import Infer, Inferred
-from serving.backend import Backend
 from serving.errors import ModelbayError
+from serving.lifecycle import router
+from serving.lifecycle.backend import Backend
 from serving.service import Service
 
 routes = Routes()
@@ -86,7 +86,7 @@ def _model_route(method: str, path: str, **details: Any) -> Callable[[View], Vie
 def _find(service: Service, name: str, version: str | None = None) -> Backend:
     backend = service.named(name) or service.backend(name)
     if version is not None:
-        dispatch.check_version(backend.id, backend.active.model, version)
+        router.check_version(backend.id, backend.active.model, version)
     return backend
 
 

@@ -8,7 +8,7 @@ import flask
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from serving import views
+from serving import schemas
 from serving.api import predict
 from serving.api.backends import BACKEND
 from serving.api.routing import Routes
@@ -40,7 +40,7 @@ class Job(Struct, kw_only=True):
     expires: str
     output: Any = UNSET
     outputs: list[Any] | UnsetType = UNSET
-    model: views.Identity | UnsetType = UNSET
+    model: schemas.Identity | UnsetType = UNSET
     timing: Timing | UnsetType = UNSET
     usage: dict[str, int] | UnsetType = UNSET
     error: Error | UnsetType = UNSET

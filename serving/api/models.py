@@ -10,7 +10,7 @@ from msgspec import Struct
 from pydantic import Field, JsonValue
 from werkzeug.http import parse_options_header
 
-from serving import importer, packing, views
+from serving import importer, packing, schemas
 from serving.api import bodies
 from serving.api.openapi import FILE, form
 from serving.api.routing import Reply, Routes, download
@@ -30,17 +30,17 @@ _MOST_IN_DISTRO = 4 << 20
 
 
 class Versions(Struct):
-    models: list[views.Version]
+    models: list[schemas.Version]
 
 
 class Verified(Struct):
     ok: bool
-    model: views.Identity
+    model: schemas.Identity
 
 
 class Pruned(Struct):
-    deleted: list[views.Version]
-    kept: list[views.Version]
+    deleted: list[schemas.Version]
+    kept: list[schemas.Version]
 
 
 class ImportQuery(Record):
@@ -75,7 +75,7 @@ class DistroChanges(Record):
 @routes("GET", "/api/v1/models")
 def list_models(service: Service) -> Versions:
     """Every version, oldest first."""
-    return Versions([*map(views.Version.of, service.registry.versions())])
+    return Versions([*map(schemas.Version.of, service.registry.versions())])
 
 
 @routes(
@@ -85,7 +85,7 @@ def list_models(service: Service) -> Versions:
     holds_thread=True,
     described={"takes": {"application/octet-stream": FILE, "multipart/form-data": form("distro")}},
 )
-def import_model(service: Service, query: ImportQuery) -> Reply[views.Version]:
+def import_model(service: Service, query: ImportQuery) -> Reply[schemas.Version]:
     """Import an archive or a model file. 200 means that it was already there."""
     for kind, label in (("name", query.name), ("version", query.version)):
         checked_label(kind, label or "unset")  # Before the upload, which may be long.
@@ -94,7 +94,7 @@ def import_model(service: Service, query: ImportQuery) -> Reply[views.Version]:
         importer.staged(service.registry, service.catalog, stream, query.filename or filename) as bundle,
     ):
         version, is_new = service.registry.add(bundle, query.name, query.version, distro)
-    return Reply(views.Version.of(version), 201 if is_new else 200)
+    return Reply(schemas.Version.of(version), 201 if is_new else 200)
 
 
 @contextmanager
@@ -133,33 +133,33 @@ def _upload(service: Service) -> Iterator[tuple[Readable, str, Any]]:
 def list_versions(service: Service, model: str) -> Versions:
     """The versions with one name or implhash, oldest first."""
     service.registry.resolve(model)
-    return Versions([*map(views.Version.of, service.registry.versions(model))])
+    return Versions([*map(schemas.Version.of, service.registry.versions(model))])
 
 
 @routes("DELETE", "/api/v1/models/<model>")
 def prune(service: Service, model: str, query: PruneQuery) -> Pruned:
     """Delete a model's older versions."""
     deleted, kept = service.prune(model, query.keep)
-    return Pruned([*map(views.Version.of, deleted)], [*map(views.Version.of, kept)])
+    return Pruned([*map(schemas.Version.of, deleted)], [*map(schemas.Version.of, kept)])
 
 
 @routes("GET", _VERSION)
-def read_model(service: Service, model: str, version: str) -> views.Version:
+def read_model(service: Service, model: str, version: str) -> schemas.Version:
     """One version."""
-    return views.Version.of(service.registry.resolve(f"{model}:{version}"))
+    return schemas.Version.of(service.registry.resolve(f"{model}:{version}"))
 
 
 @routes("PATCH", _VERSION)
-def edit_distro(service: Service, model: str, version: str, body: DistroChanges) -> views.Version:
+def edit_distro(service: Service, model: str, version: str, body: DistroChanges) -> schemas.Version:
     """Set the threshold or the mapping. Running backends follow at once."""
     changes = body.model_dump(exclude_unset=True)
-    return views.Version.of(service.registry.edit_distro(f"{model}:{version}", changes))
+    return schemas.Version.of(service.registry.edit_distro(f"{model}:{version}", changes))
 
 
 @routes("DELETE", _VERSION)
-def delete_model(service: Service, model: str, version: str) -> views.Version:
+def delete_model(service: Service, model: str, version: str) -> schemas.Version:
     """Delete a version that no backend needs."""
-    return views.Version.of(service.delete_version(f"{model}:{version}"))
+    return schemas.Version.of(service.delete_version(f"{model}:{version}"))
 
 
 @routes("POST", f"{_VERSION}/verify", holds_thread=True)
@@ -167,7 +167,7 @@ def verify_model(service: Service, model: str, version: str) -> Verified:
     """Hash the files again. A damaged version gets 422, naming the files."""
     found = service.registry.resolve(f"{model}:{version}")
     service.registry.verify(found.manifest)
-    return Verified(True, views.Identity.of(found))
+    return Verified(True, schemas.Identity.of(found))
 
 
 @routes(

@@ -13,11 +13,11 @@ from serving.api import bodies, exchange, json_text
 from serving.api.backends import BACKEND
 from serving.api.openapi import FILE, form
 from serving.api.routing import Routes
-from serving.backend import Backend
 from serving.errors import ModelbayError
+from serving.lifecycle.backend import Backend
+from serving.pool.request import Request, too_many_inputs
 from serving.predictions import Prediction, prediction_of
 from serving.service import Service
-from serving.tickets import Request, too_many_inputs
 from settings.checking import unknown_key
 
 routes = Routes()

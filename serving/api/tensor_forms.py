@@ -15,9 +15,9 @@ from backends.options import unknown
 from serving.api import exchange, json_text
 from serving.api.predict import new_request
 from serving.api.tensor_messages import Part, invalid
-from serving.backend import Backend
 from serving.errors import ModelbayError
-from serving.tickets import Answer, Request, too_many_inputs
+from serving.lifecycle.backend import Backend
+from serving.pool.request import Answer, Request, too_many_inputs
 
 _MOST_TOKENS = 1 << 20
 _SETTINGS = {

@@ -14,8 +14,8 @@ import msgspec
 from serving.api.compatible import outputs, read
 from serving.api.openapi import Failure
 from serving.api.routing import Payload, json_payload
-from serving.faults import translate
-from serving.tickets import Answer, Piece
+from serving.pool.request import Answer, Piece
+from serving.translation import translate
 from storage.records import Version
 
 log = logging.getLogger("modelbay")

@@ -51,7 +51,7 @@ def check(
     import msgspec
 
     from serving import logs
-    from serving.status import status_of
+    from serving.lifecycle.status import status_of
 
     logs.show_worker_output()
     with loaded(source, settings, config) as backend:

@@ -15,7 +15,7 @@ from serving.errors import ModelbayError
 from serving.load_warnings import load_warnings
 
 if TYPE_CHECKING:
-    from serving.backend import Backend
+    from serving.lifecycle.backend import Backend
     from settings.server import ServerSettings
 
 
@@ -34,7 +34,7 @@ Config = Annotated[Path | None, typer.Option(envvar="MODELBAY_CONFIG", help="A Y
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    from serving.faults import translate
+    from serving.translation import translate
 
     try:
         yield
@@ -65,8 +65,8 @@ def server_settings(config: Path | None, *variables: str, **flags: Any) -> "Serv
 def loaded(source: str, settings: dict[str, Any], config: Path | None) -> "Iterator[Backend]":
     """A backend that runs the source, in a storage folder of its own."""
     from serving import importer, logs
+    from serving.lifecycle.status import status_of
     from serving.service import Service
-    from serving.status import status_of
 
     logs.configure("text", "critical")
     with plain_errors(), tempfile.TemporaryDirectory(prefix="modelbay-") as folder:

@@ -15,8 +15,8 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from modelbay import ModelbayError
-from serving import moves
-from serving.status import status_of
+from serving.lifecycle import moves
+from serving.lifecycle.status import status_of
 from settings.guards import Guards
 from tests.chaos.threaded import KINDS, ThreadedServer
 from tests.servers import wait_until

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from backends.errors import BundleError
 from backends.messages import Call, Item
 from backends.runtimes import onnx_graph
-from serving import verdicts
 from serving.revisions import Plan, Revision
+from serving.rollout import verdicts
 from serving.worker.protocol import Batch, Channel, ProtocolError
 from storage.bundle import stage
 from storage.errors import InvalidBundle, TooLarge

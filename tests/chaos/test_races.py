@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from serving import moves
-from serving.status import status_of
-from serving.tickets import Answer
+from serving.lifecycle import moves
+from serving.lifecycle.status import status_of
+from serving.pool.request import Answer
 from settings.guards import Guards
 from tests.chaos.threaded import ThreadedServer
 from tests.servers import refused, wait_until

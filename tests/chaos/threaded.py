@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from backends.messages import Assignment, Description, Item, Outcome
 from serving import importer, service, startup
-from serving.tickets import Request
+from serving.pool.request import Request
 from serving.worker.protocol import Batch, Channel, Hello, Outcomes, Report
 from settings.server import ServerSettings
 from tests import bundles

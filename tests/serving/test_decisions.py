@@ -10,9 +10,9 @@ from backends.messages import Item, Outcome
 from serving import revisions
 from serving.api.json_text import deeper_than, longer_than
 from serving.launchers.cores import usable_cores
-from serving.queue import Queue, fair_share
-from serving.states import TRANSITIONS, State, advance
-from serving.tickets import Request, Ticket
+from serving.lifecycle.states import TRANSITIONS, State, advance
+from serving.pool.queue import Queue, fair_share
+from serving.pool.request import Request, Ticket
 from storage.records import Distro, Version
 from tests import bundles
 

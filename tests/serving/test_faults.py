@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from modelbay import ModelbayError
-from serving.feeder import Feeder
-from serving.queue import Queue
-from serving.tickets import Request, Ticket
+from serving.pool.feeder import Feeder
+from serving.pool.queue import Queue
+from serving.pool.request import Request, Ticket
 from settings.backend import BackendSettings
 from tests.servers import failures, more, refused, traffic, wait_until
 

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import strategies as st
 
 from backends.messages import Item
-from serving.scaling import Reading, wanted_size
+from serving.pool.autoscale import Reading, wanted_size
+from serving.pool.request import Request
 from serving.service import Service
-from serving.tickets import Request
 from settings.backend import BackendSettings
 from settings.server import ServerSettings
 from tests.fakes import ticker

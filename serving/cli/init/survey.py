@@ -11,13 +11,13 @@ import msgspec
 from backends.catalog import Catalog
 from backends.errors import BundleError, Unrecognised
 from backends.messages import Item
-from serving import views
+from serving import schemas
 from serving.cli.offline import loaded
 from serving.client.sources import files_in
 from serving.errors import ModelbayError
 from serving.examples import file_for, input_for
-from serving.status import status_of
-from serving.tickets import Request
+from serving.lifecycle.status import status_of
+from serving.pool.request import Request
 from storage import aiserving, metadata
 from storage.errors import InvalidValue
 from storage.names import is_litter, name_from_file
@@ -36,7 +36,7 @@ class Survey:
     needs_model: bool = False
     """No runtime knows the files, so the handler has to load them."""
     problem: str | None = None
-    status: views.Backend | None = None
+    status: schemas.Backend | None = None
     example: Any = None
     """An input that the model has answered."""
     pickle: str | None = None

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from serving import revisions
-from serving.states import State
-from serving.verdicts import Verdict
+from serving.lifecycle.states import State
+from serving.rollout.verdicts import Verdict
 
 if TYPE_CHECKING:
-    from serving.machine import Machine
+    from serving.lifecycle.controller import Machine
 
 _FIRST_RETRY, _LONGEST_RETRY = 10.0, 300.0
 

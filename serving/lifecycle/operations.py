@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from serving.errors import ModelbayError
-from serving.pool import Pool
-from serving.replay import Replay
+from serving.pool.pool import Pool
 from serving.revisions import History, Plan, Strategy
-from serving.views import Rollout
+from serving.rollout.replay import Replay
+from serving.schemas import Rollout
 
 Kind = Literal[
     "start", "switch", "promote", "rollback", "change", "restart", "restore", "stop",

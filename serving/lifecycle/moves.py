@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from serving.errors import ModelbayError
-from serving.faults import translate
-from serving.operations import Operation
-from serving.pool import Pool
+from serving.lifecycle.operations import Operation
+from serving.lifecycle.states import State
+from serving.pool.pool import Pool
 from serving.revisions import Revision, without_trial
-from serving.states import State
-from serving.views import Rollout
+from serving.schemas import Rollout
+from serving.translation import translate
 
 if TYPE_CHECKING:
-    from serving.machine import Machine
+    from serving.lifecycle.controller import Machine
 
 
 def activate(machine: Machine, operation: Operation) -> None:

@@ -6,13 +6,13 @@ from contextlib import nullcontext
 
 from msgspec.structs import replace
 
-from serving import asking
 from serving.errors import ModelbayError
-from serving.machine import Machine
-from serving.pool import Pool
-from serving.sample import Recorded
-from serving.tickets import Answer, Piece, Request, Result, fault_of
-from serving.trial import Trial
+from serving.lifecycle.controller import Machine
+from serving.pool import submit
+from serving.pool.pool import Pool
+from serving.pool.request import Answer, Piece, Request, Result, fault_of
+from serving.rollout.replay_buffer import Recorded
+from serving.rollout.trial import Trial
 
 _UNWATCHED = nullcontext()
 
@@ -61,7 +61,7 @@ def check_version(backend: str, active: str, version: str) -> None:
 
 def _ask(pool: Pool, request: Request) -> Generator[Piece, None, Result]:
     try:
-        answer = yield from asking.answer(pool, request)
+        answer = yield from submit.answer(pool, request)
     except ModelbayError as error:
         pool.meter.failed(error.code)
         return error.with_traceback(None)  # Its frames would hold the request until a collection.

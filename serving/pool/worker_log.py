@@ -5,7 +5,7 @@ import logging
 import threading
 from collections import deque
 
-from serving.views import LogLine, now
+from serving.schemas import LogLine, now
 
 _LINES_KEPT = 2000
 

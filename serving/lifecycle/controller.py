@@ -5,20 +5,20 @@ import threading
 from collections.abc import Callable
 
 from backends.messages import Description
-from serving import moves
 from serving.errors import ModelbayError
-from serving.faults import translate
-from serving.journal import Journal, Stored
-from serving.operations import ROLLOUTS, Kind, Operation
-from serving.output import WorkerOutput
-from serving.pool import Pool, Site, unavailable
-from serving.replay import Replay
+from serving.lifecycle import moves
+from serving.lifecycle.journal import Journal, Stored
+from serving.lifecycle.operations import ROLLOUTS, Kind, Operation
+from serving.lifecycle.states import State, advance
+from serving.lifecycle.upkeep import Upkeep
+from serving.pool.pool import Pool, Site, unavailable
+from serving.pool.worker_log import WorkerOutput
 from serving.revisions import History, Plan, Revision, Strategy
-from serving.sample import Sample
-from serving.states import State, advance
-from serving.trial import Trial
-from serving.upkeep import Upkeep
-from serving.views import Rollout
+from serving.rollout.replay import Replay
+from serving.rollout.replay_buffer import Sample
+from serving.rollout.trial import Trial
+from serving.schemas import Rollout
+from serving.translation import translate
 
 _STORE_AGAIN_AFTER = 5.0
 

@@ -13,8 +13,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from backends.messages import Call, Item, Outcome
-from serving import verdicts
 from serving.errors import ModelbayError
+from serving.rollout import verdicts
 from storage.records import Version
 
 Purpose = Literal["client", "job", "copy"]

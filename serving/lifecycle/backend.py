@@ -7,15 +7,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from backends.messages import Description
-from serving import dispatch, revisions
+from serving import revisions
 from serving.errors import ModelbayError
-from serving.journal import Journal, Stored
-from serving.machine import Machine
-from serving.operations import UNASKED, Kind, Operation
-from serving.pool import Site
-from serving.replay import Replay
+from serving.lifecycle import router
+from serving.lifecycle.controller import Machine
+from serving.lifecycle.journal import Journal, Stored
+from serving.lifecycle.operations import UNASKED, Kind, Operation
+from serving.pool.pool import Site
+from serving.pool.request import Answer, Piece, Request
 from serving.revisions import Plan, Revision, Strategy
-from serving.tickets import Answer, Piece, Request
+from serving.rollout.replay import Replay
 from settings.backend import WORKER_KEYS, BackendSettings
 from settings.guards import Guards
 from storage.records import Manifest
@@ -59,9 +60,7 @@ class Backend:
     def predict(self, request: Request, version: str | None = None) -> Answer:
         machine = self.machine
         [answer] = (
-            dispatch.events(machine, request)
-            if version is None
-            else dispatch.pinned(machine, version, request)
+            router.events(machine, request) if version is None else router.pinned(machine, version, request)
         )
         assert isinstance(answer, Answer)
         return answer
@@ -69,7 +68,7 @@ class Backend:
     def stream(self, request: Request) -> Generator[Piece | Answer, None, None]:
         """Pieces as they are made, then the whole answer. Closing it cancels the request."""
         request.streamed = True
-        return dispatch.events(self.machine, request)
+        return router.events(self.machine, request)
 
     def names(self) -> set[str]:
         """What it answers to, or will once its operation commits."""

@@ -18,12 +18,12 @@ from serving.errors import ModelbayError
 from serving.launchers.base import Launcher, Order, Process
 from serving.launchers.cores import usable_cores
 from serving.metrics import Metrics
-from serving.output import WorkerOutput
-from serving.queue import Queue
+from serving.pool.autoscale import keep_fitting
+from serving.pool.queue import Queue
+from serving.pool.replica import Slot
+from serving.pool.worker_log import WorkerOutput
 from serving.revisions import Revision
-from serving.scaling import keep_fitting
-from serving.slot import Slot
-from serving.views import Startup
+from serving.schemas import Startup
 from serving.worker.protocol import WorkerState
 from settings.backend import BackendSettings
 from storage.bundle import StagedBundle

@@ -9,7 +9,7 @@ from typing import get_args
 
 from backends.messages import Outcome
 from serving.errors import ModelbayError
-from serving.tickets import DOES_NOT_FIT, Piece, Purpose, Task, Ticket
+from serving.pool.request import DOES_NOT_FIT, Piece, Purpose, Task, Ticket
 
 _MOST_BATCH_BYTES = 256 << 20
 _FIRST_BATCH = 8

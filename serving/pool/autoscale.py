@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from settings.backend import BackendSettings
 
 if TYPE_CHECKING:
-    from serving.pool import Pool
+    from serving.pool.pool import Pool
 
 TICK = 0.1
 

@@ -10,13 +10,14 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from serving import verdicts, views
-from serving.asking import try_all
+from serving import schemas
 from serving.errors import ModelbayError
-from serving.pool import Pool
+from serving.pool.pool import Pool
+from serving.pool.request import Answer, Request, fault_of
+from serving.pool.submit import try_all
 from serving.revisions import Plan
-from serving.tickets import Answer, Request, fault_of
-from serving.verdicts import Evidence, Verdict
+from serving.rollout import verdicts
+from serving.rollout.verdicts import Evidence, Verdict
 
 _LATENCIES_KEPT = 1000
 _MOST_COPIES, _MOST_COPY_BYTES = 32, 16 << 20
@@ -27,11 +28,11 @@ class _Tally:
         self.requests = self.errors = 0
         self.seconds: deque[float] = deque(maxlen=_LATENCIES_KEPT)
 
-    def view(self, pool: Pool) -> views.Tally:
+    def view(self, pool: Pool) -> schemas.Tally:
         ordered = sorted(self.seconds)
         median, p95 = (statistics.median(ordered), ordered[int(0.95 * len(ordered))]) if ordered else (0, 0)
         latencies = (round(1000 * each, 3) if ordered else None for each in (median, p95))
-        return views.Tally(pool.revision.model, self.requests, self.errors, *latencies)
+        return schemas.Tally(pool.revision.model, self.requests, self.errors, *latencies)
 
 
 class Trial:
@@ -130,9 +131,9 @@ class Trial:
                 self._copying = True
                 threading.Thread(target=self._send_copies, name=f"{pool.backend}-copies", daemon=True).start()
 
-    def view(self) -> views.Trial:
+    def view(self) -> schemas.Trial:
         with self._lock:
-            return views.Trial(
+            return schemas.Trial(
                 mode=self.plan.mode,
                 percent=self.plan.percent if self.plan.mode == "canary" else None,
                 seconds_left=self.seconds_left and round(self.seconds_left, 1),

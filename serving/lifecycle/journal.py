@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
+from serving.lifecycle.states import State
 from serving.revisions import History, Plan
-from serving.states import State
-from serving.views import Rollout, now
+from serving.schemas import Rollout, now
 from storage.database import Database, Event
 
 SHUTDOWN = "the server is shutting down"

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from backends.messages import Assignment, Description, Placed
-from serving.faults import translate
-from serving.feeder import Feeder, Loss
 from serving.launchers.base import Process
+from serving.pool.feeder import Feeder, Loss
+from serving.translation import translate
 from serving.worker.protocol import HELLO, Hello, ProtocolError, Report, Unheard, WorkerState
 
 if TYPE_CHECKING:
-    from serving.pool import Pool
+    from serving.pool.pool import Pool
 
 _STEADY_AFTER = 30.0  # A worker that dies idle sooner than this counts towards a crash loop.
 _GRACE = 2.0

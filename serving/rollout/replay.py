@@ -10,13 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from backends.messages import Description
-from serving import verdicts, views
-from serving.asking import try_all
+from serving import schemas
 from serving.errors import ModelbayError
-from serving.pool import Pool
-from serving.sample import Recorded
-from serving.tickets import Answer, Purpose, fault_of
-from serving.verdicts import Findings
+from serving.pool.pool import Pool
+from serving.pool.request import Answer, Purpose, fault_of
+from serving.pool.submit import try_all
+from serving.rollout import verdicts
+from serving.rollout.replay_buffer import Recorded
+from serving.rollout.verdicts import Findings
 
 _MOST_SECONDS = 60.0
 _REFRESH_SECONDS = 5.0
@@ -24,7 +25,7 @@ _REFRESH_SECONDS = 5.0
 
 class Replay:
     def __init__(self, min_agreement: float | None, *, force: bool) -> None:
-        self.report: views.Replay | None = None
+        self.report: schemas.Replay | None = None
         self._min_agreement, self.force = min_agreement, force
         self._sample: list[Recorded] = []
         self._before: Description | None = None
@@ -56,7 +57,7 @@ class Replay:
     def run(self, candidate: Pool, raise_if_cancelled: Callable[[], None]) -> None:
         """Raises `replay_refused`."""
         if self.force:
-            self.report = views.Replay("skipped", "force was given")
+            self.report = schemas.Replay("skipped", "force was given")
             return
         is_on = candidate.settings.sample_size > 0
         pairs, fault = self._answers(candidate, raise_if_cancelled) if is_on else ([], None)
@@ -64,7 +65,7 @@ class Replay:
         found = self._findings(pairs, fault, candidate.description)
         refusal = verdicts.replay_refusal(found, self._min_agreement)
         idle = "there are no recent requests" if is_on else "sample_size is 0"
-        self.report = views.Replay(
+        self.report = schemas.Replay(
             "refused" if refusal else "passed" if pairs else "skipped",
             refusal or (None if pairs else idle),
             found.requests,

@@ -9,8 +9,8 @@ from queue import Empty
 from typing import Any, cast
 
 from serving.errors import ModelbayError
-from serving.pool import Pool, unavailable
-from serving.tickets import Answer, Piece, Request, Result, Ticket, too_many_inputs
+from serving.pool.pool import Pool, unavailable
+from serving.pool.request import Answer, Piece, Request, Result, Ticket, too_many_inputs
 
 _INFERENCE = attrgetter("inference")
 

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from backends.messages import Description, Outcome, Tuning
-from serving.queue import affordable, fair_share
-from serving.tickets import DOES_NOT_FIT, Task
+from serving.pool.queue import affordable, fair_share
+from serving.pool.request import DOES_NOT_FIT, Task
 from serving.worker.protocol import Batch, Channel, Outcomes, ProtocolError
 
 if TYPE_CHECKING:
-    from serving.pool import Pool
+    from serving.pool.pool import Pool
 
 Loss = Literal["crashed", "stalled", "over_limit", "stranded"]
 """Items are stranded by a worker that was lost with its node, or before it had read them."""

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from serving.tickets import Answer, Request
+from serving.pool.request import Answer, Request
 
 _WINDOW_SECONDS, _SPARE = 0.25, 64
 _MOST_BYTES = 16 << 20

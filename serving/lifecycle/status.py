@@ -2,24 +2,24 @@
 
 import msgspec
 
-from serving import views
-from serving.backend import Backend
-from serving.machine import Machine
-from serving.operations import ROLLOUTS
+from serving import schemas
+from serving.lifecycle.backend import Backend
+from serving.lifecycle.controller import Machine
+from serving.lifecycle.operations import ROLLOUTS
 from serving.revisions import Revision
 from settings.backend import BackendSettings
 
 
-def status_of(backend: Backend) -> views.Backend:
-    def view(revision: Revision | None) -> views.Version | None:
+def status_of(backend: Backend) -> schemas.Backend:
+    def view(revision: Revision | None) -> schemas.Version | None:
         version = revision and backend.registry.get(revision.model)
-        return views.Version.of(version) if version else None
+        return schemas.Version.of(version) if version else None
 
     machine = backend.machine
     with machine.lock:
         pool, described = machine.pool, machine.description
         places = [placed for slot in pool.slots if (placed := slot.placed) and pool.serving]
-        return views.Backend(
+        return schemas.Backend(
             id=backend.id,
             state=machine.state.value,
             ready=machine.ready,
@@ -30,7 +30,7 @@ def status_of(backend: Backend) -> views.Backend:
             device=", ".join(dict.fromkeys(each.device for each in places)) or None,
             device_reason="; ".join(dict.fromkeys(each.reason for each in places)) or None,
             workers=[
-                views.Worker(process.pid, slot.state, each.revision.model, slot.device, process.node)
+                schemas.Worker(process.pid, slot.state, each.revision.model, slot.device, process.node)
                 for each in machine.pools()
                 for slot in each.slots
                 if (process := slot.process) and process.alive and process.pid
@@ -47,7 +47,7 @@ def status_of(backend: Backend) -> views.Backend:
         )
 
 
-def _rollout(machine: Machine) -> views.Rollout:
+def _rollout(machine: Machine) -> schemas.Rollout:
     rollout, operation = machine.rollout, machine.operation
     if operation and operation.kind in ROLLOUTS:
         rollout = (

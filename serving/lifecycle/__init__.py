@@ -1,0 +1,1 @@
+"""One backend: what it runs, how that changes, and which pool gets each request."""
