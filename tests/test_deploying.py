@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from modelbay import Client
-from serving import tls
+from serving.server import tls
 from settings.loading import load_settings
 from tests import bundles
 from tests.fakes import ticker

@@ -10,31 +10,17 @@ from typing import Any
 import flask
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from serving.api import (
-    backends,
-    backup,
-    compatible,
-    completions,
-    console,
-    decisions,
-    embeddings,
-    exchange,
-    guard,
-    health,
-    inference,
-    jobs,
-    models,
-    openapi,
-    predict,
-    repository,
-)
+from serving.api import exchange, guard, health, jobs, openapi, predict
+from serving.api.manage import backends, backup, console, models
+from serving.api.openai import common, completions, decisions, embeddings
 from serving.api.routing import Payload, Route, json_payload
+from serving.api.v2 import inference, repository
 from serving.errors import ModelbayError
 from serving.service import Service
 from serving.translation import translate
 
 _NATIVE = (health, models, backends, predict, jobs, backup)
-_COMPATIBLE = (compatible, embeddings, completions, decisions, inference, repository)
+_COMPATIBLE = (common, embeddings, completions, decisions, inference, repository)
 ROUTES: list[Route] = [route for module in (*_NATIVE, *_COMPATIBLE) for route in module.routes]
 
 _MOST_DRAINED = 64 << 20

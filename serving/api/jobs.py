@@ -10,7 +10,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 
 from serving import schemas
 from serving.api import predict
-from serving.api.backends import BACKEND
+from serving.api.manage.backends import BACKEND
 from serving.api.routing import Routes
 from serving.errors import Error, ModelbayError
 from serving.predictions import Timing

@@ -10,7 +10,7 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from backends.messages import Item
 from serving.api import bodies, exchange, json_text
-from serving.api.backends import BACKEND
+from serving.api.manage.backends import BACKEND
 from serving.api.openapi import FILE, form
 from serving.api.routing import Routes
 from serving.errors import ModelbayError

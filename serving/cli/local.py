@@ -33,11 +33,11 @@ def serve(
     """Run the server. Each SOURCE is imported, and served under its name."""
     flags = {key: value for key, value in locals().items() if key not in ("sources", "config")}
 
-    from serving import server
+    from serving.server import run
     from settings.loading import load_settings
 
     with plain_errors():
-        server.serve(load_settings(config, os.environ, flags), sources or [])
+        run.serve(load_settings(config, os.environ, flags), sources or [])
 
 
 @with_settings

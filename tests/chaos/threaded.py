@@ -9,8 +9,9 @@ import time
 from contextlib import suppress
 
 from backends.messages import Assignment, Description, Item, Outcome
-from serving import importer, service, startup
+from serving import importer, service
 from serving.pool.request import Request
+from serving.server import startup
 from serving.worker.protocol import Batch, Channel, Hello, Outcomes, Report
 from settings.server import ServerSettings
 from tests import bundles

@@ -152,7 +152,7 @@ def test_settings_that_cannot_hold_are_refused(server, puppet):
 
 def test_a_server_without_a_cluster_does_not_import_ray(tmp_path):
     code = (
-        "import sys, serving.child as child;"
+        "import sys, serving.server.child as child;"
         f"child.Service(child.ServerSettings(storage={str(tmp_path)!r}));"
         "print([name for name in sys.modules if name == 'ray' or 'cluster' in name])"
     )

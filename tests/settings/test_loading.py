@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from backends.messages import MediaLimits
-from serving.api import console
 from serving.api.app import ROUTES
+from serving.api.manage import console
 from settings.backend import BackendSettings
 from settings.checking import SettingsError
 from settings.loading import load_settings

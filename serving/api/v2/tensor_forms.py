@@ -14,7 +14,7 @@ from backends.messages import Description, Item, Outcome, Tensor
 from backends.options import unknown
 from serving.api import exchange, json_text
 from serving.api.predict import new_request
-from serving.api.tensor_messages import Part, invalid
+from serving.api.v2.tensor_messages import Part, invalid
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.pool.request import Answer, Request, too_many_inputs

@@ -11,7 +11,7 @@ from typing import Any
 import flask
 import msgspec
 
-from serving.api.compatible import outputs, read
+from serving.api.openai.common import outputs, read
 from serving.api.openapi import Failure
 from serving.api.routing import Payload, json_payload
 from serving.pool.request import Answer, Piece

@@ -7,9 +7,9 @@ import flask
 from msgspec import Struct
 from pydantic import Field
 
-from serving.api.compatible import Compatible, Whole, find, one_or_several, over_max_queue, request_for
+from serving.api.openai.common import Compatible, Whole, find, one_or_several, over_max_queue, request_for
+from serving.api.openai.transcript import ChatTranscript, Text, Transcript
 from serving.api.routing import Payload, Routes
-from serving.api.transcript import ChatTranscript, Text, Transcript
 from serving.errors import ModelbayError
 from serving.service import Service
 from settings.checking import Record

@@ -9,11 +9,13 @@ from msgspec import Struct
 from backends.elements import DATATYPE_OF, INPUT, OUTPUT
 from backends.errors import InputError
 from backends.messages import Description
-from serving.api import backends, health, tensor_forms, tensor_messages
+from serving.api import health
+from serving.api.manage import backends
 from serving.api.openapi import FILE
 from serving.api.predict import read_parameters
 from serving.api.routing import Payload, Routes, View
-from serving.api.tensor_messages import Infer, Inferred
+from serving.api.v2 import tensor_forms, tensor_messages
+from serving.api.v2.tensor_messages import Infer, Inferred
 from serving.errors import ModelbayError
 from serving.lifecycle import router
 from serving.lifecycle.backend import Backend

@@ -20,9 +20,9 @@ from typing import Any
 from granian import Granian
 from granian.constants import HTTPModes, Interfaces
 
-from serving import tls
 from serving.collector import collecting_seldom
 from serving.errors import ModelbayError
+from serving.server import tls
 from settings.server import ServerSettings
 
 _SPARE_THREADS = 32  # For health and management routes, while max_requests are waiting.
@@ -112,6 +112,6 @@ class _Parent(Granian):  # type: ignore[misc,valid-type]
 def _load_app(*arguments: Any) -> Any:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)  # The fork has copied the parent's handlers.
-    from serving import child  # Here, so that the parent stays small.
+    from serving.server import child
 
     return child.load_app(*arguments)

@@ -10,7 +10,7 @@ from serving.service import Service
 
 routes = Routes()
 
-_FOLDER = Path(__file__).parents[1] / "console"
+_FOLDER = Path(__file__).parents[2] / "console"
 # Not the system's table, which may call a script plain text.
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 # With no trusted types, the browser itself refuses to read any string as markup.

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import UNSET, Raw, Struct, UnsetType
 from pydantic import Field
 
-from serving.api.compatible import Compatible, Whole, find, one_or_several, outputs, request_for
+from serving.api.openai.common import Compatible, Whole, find, one_or_several, outputs, request_for
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
 from serving.pool.request import Answer

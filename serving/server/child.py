@@ -1,4 +1,4 @@
-"""The process that holds the app. `serving.server` says how it relates to its parent."""
+"""The process that holds the app. `serving.server.run` says how it relates to its parent."""
 
 import gc
 import logging
@@ -10,11 +10,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from serving import greeting, logs
+from serving import logs
 from serving.api.app import App
 from serving.errors import ModelbayError
+from serving.server import banner
+from serving.server.startup import start_up
 from serving.service import Service
-from serving.startup import start_up
 from serving.translation import translate
 from settings.server import ServerSettings
 
@@ -44,7 +45,7 @@ def load_app(
 
 def _start(service: Service, sources: Sequence[str], pipe: Connection) -> None:
     settings = service.settings
-    log.info("listening on %s, with storage in %s", greeting.url(settings), settings.storage)
+    log.info("listening on %s, with storage in %s", banner.url(settings), settings.storage)
     try:
         start_up(service, sources)
     except Exception as error:
@@ -52,7 +53,7 @@ def _start(service: Service, sources: Sequence[str], pipe: Connection) -> None:
         pipe.send(translate(error))
         return
     if not service.draining:
-        greeting.greet(service)
+        banner.greet(service)
 
 
 def _follow_parent(service: Service, pipe: Connection) -> None:

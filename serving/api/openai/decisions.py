@@ -6,7 +6,7 @@ from msgspec import Struct
 from pydantic import Field
 
 from serving.api import exchange
-from serving.api.compatible import Compatible, find, outputs, request_for
+from serving.api.openai.common import Compatible, find, outputs, request_for
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
 from serving.predictions import Timing, timing_of

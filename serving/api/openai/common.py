@@ -9,7 +9,8 @@ from msgspec import Struct
 from pydantic import BeforeValidator, ValidationError, model_validator
 
 from backends.messages import Item, Outcome
-from serving.api import exchange, field_errors
+from serving.api import exchange
+from serving.api.openai import field_errors
 from serving.api.predict import new_request
 from serving.api.routing import Routes
 from serving.errors import ModelbayError

@@ -1,0 +1,1 @@
+"""The management routes and the console, which Flask serves."""

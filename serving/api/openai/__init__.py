@@ -1,0 +1,1 @@
+"""The /v1 routes, for OpenAI's clients and those modelled on them."""
