@@ -1,11 +1,23 @@
-"""Let a bundle's Python files import each other."""
+"""A bundle's own Python files: whether they define a model, and how they import each other."""
 
 import importlib
+import re
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
 _OUR_PACKAGES = ("serving", "backends")
+_DEFINES_MODEL = re.compile(rb"^(\xef\xbb\xbf)?class Model\b", re.MULTILINE)
+_MAX_SOURCE_BYTES = 4 << 20
+
+
+def defines_model(bundle: Path, files: Collection[str]) -> bool:
+    """Whether handler.py has a `class Model`. It is read, not run."""
+    if "handler.py" not in files:
+        return False
+    with (bundle / "handler.py").open("rb") as source:
+        return bool(_DEFINES_MODEL.search(source.read(_MAX_SOURCE_BYTES)))
 
 
 def make_importable(bundle: Path) -> None:

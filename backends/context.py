@@ -15,7 +15,7 @@ from backends.messages import MediaLimits
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from backends.plugin import OnnxProvider
+OnnxProvider = tuple[str, dict[str, str]]
 
 
 @dataclass(kw_only=True)

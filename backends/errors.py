@@ -1,4 +1,13 @@
-"""The two errors that handlers and plugins raise on purpose."""
+"""The errors that handlers and plugins raise on purpose, and how to recognise a lack of memory."""
+
+import re
+
+_ERRORS = ("MemoryError", "OutOfMemoryError", "ResourceExhaustedError")
+_WORDS = re.compile(
+    r"out of memory|OutOfMemory|ALLOC(ATION)?[_ ]?FAILED|(failed to|can't|cannot) allocate|bad_alloc"
+    r"|cudaErrorMemoryAllocation|rocblas_status_memory_error|available memory of \d+ is smaller",
+    re.IGNORECASE,
+)
 
 
 class InputError(ValueError):
@@ -21,3 +30,14 @@ class BundleError(Exception):
 
 class Unrecognised(BundleError):
     """No runtime claims the files."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only the libraries' errors count by their words, as others may quote a request."""
+    for each in filter(None, (error, error.__cause__)):
+        is_native = isinstance(each, RuntimeError) or type(each).__module__.startswith("onnxruntime")
+        if any(kind.__name__ in _ERRORS for kind in type(each).__mro__) or (
+            is_native and _WORDS.search(str(each))
+        ):
+            return True
+    return False

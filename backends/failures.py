@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 
-from backends import memory
+from backends import errors
 from backends.errors import BundleError, InputError
 
 _MAX_LENGTH = 4000
@@ -37,7 +37,7 @@ def translated(error: BaseException) -> BaseException:
 
 def is_out_of_memory(error: BaseException) -> bool:
     with suppress(BaseException):
-        return any(map(memory.is_out_of_memory, _leaves(error)))
+        return any(map(errors.is_out_of_memory, _leaves(error)))
     return False
 
 

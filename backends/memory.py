@@ -1,36 +1,19 @@
 """Look after a device's memory and health while a worker serves."""
 
 import gc
-import re
 import time
 
+from backends.errors import is_out_of_memory
 from backends.plugin import Device
 
 SLACK = 256 << 20
 """How far the cache may stay above its level after preheat."""
 
 _LOOK_SECONDS = 3.0
-_ERRORS = ("MemoryError", "OutOfMemoryError", "ResourceExhaustedError")
-_WORDS = re.compile(
-    r"out of memory|OutOfMemory|ALLOC(ATION)?[_ ]?FAILED|(failed to|can't|cannot) allocate|bad_alloc"
-    r"|cudaErrorMemoryAllocation|rocblas_status_memory_error|available memory of \d+ is smaller",
-    re.IGNORECASE,
-)
 
 
 class DeviceLost(Exception):
     """An error has left the device unusable for this process."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only the libraries' errors count by their words, as others may quote a request."""
-    for each in filter(None, (error, error.__cause__)):
-        is_native = isinstance(each, RuntimeError) or type(each).__module__.startswith("onnxruntime")
-        if any(kind.__name__ in _ERRORS for kind in type(each).__mro__) or (
-            is_native and _WORDS.search(str(each))
-        ):
-            return True
-    return False
 
 
 class Steward:

@@ -7,15 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from backends.context import Context, OnnxProvider
 from backends.errors import BundleError
-
-if TYPE_CHECKING:
-    from backends.context import Context
-    from backends.runner import Runner
-
-OnnxProvider = tuple[str, dict[str, str]]
+from backends.runner import Runner
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from backends import containers, merging, scores
 from backends.context import Context
-from backends.errors import BundleError, InputError
+from backends.errors import BundleError, InputError, is_out_of_memory
 from backends.grouping import run_grouped
-from backends.memory import is_out_of_memory
 from backends.options import unknown
 from backends.runner import Activation, Runner, TensorSpec
 from backends.shapes import compiles_each_shape

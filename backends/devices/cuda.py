@@ -1,8 +1,9 @@
 """NVIDIA GPUs."""
 
+from backends.context import OnnxProvider
 from backends.devices.gpu import Gpu
 from backends.hookspecs import hookimpl
-from backends.plugin import Device, OnnxProvider
+from backends.plugin import Device
 
 
 class Cuda(Gpu):

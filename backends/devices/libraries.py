@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from backends.errors import BundleError
-from backends.memory import is_out_of_memory
-from backends.plugin import OnnxProvider
+from backends.context import OnnxProvider
+from backends.errors import BundleError, is_out_of_memory
 
 if TYPE_CHECKING:
     from backends.devices.gpu import Gpu

@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.context import Context
-from backends.errors import BundleError
+from backends.errors import BundleError, is_out_of_memory
 from backends.language.embedding import Embedder, normalised
 from backends.language.parameters import check_ids
 from backends.language.planning import Planned
-from backends.memory import is_out_of_memory
 from backends.plugin import Bundle
 from backends.runner import TensorSpec
 from backends.runtimes import huggingface

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.memory import is_out_of_memory
+from backends.errors import is_out_of_memory
 
 _TEXTS = ["a", "a b c", "a b c d e f g h i j k l"]
 _TOLERANCE = 2e-3

@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
+from backends.bundle_code import defines_model
 from backends.errors import BundleError
 from backends.plugin import Bundle
-from backends.runtimes.python import Python
 
 WEIGHTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)")
 ADAPTER_CONFIG = "adapter_config.json"
@@ -63,7 +63,11 @@ def is_checkpoint(bundle: Bundle) -> bool:
     """
     if any(map(WEIGHTS.fullmatch, bundle.files)):
         return "model_type" in read_config(bundle)
-    if bundle.having(".onnx", ".pt2") or "model.py" in bundle.files or Python().recognise(bundle):
+    if (
+        bundle.having(".onnx", ".pt2")
+        or "model.py" in bundle.files
+        or defines_model(bundle.path, bundle.files)
+    ):
         return False
     return bool(bundle.having(".safetensors", ".index.json")) and has_model(bundle)
 

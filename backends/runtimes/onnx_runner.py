@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from backends import containers
 from backends.context import Context
-from backends.errors import BundleError
-from backends.memory import is_out_of_memory
+from backends.errors import BundleError, is_out_of_memory
 from backends.onnx_sessions import open_session
 from backends.runner import TensorSpec
 from backends.runtimes import onnx_graph, onnx_nodes, onnx_scores, onnx_types

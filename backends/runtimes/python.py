@@ -4,13 +4,13 @@ import importlib.util
 import re
 from typing import Any
 
+from backends.bundle_code import defines_model
 from backends.context import Context
 from backends.errors import BundleError
 from backends.hookspecs import hookimpl
 from backends.plugin import Bundle, Runtime
 from backends.runner import Runner
 
-_DEFINES_MODEL = re.compile(rb"^(\xef\xbb\xbf)?class Model\b", re.MULTILINE)
 _IMPORT = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _BUILT_ON_TORCH = {"transformers", "sentence_transformers", "diffusers", "timm", "torchvision", "ultralytics"}
 _MOST_BYTES = 4 << 20
@@ -32,9 +32,7 @@ class Python(Runtime):
     name = "python"
 
     def recognise(self, bundle: Bundle) -> bool:
-        return "handler.py" in bundle.files and bool(
-            _DEFINES_MODEL.search(bundle.head("handler.py", _MOST_BYTES))
-        )
+        return defines_model(bundle.path, bundle.files)
 
     def check(self, bundle: Bundle) -> None:
         if "handler.py" not in bundle.files:

@@ -5,9 +5,8 @@ import json
 import pytest
 import torch
 
-from backends.errors import InputError
+from backends.errors import InputError, is_out_of_memory
 from backends.language.decoder import Decoder
-from backends.memory import is_out_of_memory
 from backends.messages import Call, Item
 from tests.backends.language_models import causal
 
