@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from backends import media, pictures
-from backends.context import Context
 from backends.errors import BundleError, InputError
-from backends.runner import Runner, TensorSpec
+from backends.media import decoding, pictures
+from backends.plugins.context import Context
+from backends.plugins.runner import Runner, TensorSpec
 
 
 def adapt(runner: Runner, context: Context) -> Runner:
@@ -145,5 +145,5 @@ def _function(context: Context, name: str) -> Any:
 def _content(item: Any) -> bytes:
     """A file's bytes as they came; text as UTF-8; any other value as JSON."""
     if isinstance(item, str):
-        return media.data_url(item) or item.encode()
+        return decoding.data_url(item) or item.encode()
     return item if isinstance(item, bytes) else msgspec.json.encode(item)

@@ -10,8 +10,8 @@ from backends import elements
 from backends.elements import DATATYPE_OF, DATATYPES, INPUT, OUTPUT
 from backends.errors import BundleError, InputError
 from backends.messages import Item, Tensor
-from backends.options import unknown
-from backends.runner import TensorSpec
+from backends.plugins.options import unknown
+from backends.plugins.runner import TensorSpec
 from backends.tensors import Outputs, cast, from_bfloat16, to_bfloat16, to_numpy
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from backends.errors import InputError
-from backends.options import unknown
-from backends.runner import TensorSpec
+from backends.plugins.options import unknown
+from backends.plugins.runner import TensorSpec
 from backends.tensors import cast, shaped, to_numpy
 
 Reader = Callable[[Any, str], Any]

@@ -13,18 +13,20 @@ from typing import Any
 import msgspec
 from packaging.requirements import Requirement
 
-from backends import aiserving, pictures, placing
-from backends.catalog import Catalog
-from backends.context import Context, apply_distro
+from backends import aiserving
 from backends.errors import BundleError
 from backends.failures import explain
+from backends.media import pictures
 from backends.memory import Steward
 from backends.messages import Assignment, Description, Placed
-from backends.options import checked_options, checked_settings
 from backends.outputs import to_json
 from backends.pipeline import HOOKS, Pipeline
-from backends.plugin import Bundle, Device, Placement, Runtime
-from backends.runner import StreamingRunner
+from backends.plugins import placing
+from backends.plugins.base import Bundle, Device, Placement, Runtime
+from backends.plugins.catalog import Catalog
+from backends.plugins.context import Context, apply_distro
+from backends.plugins.options import checked_options, checked_settings
+from backends.plugins.runner import StreamingRunner
 
 
 def build(

@@ -4,7 +4,7 @@ import gc
 import time
 
 from backends.errors import is_out_of_memory
-from backends.plugin import Device
+from backends.plugins.base import Device
 
 SLACK = 256 << 20
 """How far the cache may stay above its level after preheat."""

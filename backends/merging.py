@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from backends.grouping import positions_by
-from backends.runner import TensorSpec
+from backends.plugins.runner import TensorSpec
 from backends.shapes import next_power_of_two
 from backends.tensors import Tensors
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import onnxruntime
 
-from backends.context import OnnxProvider
 from backends.errors import BundleError
+from backends.plugins.context import OnnxProvider
 
 _CPU = "CPUExecutionProvider"
 

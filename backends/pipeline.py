@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from backends import binary_tensors, media, pandas_values
-from backends.context import Context
+from backends import binary_tensors, pandas_values
 from backends.errors import BundleError, InputError
 from backends.failures import explain, is_out_of_memory, log_traceback, translated
 from backends.footprint import footprint
+from backends.media import decoding
 from backends.memory import Steward
 from backends.messages import Call, Item, Outcome
-from backends.options import unknown
 from backends.outputs import chosen_tensors, has_non_finite, to_json
-from backends.runner import Runner
+from backends.plugins.context import Context
+from backends.plugins.options import unknown
+from backends.plugins.runner import Runner
 from backends.tensor_runner import TensorRunner
 from backends.usage import checked_usage
 
@@ -186,7 +187,7 @@ class Pipeline:
 def _value(item: Item) -> Any:
     if item.tensors:
         return binary_tensors.unpack(item)
-    return media.unwrap(_parse(item.content)) if item.is_json else item.content
+    return decoding.unwrap(_parse(item.content)) if item.is_json else item.content
 
 
 def _parse(content: bytes) -> Any:

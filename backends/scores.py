@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from backends.context import Context
 from backends.errors import InputError
-from backends.runner import Activation
+from backends.plugins.context import Context
+from backends.plugins.runner import Activation
 
 
 def activate(logits: NDArray[Any], activation: Activation) -> NDArray[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from backends.context import OnnxProvider
+from backends.plugins.context import OnnxProvider
 
 
 def compiles_each_shape(providers: Sequence[OnnxProvider]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from backends.messages import Call, Outcome
 from backends.outputs import to_json
 from backends.pipeline import BATCH_BUDGET, Job, Pipeline, failed
-from backends.runner import Step, StreamingRunner, take_step
+from backends.plugins.runner import Step, StreamingRunner, take_step
 
 
 class Stepper:

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends import containers, merging, scores
-from backends.context import Context
 from backends.errors import BundleError, InputError, is_out_of_memory
 from backends.grouping import run_grouped
-from backends.options import unknown
-from backends.runner import Activation, Runner, TensorSpec
+from backends.plugins.context import Context
+from backends.plugins.options import unknown
+from backends.plugins.runner import Activation, Runner, TensorSpec
 from backends.shapes import compiles_each_shape
 from backends.tensors import Outputs, Tensors, to_feed
 from backends.token_inputs import TokenInputs

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from backends import media
 from backends.errors import InputError
-from backends.options import unknown
-from backends.runner import TensorSpec
+from backends.media import decoding
+from backends.plugins.options import unknown
+from backends.plugins.runner import TensorSpec
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -164,7 +164,7 @@ def cast(value: Any, spec: TensorSpec) -> NDArray[Any]:
     if spec.dtype == "string":
         return _only(str, "text", as_text("", array) if array.dtype.kind == "O" else value, spec)
     if spec.dtype == "bytes":
-        unwrapped = np.vectorize(media.unwrap, otypes=[object])(np.asarray(value, dtype=object))
+        unwrapped = np.vectorize(decoding.unwrap, otypes=[object])(np.asarray(value, dtype=object))
         return _only(str | bytes, 'text or {"b64": ...}', unwrapped, spec)
     if array.dtype.kind not in "biuf":
         array = _only(int | float, "numbers", value, spec)  # Or else integers too large for NumPy.

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from backends.context import Context
 from backends.errors import InputError
-from backends.runner import TensorSpec
+from backends.plugins.context import Context
+from backends.plugins.runner import TensorSpec
 from backends.tensors import Tensors, cast, shaped
 
 _CACHE = re.compile(r"past([_.\d].*)?")

@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from backends.context import Context
     from backends.errors import BundleError, InputError
-    from backends.hookspecs import hookimpl
-    from backends.plugin import Bundle, Device, Placement, Runtime
-    from backends.runner import Runner, Step, StreamingRunner, TensorOptions, TensorSpec
+    from backends.plugins.base import Bundle, Device, Placement, Runtime
+    from backends.plugins.context import Context
+    from backends.plugins.hookspecs import hookimpl
+    from backends.plugins.runner import Runner, Step, StreamingRunner, TensorOptions, TensorSpec
     from backends.tensor_runner import TensorRunner
     from serving.client.client import Client
     from serving.errors import ModelbayError
@@ -36,11 +36,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "backends.context": ("Context",),
+    "backends.plugins.context": ("Context",),
     "backends.errors": ("BundleError", "InputError"),
-    "backends.hookspecs": ("hookimpl",),
-    "backends.plugin": ("Bundle", "Device", "Placement", "Runtime"),
-    "backends.runner": ("Runner", "Step", "StreamingRunner", "TensorOptions", "TensorSpec"),
+    "backends.plugins.hookspecs": ("hookimpl",),
+    "backends.plugins.base": ("Bundle", "Device", "Placement", "Runtime"),
+    "backends.plugins.runner": ("Runner", "Step", "StreamingRunner", "TensorOptions", "TensorSpec"),
     "backends.tensor_runner": ("TensorRunner",),
     "serving.client.client": ("Client",),
     "serving.errors": ("ModelbayError",),

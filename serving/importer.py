@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from backends.catalog import Catalog
 from backends.errors import BundleError
+from backends.plugins.catalog import Catalog
 from serving import misnamed
 from storage.bundle import StagedBundle
 from storage.records import Declared

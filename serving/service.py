@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from backends.catalog import Catalog
 from backends.messages import MediaLimits
+from backends.plugins.catalog import Catalog
 from serving import importer, schemas
 from serving.client.sources import open_source
 from serving.errors import ModelbayError

@@ -1,8 +1,8 @@
 """The CPU: always there, and taken by `device: auto` when nothing else is."""
 
 from backends.errors import BundleError
-from backends.hookspecs import hookimpl
-from backends.plugin import Device, Placement
+from backends.plugins.base import Device, Placement
+from backends.plugins.hookspecs import hookimpl
 
 
 class Cpu(Device):

@@ -1,9 +1,9 @@
 """NVIDIA GPUs."""
 
-from backends.context import OnnxProvider
 from backends.devices.gpu import Gpu
-from backends.hookspecs import hookimpl
-from backends.plugin import Device
+from backends.plugins.base import Device
+from backends.plugins.context import OnnxProvider
+from backends.plugins.hookspecs import hookimpl
 
 
 class Cuda(Gpu):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from backends.context import OnnxProvider
 from backends.devices import drivers
 from backends.devices.drivers import Card
 from backends.devices.libraries import Library, OnnxRuntime, Torch
 from backends.errors import BundleError, is_out_of_memory
-from backends.plugin import Device, Placement
+from backends.plugins.base import Device, Placement
+from backends.plugins.context import OnnxProvider
 
 _TF32_ROUNDING = 0.01
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from backends.context import OnnxProvider
 from backends.errors import BundleError, is_out_of_memory
+from backends.plugins.context import OnnxProvider
 
 if TYPE_CHECKING:
     from backends.devices.gpu import Gpu

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from backends.context import OnnxProvider
 from backends.devices import drivers
 from backends.devices.gpu import Gpu
-from backends.hookspecs import hookimpl
-from backends.plugin import Device, Placement
+from backends.plugins.base import Device, Placement
+from backends.plugins.context import OnnxProvider
+from backends.plugins.hookspecs import hookimpl
 
 _IN_WHEELS = ("torch/lib/libamdhip64.so*", "_rocm_sdk_core/lib/libamdhip64.so*")
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.language.engine_scorer import EngineScorer
 from backends.language.parameters import checked, checked_parameters
 from backends.language.questions import Content, Question, calibrated
 from backends.language.scorers import Case, CausalScorer, NliScorer, Scored, Scorer, Scoring
-from backends.runner import Step, StreamingRunner
+from backends.plugins.context import Context
+from backends.plugins.runner import Step, StreamingRunner
 
 _SCORERS: dict[str, Callable[[Context], Scorer]] = {
     "causal": CausalScorer,

@@ -10,14 +10,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from backends import media, pictures
-from backends.context import Context
 from backends.errors import InputError
 from backends.language import padding
 from backends.language.parameters import as_text, checked_parameters
 from backends.language.planning import Costs, Planned, run_planned
-from backends.options import unknown
-from backends.runner import Runner
+from backends.media import decoding, pictures
+from backends.plugins.context import Context
+from backends.plugins.options import unknown
+from backends.plugins.runner import Runner
 
 _MEDIA_URL = re.compile(r"\s*data:(image|audio|video)/[\w.+-]+[;,]", re.IGNORECASE)
 _SOUND_OR_VIDEO = re.compile(
@@ -122,7 +122,7 @@ class Embedder(Runner):
         return vector
 
     def _is_picture(self, item: Any) -> bool:
-        item = media.unwrap(item)
+        item = decoding.unwrap(item)
         named = _MEDIA_URL.match(item) if isinstance(item, str) else None
         if (named and named[1].lower() != "image") or (
             isinstance(item, bytes) and _SOUND_OR_VIDEO.match(item)

@@ -10,13 +10,13 @@ import torch
 import transformers
 from sentence_transformers.sentence_transformer.modules import Transformer
 
-from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.language import padding
 from backends.language.embedding import PICTURE, Embedder, count_tokens
 from backends.language.parameters import check_ids, checked, checked_parameters
 from backends.language.planning import Costs, Planned, run_planned
-from backends.runner import Runner
+from backends.plugins.context import Context
+from backends.plugins.runner import Runner
 from backends.runtimes import transformers_checkpoints as checkpoints
 from backends.runtimes import transformers_models as models
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from backends.context import Context
 from backends.errors import BundleError, InputError
 from backends.language.scorers import Case, Scored, Scoring
+from backends.plugins.context import Context
 from backends.runtimes import transformers_checkpoints as checkpoints
 from backends.runtimes import transformers_models as models
 

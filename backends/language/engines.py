@@ -13,8 +13,8 @@ import numpy as np
 import torch
 import transformers
 
-from backends.context import Context
 from backends.errors import BundleError
+from backends.plugins.context import Context
 
 _BERT = (
     "encoder",

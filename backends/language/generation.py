@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from backends.context import Context
 from backends.errors import InputError
 from backends.language import few_rows
 from backends.language.decoder import Decoder, Memory, Span
@@ -15,7 +14,8 @@ from backends.language.parameters import check_ids, checked_parameters
 from backends.language.prompts import Prompt, Vocabulary, read_prompt
 from backends.language.sampling import Sampler, Settings
 from backends.language.text_stream import TextStream
-from backends.runner import Step, StreamingRunner
+from backends.plugins.context import Context
+from backends.plugins.runner import Step, StreamingRunner
 from backends.runtimes import transformers_models as models
 
 PROMPT_TOKENS_PER_STEP = 256

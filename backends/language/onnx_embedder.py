@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from backends.context import Context
 from backends.errors import BundleError, is_out_of_memory
 from backends.language.embedding import Embedder, normalised
 from backends.language.parameters import check_ids
 from backends.language.planning import Planned
-from backends.plugin import Bundle
-from backends.runner import TensorSpec
+from backends.plugins.base import Bundle
+from backends.plugins.context import Context
+from backends.plugins.runner import TensorSpec
 from backends.runtimes import huggingface
 from backends.shapes import compiles_each_shape, next_power_of_two
 from backends.tensor_runner import TensorRunner

@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from backends.bundle_code import defines_model
 from backends.errors import BundleError
-from backends.plugin import Bundle
+from backends.plugins.base import Bundle
+from backends.plugins.bundle_code import defines_model
 
 WEIGHTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)")
 ADAPTER_CONFIG = "adapter_config.json"

@@ -5,11 +5,11 @@ import posixpath
 from dataclasses import dataclass
 from typing import Literal
 
-from backends.context import Context
 from backends.errors import BundleError
-from backends.hookspecs import hookimpl
-from backends.plugin import Bundle, Runtime
-from backends.runner import Runner, TensorOptions
+from backends.plugins.base import Bundle, Runtime
+from backends.plugins.context import Context
+from backends.plugins.hookspecs import hookimpl
+from backends.plugins.runner import Runner, TensorOptions
 from backends.runtimes import huggingface, onnx_graph
 
 

@@ -10,10 +10,10 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from backends import containers
-from backends.context import Context
 from backends.errors import BundleError, is_out_of_memory
 from backends.onnx_sessions import open_session
-from backends.runner import TensorSpec
+from backends.plugins.context import Context
+from backends.plugins.runner import TensorSpec
 from backends.runtimes import onnx_graph, onnx_nodes, onnx_scores, onnx_types
 from backends.tensor_runner import TensorRunner
 from backends.tensors import Outputs, Tensors, from_bfloat16, to_bfloat16

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends import containers, scores
-from backends.context import Context
 from backends.errors import BundleError
-from backends.runner import TensorSpec
+from backends.plugins.context import Context
+from backends.plugins.runner import TensorSpec
 from backends.runtimes.onnx_nodes import Classes, Graph
 from backends.tensor_runner import TensorRunner
 from backends.tensors import cast

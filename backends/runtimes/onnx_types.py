@@ -6,7 +6,7 @@ from typing import Any, Literal
 from backends import containers
 from backends.elements import DATATYPE_OF
 from backends.errors import BundleError
-from backends.runner import TensorSpec
+from backends.plugins.runner import TensorSpec
 
 Side = Literal["input", "output"]
 

@@ -4,12 +4,12 @@ import importlib.util
 import re
 from typing import Any
 
-from backends.bundle_code import defines_model
-from backends.context import Context
 from backends.errors import BundleError
-from backends.hookspecs import hookimpl
-from backends.plugin import Bundle, Runtime
-from backends.runner import Runner
+from backends.plugins.base import Bundle, Runtime
+from backends.plugins.bundle_code import defines_model
+from backends.plugins.context import Context
+from backends.plugins.hookspecs import hookimpl
+from backends.plugins.runner import Runner
 
 _IMPORT = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _BUILT_ON_TORCH = {"transformers", "sentence_transformers", "diffusers", "timm", "torchvision", "ultralytics"}

@@ -4,12 +4,12 @@ import platform
 from dataclasses import dataclass, field
 from typing import Literal
 
-from backends.context import Context
 from backends.errors import BundleError
-from backends.hookspecs import hookimpl
-from backends.options import InputOption
-from backends.plugin import Bundle, Device, Placement, Runtime
-from backends.runner import Runner, TensorOptions
+from backends.plugins.base import Bundle, Device, Placement, Runtime
+from backends.plugins.context import Context
+from backends.plugins.hookspecs import hookimpl
+from backends.plugins.options import InputOption
+from backends.plugins.runner import Runner, TensorOptions
 
 
 @dataclass(kw_only=True)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from rknnlite.api import RKNNLite
 
-from backends.context import Context
 from backends.errors import BundleError
-from backends.options import with_input_options
-from backends.runner import TensorSpec
+from backends.plugins.context import Context
+from backends.plugins.options import with_input_options
+from backends.plugins.runner import TensorSpec
 from backends.tensor_runner import TensorRunner
 from backends.tensors import Tensors
 

@@ -8,10 +8,10 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from numpy.typing import NDArray
 
-from backends.context import Context
 from backends.errors import BundleError, InputError
-from backends.options import chosen_signature
-from backends.runner import TensorSpec
+from backends.plugins.context import Context
+from backends.plugins.options import chosen_signature
+from backends.plugins.runner import TensorSpec
 from backends.runtimes.tensorflow_lite_graphs import probability_outputs
 from backends.tensor_runner import KEEPS_STATE, TensorRunner
 from backends.tensors import Tensors, as_text, to_numpy

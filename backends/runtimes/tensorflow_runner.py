@@ -9,10 +9,10 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from backends.context import Context
 from backends.errors import BundleError
-from backends.options import chosen_signature, unknown
-from backends.runner import TensorSpec
+from backends.plugins.context import Context
+from backends.plugins.options import chosen_signature, unknown
+from backends.plugins.runner import TensorSpec
 from backends.runtimes import tensorflow_graphs as graphs
 from backends.tensor_runner import KEEPS_STATE, TensorRunner
 from backends.tensors import Tensors, as_text

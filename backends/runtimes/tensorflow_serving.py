@@ -5,11 +5,11 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from backends.context import Context
 from backends.errors import BundleError
-from backends.hookspecs import hookimpl
-from backends.plugin import Bundle, Runtime
-from backends.runner import Activation, Runner
+from backends.plugins.base import Bundle, Runtime
+from backends.plugins.context import Context
+from backends.plugins.hookspecs import hookimpl
+from backends.plugins.runner import Activation, Runner
 
 
 @dataclass(kw_only=True)

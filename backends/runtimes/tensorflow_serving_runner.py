@@ -8,11 +8,11 @@ from urllib.parse import quote
 import httpx
 import numpy as np
 
-from backends import media
-from backends.context import Context
 from backends.errors import BundleError
-from backends.options import chosen_signature
-from backends.runner import TensorSpec
+from backends.media import decoding
+from backends.plugins.context import Context
+from backends.plugins.options import chosen_signature
+from backends.plugins.runner import TensorSpec
 from backends.tensor_runner import TensorRunner
 from backends.tensors import Tensors, to_numpy
 
@@ -85,5 +85,5 @@ def _plain(value: Any) -> Any:
 
 def _array(value: Any, spec: TensorSpec) -> Any:
     if spec.dtype == "bytes":
-        return np.vectorize(media.unwrap, otypes=[object])(np.asarray(value, dtype=object))
+        return np.vectorize(decoding.unwrap, otypes=[object])(np.asarray(value, dtype=object))
     return np.asarray(value, dtype=str(spec.dtype).replace("bfloat16", "float32"))

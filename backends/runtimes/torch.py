@@ -3,12 +3,12 @@
 import zipfile
 from dataclasses import dataclass, field
 
-from backends.context import Context
 from backends.errors import BundleError
-from backends.hookspecs import hookimpl
-from backends.options import InputOption
-from backends.plugin import Bundle, Runtime
-from backends.runner import Runner, TensorOptions
+from backends.plugins.base import Bundle, Runtime
+from backends.plugins.context import Context
+from backends.plugins.hookspecs import hookimpl
+from backends.plugins.options import InputOption
+from backends.plugins.runner import Runner, TensorOptions
 from backends.runtimes import huggingface
 
 SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".torchscript", ".ts", ".jit")

@@ -16,8 +16,8 @@ import torch
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
 
-from backends.context import Context
 from backends.errors import BundleError, is_out_of_memory
+from backends.plugins.context import Context
 
 _OTHER_DEVICE = re.compile(rb'(device": ?)\{"type": ?"(?!cpu|meta)\w+", ?"index": ?\w+\}')
 _OPERATOR = re.compile(rb'"target": ?"torch\.ops\.(\w+)\.(\w+)')

@@ -16,7 +16,7 @@ import torch
 from backends import containers
 from backends.containers import JSON, Reader
 from backends.errors import BundleError, InputError
-from backends.runner import TensorSpec
+from backends.plugins.runner import TensorSpec
 from backends.tensors import cast
 
 _SCALARS: dict[Any, str] = {bool: "bool", int: "int64", float: "float64", str: "string"}

@@ -11,10 +11,10 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from backends import containers
-from backends.context import Context
 from backends.errors import InputError
-from backends.options import unknown
-from backends.runner import TensorSpec
+from backends.plugins.context import Context
+from backends.plugins.options import unknown
+from backends.plugins.runner import TensorSpec
 from backends.runtimes import torch_archives, torch_graphs, torch_results
 from backends.runtimes.torch_runner import TorchRunner, dtype_name
 from backends.tensors import Tensors

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from backends.bundle_code import make_importable
-from backends.context import Context
 from backends.errors import BundleError
+from backends.plugins.bundle_code import make_importable
+from backends.plugins.context import Context
 from backends.runtimes import torch_graphs
 from backends.runtimes.torch_modules import ModuleRunner
 from backends.runtimes.torch_runner import TorchRunner

@@ -12,9 +12,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from backends import containers
-from backends.context import Context
 from backends.errors import BundleError, InputError, is_out_of_memory
-from backends.runner import TensorSpec
+from backends.plugins.context import Context
+from backends.plugins.runner import TensorSpec
 from backends.runtimes import torch_arguments, torch_graphs, torch_results
 from backends.runtimes.torch_arguments import TENSOR, UNTYPED, Argument
 from backends.runtimes.torch_runner import TorchRunner, dtype_name

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from backends.context import Context
-from backends.options import with_input_options
-from backends.runner import TensorSpec
+from backends.plugins.context import Context
+from backends.plugins.options import with_input_options
+from backends.plugins.runner import TensorSpec
 from backends.runtimes import torch_results
 from backends.tensor_runner import TensorRunner
 from backends.tensors import Tensors

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from backends.errors import BundleError
-from backends.options import unknown
+from backends.plugins.options import unknown
 
 Weights = dict[str, torch.Tensor]
 

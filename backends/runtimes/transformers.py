@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from backends.context import Context
 from backends.errors import BundleError
-from backends.hookspecs import hookimpl
-from backends.plugin import Bundle, Runtime
-from backends.runner import Activation, Runner
+from backends.plugins.base import Bundle, Runtime
+from backends.plugins.context import Context
+from backends.plugins.hookspecs import hookimpl
+from backends.plugins.runner import Activation, Runner
 from backends.runtimes import huggingface
 
 Positive = Annotated[int, Meta(ge=1)]

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from backends.context import Context
 from backends.errors import BundleError
+from backends.plugins.context import Context
 from backends.runtimes.huggingface import ADAPTER_CONFIG
 
 T = TypeVar("T")

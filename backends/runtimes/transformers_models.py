@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import torch
 import transformers
 
-from backends.context import Context
 from backends.errors import BundleError
-from backends.options import unknown
+from backends.plugins.context import Context
+from backends.plugins.options import unknown
 from backends.runtimes import transformers_checkpoints as checkpoints
 
 UNLIMITED = 10**9

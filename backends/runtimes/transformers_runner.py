@@ -10,16 +10,16 @@ import torch
 import transformers
 
 from backends.comparing import difference
-from backends.context import Context, apply_distro
 from backends.errors import BundleError
 from backends.failures import explain
 from backends.language import engines
 from backends.language.deciding import Decider
 from backends.language.generation import Generator
-from backends.options import unknown
 from backends.outputs import has_non_finite, to_json
-from backends.plugin import Bundle
-from backends.runner import Runner
+from backends.plugins.base import Bundle
+from backends.plugins.context import Context, apply_distro
+from backends.plugins.options import unknown
+from backends.plugins.runner import Runner
 from backends.runtimes import huggingface
 from backends.runtimes import transformers_checkpoints as checkpoints
 from backends.runtimes import transformers_models as models

@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 import PIL.Image
 
-from backends import media, pictures, scores
-from backends.context import Context
+from backends import scores
 from backends.errors import InputError
 from backends.grouping import positions_by, run_grouped
 from backends.language.parameters import as_text
-from backends.runner import Runner
+from backends.media import decoding, pictures
+from backends.plugins.context import Context
+from backends.plugins.runner import Runner
 from backends.runtimes import transformers_models as models
 
 # Padding is known not to change these models' answers. Others share a batch only at equal lengths.
@@ -238,7 +239,7 @@ class SpeechRecogniser(PipelineRunner):
         return np.zeros(self._rate, np.float32)
 
     def prepare(self, item: Any, context: Context) -> Any:
-        sound = media.decode_audio(item, self._rate, context.max_audio_seconds)
+        sound = decoding.decode_audio(item, self._rate, context.max_audio_seconds)
         if len(sound) < self._rate * _SHORTEST_SOUND and not self._is_whisper:  # Whisper pads.
             raise InputError(f"the sound is shorter than {_SHORTEST_SOUND} s, too short to transcribe")
         return sound

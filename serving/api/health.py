@@ -3,7 +3,7 @@
 import flask
 from msgspec import Struct
 
-from backends.catalog import Availability
+from backends.plugins.catalog import Availability
 from serving import schemas
 from serving.api.routing import Routes
 from serving.errors import ModelbayError

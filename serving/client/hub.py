@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from backends.plugin import Bundle
+from backends.plugins.base import Bundle
 from backends.runtimes import huggingface
 from serving.errors import ModelbayError
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import msgspec
 
 from backends.messages import Assignment, MediaLimits, Tuning
-from backends.options import unknown
+from backends.plugins.options import unknown
 from serving.errors import ModelbayError
 from serving.worker.protocol import Channel
 from settings.backend import BackendSettings

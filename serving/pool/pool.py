@@ -10,10 +10,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from backends import placing
-from backends.catalog import Catalog
 from backends.errors import BundleError
 from backends.messages import Assignment, Description, MediaLimits
+from backends.plugins import placing
+from backends.plugins.catalog import Catalog
 from serving.errors import ModelbayError
 from serving.launchers.base import Launcher, Order, Process
 from serving.launchers.cores import usable_cores

@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 from backends import factory
-from backends.catalog import Catalog
-from backends.context import apply_distro
 from backends.messages import Assignment, Call, Item, Tuning
+from backends.plugins.catalog import Catalog
+from backends.plugins.context import apply_distro
 from backends.stepping import Stepper
 
 

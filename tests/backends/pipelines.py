@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import msgspec
 
-from backends.context import Context
 from backends.devices.cpu import Cpu
 from backends.memory import Steward
 from backends.messages import Call, Item, Outcome
 from backends.pipeline import Pipeline
-from backends.runner import Runner
+from backends.plugins.context import Context
+from backends.plugins.runner import Runner
 
 
 class Calling(Runner):

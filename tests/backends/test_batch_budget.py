@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from backends.language.planning import Planned
-from backends.runner import Step, StreamingRunner
+from backends.plugins.runner import Step, StreamingRunner
 from backends.stepping import Stepper
 from tests.backends.pipelines import Calling, calls_of, pipeline_of, run
 

@@ -2,8 +2,8 @@ from importlib.metadata import EntryPoint, entry_points
 
 import pytest
 
-from backends.catalog import Catalog
 from backends.errors import BundleError
+from backends.plugins.catalog import Catalog
 
 
 @pytest.mark.parametrize(

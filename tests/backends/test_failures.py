@@ -10,7 +10,7 @@ import pytest
 
 from backends.errors import InputError
 from backends.messages import Outcome
-from backends.runner import Step, StreamingRunner
+from backends.plugins.runner import Step, StreamingRunner
 from backends.stepping import Stepper
 from tests.backends.pipelines import Calling, as_received, calls_of, pipeline_of, run
 

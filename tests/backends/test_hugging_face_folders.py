@@ -9,9 +9,9 @@ import sentencepiece
 import torch
 import transformers
 
-from backends.catalog import Catalog
 from backends.errors import BundleError
 from backends.messages import Tuning
+from backends.plugins.catalog import Catalog
 from serving.client import hub
 from tests import bundles
 from tests.backends.tiny_models import save, tiny, word_tokenizer

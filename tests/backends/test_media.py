@@ -7,7 +7,7 @@ import soundfile
 from PIL import Image
 
 from backends.errors import InputError
-from backends.media import decode_audio, decode_image
+from backends.media.decoding import decode_audio, decode_image
 
 
 def saved(picture, kind="PNG", **options):

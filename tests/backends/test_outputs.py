@@ -16,7 +16,7 @@ import pytest
 from backends import binary_tensors, factory
 from backends.errors import BundleError
 from backends.messages import Description, Item
-from backends.runner import TensorSpec
+from backends.plugins.runner import TensorSpec
 from tests.backends.pipelines import Calling, as_received, pipeline_of, run
 
 

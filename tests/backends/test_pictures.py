@@ -11,10 +11,10 @@ import pytest
 from PIL import Image, ImageCms
 
 from backends import aiserving
-from backends.context import Context
 from backends.errors import InputError
-from backends.media import decode_image
+from backends.media.decoding import decode_image
 from backends.messages import MediaLimits
+from backends.plugins.context import Context
 from tests.backends.sounds import written
 from tests.backends.test_media import STORED, saved
 
@@ -180,7 +180,7 @@ def test_an_ai_serving_bundle_is_not_given_a_picture_past_the_limit(folder, tmp_
 
 def test_a_picture_of_too_many_rows_is_refused(monkeypatch):
     """Each row costs memory of its own, however narrow it is."""
-    monkeypatch.setattr("backends.pictures._MAX_SIDE", 100)
+    monkeypatch.setattr("backends.media.pictures._MAX_SIDE", 100)
     file = io.BytesIO()
     Image.new("L", (1, 101)).save(file, "PNG")
     with pytest.raises(InputError, match="side of more than 100 pixels"):

@@ -11,7 +11,7 @@ import soundfile
 import soxr
 
 from backends.errors import InputError
-from backends.media import decode_audio
+from backends.media.decoding import decode_audio
 from tests.backends.sounds import Pipe, encoded, sweep, written
 
 RATE = 16_000
@@ -280,7 +280,7 @@ def test_the_limit_is_for_all_the_joined_files_together():
 
 
 def test_the_work_of_decoding_many_channels_is_bounded_too(monkeypatch):
-    monkeypatch.setattr("backends.sound._MAX_SAMPLES_A_SECOND", 10)  # 144,000 in four hours.
+    monkeypatch.setattr("backends.media.sound._MAX_SAMPLES_A_SECOND", 10)  # 144,000 in four hours.
     assert len(decode_audio(written(np.zeros((RATE, 9)), RATE), RATE)) == RATE
     with pytest.raises(InputError, match="with fewer channels"):
         decode_audio(written(np.zeros((RATE, 10)), RATE), RATE)

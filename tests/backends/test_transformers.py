@@ -7,8 +7,8 @@ import torch
 import transformers
 from PIL import Image
 
-from backends import pictures
 from backends.errors import BundleError
+from backends.media import pictures
 
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c", "d"]

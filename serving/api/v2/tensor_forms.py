@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from backends import elements
 from backends.elements import INPUT, OUTPUT
 from backends.messages import Description, Item, Outcome, Tensor
-from backends.options import unknown
+from backends.plugins.options import unknown
 from serving.api import exchange, json_text
 from serving.api.predict import new_request
 from serving.api.v2.tensor_messages import Part, invalid

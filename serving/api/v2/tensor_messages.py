@@ -9,7 +9,7 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from backends import elements
 from backends.messages import Tensor
-from backends.options import unknown
+from backends.plugins.options import unknown
 from serving.api import bodies, exchange, json_text
 from serving.api.routing import Payload
 from serving.errors import ModelbayError

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from backends.catalog import Catalog
 from backends.errors import BundleError, Unrecognised
 from backends.messages import Item
+from backends.plugins.catalog import Catalog
 from serving import schemas
 from serving.cli.offline import loaded
 from serving.client.sources import files_in

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from backends import heif
 from backends.errors import InputError
+from backends.media import heif
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

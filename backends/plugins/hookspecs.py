@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pluggy
 
-from backends.plugin import Device, Runtime
+from backends.plugins.base import Device, Runtime
 
 hookspec = pluggy.HookspecMarker("modelbay")
 hookimpl = pluggy.HookimplMarker("modelbay")

@@ -1,8 +1,8 @@
 """Choose a worker's device. Only `auto` may pass one over."""
 
-from backends.catalog import Catalog, why_unavailable
 from backends.errors import BundleError
-from backends.plugin import Device, Placement, Runtime
+from backends.plugins.base import Device, Placement, Runtime
+from backends.plugins.catalog import Catalog, why_unavailable
 
 
 def check(catalog: Catalog, runtime: Runtime, name: str, *, installed_here: bool = True) -> None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from backends.context import Context, OnnxProvider
 from backends.errors import BundleError
-from backends.runner import Runner
+from backends.plugins.context import Context, OnnxProvider
+from backends.plugins.runner import Runner
 
 
 @dataclass(frozen=True, kw_only=True)

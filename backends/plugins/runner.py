@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from backends.context import Context
 from backends.errors import BundleError
+from backends.plugins.context import Context
 
 Activation = Literal["softmax", "sigmoid", "none"]
 

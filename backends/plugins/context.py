@@ -8,9 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from backends import media
-from backends.bundle_code import import_from_bundle
+from backends.media import decoding
 from backends.messages import MediaLimits
+from backends.plugins.bundle_code import import_from_bundle
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -55,7 +55,7 @@ class Context:
 
     def image(self, item: Any) -> Image:
         """The upright RGB picture in bytes, base64 or a data: URL."""
-        return media.decode_image(item, self.max_image_pixels)
+        return decoding.decode_image(item, self.max_image_pixels)
 
     def module(self, name: str) -> ModuleType | None:
         """Import the bundle's own `name`.py, if it has one."""

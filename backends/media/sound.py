@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
-from backends import sound_damage, sound_files
 from backends.errors import InputError
+from backends.media import sound_damage, sound_files
 from backends.messages import MediaLimits
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ from typing import Any
 
 import pluggy
 
-from backends import hookspecs
 from backends.errors import BundleError, Unrecognised
-from backends.options import checked_options, checked_settings, unknown
-from backends.plugin import Bundle, Device, Runtime
+from backends.plugins import hookspecs
+from backends.plugins.base import Bundle, Device, Runtime
+from backends.plugins.options import checked_options, checked_settings, unknown
 
 
 @dataclass(frozen=True)

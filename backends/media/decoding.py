@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote_to_bytes
 
-from backends import pictures, sound
 from backends.errors import InputError
+from backends.media import pictures, sound
 from backends.messages import MediaLimits
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import msgspec
 
 from backends.errors import BundleError
-from backends.plugin import Runtime
-from backends.runner import TensorSpec
+from backends.plugins.base import Runtime
+from backends.plugins.runner import TensorSpec
 
 _Dtype = Literal[
     "float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"
