@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from backends.plugins.context import Context
     from backends.plugins.hookspecs import hookimpl
     from backends.plugins.runner import Runner, Step, StreamingRunner, TensorOptions, TensorSpec
-    from backends.tensor_runner import TensorRunner
+    from backends.tensors.runner import TensorRunner
     from serving.client.client import Client
     from serving.errors import ModelbayError
 
@@ -41,7 +41,7 @@ _HOMES = {
     "backends.plugins.hookspecs": ("hookimpl",),
     "backends.plugins.base": ("Bundle", "Device", "Placement", "Runtime"),
     "backends.plugins.runner": ("Runner", "Step", "StreamingRunner", "TensorOptions", "TensorSpec"),
-    "backends.tensor_runner": ("TensorRunner",),
+    "backends.tensors.runner": ("TensorRunner",),
     "serving.client.client": ("Client",),
     "serving.errors": ("ModelbayError",),
 }

@@ -18,9 +18,9 @@ from backends.plugins.base import Bundle
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec
 from backends.runtimes import huggingface
-from backends.shapes import compiles_each_shape, next_power_of_two
-from backends.tensor_runner import TensorRunner
-from backends.token_inputs import counts_positions_from_an_offset
+from backends.tensors.runner import TensorRunner
+from backends.tensors.shapes import compiles_each_shape, next_power_of_two
+from backends.tensors.token_inputs import counts_positions_from_an_offset
 
 _INPUTS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")

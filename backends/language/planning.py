@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from backends.grouping import positions_by, run_grouped
+from backends.tensors.grouping import positions_by, run_grouped
 
 T = TypeVar("T")
 

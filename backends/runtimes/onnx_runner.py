@@ -9,14 +9,14 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from backends import containers
 from backends.errors import BundleError, is_out_of_memory
 from backends.onnx_sessions import open_session
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec
 from backends.runtimes import onnx_graph, onnx_nodes, onnx_scores, onnx_types
-from backends.tensor_runner import TensorRunner
-from backends.tensors import Outputs, Tensors, from_bfloat16, to_bfloat16
+from backends.tensors import containers
+from backends.tensors.conversion import Outputs, Tensors, from_bfloat16, to_bfloat16
+from backends.tensors.runner import TensorRunner
 
 _WITH_ARENA = ("CUDAExecutionProvider", "ROCMExecutionProvider", "MIGraphXExecutionProvider")
 _BFLOAT16 = 16  # TensorProto.BFLOAT16

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from backends import containers, scores
 from backends.errors import BundleError
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec
 from backends.runtimes.onnx_nodes import Classes, Graph
-from backends.tensor_runner import TensorRunner
-from backends.tensors import cast
+from backends.tensors import containers, scores
+from backends.tensors.conversion import cast
+from backends.tensors.runner import TensorRunner
 
 _MAX_SAMPLE_SIZE = 1 << 22
 _ROUNDING = 0.01

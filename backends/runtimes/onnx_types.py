@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
-from backends import containers
-from backends.elements import DATATYPE_OF
 from backends.errors import BundleError
 from backends.plugins.runner import TensorSpec
+from backends.tensors import containers
+from backends.tensors.datatypes import DATATYPE_OF
 
 Side = Literal["input", "output"]
 

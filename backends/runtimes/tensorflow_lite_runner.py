@@ -13,8 +13,8 @@ from backends.plugins.context import Context
 from backends.plugins.options import chosen_signature
 from backends.plugins.runner import TensorSpec
 from backends.runtimes.tensorflow_lite_graphs import probability_outputs
-from backends.tensor_runner import KEEPS_STATE, TensorRunner
-from backends.tensors import Tensors, as_text, to_numpy
+from backends.tensors.conversion import Tensors, as_text, to_numpy
+from backends.tensors.runner import KEEPS_STATE, TensorRunner
 
 Details = dict[str, Any]
 

@@ -14,8 +14,8 @@ from backends.plugins.context import Context
 from backends.plugins.options import chosen_signature, unknown
 from backends.plugins.runner import TensorSpec
 from backends.runtimes import tensorflow_graphs as graphs
-from backends.tensor_runner import KEEPS_STATE, TensorRunner
-from backends.tensors import Tensors, as_text
+from backends.tensors.conversion import Tensors, as_text
+from backends.tensors.runner import KEEPS_STATE, TensorRunner
 
 
 class TensorFlowRunner(TensorRunner):

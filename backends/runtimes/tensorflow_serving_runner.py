@@ -13,8 +13,8 @@ from backends.media import decoding
 from backends.plugins.context import Context
 from backends.plugins.options import chosen_signature
 from backends.plugins.runner import TensorSpec
-from backends.tensor_runner import TensorRunner
-from backends.tensors import Tensors, to_numpy
+from backends.tensors.conversion import Tensors, to_numpy
+from backends.tensors.runner import TensorRunner
 
 _DTYPES = {"float": "float32", "double": "float64", "half": "float16", "string": "bytes"}
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from backends import containers
-from backends.containers import JSON, Reader
 from backends.errors import BundleError, InputError
 from backends.plugins.runner import TensorSpec
-from backends.tensors import cast
+from backends.tensors import containers
+from backends.tensors.containers import JSON, Reader
+from backends.tensors.conversion import cast
 
 _SCALARS: dict[Any, str] = {bool: "bool", int: "int64", float: "float64", str: "string"}
 _SCRIPT_TYPES = {"TensorType": torch.Tensor, "BoolType": bool, "IntType": int, "FloatType": float}

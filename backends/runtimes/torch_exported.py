@@ -10,14 +10,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from backends import containers
 from backends.errors import InputError
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
 from backends.plugins.runner import TensorSpec
 from backends.runtimes import torch_archives, torch_graphs, torch_results
 from backends.runtimes.torch_runner import TorchRunner, dtype_name
-from backends.tensors import Tensors
+from backends.tensors import containers
+from backends.tensors.conversion import Tensors
 
 _SCALARS = [
     (bool | torch.SymBool, "bool"),

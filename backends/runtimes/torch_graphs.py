@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from backends.errors import BundleError
 from backends.runtimes import probabilities
 from backends.runtimes.probabilities import UNKNOWN, Bounds, Node
-from backends.tensors import to_numpy
+from backends.tensors.conversion import to_numpy
 
 _Call = tuple[str, dict[str, Any]]
 """An operator, and its arguments by name."""

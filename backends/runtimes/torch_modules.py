@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from backends import containers
 from backends.errors import BundleError, InputError, is_out_of_memory
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec
 from backends.runtimes import torch_arguments, torch_graphs, torch_results
 from backends.runtimes.torch_arguments import TENSOR, UNTYPED, Argument
 from backends.runtimes.torch_runner import TorchRunner, dtype_name
-from backends.tensors import Outputs, Tensors, cast, to_feed
+from backends.tensors import containers
+from backends.tensors.conversion import Outputs, Tensors, cast, to_feed
 
 _Reading = Literal["other dtype", "python", "tensor"]
 """Whole numbers as floats or the reverse; a list of tensors or a plain number in a tensor's place; or a

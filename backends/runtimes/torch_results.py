@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from backends.errors import BundleError
-from backends.tensors import to_numpy
+from backends.tensors.conversion import to_numpy
 
 _VALUES = (torch.Tensor, np.ndarray, np.generic, int, float, str, bytes)
 

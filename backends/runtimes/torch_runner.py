@@ -11,8 +11,8 @@ from backends.plugins.context import Context
 from backends.plugins.options import with_input_options
 from backends.plugins.runner import TensorSpec
 from backends.runtimes import torch_results
-from backends.tensor_runner import TensorRunner
-from backends.tensors import Tensors
+from backends.tensors.conversion import Tensors
+from backends.tensors.runner import TensorRunner
 
 
 class TorchRunner(TensorRunner):

@@ -9,13 +9,13 @@ import msgspec
 import torch
 import transformers
 
-from backends.comparing import difference
 from backends.errors import BundleError
-from backends.failures import explain
+from backends.execution.comparing import difference
+from backends.execution.failures import explain
+from backends.execution.outputs import has_non_finite, to_json
 from backends.language import engines
 from backends.language.deciding import Decider
 from backends.language.generation import Generator
-from backends.outputs import has_non_finite, to_json
 from backends.plugins.base import Bundle
 from backends.plugins.context import Context, apply_distro
 from backends.plugins.options import unknown

@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 import numpy as np
 import PIL.Image
 
-from backends import scores
 from backends.errors import InputError
-from backends.grouping import positions_by, run_grouped
 from backends.language.parameters import as_text
 from backends.media import decoding, pictures
 from backends.plugins.context import Context
 from backends.plugins.runner import Runner
 from backends.runtimes import transformers_models as models
+from backends.tensors import scores
+from backends.tensors.grouping import positions_by, run_grouped
 
 # Padding is known not to change these models' answers. Others share a batch only at equal lengths.
 _PADDING_IS_SAFE = {"albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from backends import elements
-from backends.comparing import difference
+from backends.execution.comparing import difference
 from backends.messages import Outcome
+from backends.tensors import datatypes
 from serving.revisions import Plan
 
 WINDOW = 100
@@ -107,8 +107,8 @@ def as_json(outcome: Outcome) -> bytes:
         return outcome.output
     if len(outcome.output) > _MOST_COMPARED:
         return b"null"
-    parts = elements.split(outcome.tensors, outcome.output)
-    lists = {tensor.name: elements.read(tensor, content) for tensor, content in parts}
+    parts = datatypes.split(outcome.tensors, outcome.output)
+    lists = {tensor.name: datatypes.read(tensor, content) for tensor, content in parts}
     return msgspec.json.encode(lists if len(lists) > 1 else lists.popitem()[1])
 
 
@@ -128,7 +128,7 @@ def _layout(outcome: Outcome) -> dict[str, Any]:
 
 def _top_classes(outcome: Outcome) -> list[int]:
     [tensor] = outcome.tensors
-    scores, width = elements.read(tensor, outcome.output), tensor.shape[-1]
+    scores, width = datatypes.read(tensor, outcome.output), tensor.shape[-1]
     return [
         max(range(start, start + width), key=scores.__getitem__) for start in range(0, len(scores), width)
     ]

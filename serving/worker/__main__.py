@@ -15,17 +15,17 @@ from pathlib import Path
 
 import msgspec
 
-from backends import factory
 from backends.errors import BundleError
-from backends.examples import run_examples
-from backends.failures import explain, is_out_of_memory
-from backends.memory import DeviceLost
+from backends.execution import factory
+from backends.execution.examples import run_examples
+from backends.execution.failures import explain, is_out_of_memory
+from backends.execution.memory import DeviceLost
+from backends.execution.pipeline import Pipeline
+from backends.execution.stepper import Stepper
 from backends.messages import Assignment, Tuning
-from backends.pipeline import Pipeline
 from backends.plugins.catalog import Catalog
 from backends.plugins.context import apply_distro
 from backends.plugins.runner import StreamingRunner
-from backends.stepping import Stepper
 from serving.collector import collecting_seldom
 from serving.worker.protocol import HELLO, Channel, Hello, Outcomes, Report
 

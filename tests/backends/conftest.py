@@ -7,11 +7,11 @@ import sys
 import msgspec
 import pytest
 
-from backends import factory
+from backends.execution import factory
+from backends.execution.stepper import Stepper
 from backends.messages import Assignment, Call, Item, Tuning
 from backends.plugins.catalog import Catalog
 from backends.plugins.context import apply_distro
-from backends.stepping import Stepper
 
 
 class Loaded:

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import msgspec
 
 from backends.devices.cpu import Cpu
-from backends.memory import Steward
+from backends.execution.memory import Steward
+from backends.execution.pipeline import Pipeline
 from backends.messages import Call, Item, Outcome
-from backends.pipeline import Pipeline
 from backends.plugins.context import Context
 from backends.plugins.runner import Runner
 

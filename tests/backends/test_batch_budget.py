@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from backends.execution.stepper import Stepper
 from backends.language.planning import Planned
 from backends.plugins.runner import Step, StreamingRunner
-from backends.stepping import Stepper
 from tests.backends.pipelines import Calling, calls_of, pipeline_of, run
 
 

@@ -15,7 +15,7 @@ from backends.devices.cuda import Cuda
 from backends.devices.drivers import Card
 from backends.devices.rocm import Rocm
 from backends.errors import BundleError
-from backends.examples import run_examples
+from backends.execution.examples import run_examples
 from tests import bundles
 from tests.backends.test_onnx_embeddings import graph as embedding_graph
 from tests.backends.tiny_models import word_tokenizer

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from backends.errors import InputError
+from backends.execution.stepper import Stepper
 from backends.messages import Outcome
 from backends.plugins.runner import Step, StreamingRunner
-from backends.stepping import Stepper
 from tests.backends.pipelines import Calling, as_received, calls_of, pipeline_of, run
 
 

@@ -13,10 +13,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from backends import binary_tensors, factory
 from backends.errors import BundleError
+from backends.execution import factory
 from backends.messages import Description, Item
 from backends.plugins.runner import TensorSpec
+from backends.tensors import binary
 from tests.backends.pipelines import Calling, as_received, pipeline_of, run
 
 
@@ -140,7 +141,7 @@ def test_tensors_never_show_what_is_masked_or_missing():
         "table": TABLE,
     }
     outcome = outcome_of(output, outputs=())
-    tensors = binary_tensors.unpack(Item(outcome.output, False, outcome.tensors))
+    tensors = binary.unpack(Item(outcome.output, False, outcome.tensors))
     np.testing.assert_array_equal(tensors.pop("floats"), [1, np.nan])
     texts = {name: json.loads(tensor.item()) for name, tensor in tensors.items()}
     assert texts == {"counts": [1, None], "days": [None], "prices": [1.5, None], "table": RECORDS}

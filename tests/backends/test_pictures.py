@@ -10,8 +10,8 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms
 
-from backends import aiserving
 from backends.errors import InputError
+from backends.execution import aiserving
 from backends.media.decoding import decode_image
 from backends.messages import MediaLimits
 from backends.plugins.context import Context

@@ -13,7 +13,7 @@ import torch
 import transformers
 from PIL import Image
 
-from backends.comparing import difference
+from backends.execution.comparing import difference
 from tests import bundles
 from tests.backends.tiny_models import WORDS, save, tiny, word_tokenizer
 from tests.fakes import gpu

@@ -11,9 +11,9 @@ import pytest
 import torch
 from torch import Tensor
 
-from backends import binary_tensors
 from backends.errors import BundleError
 from backends.messages import Call, Item
+from backends.tensors import binary
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 
@@ -39,10 +39,10 @@ def serve(load, folder):
 
 def on_v2(model, **arrays):
     """The outputs' bytes by name, for named tensors."""
-    tensors, content = binary_tensors.pack(arrays, ())
+    tensors, content = binary.pack(arrays, ())
     [[outcome]] = model.pipeline.run([Call(0, "test", Item(content, False, tensors), b"{}", outputs=())])
     assert outcome.error is None
-    outputs = binary_tensors.unpack(Item(outcome.output, False, outcome.tensors))
+    outputs = binary.unpack(Item(outcome.output, False, outcome.tensors))
     return {name: array.tolist() for name, array in outputs.items()}
 
 

@@ -164,7 +164,7 @@ def test_an_error_that_spoils_the_context_replaces_the_worker_and_fails_one_requ
 def test_each_runtime_answers_as_on_the_cpu(server, tmp_path, name, source, item):
     import torch
 
-    from backends.comparing import difference
+    from backends.execution.comparing import difference
 
     if source == "onnx":
         (source := tmp_path / "m.onnx").write_bytes(bundles.onnx_model().SerializeToString())

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from backends.elements import DATATYPE_OF, INPUT, OUTPUT
 from backends.errors import InputError
 from backends.messages import Description
+from backends.tensors.datatypes import DATATYPE_OF, INPUT, OUTPUT
 from serving.api import health
 from serving.api.manage import backends
 from serving.api.openapi import FILE

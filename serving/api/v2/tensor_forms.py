@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from backends import elements
-from backends.elements import INPUT, OUTPUT
 from backends.messages import Description, Item, Outcome, Tensor
 from backends.plugins.options import unknown
+from backends.tensors import datatypes
+from backends.tensors.datatypes import INPUT, OUTPUT
 from serving.api import exchange, json_text
 from serving.api.predict import new_request
 from serving.api.v2.tensor_messages import Part, invalid
@@ -110,7 +110,9 @@ class Tokens(Whole):
         ):
             if strays := [name for name in names if name not in known]:
                 raise invalid(unknown(kind, strays[0][:200], known))
-        given = {tensor.name: (tensor, part) for tensor, part in elements.split(self._tensors, self._content)}
+        given = {
+            tensor.name: (tensor, part) for tensor, part in datatypes.split(self._tensors, self._content)
+        }
         tensor, content = given.pop("input_ids")
         if len(tensor.shape) != 2:
             raise invalid('input "input_ids" must have the shape [batch, length]')
@@ -170,7 +172,7 @@ def _read(tensor: Tensor, content: Any) -> list[Any]:
     most = (1 + math.prod(tensor.shape)) * (1 + 2 * len(tensor.shape))
     if tensor.is_json and json_text.marks_in(bytes(content)) > most:
         raise invalid(f'input "{tensor.name}" has more data than its shape, {list(tensor.shape)}')
-    return elements.read(tensor, content)
+    return datatypes.read(tensor, content)
 
 
 def _column(tensor: Tensor, content: memoryview, rows: int) -> list[Any]:
@@ -190,6 +192,6 @@ def _item(element: bytes) -> Item:
 def _parts(outcome: Outcome) -> list[Part]:
     """An answer without arrays is one text: itself if it is a string, else its JSON."""
     if outcome.tensors:
-        return [*elements.split(outcome.tensors, outcome.output)]
+        return [*datatypes.split(outcome.tensors, outcome.output)]
     text = msgspec.json.decode(outcome.output).encode() if outcome.output[:1] == b'"' else outcome.output
-    return [(Tensor(OUTPUT, "BYTES", (), 4 + len(text)), elements.packed([text]))]
+    return [(Tensor(OUTPUT, "BYTES", (), 4 + len(text)), datatypes.packed([text]))]

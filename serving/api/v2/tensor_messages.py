@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from backends import elements
 from backends.messages import Tensor
 from backends.plugins.options import unknown
+from backends.tensors import datatypes
 from serving.api import bodies, exchange, json_text
 from serving.api.routing import Payload
 from serving.errors import ModelbayError
@@ -120,13 +120,15 @@ def read(settings: ServerSettings) -> tuple[Infer, tuple[Tensor, ...], Any]:
     # The view keeps the JSON alive too, so only where that is small.
     if int(given) < _SLICE and not any(each.is_json for each in tensors):
         return asked, tensors, binary
-    sent = (part for _, part in elements.split((each for each in tensors if not each.is_json), binary))
+    sent = (part for _, part in datatypes.split((each for each in tensors if not each.is_json), binary))
     return asked, tensors, b"".join(each.data or next(sent) for each in asked.inputs)
 
 
 def _tensor(given: InferInput) -> Tensor:
-    if given.datatype not in elements.DATATYPES:
-        raise invalid(f'input "{given.name}": {unknown("datatype", given.datatype[:50], elements.DATATYPES)}')
+    if given.datatype not in datatypes.DATATYPES:
+        raise invalid(
+            f'input "{given.name}": {unknown("datatype", given.datatype[:50], datatypes.DATATYPES)}'
+        )
     # The output of an empty input might not be empty.
     if 0 in given.shape and math.prod(filter(None, given.shape)) > _MOST_UNBACKED:
         raise invalid(f'input "{given.name}" is empty, and its other axes are too long for that')
@@ -159,14 +161,14 @@ def _for_json(tensor: Tensor, content: Any) -> Any:
     """Numbers go a slice at a time, so that other requests get their turn."""
     if tensor.datatype == "BYTES":
         try:
-            return [each.decode() for each in elements.read(tensor, content)]
+            return [each.decode() for each in datatypes.read(tensor, content)]
         except UnicodeError:
             raise invalid(f'output "{tensor.name}" is not UTF-8 text; ask for it with binary_data') from None
-    width, texts = elements.width(tensor.datatype), []
+    width, texts = datatypes.width(tensor.datatype), []
     for start in range(0, tensor.size, _SLICE):
         part = content[start : start + _SLICE]
         flat = Tensor(tensor.name, tensor.datatype, (len(part) // width,), len(part))
-        texts.append(msgspec.json.encode(elements.read(flat, part))[1:-1])
+        texts.append(msgspec.json.encode(datatypes.read(flat, part))[1:-1])
     return Raw(b"[%b]" % b",".join(texts))
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from backends.comparing import difference
 from backends.errors import BundleError
+from backends.execution.comparing import difference
+from backends.execution.pipeline import Pipeline
 from backends.messages import Call, Item
-from backends.pipeline import Pipeline
 
 _USUAL_TOLERANCE = 1e-4
 _ROUNDING_HINT = "; if that is rounding, set a `tolerance`, or compute in float32 with strict_math"

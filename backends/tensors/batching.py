@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from backends.grouping import positions_by
 from backends.plugins.runner import TensorSpec
-from backends.shapes import next_power_of_two
-from backends.tensors import Tensors
+from backends.tensors.conversion import Tensors
+from backends.tensors.grouping import positions_by
+from backends.tensors.shapes import next_power_of_two
 
 Run = Callable[[Tensors], dict[str, Any]]
 

@@ -14,7 +14,7 @@ import numpy as np
 from backends.errors import InputError
 from backends.plugins.options import unknown
 from backends.plugins.runner import TensorSpec
-from backends.tensors import cast, shaped, to_numpy
+from backends.tensors.conversion import cast, shaped, to_numpy
 
 Reader = Callable[[Any, str], Any]
 

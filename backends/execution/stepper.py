@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 
+from backends.execution.outputs import to_json
+from backends.execution.pipeline import BATCH_BUDGET, Job, Pipeline, failed
 from backends.messages import Call, Outcome
-from backends.outputs import to_json
-from backends.pipeline import BATCH_BUDGET, Job, Pipeline, failed
 from backends.plugins.runner import Step, StreamingRunner, take_step
 
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from backends import containers, merging, scores
 from backends.errors import BundleError, InputError, is_out_of_memory
-from backends.grouping import run_grouped
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
 from backends.plugins.runner import Activation, Runner, TensorSpec
-from backends.shapes import compiles_each_shape
-from backends.tensors import Outputs, Tensors, to_feed
-from backends.token_inputs import TokenInputs
+from backends.tensors import batching, containers, scores
+from backends.tensors.conversion import Outputs, Tensors, to_feed
+from backends.tensors.grouping import run_grouped
+from backends.tensors.shapes import compiles_each_shape
+from backends.tensors.token_inputs import TokenInputs
 
 KEEPS_STATE = (
     "the model keeps state between calls, so one request would change the next one's answer; export it "
@@ -82,10 +82,10 @@ class TensorRunner(Runner):
             spec for spec in (*inputs, *outputs) if spec.shape is not None and spec.name not in shared
         ]
         # Where the model declares no shapes, only `preprocess` promises a batch axis.
-        guess = batchable and (merging.has_batch_axis(declared) if declared else self._preprocessed)
+        guess = batchable and (batching.has_batch_axis(declared) if declared else self._preprocessed)
         chosen = context.options.get("batchable")
         self.batchable = guess if chosen is None else chosen
-        self._merger = merging.Merger(
+        self._merger = batching.Merger(
             self.run,
             enabled=self.batchable,
             vouched=bool(chosen),
@@ -118,7 +118,7 @@ class TensorRunner(Runner):
         return results if self._postprocessed else [*map(_with_rows, results, items)]
 
     def run_all(self, feeds: Sequence[Tensors]) -> list[dict[str, Any]]:
-        return run_grouped(feeds, merging.groups(feeds, self._shared), self._merger.run)
+        return run_grouped(feeds, batching.groups(feeds, self._shared), self._merger.run)
 
     def finish(self, output: dict[str, Any], context: Context) -> Any:
         if self.task != "classification":

@@ -10,19 +10,20 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from backends import binary_tensors, pandas_values
 from backends.errors import BundleError, InputError
-from backends.failures import explain, is_out_of_memory, log_traceback, translated
-from backends.footprint import footprint
+from backends.execution import pandas_values
+from backends.execution.failures import explain, is_out_of_memory, log_traceback, translated
+from backends.execution.footprint import footprint
+from backends.execution.memory import Steward
+from backends.execution.outputs import chosen_tensors, has_non_finite, to_json
+from backends.execution.usage import checked_usage
 from backends.media import decoding
-from backends.memory import Steward
 from backends.messages import Call, Item, Outcome
-from backends.outputs import chosen_tensors, has_non_finite, to_json
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
 from backends.plugins.runner import Runner
-from backends.tensor_runner import TensorRunner
-from backends.usage import checked_usage
+from backends.tensors import binary
+from backends.tensors.runner import TensorRunner
 
 HOOKS = ("preprocess", "postprocess")
 BATCH_BUDGET = 256 << 20
@@ -175,9 +176,7 @@ class Pipeline:
         outcome.usage = checked_usage(context.usage)
         arrays, non_finite = chosen_tensors(answer, call.outputs or ()) if wants_tensors else ({}, False)
         if arrays:
-            outcome.tensors, outcome.output = binary_tensors.pack(
-                arrays, self.runner.outputs if as_it_is else ()
-            )
+            outcome.tensors, outcome.output = binary.pack(arrays, self.runner.outputs if as_it_is else ())
             outcome.non_finite = non_finite
         else:
             outcome.output = to_json(answer)
@@ -186,7 +185,7 @@ class Pipeline:
 
 def _value(item: Item) -> Any:
     if item.tensors:
-        return binary_tensors.unpack(item)
+        return binary.unpack(item)
     return decoding.unwrap(_parse(item.content)) if item.is_json else item.content
 
 

@@ -14,9 +14,10 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from backends import binary_tensors, pandas_values
 from backends.errors import BundleError
-from backends.tensors import to_numpy
+from backends.execution import pandas_values
+from backends.tensors import binary
+from backends.tensors.conversion import to_numpy
 
 _COLLECTIONS = (tuple, set, frozenset, range, deque, KeysView, ValuesView, ItemsView)
 _COMMON_SCALAR_TYPES = {np.float32, np.float64, np.int32, np.int64, np.bool_}
@@ -65,7 +66,7 @@ def chosen_tensors(answer: Any, wanted: Sequence[str]) -> tuple[dict[str, Any], 
         written.append(value)
         return to_json(value)
 
-    arrays = binary_tensors.chosen(answer, wanted, write)
+    arrays = binary.chosen(answer, wanted, write)
     non_finite = has_non_finite([*arrays.values(), *written])
     return {name: _as_tensor(array) for name, array in arrays.items()}, non_finite
 

@@ -13,7 +13,7 @@ import numpy as np
 from backends.errors import InputError
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec
-from backends.tensors import Tensors, cast, shaped
+from backends.tensors.conversion import Tensors, cast, shaped
 
 _CACHE = re.compile(r"past([_.\d].*)?")
 # These count positions from after the padding token, and not from 0.

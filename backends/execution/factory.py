@@ -13,14 +13,14 @@ from typing import Any
 import msgspec
 from packaging.requirements import Requirement
 
-from backends import aiserving
 from backends.errors import BundleError
-from backends.failures import explain
+from backends.execution import aiserving
+from backends.execution.failures import explain
+from backends.execution.memory import Steward
+from backends.execution.outputs import to_json
+from backends.execution.pipeline import HOOKS, Pipeline
 from backends.media import pictures
-from backends.memory import Steward
 from backends.messages import Assignment, Description, Placed
-from backends.outputs import to_json
-from backends.pipeline import HOOKS, Pipeline
 from backends.plugins import placing
 from backends.plugins.base import Bundle, Device, Placement, Runtime
 from backends.plugins.catalog import Catalog

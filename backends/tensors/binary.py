@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from backends import elements
-from backends.elements import DATATYPE_OF, DATATYPES, INPUT, OUTPUT
 from backends.errors import BundleError, InputError
 from backends.messages import Item, Tensor
 from backends.plugins.options import unknown
 from backends.plugins.runner import TensorSpec
-from backends.tensors import Outputs, cast, from_bfloat16, to_bfloat16, to_numpy
+from backends.tensors import datatypes
+from backends.tensors.conversion import Outputs, cast, from_bfloat16, to_bfloat16, to_numpy
+from backends.tensors.datatypes import DATATYPE_OF, DATATYPES, INPUT, OUTPUT
 
 
 def unpack(item: Item) -> Any:
     """Arrays by name, or the one called `input`. They are copies, which a model may write to."""
     arrays = {
-        each.name: _array(each, content) for each, content in elements.split(item.tensors, item.content)
+        each.name: _array(each, content) for each, content in datatypes.split(item.tensors, item.content)
     }
     return arrays[INPUT] if [*arrays] == [INPUT] else arrays
 
@@ -26,11 +26,11 @@ def unpack(item: Item) -> Any:
 def _array(tensor: Tensor, content: memoryview) -> NDArray[Any]:
     dtype, code = DATATYPES[tensor.datatype]
     if tensor.datatype == "BYTES":
-        flat = np.array(elements.read(tensor, content), object)
+        flat = np.array(datatypes.read(tensor, content), object)
     elif tensor.is_json:
-        flat = cast(elements.read(tensor, content), TensorSpec(tensor.name, dtype))
+        flat = cast(datatypes.read(tensor, content), TensorSpec(tensor.name, dtype))
     else:
-        elements.check_size(tensor)
+        datatypes.check_size(tensor)
         sent = np.frombuffer(content, "u1" if dtype == "bool" else f"<{code}")
         flat = from_bfloat16(sent) if dtype == "bfloat16" else sent.astype(dtype)
     return flat.reshape(tensor.shape)
@@ -67,7 +67,7 @@ def pack(arrays: Mapping[str, Any], declared: Sequence[TensorSpec]) -> tuple[tup
     for name, value in arrays.items():
         array = np.asarray(to_numpy(value))
         if array.dtype.kind in "OSUT":
-            datatype, content = "BYTES", elements.packed([_as_bytes(name, each) for each in array.flat])
+            datatype, content = "BYTES", datatypes.packed([_as_bytes(name, each) for each in array.flat])
         elif name in halves or "bfloat16" in str(value.dtype):
             datatype, content = "BF16", to_bfloat16(array).tobytes()
         elif datatype := DATATYPE_OF.get(array.dtype.name, ""):
