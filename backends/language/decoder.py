@@ -19,7 +19,7 @@ import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
-from backends.runtimes import transformers_models as models
+from backends.huggingface import models
 
 _PACKED = "modelbay"
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By model, and by version of transformers.

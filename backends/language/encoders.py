@@ -11,14 +11,13 @@ import transformers
 from sentence_transformers.sentence_transformer.modules import Transformer
 
 from backends.errors import BundleError, InputError
+from backends.huggingface import checkpoints, models
 from backends.language import padding
 from backends.language.embedding import PICTURE, Embedder, count_tokens
 from backends.language.parameters import check_ids, checked, checked_parameters
 from backends.language.planning import Costs, Planned, run_planned
 from backends.plugins.context import Context
 from backends.plugins.runner import Runner
-from backends.runtimes import transformers_checkpoints as checkpoints
-from backends.runtimes import transformers_models as models
 
 
 def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:

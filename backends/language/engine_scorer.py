@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from backends.errors import BundleError, InputError
+from backends.huggingface import checkpoints, models
 from backends.language.scorers import Case, Scored, Scoring
 from backends.plugins.context import Context
-from backends.runtimes import transformers_checkpoints as checkpoints
-from backends.runtimes import transformers_models as models
 
 _QUESTIONS_PER_CALL = 16
 _USUAL_LENGTH = 4096

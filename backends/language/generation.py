@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from backends.errors import InputError
+from backends.huggingface import models
 from backends.language import few_rows
 from backends.language.decoder import Decoder, Memory, Span
 from backends.language.generation_config import GenerationConfig
@@ -16,7 +17,6 @@ from backends.language.sampling import Sampler, Settings
 from backends.language.text_stream import TextStream
 from backends.plugins.context import Context
 from backends.plugins.runner import Step, StreamingRunner
-from backends.runtimes import transformers_models as models
 
 PROMPT_TOKENS_PER_STEP = 256
 """A long prompt is read in parts, so that the other sequences keep moving."""

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import torch
 
 from backends.errors import BundleError, InputError
+from backends.huggingface import models
 from backends.language import padding
 from backends.language.decoder import Decoder, Memory, Span
 from backends.language.generation import PROMPT_TOKENS_PER_STEP
 from backends.language.prompts import Vocabulary
 from backends.language.questions import Content, NoulCriteria, Question, text_of
 from backends.plugins.context import Context
-from backends.runtimes import transformers_models as models
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from backends.huggingface import folder as huggingface
 from backends.plugins.base import Bundle
-from backends.runtimes import huggingface
 from serving.errors import ModelbayError
 
 _WEIGHTS = re.compile(

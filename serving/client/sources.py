@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from backends.errors import BundleError
-from backends.runtimes import onnx_graph
+from backends.runtimes.onnx import graph
 from serving import packing
 from serving.errors import ModelbayError
 
@@ -83,7 +83,7 @@ def _walk(folder: Path, around: tuple[Path, ...]) -> Iterator[Path]:
 
 def _with_external_data(file: Path) -> dict[str, Path]:
     try:
-        wanted = onnx_graph.scan(file).external_data if file.suffix.lower() == ".onnx" else {}
+        wanted = graph.scan(file).external_data if file.suffix.lower() == ".onnx" else {}
     except BundleError:  # The server says what is wrong with it.
         wanted = {}
     inside = (name for name in wanted if not Path(name).is_absolute() and ".." not in Path(name).parts)

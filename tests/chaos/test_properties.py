@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from backends.errors import BundleError
 from backends.messages import Call, Item
-from backends.runtimes import onnx_graph
+from backends.runtimes.onnx import graph
 from serving.revisions import Plan, Revision
 from serving.rollout import verdicts
 from serving.worker.protocol import Batch, Channel, ProtocolError
@@ -41,7 +41,7 @@ BATCHES = st.builds(Batch, st.lists(CALLS), st.none(), st.lists(st.integers(0, 9
 def check_onnx(tree, files, declared):
     """One changed byte can make an archive open as an ONNX file does. An import has its runtime look."""
     if "model.onnx" in files:
-        onnx_graph.scan(tree / "model.onnx")
+        graph.scan(tree / "model.onnx")
     return declared
 
 

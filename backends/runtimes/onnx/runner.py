@@ -13,7 +13,8 @@ from backends.errors import BundleError, is_out_of_memory
 from backends.onnx_sessions import open_session
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec
-from backends.runtimes import onnx_graph, onnx_nodes, onnx_scores, onnx_types
+from backends.runtimes.onnx import graph as onnx_graph
+from backends.runtimes.onnx import nodes, scores, types
 from backends.tensors import containers
 from backends.tensors.conversion import Outputs, Tensors, from_bfloat16, to_bfloat16
 from backends.tensors.runner import TensorRunner
@@ -29,7 +30,7 @@ class OnnxRunner(TensorRunner):
         self._session = open_session(file, context.onnx_providers, context.threads)
         self._arena = "gpu:0" if self._session.get_providers()[0] in _WITH_ARENA else None
         self._run_options: Any = None
-        graph = onnx_nodes.Graph(file)
+        graph = nodes.Graph(file)
         inputs, outputs = self._read_signature(graph)
         # Dynamic quantisation takes its scale from the whole batch.
         quantised = any(name.startswith("DynamicQuantize") for name in onnx_graph.scan(file).operators)
@@ -46,7 +47,7 @@ class OnnxRunner(TensorRunner):
         ]
         self._accepted_inputs = [*accepted, *self._weights]
         if self._scores:
-            self._columns = onnx_scores.Columns(graph, self._scores, outputs, context)
+            self._columns = scores.Columns(graph, self._scores, outputs, context)
             if not context.options.get("activation") and self._gives_probabilities(graph, self._scores):
                 self.probabilities = [self._scores]
 
@@ -61,18 +62,18 @@ class OnnxRunner(TensorRunner):
         self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._arena)
         return self._run(feed)
 
-    def _read_signature(self, graph: onnx_nodes.Graph) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    def _read_signature(self, graph: nodes.Graph) -> tuple[list[TensorSpec], list[TensorSpec]]:
         """The inputs and the outputs. Initialisers that a request may replace are not listed among them."""
         session, scalars = self._session, graph.scalars()
         given, results = session.get_inputs(), session.get_outputs()
-        inputs = [onnx_types.spec_of(node, "input", scalars) for node in given]
+        inputs = [types.spec_of(node, "input", scalars) for node in given]
         self._weights = [
-            dataclasses.replace(onnx_types.spec_of(node, "input", scalars), required=False)
+            dataclasses.replace(types.spec_of(node, "input", scalars), required=False)
             for node in session.get_overridable_initializers()
-            if onnx_types.is_supported(node.type, "input")
+            if types.is_supported(node.type, "input")
         ]
         self._input_readers = {
-            node.name: onnx_types.reader_of(node.type)
+            node.name: types.reader_of(node.type)
             for node, spec in zip(given, inputs, strict=True)
             if spec.dtype == containers.JSON
         }
@@ -81,13 +82,13 @@ class OnnxRunner(TensorRunner):
         outputs = [
             TensorSpec(node.name, "float32", ("batch", len(self._zipped[node.name])))
             if node.name in self._zipped
-            else onnx_types.spec_of(node, "output", scalars)
+            else types.spec_of(node, "output", scalars)
             for node in results
         ]
         self._only_tensors = all(node.type.startswith("tensor(") for node in results)
         self._has_bfloat16 = any(spec.dtype == "bfloat16" for spec in (*inputs, *outputs))
         if self._has_bfloat16:
-            onnx_types.refuse_beside_bfloat16(given, results)
+            types.refuse_beside_bfloat16(given, results)
         return inputs, outputs
 
     def _run(self, feed: Tensors) -> dict[str, Any]:
@@ -109,16 +110,16 @@ class OnnxRunner(TensorRunner):
         outputs.tensors = tensors
         return outputs
 
-    def _gives_probabilities(self, graph: onnx_nodes.Graph, name: str) -> bool:
+    def _gives_probabilities(self, graph: nodes.Graph, name: str) -> bool:
         """Where the operators leave it open, made-up inputs settle it, once and for every request."""
         if graph.is_probability(name, strict=True):
             return True
         if graph.ends_in_a_linear_layer(name):
             return False
-        rows = onnx_scores.sample_rows(self, name)
+        rows = scores.sample_rows(self, name)
         if graph.is_probability(name, strict=False):
-            return rows is None or onnx_scores.lie_between_0_and_1(rows)
-        return rows is not None and onnx_scores.are_distributions(rows)
+            return rows is None or scores.lie_between_0_and_1(rows)
+        return rows is not None and scores.are_distributions(rows)
 
     def _score_rows(self, output: dict[str, Any], context: Context) -> tuple[str, NDArray[Any]]:
         if not self._columns.outputs:

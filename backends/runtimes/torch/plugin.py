@@ -4,12 +4,12 @@ import zipfile
 from dataclasses import dataclass, field
 
 from backends.errors import BundleError
+from backends.huggingface import folder
 from backends.plugins.base import Bundle, Runtime
 from backends.plugins.context import Context
 from backends.plugins.hookspecs import hookimpl
 from backends.plugins.options import InputOption
 from backends.plugins.runner import Runner, TensorOptions
-from backends.runtimes import huggingface
 
 SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".torchscript", ".ts", ".jit")
 WEIGHTS_SUFFIXES = (".safetensors", ".pth.tar", "pytorch_model.bin")
@@ -37,7 +37,7 @@ class Torch(Runtime):
     options = TorchOptions
 
     def recognise(self, bundle: Bundle) -> bool:
-        if huggingface.is_for_transformers(bundle):  # Its optimizer.pt and the like are no models.
+        if folder.is_for_transformers(bundle):  # Its optimizer.pt and the like are no models.
             return False
         return bool(
             bundle.having(*SUFFIXES) or ("model.py" in bundle.files and bundle.having(*WEIGHTS_SUFFIXES))
@@ -49,7 +49,7 @@ class Torch(Runtime):
             raise BundleError(f'"{name}" is cut short; copy it again')
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
-        from backends.runtimes.torch_loading import load
+        from backends.runtimes.torch.loading import load
 
         return load(bundle.path / model_file(bundle), context)
 

@@ -14,9 +14,10 @@ from torch.utils import _pytree as pytree
 from backends.errors import BundleError, InputError, is_out_of_memory
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec
-from backends.runtimes import torch_arguments, torch_graphs, torch_results
-from backends.runtimes.torch_arguments import TENSOR, UNTYPED, Argument
-from backends.runtimes.torch_runner import TorchRunner, dtype_name
+from backends.runtimes.torch import arguments, graphs
+from backends.runtimes.torch import results as torch_results
+from backends.runtimes.torch.arguments import TENSOR, UNTYPED, Argument
+from backends.runtimes.torch.runner import TorchRunner, dtype_name
 from backends.tensors import containers
 from backends.tensors.conversion import Outputs, Tensors, cast, to_feed
 
@@ -92,7 +93,7 @@ class ModuleRunner(TorchRunner):
         if self._takes_more and isinstance(item, Mapping) and item and [*item] != ["input"]:
             names = [str(name) for name in item]
             specs = [TensorSpec(name) for name in names]
-            return to_feed(item, specs, dict.fromkeys(names, torch_arguments.untyped))
+            return to_feed(item, specs, dict.fromkeys(names, arguments.untyped))
         return super()._to_feed(item)
 
     def _call(self, feed: Tensors) -> Any:
@@ -170,13 +171,13 @@ class ModuleRunner(TorchRunner):
         if not self._watches or (switches := _switches(feed)) in self._probabilities:
             return self._forward(values)
         try:
-            with torch_graphs.Recorder(pytree.tree_leaves(values)):
+            with graphs.Recorder(pytree.tree_leaves(values)):
                 result = self._forward(values)
         except NotImplementedError:  # An operator that cannot be watched.
             result = self._forward(values)
         outputs = torch_results.writable(torch_results.named(result))
         self._probabilities[switches] = {
-            name for name, value in outputs.items() if torch_graphs.is_recorded_probability(value)
+            name for name, value in outputs.items() if graphs.is_recorded_probability(value)
         }
         return result
 
@@ -196,8 +197,8 @@ def _arguments(model: Any, context: Context) -> tuple[list[Argument], bool]:
             "the model has no `forward`; wrap it in a module whose `forward` calls what you want"
         )
     if hasattr(forward, "schema"):
-        return torch_arguments.of_script(model), False
-    named = torch_arguments.of_module(model, preprocessed=hasattr(context.module("handler"), "preprocess"))
+        return arguments.of_script(model), False
+    named = arguments.of_module(model, preprocessed=hasattr(context.module("handler"), "preprocess"))
     if named or not inspect.signature(forward).parameters:
         return named, False
     return [Argument("input", UNTYPED, has_default=False)], True

@@ -13,6 +13,7 @@ from backends.errors import BundleError
 from backends.execution.comparing import difference
 from backends.execution.failures import explain
 from backends.execution.outputs import has_non_finite, to_json
+from backends.huggingface import checkpoints, folder, models
 from backends.language import engines
 from backends.language.deciding import Decider
 from backends.language.generation import Generator
@@ -20,10 +21,7 @@ from backends.plugins.base import Bundle
 from backends.plugins.context import Context, apply_distro
 from backends.plugins.options import unknown
 from backends.plugins.runner import Runner
-from backends.runtimes import huggingface
-from backends.runtimes import transformers_checkpoints as checkpoints
-from backends.runtimes import transformers_models as models
-from backends.runtimes import transformers_tasks as tasks
+from backends.runtimes.transformers import tasks
 
 _PIPELINES: dict[str, type[tasks.PipelineRunner]] = {
     runner.task: runner
@@ -44,7 +42,7 @@ _SYNONYMS = {
     "text-ranking": "rerank",
     "generation": "text-generation",
     "zero-shot-classification": "decision",
-    **dict.fromkeys(huggingface.EMBEDDING_TASKS, "embedding"),
+    **dict.fromkeys(folder.EMBEDDING_TASKS, "embedding"),
 }
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 
@@ -52,7 +50,7 @@ _CAUSAL = ("ForCausalLM", "LMHeadModel")
 def load(bundle: Bundle, context: Context) -> Runner:
     torch.set_num_threads(context.threads)
     transformers.logging.disable_progress_bar()
-    config = huggingface.read_config(bundle)
+    config = folder.read_config(bundle)
     architecture = str((config.get("architectures") or [""])[0])
     named = context.options["task"] or context.task
     task = (
@@ -87,18 +85,18 @@ def load(bundle: Bundle, context: Context) -> Runner:
 
 def _folder_warnings(bundle: Bundle, context: Context) -> Iterator[str]:
     """Files that bear on the model's answers, and that may not count as their author meant."""
-    if huggingface.has_decision_engine(bundle):  # It reads the folder in its own way.
+    if folder.has_decision_engine(bundle):  # It reads the folder in its own way.
         return
-    if huggingface.read_config(bundle).get("auto_map") and not context.options["trust_remote_code"]:
+    if folder.read_config(bundle).get("auto_map") and not context.options["trust_remote_code"]:
         yield (
             "config.json names the model's own code, but transformers' built-in model is run, which may "
             "answer differently; if you trust that code, set `options.trust_remote_code: true`"
         )
-    adapters = bundle.having(huggingface.ADAPTER_CONFIG) if context.options["apply_adapter"] else []
+    adapters = bundle.having(folder.ADAPTER_CONFIG) if context.options["apply_adapter"] else []
     for file in adapters:
-        if file.removesuffix(huggingface.ADAPTER_CONFIG) + "config.json" not in bundle.files:
+        if file.removesuffix(folder.ADAPTER_CONFIG) + "config.json" not in bundle.files:
             yield f"the adapter of {file} is not applied; move its files beside the model's config.json"
-    if huggingface.ADAPTER_CONFIG in adapters:
+    if folder.ADAPTER_CONFIG in adapters:
         yield (
             "the folder's adapter is applied on top of its weights; if they have it merged in already, set "
             "`options.apply_adapter: false`"
@@ -110,11 +108,11 @@ def _folder_warnings(bundle: Bundle, context: Context) -> Iterator[str]:
 def _kind(bundle: Bundle) -> Any:
     """The sentence-transformers class that saved the folder, if it says."""
     own = "config_sentence_transformers.json"
-    return huggingface.read_json(bundle, own).get("model_type") if own in bundle.files else None
+    return folder.read_json(bundle, own).get("model_type") if own in bundle.files else None
 
 
 def _recognise(bundle: Bundle, config: dict[str, Any], architecture: str) -> str:
-    if huggingface.has_decision_engine(bundle):
+    if folder.has_decision_engine(bundle):
         return "decision"
     one_score = [*(config.get("id2label") or {}).values()] == ["LABEL_0"] and config.get(
         "problem_type"
@@ -144,7 +142,7 @@ def _runner(task: str, bundle: Bundle, config: dict[str, Any], architecture: str
         return Generator(context)
     if task == "decision":
         usual = "nli" if architecture.endswith("ForSequenceClassification") else "causal"
-        usual = "checkpoint" if huggingface.has_decision_engine(bundle) else usual
+        usual = "checkpoint" if folder.has_decision_engine(bundle) else usual
         return Decider(context.options["scorer"] or usual, context)
     from backends.language import encoders  # sentence-transformers takes seconds to import.
 

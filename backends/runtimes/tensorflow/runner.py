@@ -13,7 +13,7 @@ from backends.errors import BundleError
 from backends.plugins.context import Context
 from backends.plugins.options import chosen_signature, unknown
 from backends.plugins.runner import TensorSpec
-from backends.runtimes import tensorflow_graphs as graphs
+from backends.runtimes.tensorflow import graphs
 from backends.tensors.conversion import Tensors, as_text
 from backends.tensors.runner import KEEPS_STATE, TensorRunner
 

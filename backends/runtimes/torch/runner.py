@@ -10,7 +10,7 @@ import torch
 from backends.plugins.context import Context
 from backends.plugins.options import with_input_options
 from backends.plugins.runner import TensorSpec
-from backends.runtimes import torch_results
+from backends.runtimes.torch import results
 from backends.tensors.conversion import Tensors
 from backends.tensors.runner import TensorRunner
 
@@ -32,10 +32,10 @@ class TorchRunner(TensorRunner):
 
     def run(self, feed: Tensors) -> dict[str, Any]:
         with torch.inference_mode():
-            parts = torch_results.named(self._call(feed))
+            parts = results.named(self._call(feed))
             if not self._postprocessed:
-                parts = torch_results.writable(parts)
-            return {name: torch_results.to_array(value) for name, value in parts.items()}
+                parts = results.writable(parts)
+            return {name: results.to_array(value) for name, value in parts.items()}
 
     @abstractmethod
     def _call(self, feed: Tensors) -> Any:

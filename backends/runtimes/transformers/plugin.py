@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from backends.errors import BundleError
+from backends.huggingface import folder
 from backends.plugins.base import Bundle, Runtime
 from backends.plugins.context import Context
 from backends.plugins.hookspecs import hookimpl
 from backends.plugins.runner import Activation, Runner
-from backends.runtimes import huggingface
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -47,25 +47,25 @@ class Transformers(Runtime):
     options = TransformersOptions
 
     def recognise(self, bundle: Bundle) -> bool:
-        return huggingface.is_for_transformers(bundle)
+        return folder.is_for_transformers(bundle)
 
     def check(self, bundle: Bundle) -> None:
-        if not (huggingface.is_for_transformers(bundle) or huggingface.has_model(bundle)):
+        if not (folder.is_for_transformers(bundle) or folder.has_model(bundle)):
             raise BundleError(
                 "a Hugging Face folder needs a config.json with a model_type, and model.safetensors or "
                 "pytorch_model.bin, as `save_pretrained` writes them"
             )
-        if missing := sorted(huggingface.shards(bundle) - set(bundle.files)):
-            index = huggingface.weights_file(bundle)
+        if missing := sorted(folder.shards(bundle) - set(bundle.files)):
+            index = folder.weights_file(bundle)
             raise BundleError(f"{index} names weights that are missing: {', '.join(missing[:10])}")
 
     def labels(self, bundle: Bundle) -> Sequence[str]:
-        names = huggingface.read_config(bundle).get("id2label") or {}
+        names = folder.read_config(bundle).get("id2label") or {}
         count = max(map(int, names), default=-1) + 1
         return [str(names.get(str(index)) or f"LABEL_{index}") for index in range(min(count, 1_000_000))]
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
-        from backends.runtimes.transformers_runner import load
+        from backends.runtimes.transformers.runner import load
 
         return load(bundle, context)
 

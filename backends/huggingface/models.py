@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from backends.errors import BundleError
+from backends.huggingface import checkpoints
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
-from backends.runtimes import transformers_checkpoints as checkpoints
 
 UNLIMITED = 10**9
 """A length from here up stands for no limit."""

@@ -39,7 +39,7 @@ class Rknn(Runtime):
         bundle.pick(".rknn")
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
-        from backends.runtimes.rknn_runner import RknnRunner
+        from backends.runtimes.rknn.runner import RknnRunner
 
         return RknnRunner(bundle.path / bundle.pick(".rknn"), context)
 

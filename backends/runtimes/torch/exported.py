@@ -14,8 +14,9 @@ from backends.errors import InputError
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
 from backends.plugins.runner import TensorSpec
-from backends.runtimes import torch_archives, torch_graphs, torch_results
-from backends.runtimes.torch_runner import TorchRunner, dtype_name
+from backends.runtimes.torch import archives, graphs
+from backends.runtimes.torch import results as torch_results
+from backends.runtimes.torch.runner import TorchRunner, dtype_name
 from backends.tensors import containers
 from backends.tensors.conversion import Tensors
 
@@ -37,9 +38,9 @@ class _Leaf:
 
 class ExportedRunner(TorchRunner):
     def __init__(self, file: Path, context: Context) -> None:
-        program = torch_archives.read(file, context)
+        program = archives.read(file, context)
         if not context.options["allow_training_mode"]:
-            torch_graphs.refuse_training_mode(torch_graphs.exported_calls(program))
+            graphs.refuse_training_mode(graphs.exported_calls(program))
         if context.device != "cpu":
             program = move_to_device_pass(program, context.device)
         samples = {node.name: node.meta.get("val") for node in program.graph.nodes}
@@ -57,7 +58,7 @@ class ExportedRunner(TorchRunner):
         outputs = [_output_spec(name, result) for name, result in results.items()]
         super().__init__(program.module(), context, inputs, outputs)
         self._dtypes = {spec.name: getattr(torch, spec.dtype) for spec in self.inputs if spec.dtype}
-        if self._scores and torch_graphs.is_exported_probability(program, results[self._scores]):
+        if self._scores and graphs.is_exported_probability(program, results[self._scores]):
             self.probabilities = [self._scores]
 
     def _to_feed(self, item: Any) -> Tensors:

@@ -33,7 +33,7 @@ class TensorFlowLite(Runtime):
             raise BundleError(f'"{name}" is not a TensorFlow Lite model')
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
-        from backends.runtimes.tensorflow_lite_runner import LiteRunner
+        from backends.runtimes.tensorflow_lite.runner import LiteRunner
 
         return LiteRunner(bundle.path / bundle.pick(".tflite"), context)
 

@@ -17,8 +17,8 @@ import torch
 import transformers
 
 from backends.errors import BundleError
+from backends.huggingface.folder import ADAPTER_CONFIG
 from backends.plugins.context import Context
-from backends.runtimes.huggingface import ADAPTER_CONFIG
 
 T = TypeVar("T")
 

@@ -61,7 +61,7 @@ class TensorFlow(Runtime):
         _model_file(bundle)
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
-        from backends.runtimes.tensorflow_runner import TensorFlowRunner
+        from backends.runtimes.tensorflow.runner import TensorFlowRunner
 
         name, is_saved_model = _model_file(bundle)
         return TensorFlowRunner(bundle.path / name, is_saved_model, context)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from backends.errors import BundleError
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec
-from backends.runtimes.onnx_nodes import Classes, Graph
+from backends.runtimes.onnx.nodes import Classes, Graph
 from backends.tensors import containers, scores
 from backends.tensors.conversion import cast
 from backends.tensors.runner import TensorRunner

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.errors import BundleError, is_out_of_memory
+from backends.huggingface import folder
 from backends.language.embedding import Embedder, normalised
 from backends.language.parameters import check_ids
 from backends.language.planning import Planned
 from backends.plugins.base import Bundle
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec
-from backends.runtimes import huggingface
 from backends.tensors.runner import TensorRunner
 from backends.tensors.shapes import compiles_each_shape, next_power_of_two
 from backends.tensors.token_inputs import counts_positions_from_an_offset
@@ -47,7 +47,7 @@ _POOLINGS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 
 def embedder_for(bundle: Bundle, tensors: TensorRunner, context: Context) -> Embedder | None:
     """None for a graph that does not embed text, unless the bundle's task says that it does."""
-    asked = context.task in huggingface.EMBEDDING_TASKS
+    asked = context.task in folder.EMBEDDING_TASKS
     required = {spec.name for spec in tensors.inputs if spec.required}
     takes_text = "input_ids" in required and required <= _INPUTS.keys() and "tokenizer.json" in bundle.files
     output = _output(tensors.outputs, context, any_name=asked or "modules.json" in bundle.files)
@@ -94,7 +94,7 @@ class OnnxEmbedder(Embedder):
         from tokenizers import Tokenizer
 
         def read(name: str) -> dict[str, Any]:
-            return huggingface.read_json(bundle, name) if name in bundle.files else {}
+            return folder.read_json(bundle, name) if name in bundle.files else {}
 
         self._tensors, self._output, self._context = tensors, output.name, context
         self.inputs, self.outputs, self.batchable = tensors.inputs, tensors.outputs, tensors.batchable
@@ -217,7 +217,7 @@ def _usable_positions(config: dict[str, Any], context: Context) -> int | None:
 
 def _modules(bundle: Bundle, *, may_have_dense: bool) -> dict[str, str]:
     """Each sentence-transformers module's folder, by its class. A graph that pools may hold Dense too."""
-    listed = huggingface.read_any_json(bundle, "modules.json") if "modules.json" in bundle.files else []
+    listed = folder.read_any_json(bundle, "modules.json") if "modules.json" in bundle.files else []
     modules = {each["type"].rpartition(".")[2]: each["path"] for each in listed}
     known = {"Transformer", "Pooling", "Normalize", *(["Dense"] if may_have_dense else [])}
     if others := modules.keys() - known:

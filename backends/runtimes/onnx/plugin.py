@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from backends.errors import BundleError
+from backends.huggingface import folder
 from backends.plugins.base import Bundle, Runtime
 from backends.plugins.context import Context
 from backends.plugins.hookspecs import hookimpl
 from backends.plugins.runner import Runner, TensorOptions
-from backends.runtimes import huggingface, onnx_graph
+from backends.runtimes.onnx import graph
 
 
 @dataclass(kw_only=True)
@@ -29,13 +30,11 @@ class Onnx(Runtime):
     def recognise(self, bundle: Bundle) -> bool:
         models = bundle.having(".onnx")
         # Hub repositories keep converted copies in subfolders, beside the checkpoint itself.
-        return any("/" not in file for file in models) or bool(
-            models and not huggingface.is_checkpoint(bundle)
-        )
+        return any("/" not in file for file in models) or bool(models and not folder.is_checkpoint(bundle))
 
     def check(self, bundle: Bundle) -> None:
         model = bundle.pick(".onnx")
-        for location, size in onnx_graph.scan(bundle.path / model).external_data.items():
+        for location, size in graph.scan(bundle.path / model).external_data.items():
             file = posixpath.normpath(posixpath.join(posixpath.dirname(model), location))
             if file not in bundle.files:
                 raise BundleError(
@@ -46,10 +45,10 @@ class Onnx(Runtime):
                 raise BundleError(f'"{file}" is cut short: "{model}" reads {size:,} bytes from it')
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
-        from backends.language.onnx_embedder import embedder_for
-        from backends.runtimes.onnx_runner import OnnxRunner
+        from backends.runtimes.onnx.embedder import embedder_for
+        from backends.runtimes.onnx.runner import OnnxRunner
 
-        asked = context.task in huggingface.EMBEDDING_TASKS
+        asked = context.task in folder.EMBEDDING_TASKS
         handled = hasattr(context.module("handler"), "preprocess") or hasattr(
             context.module("handler"), "postprocess"
         )

@@ -9,11 +9,11 @@ import numpy as np
 import PIL.Image
 
 from backends.errors import InputError
+from backends.huggingface import models
 from backends.language.parameters import as_text
 from backends.media import decoding, pictures
 from backends.plugins.context import Context
 from backends.plugins.runner import Runner
-from backends.runtimes import transformers_models as models
 from backends.tensors import scores
 from backends.tensors.grouping import positions_by, run_grouped
 

@@ -12,7 +12,7 @@ from backends.errors import BundleError, InputError
 from backends.plugins.context import Context
 from backends.plugins.options import chosen_signature
 from backends.plugins.runner import TensorSpec
-from backends.runtimes.tensorflow_lite_graphs import probability_outputs
+from backends.runtimes.tensorflow_lite.graphs import probability_outputs
 from backends.tensors.conversion import Tensors, as_text, to_numpy
 from backends.tensors.runner import KEEPS_STATE, TensorRunner
 

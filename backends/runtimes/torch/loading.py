@@ -8,17 +8,17 @@ import torch
 from backends.errors import BundleError
 from backends.plugins.bundle_code import make_importable
 from backends.plugins.context import Context
-from backends.runtimes import torch_graphs
-from backends.runtimes.torch_modules import ModuleRunner
-from backends.runtimes.torch_runner import TorchRunner
-from backends.runtimes.torch_weights import load_weights, read_checkpoint, refuse_unregistered_layers
+from backends.runtimes.torch import graphs
+from backends.runtimes.torch.modules import ModuleRunner
+from backends.runtimes.torch.runner import TorchRunner
+from backends.runtimes.torch.weights import load_weights, read_checkpoint, refuse_unregistered_layers
 
 
 def load(file: Path, context: Context) -> TorchRunner:
     torch.set_num_threads(context.threads)
     contents = _zip_contents(file)
     if contents & {"archive_format", "serialized_exported_program.json"}:
-        from backends.runtimes.torch_exported import ExportedRunner
+        from backends.runtimes.torch.exported import ExportedRunner
 
         return ExportedRunner(file, context)
     if "constants.pkl" in contents:
@@ -60,5 +60,5 @@ def _scripted(file: Path, context: Context) -> TorchRunner:
         )
     model = torch.jit.load(file, map_location=context.device)
     if not context.options["allow_training_mode"] and hasattr(model, "forward"):
-        torch_graphs.refuse_training_mode(torch_graphs.script_calls(model))
+        graphs.refuse_training_mode(graphs.script_calls(model))
     return ModuleRunner(model, context)

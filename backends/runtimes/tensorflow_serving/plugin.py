@@ -39,7 +39,7 @@ class TensorFlowServing(Runtime):
             raise BundleError("set options.model to the model's name in TensorFlow Serving")
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
-        from backends.runtimes.tensorflow_serving_runner import ServingRunner
+        from backends.runtimes.tensorflow_serving.runner import ServingRunner
 
         self.check(bundle)  # The backend's options may have changed it.
         if not context.runtime_settings["url"]:

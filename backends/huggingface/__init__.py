@@ -1,0 +1,1 @@
+"""Read and load Hugging Face folders. Several runtimes and the language tasks share this."""

@@ -1,0 +1,1 @@
+"""RKNN models, on Rockchip's NPUs."""

@@ -1,0 +1,1 @@
+"""Models that a TensorFlow Serving server runs."""

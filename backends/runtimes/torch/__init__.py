@@ -1,0 +1,1 @@
+"""PyTorch models: exported programs, TorchScript, and modules with their weights."""
