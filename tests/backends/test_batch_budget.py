@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from backends.execution.stepper import Stepper
-from backends.language.planning import Planned
+from backends.language.embedding.planning import Planned
 from backends.plugins.runner import Step, StreamingRunner
 from tests.backends.pipelines import Calling, calls_of, pipeline_of, run
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from backends.errors import BundleError
-from backends.language.questions import Choice, Score
+from backends.language.decision.questions import Choice, Score
 from tests.backends.language_models import SIZES, byte_tokenizer, causal, entailment_chances, letter_chances
 
 DESK = {

@@ -15,7 +15,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from backends.errors import BundleError
-from backends.language.planning import Costs, plan
+from backends.language.embedding.planning import Costs, plan
 from serving.client import hub
 from tests.backends.language_models import SIZES, byte_tokenizer
 

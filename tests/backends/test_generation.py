@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.errors import BundleError
-from backends.language.sampling import Sampler, Settings
-from backends.language.text_stream import TextStream
+from backends.language.generation.sampling import Sampler, Settings
+from backends.language.generation.text_stream import TextStream
 from backends.messages import Call, Item
 from tests.backends.language_models import FAMILIES, causal, greedy
 from tests.backends.tiny_models import save, tiny, word_tokenizer

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from backends.errors import InputError, is_out_of_memory
-from backends.language.decoder import Decoder
+from backends.language.generation.decoder import Decoder
 from backends.messages import Call, Item
 from tests.backends.language_models import causal
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from backends.errors import BundleError, is_out_of_memory
 from backends.huggingface import folder
-from backends.language.embedding import Embedder, normalised
+from backends.language.embedding.planning import Planned
+from backends.language.embedding.runner import Embedder, normalised
 from backends.language.parameters import check_ids
-from backends.language.planning import Planned
 from backends.plugins.base import Bundle
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec

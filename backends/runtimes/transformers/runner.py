@@ -14,9 +14,9 @@ from backends.execution.comparing import difference
 from backends.execution.failures import explain
 from backends.execution.outputs import has_non_finite, to_json
 from backends.huggingface import checkpoints, folder, models
-from backends.language import engines
-from backends.language.deciding import Decider
-from backends.language.generation import Generator
+from backends.language.decision.runner import Decider
+from backends.language.embedding import engines
+from backends.language.generation.runner import Generator
 from backends.plugins.base import Bundle
 from backends.plugins.context import Context, apply_distro
 from backends.plugins.options import unknown
@@ -144,7 +144,7 @@ def _runner(task: str, bundle: Bundle, config: dict[str, Any], architecture: str
         usual = "nli" if architecture.endswith("ForSequenceClassification") else "causal"
         usual = "checkpoint" if folder.has_decision_engine(bundle) else usual
         return Decider(context.options["scorer"] or usual, context)
-    from backends.language import encoders  # sentence-transformers takes seconds to import.
+    from backends.language.embedding import encoders  # sentence-transformers takes seconds to import.
 
     if task == "rerank":
         if (

@@ -51,7 +51,7 @@ class _FusedLayers(torch.nn.Module):
     """Stands where all the layers stood."""
 
     def __init__(self, layers: Any, parts: str, heads: int, threads: int, *, int8: bool) -> None:
-        from backends.language.fused_graph import FusedGraph, Layer
+        from backends.language.embedding.fused_graph import FusedGraph, Layer
         from backends.onnx_sessions import open_session
 
         super().__init__()

@@ -10,7 +10,7 @@ import torch
 
 from backends.errors import BundleError, InputError
 from backends.huggingface import checkpoints, models
-from backends.language.scorers import Case, Scored, Scoring
+from backends.language.decision.scorers import Case, Scored, Scoring
 from backends.plugins.context import Context
 
 _QUESTIONS_PER_CALL = 16

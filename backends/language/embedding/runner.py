@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from backends.errors import InputError
 from backends.language import padding
+from backends.language.embedding.planning import Costs, Planned, run_planned
 from backends.language.parameters import as_text, checked_parameters
-from backends.language.planning import Costs, Planned, run_planned
 from backends.media import decoding, pictures
 from backends.plugins.context import Context
 from backends.plugins.options import unknown

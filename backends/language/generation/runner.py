@@ -8,13 +8,13 @@ import torch
 
 from backends.errors import InputError
 from backends.huggingface import models
-from backends.language import few_rows
-from backends.language.decoder import Decoder, Memory, Span
-from backends.language.generation_config import GenerationConfig
+from backends.language.generation import few_rows
+from backends.language.generation.config import GenerationConfig
+from backends.language.generation.decoder import Decoder, Memory, Span
+from backends.language.generation.prompts import Prompt, Vocabulary, read_prompt
+from backends.language.generation.sampling import Sampler, Settings
+from backends.language.generation.text_stream import TextStream
 from backends.language.parameters import check_ids, checked_parameters
-from backends.language.prompts import Prompt, Vocabulary, read_prompt
-from backends.language.sampling import Sampler, Settings
-from backends.language.text_stream import TextStream
 from backends.plugins.context import Context
 from backends.plugins.runner import Step, StreamingRunner
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 from msgspec import Meta, Struct
 
-from backends.language.generation_config import Processor
+from backends.language.generation.config import Processor
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 

@@ -13,9 +13,9 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 from backends.errors import BundleError, InputError
 from backends.huggingface import checkpoints, models
 from backends.language import padding
-from backends.language.embedding import PICTURE, Embedder, count_tokens
+from backends.language.embedding.planning import Costs, Planned, run_planned
+from backends.language.embedding.runner import PICTURE, Embedder, count_tokens
 from backends.language.parameters import check_ids, checked, checked_parameters
-from backends.language.planning import Costs, Planned, run_planned
 from backends.plugins.context import Context
 from backends.plugins.runner import Runner
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from backends.errors import BundleError, InputError
-from backends.language.engine_scorer import EngineScorer
+from backends.language.decision.engine_scorer import EngineScorer
+from backends.language.decision.questions import Content, Question, calibrated
+from backends.language.decision.scorers import Case, CausalScorer, NliScorer, Scored, Scorer, Scoring
 from backends.language.parameters import checked, checked_parameters
-from backends.language.questions import Content, Question, calibrated
-from backends.language.scorers import Case, CausalScorer, NliScorer, Scored, Scorer, Scoring
 from backends.plugins.context import Context
 from backends.plugins.runner import Step, StreamingRunner
 

@@ -11,10 +11,10 @@ import torch
 from backends.errors import BundleError, InputError
 from backends.huggingface import models
 from backends.language import padding
-from backends.language.decoder import Decoder, Memory, Span
-from backends.language.generation import PROMPT_TOKENS_PER_STEP
-from backends.language.prompts import Vocabulary
-from backends.language.questions import Content, NoulCriteria, Question, text_of
+from backends.language.decision.questions import Content, NoulCriteria, Question, text_of
+from backends.language.generation.decoder import Decoder, Memory, Span
+from backends.language.generation.prompts import Vocabulary
+from backends.language.generation.runner import PROMPT_TOKENS_PER_STEP
 from backends.plugins.context import Context
 
 
