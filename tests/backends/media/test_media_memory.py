@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.backends.sounds import written
-from tests.backends.test_media import saved
+from tests.backends.media.test_media import saved
 
 DECODE = """
 import json, re, sys

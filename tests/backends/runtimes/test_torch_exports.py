@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from backends.errors import BundleError
-from tests.backends.test_torch import export, rewrite
+from tests.backends.runtimes.test_torch import export, rewrite
 
 OWN_CLASSES = """
     import collections, dataclasses, sys, torch

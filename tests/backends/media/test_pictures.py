@@ -16,7 +16,7 @@ from backends.media.decoding import decode_image
 from backends.messages import MediaLimits
 from backends.plugins.context import Context
 from tests.backends.sounds import written
-from tests.backends.test_media import STORED, saved
+from tests.backends.media.test_media import STORED, saved
 
 
 def heic(pixels, mode="RGB", **options):

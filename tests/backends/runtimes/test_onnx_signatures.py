@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from backends.errors import BundleError
-from tests.backends.test_onnx_scores import ITEMS, ML, nodes, softmax, zipped
+from tests.backends.runtimes.test_onnx_scores import ITEMS, ML, nodes, softmax, zipped
 from tests.bundles import onnx_model
 
 FLOATS = helper.make_tensor_type_proto(TensorProto.FLOAT, None)

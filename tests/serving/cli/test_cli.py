@@ -18,7 +18,7 @@ from tests import bundles
 from tests.servers import COMMAND, environment, refused, run
 
 MODEL = bundles.onnx_model().SerializeToString()
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.mark.slow

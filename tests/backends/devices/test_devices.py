@@ -17,7 +17,7 @@ from backends.devices.rocm import Rocm
 from backends.errors import BundleError
 from backends.execution.examples import run_examples
 from tests import bundles
-from tests.backends.test_onnx_embeddings import graph as embedding_graph
+from tests.backends.runtimes.test_onnx_embeddings import graph as embedding_graph
 from tests.backends.tiny_models import word_tokenizer
 from tests.fakes import gpu
 

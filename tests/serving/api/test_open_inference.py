@@ -336,7 +336,7 @@ def test_requests_that_differ_only_at_their_start_or_in_shape_each_keep_a_place_
 def test_a_scripted_classifier_gives_tensors_and_an_embedder_vectors(own, client, folder, tmp_path):
     import torch
 
-    from tests.backends.test_engines import encoder
+    from tests.backends.runtimes.test_engines import encoder
 
     layer, bundle = torch.nn.Linear(3, 2), folder({"model.yaml": "labels: [cat, dog]"})
     torch.jit.script(layer).save(bundle / "model.pt")

@@ -154,6 +154,6 @@ def test_a_server_without_a_cluster_does_not_import_ray(tmp_path):
     code = (
         "import sys, serving.server.child as child;"
         f"child.Service(child.ServerSettings(storage={str(tmp_path)!r}));"
-        "print([name for name in sys.modules if name == 'ray' or 'cluster' in name])"
+        "print([name for name in sys.modules if name == 'ray' or 'launchers.ray' in name])"
     )
     assert subprocess.check_output([sys.executable, "-c", code]) == b"[]\n"
