@@ -149,7 +149,8 @@ def test_tensors_never_show_what_is_masked_or_missing():
 
 
 def test_writing_an_output_does_not_import_pandas():
-    code = "import sys, decimal, serving.worker, backends.pipeline as p; p.to_json(decimal.Decimal(1))"
+    code = "import sys, decimal, serving.worker.__main__, backends.execution.outputs as o;"
+    code += "o.to_json(decimal.Decimal(1))"
     printed = subprocess.check_output([sys.executable, "-c", f"{code}; print('pandas' in sys.modules)"])
     assert printed == b"False\n"
 

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.backends.sounds import written
 from tests.backends.media.test_media import saved
+from tests.backends.sounds import written
 
 DECODE = """
 import json, re, sys
 from pathlib import Path
 import av, PIL.Image, soxr
-from backends import media
+from backends.media import decoding
 from backends.errors import InputError
 
 def peak():
@@ -23,7 +23,7 @@ def peak():
 
 content, before, error = sys.stdin.buffer.read(), peak(), None
 try:
-    getattr(media, sys.argv[1])(content, *map(int, sys.argv[2:]))
+    getattr(decoding, sys.argv[1])(content, *map(int, sys.argv[2:]))
 except InputError as refusal:
     error = str(refusal)
 print(json.dumps([peak() - before, error]))

@@ -15,8 +15,8 @@ from backends.execution import aiserving
 from backends.media.decoding import decode_image
 from backends.messages import MediaLimits
 from backends.plugins.context import Context
-from tests.backends.sounds import written
 from tests.backends.media.test_media import STORED, saved
+from tests.backends.sounds import written
 
 
 def heic(pixels, mode="RGB", **options):
@@ -110,10 +110,11 @@ def test_the_limit_is_exact_in_every_format(kind):
 def test_a_bundle_may_have_its_own_backends_module(folder):
     code = """
 from pathlib import Path
-from backends import media, bundle_code
+from backends.media import decoding
+from backends.plugins import bundle_code
 bundle_code.import_from_bundle(Path.cwd(), "backends")
 picture, sound = Path("a.png").read_bytes(), Path("a.wav").read_bytes()
-print(media.decode_image(picture).size, len(media.decode_audio(sound, 8000)))
+print(decoding.decode_image(picture).size, len(decoding.decode_audio(sound, 8000)))
 """
     files = {
         "backends.py": "",

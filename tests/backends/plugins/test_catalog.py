@@ -14,7 +14,7 @@ from backends.plugins.catalog import Catalog
         ("@hookimpl\ndef modelbay_runtime(): ...", "unknown hook 'modelbay_runtime'"),
         ("@hookimpl\ndef modelbay_runtimes(extra): ...", "extra"),
         ("@hookimpl\ndef modelbay_runtimes(): return [1]", "not an instance of modelbay.Runtime"),
-        ("from backends.runtimes.onnx import modelbay_runtimes", 'already provides "onnx"'),
+        ("from backends.runtimes.onnx.plugin import modelbay_runtimes", 'already provides "onnx"'),
     ],
 )
 def test_a_broken_plugin_is_listed_with_its_reason_and_the_rest_work(folder, name, monkeypatch, code, reason):
