@@ -11,6 +11,17 @@ from storage.disk import link_or_copy, sync
 from storage.folder import StorageFolder
 from storage.records import File
 
+Stamp = tuple[int, int, int, int]
+"""A file's inode, size and change times. Any write changes it."""
+
+
+def stamp_of(location: Path) -> Stamp | None:
+    try:
+        found = location.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
 
 def fault(location: Path, file: File) -> str | None:
     """What is wrong with a stored copy of `file`, if anything."""

@@ -13,6 +13,7 @@ import msgspec
 
 from storage import age, metadata, records, sealed, snapshot
 from storage.archives import Peeked
+from storage.blobs import Stamp
 from storage.bundle import Describe, StagedBundle, stage
 from storage.database import Database
 from storage.distro import edited
@@ -159,10 +160,11 @@ class Registry:
 
     def problems(self, manifest: Manifest) -> list[str]:
         """Hash a version's files again."""
-        return self._shelf.problems(manifest)
+        return self._shelf.problems(manifest, {})
 
-    def verify(self, manifest: Manifest) -> None:
-        if problems := self.problems(manifest):
+    def verify(self, manifest: Manifest, verified: dict[str, Stamp] | None = None) -> None:
+        """Raise if a version is damaged. Pass the same `verified` again to skip unchanged files."""
+        if problems := self._shelf.problems(manifest, {} if verified is None else verified):
             raise Damaged(
                 f"{manifest.ref} is damaged: {'; '.join(problems[:10])}. Import a good copy to repair it"
             )

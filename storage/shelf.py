@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from storage import records
-from storage.blobs import Blobs, fault
+from storage.blobs import Blobs, Stamp, fault, stamp_of
 from storage.disk import sync, write_synced
 from storage.folder import StorageFolder
 from storage.records import Manifest
@@ -93,11 +93,17 @@ class Shelf:
         """Free the blobs that a failed or interrupted import or delete left."""
         self._blobs.release_all()
 
-    def problems(self, manifest: Manifest) -> list[str]:
-        folder = self.path(manifest)
-        found = [
-            f'"{file.path}" {why}' for file in manifest.files if (why := fault(folder / file.path, file))
-        ]
+    def problems(self, manifest: Manifest, verified: dict[str, Stamp]) -> list[str]:
+        """Hash the files that have changed since `verified` was filled in, and add the good ones to it."""
+        folder, found = self.path(manifest), []
+        for file in manifest.files:
+            stamp = stamp_of(folder / file.path)
+            if stamp and stamp == verified.get(file.path):
+                continue
+            if why := fault(folder / file.path, file):
+                found.append(f'"{file.path}" {why}')
+            elif stamp:
+                verified[file.path] = stamp
         found += [f'"{path}" is code that was not imported' for path in self._stray_code(manifest)]
         if not manifest.sealed and records.digest(manifest.files, manifest.declared) != manifest.digest:
             found.append("the manifest does not match its digest")

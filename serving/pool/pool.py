@@ -26,6 +26,7 @@ from serving.revisions import Revision
 from serving.schemas import Startup
 from serving.worker.protocol import WorkerState
 from settings.backend import BackendSettings
+from storage.blobs import Stamp
 from storage.bundle import StagedBundle
 from storage.records import Version
 from storage.registry import Registry
@@ -81,6 +82,7 @@ class Pool:
         self._on_collapse = on_collapse
         self._changed = threading.Condition()
         self._contents: StagedBundle | None = None
+        self._verified: dict[str, Stamp] = {}
         self._holding = ExitStack()
         self._earlier_batches: Counter[int] = Counter()
         self._startup: Startup | None = None
@@ -166,7 +168,7 @@ class Pool:
         manifest = self._version().manifest
         self._site.launcher.check(self.settings, sealed=manifest.sealed)
         if not self._contents:
-            self._site.registry.verify(manifest)
+            self._site.registry.verify(manifest, self._verified)
             self._contents = self._holding.enter_context(self._site.registry.contents(manifest))
 
     def load(self) -> None:
@@ -208,7 +210,7 @@ class Pool:
         assert self._contents
         site, version = self._site, self._version()
         if verify:
-            site.registry.verify(version.manifest)
+            site.registry.verify(version.manifest, self._verified)
         order = Order(self._contents, self.settings, self._threads(), site.media_limits)
         assignment = order.assignment(worker, version.distro, site.runtime_settings)
         return site.launcher.launch(order, self.output.add, self.queue.wake), assignment

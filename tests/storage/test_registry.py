@@ -1,6 +1,7 @@
 import errno
 import hashlib
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -105,6 +106,26 @@ def test_a_good_copy_repairs_every_version_that_shares_the_damaged_file(store):
     assert [store.registry.problems(each) for each in manifests] == [['"shared" has changed']] * 2
     store.add({"shared": "s"}, "third")
     assert [store.registry.problems(each) for each in manifests] == [[], []]
+
+
+def test_verifying_again_hashes_only_the_files_that_have_changed(store, monkeypatch):
+    manifest, verified, hashed = store.add({"a": "1", "b": "2"}).manifest, {}, []
+    store.registry.verify(manifest, verified)
+    file_digest = hashlib.file_digest
+    monkeypatch.setattr(
+        hashlib, "file_digest", lambda file, name: hashed.append(file.name) or file_digest(file, name)
+    )
+    store.registry.verify(manifest, verified)
+    assert hashed == []
+
+    file = store.registry.path(manifest) / "b"
+    before = file.stat()
+    file.chmod(0o644)
+    file.write_text("3")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(Damaged, match='"b" has changed'):
+        store.registry.verify(manifest, verified)
+    assert hashed == [str(file)]
 
 
 def test_added_code_and_an_edited_manifest_count_as_damage(store):
