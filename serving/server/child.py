@@ -27,7 +27,7 @@ def load_app(
 ) -> Any:
     parent_end.close()
     os.setsid()  # Ctrl-C then reaches the parent alone.
-    logs.configure(settings.log_format, settings.log_level)
+    logs.configure(settings.log_format, settings.log_level, background=True)
     try:
         service = Service(settings)
     except Exception as error:
