@@ -14,9 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from serving.errors import ModelbayError
+from serving.launchers.output import forward_lines
 from serving.worker.protocol import Channel
 
-_LONGEST_LINE = 8192
 _MEMORY_CHECK_SECONDS = 0.02
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 _SECRETS = ("MODELBAY_TOKEN", "MODELBAY_PREDICT_TOKEN")
@@ -73,6 +73,7 @@ class Subprocess:
                 env={**worker_variables(threads, python), **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
+                bufsize=0,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # One signal to the group then ends whatever the model started.
             )
@@ -130,10 +131,9 @@ class Subprocess:
                 self._popen.kill()
 
     def _read(self, output: Callable[[int, str], None]) -> None:
-        assert self._popen.stdout
-        with self._popen.stdout as stream:
-            while line := stream.readline(_LONGEST_LINE):
-                output(self.pid, line.decode(errors="replace").rstrip())
+        assert isinstance(self._popen.stdout, io.RawIOBase)
+        with self._popen.stdout as pipe:
+            forward_lines(pipe, lambda line: output(self.pid, line))
 
     def _wait(self, on_exit: Callable[[], None]) -> None:
         self._popen.wait()
