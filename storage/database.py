@@ -20,13 +20,23 @@ CREATE TABLE IF NOT EXISTS events (
     backend TEXT NOT NULL, time TEXT NOT NULL, state TEXT NOT NULL, reason TEXT NOT NULL
 );
 CREATE INDEX IF NOT EXISTS events_by_backend ON events (backend, id);
+-- Not a column of events, which earlier releases fill by position.
+CREATE TABLE IF NOT EXISTS event_kinds (id INTEGER PRIMARY KEY, kind TEXT NOT NULL);
+CREATE TRIGGER IF NOT EXISTS delete_event_kind AFTER DELETE ON events BEGIN
+    DELETE FROM event_kinds WHERE id = old.id;
+END;
 """
 
 
 class Event(msgspec.Struct, frozen=True):
+    """A change of state. `kind` is its cause: start, restore, switch, canary, shadow, promote, rollback,
+    change, restart, stop, sleep, wake, retry, resume, refused or failed. Older events have none.
+    """
+
     time: str
     state: str
     reason: str
+    kind: str | None = None
 
 
 class Database(Sqlite):
@@ -50,11 +60,19 @@ class Database(Sqlite):
         self._run(f"DELETE FROM {table} WHERE key = ?", key)
 
     def events(self, backend: str) -> list[Event]:
-        rows = self._run("SELECT time, state, reason FROM events WHERE backend = ? ORDER BY id", backend)
+        rows = self._run(
+            "SELECT time, state, reason, kind FROM events LEFT JOIN event_kinds USING (id) "
+            "WHERE backend = ? ORDER BY id",
+            backend,
+        )
         return [Event(*row) for row in rows]
 
     def add_event(self, backend: str, event: Event) -> None:
-        self._run("INSERT INTO events VALUES (NULL, ?, ?, ?, ?)", backend, *msgspec.structs.astuple(event))
+        with self._transaction() as connection:
+            row = (backend, event.time, event.state, event.reason)
+            added = connection.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?)", row)
+            if event.kind:
+                connection.execute("REPLACE INTO event_kinds VALUES (?, ?)", (added.lastrowid, event.kind))
         self.trim_events(backend, _EVENTS_KEPT)
 
     def trim_events(self, backend: str, keep: int) -> None:

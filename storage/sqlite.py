@@ -4,6 +4,8 @@ import errno
 import logging
 import sqlite3
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +32,14 @@ class Sqlite:
             self._connection.close()
 
     def _run(self, statement: str, *values: Any) -> list[Any]:
+        with self._transaction() as connection:
+            return connection.execute(statement, values).fetchall()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
             with self._lock, self._connection:
-                return self._connection.execute(statement, values).fetchall()
+                yield self._connection
         except sqlite3.OperationalError as error:
             code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
             raise OSError(code, f"{self._name}: {error}") from error
