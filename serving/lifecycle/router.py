@@ -10,7 +10,8 @@ from serving.errors import ModelbayError
 from serving.lifecycle.controller import Machine
 from serving.pool import submit
 from serving.pool.pool import Pool
-from serving.pool.request import Answer, Piece, Request, Result, fault_of
+from serving.pool.request import Answer, Piece, Request, Result
+from serving.rollout.agreement import fault_of
 from serving.rollout.replay_buffer import Recorded
 from serving.rollout.trial import Trial
 

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from backends.messages import Call, Item, Outcome
 from serving.errors import ModelbayError
-from serving.rollout import verdicts
 from storage.records import Version
 
 Purpose = Literal["client", "job", "copy"]
@@ -199,12 +198,6 @@ class Answer(Struct, frozen=True):
     def non_finite(self) -> bool:
         return any(outcome.non_finite for outcome in self.outcomes)
 
-    def agreement(self, other: "Answer", task: str | None) -> list[bool]:
-        """For each output that can be compared."""
-        pairs = zip(self.outcomes, other.outcomes, strict=True)
-        votes = (verdicts.outcomes_agree(ours, theirs, task) for ours, theirs in pairs)
-        return [vote for vote in votes if vote is not None]
-
     @property
     def usage(self) -> Counter[str]:
         total: Counter[str] = Counter()
@@ -215,11 +208,3 @@ class Answer(Struct, frozen=True):
 
 Result = Answer | ModelbayError | None
 """None means that the pool was retired first."""
-
-
-def fault_of(new: Result, old: Answer | None) -> str | None:
-    """What is wrong with a new version's result, where the old version has answered."""
-    if not isinstance(new, Answer):
-        return f"{new.code}: {new.message[:500]}" if new else "its workers were ended"
-    pairs = zip(new.outcomes, old.outcomes if old else (), strict=False)
-    return "it gave NaN or an infinity" if any(a.non_finite and not b.non_finite for a, b in pairs) else None

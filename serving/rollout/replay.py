@@ -13,9 +13,10 @@ from backends.messages import Description
 from serving import schemas
 from serving.errors import ModelbayError
 from serving.pool.pool import Pool
-from serving.pool.request import Answer, Purpose, fault_of
+from serving.pool.request import Answer, Purpose
 from serving.pool.submit import try_all
-from serving.rollout import verdicts
+from serving.rollout import agreement, verdicts
+from serving.rollout.agreement import fault_of
 from serving.rollout.replay_buffer import Recorded
 from serving.rollout.verdicts import Findings
 
@@ -107,7 +108,7 @@ class Replay:
     ) -> Findings:
         before, task = self._before, self._before and self._before.task
         current = [(old.answer, new) for old, new in pairs if not old.outdated]
-        votes = [vote for old, new in current for vote in old.agreement(new, task or None)]
+        votes = [vote for old, new in current for vote in agreement.votes(old, new, task or None)]
         found = Findings(
             len(pairs) + bool(fault), fault, round(statistics.fmean(votes), 4) if votes else None
         )
@@ -115,11 +116,13 @@ class Replay:
             return found
         declared = (before.facts.get("dimensions"), after.facts.get("dimensions"))
         outputs = (
-            [msgspec.json.decode(verdicts.as_json(each.outcomes[0])) for each in (old.answer, new)]
+            [msgspec.json.decode(agreement.as_json(each.outcomes[0])) for each in (old.answer, new)]
             for old, new in pairs
         )
-        vectors = [(old, new) for old, new in outputs if verdicts.is_vector(old) and verdicts.is_vector(new)]
+        vectors = [
+            (old, new) for old, new in outputs if agreement.is_vector(old) and agreement.is_vector(new)
+        ]
         # A handler's model declares none.
         old, new = declared if all(declared) or not vectors else map(len, vectors[0])
-        cosine = statistics.median(verdicts.cosine(*pair) for pair in vectors) if vectors else None
+        cosine = statistics.median(agreement.cosine(*pair) for pair in vectors) if vectors else None
         return dataclasses.replace(found, cosine=cosine, dimensions=(old, new) if old and new else None)

@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from serving import schemas
 from serving.errors import ModelbayError
 from serving.pool.pool import Pool
-from serving.pool.request import Answer, Request, fault_of
+from serving.pool.request import Answer, Request
 from serving.pool.submit import try_all
 from serving.revisions import Plan
-from serving.rollout import verdicts
+from serving.rollout import agreement, verdicts
+from serving.rollout.agreement import fault_of
 from serving.rollout.verdicts import Evidence, Verdict
 
 _LATENCIES_KEPT = 1000
@@ -164,8 +165,8 @@ class Trial:
                     self.count(target, result)
                     self.note(fault_of(result, answer))
                 if isinstance(result, Answer):
-                    votes = answer.agreement(
-                        result, self.old.description.task if self.old.description else None
+                    votes = agreement.votes(
+                        answer, result, self.old.description.task if self.old.description else None
                     )
                     with self._lock:
                         self._compared, self._agreed = self._compared + len(votes), self._agreed + sum(votes)

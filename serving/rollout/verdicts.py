@@ -1,26 +1,17 @@
 """Whether a new version may stay. Plain functions of what was seen: no clock, thread or socket."""
 
 import hashlib
-import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-import msgspec
-
-from backends.execution.comparing import difference
-from backends.messages import Outcome
-from backends.tensors import datatypes
 from serving.revisions import Plan
+from serving.rollout.agreement import MIN_COSINE
 
 WINDOW = 100
 """How many of the new version's last requests are judged."""
 
-_SAME_DIRECTION = 0.99
-_TOLERANCE = 0.01
 _LOW_AGREEMENT = 0.9
-_MOST_COMPARED = 256 << 10  # Bytes of an output. Comparing holds the server's GIL.
 
 
 @dataclass(frozen=True)
@@ -84,7 +75,7 @@ def replay_refusal(found: Findings, min_agreement: float | None) -> str | None:
         )
         if found.cosine is None:
             return figure
-        return f"{figure} (the share of cosines above {_SAME_DIRECTION}; their median is {found.cosine:.4f})"
+        return f"{figure} (the share of cosines above {MIN_COSINE}; their median is {found.cosine:.4f})"
     return None
 
 
@@ -99,65 +90,3 @@ def in_canary(key: str, candidate: str, percent: float) -> bool:
     """Raising the share keeps the keys that were in. Each candidate gets other keys."""
     place = int.from_bytes(hashlib.sha256(f"{candidate} {key}".encode(errors="replace")).digest()[:4])
     return place < percent / 100 * (1 << 32)
-
-
-def as_json(outcome: Outcome) -> bytes:
-    """Tensors as flat lists: by name, if there are several. Null if they are too large to look into."""
-    if not outcome.tensors:
-        return outcome.output
-    if len(outcome.output) > _MOST_COMPARED:
-        return b"null"
-    parts = datatypes.split(outcome.tensors, outcome.output)
-    lists = {tensor.name: datatypes.read(tensor, content) for tensor, content in parts}
-    return msgspec.json.encode(lists if len(lists) > 1 else lists.popitem()[1])
-
-
-def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
-    if _layout(old) != _layout(new):
-        return False
-    if old.tensors and max(len(old.output), len(new.output)) > _MOST_COMPARED:
-        return old.output == new.output or None
-    if task == "classification" and len(old.tensors) == 1 and math.prod(old.tensors[0].shape[-1:]) > 1:
-        return _top_classes(old) == _top_classes(new)
-    return agree(as_json(old), as_json(new), task)
-
-
-def _layout(outcome: Outcome) -> dict[str, Any]:
-    return {each.name: (each.datatype, each.shape) for each in outcome.tensors}
-
-
-def _top_classes(outcome: Outcome) -> list[int]:
-    [tensor] = outcome.tensors
-    scores, width = datatypes.read(tensor, outcome.output), tensor.shape[-1]
-    return [
-        max(range(start, start + width), key=scores.__getitem__) for start in range(0, len(scores), width)
-    ]
-
-
-def agree(old: bytes, new: bytes, task: str | None) -> bool | None:
-    """Whether two JSON outputs say the same. None if they differ, and are too large to look into."""
-    if old == new:
-        return True
-    if max(len(old), len(new)) > _MOST_COMPARED:
-        return None
-    first, second = msgspec.json.decode(old), msgspec.json.decode(new)
-    if task == "embedding" and is_vector(first) and is_vector(second):
-        return len(first) == len(second) and cosine(first, second) > _SAME_DIRECTION
-    if _is_labelled(first) and _is_labelled(second):
-        labels = [[str(each["label"]) for each in answer] for answer in (first, second)]
-        is_detection = "box" in (first or second)[0] if first or second else False
-        return sorted(labels[0]) == sorted(labels[1]) if is_detection else labels[0][:1] == labels[1][:1]
-    return difference(second, first, _TOLERANCE) is None
-
-
-def cosine(first: Sequence[float], second: Sequence[float]) -> float:
-    lengths = math.hypot(*first) * math.hypot(*second)
-    return float(sum(map(operator.mul, first, second)) / lengths) if lengths else 0.0
-
-
-def is_vector(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(each) in (int, float) for each in value)
-
-
-def _is_labelled(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(each, dict) and "label" in each for each in value)

@@ -16,7 +16,7 @@ from backends.errors import BundleError
 from backends.messages import Call, Item
 from backends.runtimes.onnx import graph
 from serving.revisions import Plan, Revision
-from serving.rollout import verdicts
+from serving.rollout import agreement, verdicts
 from serving.worker.protocol import Batch, Channel, ProtocolError
 from storage.bundle import stage
 from storage.errors import InvalidBundle, TooLarge
@@ -175,4 +175,4 @@ def test_a_verdict_needs_its_cause_and_one_more_fault_never_helps(mode, recent, 
     ],
 )
 def test_what_counts_as_agreement(old, new, expected):
-    assert verdicts.agree(msgspec.json.encode(old), msgspec.json.encode(new), None) == expected
+    assert agreement.agree(msgspec.json.encode(old), msgspec.json.encode(new), None) == expected

@@ -1,0 +1,102 @@
+"""Compare the answers that two versions gave to the same request."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from backends.execution.comparing import difference
+from backends.messages import Outcome
+from backends.tensors import datatypes
+from serving.errors import ModelbayError
+from serving.pool.request import Answer, Result
+
+MIN_COSINE = 0.99
+"""Embeddings agree above this similarity."""
+
+_TOLERANCE = 0.01
+_MAX_COMPARED_BYTES = 256 << 10  # For one output. Parsing it holds the server's GIL.
+
+
+def fault_of(new: Result, old: Answer | None) -> str | None:
+    """What is wrong with a new version's result, for a request that the old version has answered."""
+    if new is None:
+        return "its workers were ended"
+    if isinstance(new, ModelbayError):
+        return f"{new.code}: {new.message[:500]}"
+    if old and any(
+        a.non_finite and not b.non_finite for a, b in zip(new.outcomes, old.outcomes, strict=True)
+    ):
+        return "it gave NaN or an infinity"
+    return None
+
+
+def votes(old: Answer, new: Answer, task: str | None) -> list[bool]:
+    """Whether the outputs agree, for each pair that can be compared."""
+    pairs = zip(old.outcomes, new.outcomes, strict=True)
+    verdicts = (outcomes_agree(first, second, task) for first, second in pairs)
+    return [verdict for verdict in verdicts if verdict is not None]
+
+
+def as_json(outcome: Outcome) -> bytes:
+    """Tensors as flat lists: by name, if there are several. Null if they are too large to look into."""
+    if not outcome.tensors:
+        return outcome.output
+    if len(outcome.output) > _MAX_COMPARED_BYTES:
+        return b"null"
+    parts = datatypes.split(outcome.tensors, outcome.output)
+    lists = {tensor.name: datatypes.read(tensor, content) for tensor, content in parts}
+    return msgspec.json.encode(lists if len(lists) > 1 else lists.popitem()[1])
+
+
+def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
+    if _layout(old) != _layout(new):
+        return False
+    if old.tensors and max(len(old.output), len(new.output)) > _MAX_COMPARED_BYTES:
+        return old.output == new.output or None
+    if task == "classification" and len(old.tensors) == 1 and math.prod(old.tensors[0].shape[-1:]) > 1:
+        return _top_classes(old) == _top_classes(new)
+    return agree(as_json(old), as_json(new), task)
+
+
+def _layout(outcome: Outcome) -> dict[str, Any]:
+    return {each.name: (each.datatype, each.shape) for each in outcome.tensors}
+
+
+def _top_classes(outcome: Outcome) -> list[int]:
+    [tensor] = outcome.tensors
+    scores, width = datatypes.read(tensor, outcome.output), tensor.shape[-1]
+    return [
+        max(range(start, start + width), key=scores.__getitem__) for start in range(0, len(scores), width)
+    ]
+
+
+def agree(old: bytes, new: bytes, task: str | None) -> bool | None:
+    """Whether two JSON outputs say the same. None if they differ, and are too large to look into."""
+    if old == new:
+        return True
+    if max(len(old), len(new)) > _MAX_COMPARED_BYTES:
+        return None
+    first, second = msgspec.json.decode(old), msgspec.json.decode(new)
+    if task == "embedding" and is_vector(first) and is_vector(second):
+        return len(first) == len(second) and cosine(first, second) > MIN_COSINE
+    if _is_labelled(first) and _is_labelled(second):
+        labels = [[str(each["label"]) for each in answer] for answer in (first, second)]
+        is_detection = "box" in (first or second)[0] if first or second else False
+        return sorted(labels[0]) == sorted(labels[1]) if is_detection else labels[0][:1] == labels[1][:1]
+    return difference(second, first, _TOLERANCE) is None
+
+
+def cosine(first: Sequence[float], second: Sequence[float]) -> float:
+    lengths = math.hypot(*first) * math.hypot(*second)
+    return float(sum(map(operator.mul, first, second)) / lengths) if lengths else 0.0
+
+
+def is_vector(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(each) in (int, float) for each in value)
+
+
+def _is_labelled(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) and "label" in each for each in value)
