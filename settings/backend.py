@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import (
     BeforeValidator,
@@ -36,6 +36,14 @@ WORKER_KEYS = (
 """The settings that a running worker cannot take up."""
 
 _WEEK = 7 * 24 * 3600
+
+
+class WorkerRange(NamedTuple):
+    """How many workers a pool may have, with the defaults filled in."""
+
+    minimum: int
+    initial: int
+    maximum: int
 
 
 class BackendSettings(Record):
@@ -139,10 +147,9 @@ class BackendSettings(Record):
         return merged
 
     @property
-    def sizes(self) -> tuple[int, int, int]:
-        """The fewest workers, those to start with, and the most."""
-        first = max(self.workers, self.min_workers or 1)
-        return self.min_workers or first, first, self.max_workers or first
+    def worker_range(self) -> WorkerRange:
+        initial = max(self.workers, self.min_workers or 1)
+        return WorkerRange(self.min_workers or initial, initial, self.max_workers or initial)
 
     @property
     def stall_limit(self) -> float:

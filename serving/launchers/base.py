@@ -20,7 +20,7 @@ Output = Callable[[int, str], None]
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerSpec:
     """What one worker needs."""
 
     bundle: StagedBundle
@@ -87,7 +87,7 @@ class Launcher(Protocol):
     def check(self, settings: BackendSettings, *, sealed: bool) -> None:
         """Raise if no such worker could be started."""
 
-    def launch(self, order: Order, output: Output, on_exit: Callable[[], None]) -> Process:
+    def launch(self, spec: WorkerSpec, output: Output, on_exit: Callable[[], None]) -> Process:
         """Returns at once. A worker that cannot be started then ends, and says why."""
 
     def close(self) -> None: ...

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from serving.errors import ModelbayError
-from serving.launchers.base import Order, Output, Process, interpreter_of
+from serving.launchers.base import Output, Process, WorkerSpec, interpreter_of
 from serving.launchers.process import Subprocess, find_python
 from settings.backend import BackendSettings
 
@@ -34,11 +34,11 @@ class LocalLauncher:
                 raise ModelbayError("invalid_input", message, key)
         self._python(settings)
 
-    def launch(self, order: Order, output: Output, on_exit: Callable[[], None]) -> Process:
-        python, folder = self._python(order.settings), order.bundle.tree
-        scratch = tempfile.mkdtemp(dir=folder.parent if order.bundle.sealed else self._temporary)
-        variables = dict.fromkeys(_CACHES * order.bundle.sealed, scratch)
-        return Subprocess(python, str(folder), scratch, order.threads, variables, output, on_exit)
+    def launch(self, spec: WorkerSpec, output: Output, on_exit: Callable[[], None]) -> Process:
+        python, folder = self._python(spec.settings), spec.bundle.tree
+        scratch = tempfile.mkdtemp(dir=folder.parent if spec.bundle.sealed else self._temporary)
+        variables = dict.fromkeys(_CACHES * spec.bundle.sealed, scratch)
+        return Subprocess(python, str(folder), scratch, spec.threads, variables, output, on_exit)
 
     def close(self) -> None:
         pass

@@ -31,7 +31,7 @@ class Reading(NamedTuple):
 
 def wanted_size(size: int, running: int, readings: Sequence[Reading], settings: BackendSettings) -> int:
     """The readings are one a tick since the last change, oldest first."""
-    fewest, _, most = settings.sizes
+    fewest, _, most = settings.worker_range
     recent, patience = readings[-_TICKS_TO_GROW:], _ticks_to_shrink(settings)
     if len(recent) == _TICKS_TO_GROW and _is_waiting(recent, settings):
         # By half, as a load takes long; and not again before the last ones run.

@@ -15,7 +15,7 @@ from backends.messages import Assignment, Description, MediaLimits
 from backends.plugins import placing
 from backends.plugins.catalog import Catalog
 from serving.errors import ModelbayError
-from serving.launchers.base import Launcher, Order, Process
+from serving.launchers.base import Launcher, Process, WorkerSpec
 from serving.launchers.cores import usable_cores
 from serving.metrics import Metrics
 from serving.pool.autoscale import keep_fitting
@@ -68,7 +68,7 @@ class Pool:
         self.meter = site.metrics.meter(backend, revision.model)
         self.slots: list[Slot] = []
         """Replaced, never edited, so that readers need no lock."""
-        self.size = self.settings.sizes[1]
+        self.size = self.settings.worker_range.initial
         """How many workers it should have."""
         self.may_shrink = True
         self.description: Description | None = None
@@ -116,7 +116,7 @@ class Pool:
 
     def fitting(self, size_before: int) -> int:
         """A pool that scales takes over with as many workers as the traffic has needed."""
-        _, first, most = self.settings.sizes
+        _, first, most = self.settings.worker_range
         return min(most, max(first, size_before))
 
     def resize(self, size: int) -> None:
@@ -183,7 +183,7 @@ class Pool:
             loaded = self.running()
             self.description = loaded[0].description
             self._startup = Startup(*(max(slot.seconds_in[state] for slot in loaded) for state in _STARTUP))
-        if self.settings.sizes[0] < self.settings.sizes[2]:
+        if self.settings.worker_range.minimum < self.settings.worker_range.maximum:
             threading.Thread(
                 target=keep_fitting, args=(self,), name=f"{self.backend}-size", daemon=True
             ).start()
@@ -211,9 +211,9 @@ class Pool:
         site, version = self._site, self._version()
         if verify:
             site.registry.verify(version.manifest, self._verified)
-        order = Order(self._contents, self.settings, self._threads(), site.media_limits)
-        assignment = order.assignment(worker, version.distro, site.runtime_settings)
-        return site.launcher.launch(order, self.output.add, self.queue.wake), assignment
+        spec = WorkerSpec(self._contents, self.settings, self._threads(), site.media_limits)
+        assignment = spec.assignment(worker, version.distro, site.runtime_settings)
+        return site.launcher.launch(spec, self.output.add, self.queue.wake), assignment
 
     def notice(self, slot: Slot) -> None:
         """A slot's worker is running, or has failed."""
@@ -223,7 +223,9 @@ class Pool:
                 return
             if not self.description:
                 slot.leave()
-                if self.size > self.settings.sizes[1]:  # One that was only taken over may be done without.
+                if (
+                    self.size > self.settings.worker_range.initial
+                ):  # One that was only taken over may be done without.
                     log.warning("going on without a worker: %s", slot.fault, extra={"backend": self.backend})
                     self.size -= 1
                 else:
@@ -249,7 +251,7 @@ class Pool:
 
     def _threads(self) -> int:
         if self._site.launcher.is_local:
-            return self.settings.threads or max(1, usable_cores() // self.settings.sizes[2])
+            return self.settings.threads or max(1, usable_cores() // self.settings.worker_range.maximum)
         return self.settings.threads or math.ceil(self.settings.cpus or 1)
 
     def _version(self) -> Version:

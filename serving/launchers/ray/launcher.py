@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from serving.errors import ModelbayError
-from serving.launchers.base import Order, Output, Process, interpreter_of
+from serving.launchers.base import Output, Process, WorkerSpec, interpreter_of
 from serving.launchers.ray.host import Host
 from serving.launchers.ray.remote import Remote, brief, listed
 from settings.backend import BackendSettings
@@ -48,8 +48,8 @@ class RayLauncher:
         needs = needs_of(settings)
         _briefly(lambda: self._check_nodes(needs))  # A launch asks again, and can be called off.
 
-    def launch(self, order: Order, output: Output, on_exit: Callable[[], None]) -> Process:
-        needs = needs_of(order.settings)
+    def launch(self, spec: WorkerSpec, output: Output, on_exit: Callable[[], None]) -> Process:
+        needs = needs_of(spec.settings)
 
         def place() -> Any:
             self._check_nodes(needs)
@@ -60,8 +60,8 @@ class RayLauncher:
                 scheduling_strategy="SPREAD",
             ).remote()
 
-        python = interpreter_of(order.settings.environment, self._environments)
-        return Remote(place, self._ray.kill, order, needs, python, output, on_exit)
+        python = interpreter_of(spec.settings.environment, self._environments)
+        return Remote(place, self._ray.kill, spec, needs, python, output, on_exit)
 
     def close(self) -> None:
         self._failure, self._next_try = "the server is shutting down", math.inf

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from serving.errors import ModelbayError
-from serving.launchers.base import Order, Output
+from serving.launchers.base import Output, WorkerSpec
 from serving.launchers.ray.host import CHUNK
 from serving.worker.protocol import Channel
 
@@ -26,7 +26,7 @@ class Remote:
         self,
         place: Callable[[], Any],
         kill: Callable[[Any], None],
-        order: Order,
+        spec: WorkerSpec,
         needs: Mapping[str, float],
         python: Path | None,
         output: Output,
@@ -44,7 +44,7 @@ class Remote:
         def live() -> None:
             try:
                 self._host = place()
-                self._start(order, needs, python)
+                self._start(spec, needs, python)
                 threading.Thread(target=self._pass_up, daemon=True).start()
                 self._pass_down(output)
             except _Ended:
@@ -85,8 +85,8 @@ class Remote:
         self._socket.close()
         return self._cause
 
-    def _start(self, order: Order, needs: Mapping[str, float], python: Path | None) -> None:
-        host, patience = self._host, min(_LONGEST_PLACING, order.settings.load_timeout / 2)
+    def _start(self, spec: WorkerSpec, needs: Mapping[str, float], python: Path | None) -> None:
+        host, patience = self._host, min(_LONGEST_PLACING, spec.settings.load_timeout / 2)
         try:
             self.node = self._await(host.open.remote(bool(needs.get("GPU"))), patience)
         except TimeoutError:
@@ -95,12 +95,12 @@ class Remote:
                 f"no node had {listed(needs)} free for {patience:g} s. Free some, add a node, or switch with "
                 "the replace strategy",
             ) from None
-        for file in order.bundle.files:
+        for file in spec.bundle.files:
             if self._await(host.lacks.remote(file.path, file.size, file.sha256)):
-                with (order.bundle.tree / file.path).open("rb") as stream:
+                with (spec.bundle.tree / file.path).open("rb") as stream:
                     for _ in range(0, file.size or 1, CHUNK):
                         self._await(host.receive.remote(stream.read(CHUNK)))
-        self.pid, self.folder = self._await(host.start.remote(python, order.threads))
+        self.pid, self.folder = self._await(host.start.remote(python, spec.threads))
 
     def _pass_up(self) -> None:
         """Each write is awaited, as an actor with threads keeps no order. `_pass_down` reports failures."""
