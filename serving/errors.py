@@ -10,6 +10,7 @@ STATUSES = {
     "backend_not_found": 404,
     "not_found": 404,
     "method_not_allowed": 405,
+    "request_timeout": 408,
     "version_conflict": 409,
     "backend_exists": 409,
     "job_conflict": 409,

@@ -1,8 +1,7 @@
 """Prometheus metrics."""
 
-import threading
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from math import inf
 
@@ -12,7 +11,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from serving import schemas
-from serving.lifecycle.states import State
+from serving.schemas import State
 
 _LABELS = ("backend", "model", "version")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, inf)
@@ -22,12 +21,13 @@ _HISTOGRAMS = {
     "inference_duration_seconds": ("Time in the model, per request.", _SECONDS),
     "batch_size": ("Items that a worker took at once.", (1, 2, 4, 8, 16, 32, 64, 128, 256, inf)),
 }
-_MOST_NOTED = 256
+_MAX_PENDING = 256
 
 
 class _Histogram:
     def __init__(self, bounds: tuple[float, ...]) -> None:
-        self.counts, self.total = dict.fromkeys(bounds, 0), 0.0
+        self.counts = dict.fromkeys(bounds, 0)
+        self.total = 0.0
 
     def add(self, values: Iterable[float]) -> None:
         ordered = sorted(values)
@@ -37,48 +37,49 @@ class _Histogram:
 
 
 class Meter:
-    """The series of one version under one backend. Each appears when it is first used.
+    """The series of one version under one backend. Used on the event loop.
 
-    Requests and batches are only noted, and added up many at a time: one by one, that took an eighth of the
-    server's time for a request.
+    Observations are collected in lists and added to the histograms many at a time, which is far cheaper.
     """
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
         self.codes: Counter[str] = Counter()
         self.restarts = 0
         self.histograms = [_Histogram(bounds) for _, bounds in _HISTOGRAMS.values()]
-        self._answers: deque[tuple[float, float, float]] = deque()
-        self._batches: deque[int] = deque()
+        self._answers: list[tuple[float, float, float]] = []
+        self._batches: list[int] = []
 
     def answered(self, total: float, queued: float, inference: float) -> None:
         self._answers.append((total, queued, inference))
-        if len(self._answers) > _MOST_NOTED:
-            self.add_up()
+        if len(self._answers) > _MAX_PENDING:
+            self.flush()
 
     def batch(self, size: int) -> None:
         self._batches.append(size)
-        if len(self._batches) > _MOST_NOTED:
-            self.add_up()
+        if len(self._batches) > _MAX_PENDING:
+            self.flush()
 
     def failed(self, code: str) -> None:
-        with self.lock:
-            self.codes[code] += 1
+        self.codes[code] += 1
 
     def restarted(self) -> None:
-        with self.lock:
-            self.restarts += 1
+        self.restarts += 1
 
-    def add_up(self) -> None:
-        with self.lock:
-            answers = [self._answers.popleft() for _ in range(len(self._answers))]
-            self.codes += Counter(ok=len(answers))
-            for histogram, times in zip(self.histograms, zip(*answers, strict=True), strict=False):
+    def flush(self) -> None:
+        """Bring `codes` and `histograms` up to date."""
+        *durations, batch_sizes = self.histograms
+        if self._answers:
+            self.codes["ok"] += len(self._answers)
+            for histogram, times in zip(durations, zip(*self._answers, strict=True), strict=True):
                 histogram.add(times)
-            self.histograms[-1].add([self._batches.popleft() for _ in range(len(self._batches))])
+        batch_sizes.add(self._batches)
+        self._answers.clear()
+        self._batches.clear()
 
 
 class Metrics(Collector):
+    """All of a server's series. Owned by the service, on the event loop."""
+
     def __init__(self, backends: Callable[[], list[schemas.Backend]]) -> None:
         self._meters: dict[tuple[str, str, str], Meter] = {}
         self._registry = registry = prometheus.CollectorRegistry()
@@ -110,17 +111,16 @@ class Metrics(Collector):
             HistogramMetricFamily(f"modelbay_{name}", meaning, labels=_LABELS)
             for name, (meaning, _) in _HISTOGRAMS.items()
         ]
-        for labels, meter in self._meters.copy().items():
-            meter.add_up()
-            with meter.lock:
-                for code, count in meter.codes.items():
-                    requests.add_metric((*labels, code), count)
-                if meter.restarts:
-                    restarts.add_metric(labels, meter.restarts)
-                for family, each in zip(families, meter.histograms, strict=True):
-                    if each.counts[inf]:
-                        buckets = [(floatToGoString(bound), count) for bound, count in each.counts.items()]  # type: ignore[no-untyped-call]
-                        family.add_metric(labels, buckets, each.total)
+        for labels, meter in self._meters.items():
+            meter.flush()
+            for code, count in meter.codes.items():
+                requests.add_metric((*labels, code), count)
+            if meter.restarts:
+                restarts.add_metric(labels, meter.restarts)
+            for family, histogram in zip(families, meter.histograms, strict=True):
+                if histogram.counts[inf]:
+                    buckets = [(floatToGoString(bound), count) for bound, count in histogram.counts.items()]  # type: ignore[no-untyped-call]
+                    family.add_metric(labels, buckets, histogram.total)
         yield from (requests, restarts, *families)
 
 

@@ -1,6 +1,7 @@
 """An answer as predict and jobs give it."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -47,11 +48,14 @@ def timing_of(answer: Answer, started: float) -> Timing:
     )
 
 
-def prediction_of(answer: Answer, listed: bool, started: float) -> Prediction:
+def prediction_of(
+    answer: Answer, listed: bool, started: float, raw: Callable[[bytes], Raw] = Raw
+) -> Prediction:
+    """`raw` puts an output, which is JSON already, into the result."""
     outcomes = answer.outcomes
     return Prediction(
-        output=UNSET if listed else Raw(outcomes[0].output),
-        outputs=[Raw(each.output) for each in outcomes] if listed else UNSET,
+        output=UNSET if listed else raw(outcomes[0].output),
+        outputs=[raw(each.output) for each in outcomes] if listed else UNSET,
         model=schemas.Identity.of(answer.version),
         timing=timing_of(answer, started),
         usage=(dict(answer.usage) if listed else outcomes[0].usage) or UNSET,

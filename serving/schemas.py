@@ -1,6 +1,7 @@
 """What the API shows. These shapes are public: add fields, but rename or drop none."""
 
 from datetime import UTC, datetime
+from enum import StrEnum
 from typing import Any, Self
 
 from msgspec import Struct
@@ -11,6 +12,18 @@ from storage import records
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+class State(StrEnum):
+    INITIALIZED = "Initialized"
+    CLEANING = "Cleaning"
+    CLEANED = "Cleaned"
+    LOADING = "Loading"
+    LOADED = "Loaded"
+    RUNNING = "Running"
+    EXITING = "Exiting"
+    EXITED = "Exited"
+    ERROR = "Error"
 
 
 class Identity(Struct):
@@ -112,13 +125,14 @@ class Trial(Struct, frozen=True):
 
 class Rollout(Struct, frozen=True):
     """How the last change of revision went: none, in_progress, canary, shadow, probation, succeeded, failed
-    or rolled_back.
+    or rolled_back. `kind` says what it was: a switch, promote, rollback or change.
     """
 
     status: str = "none"
     reason: str | None = None
     replay: Replay | None = None
     trial: Trial | None = None
+    kind: str | None = None
 
 
 class Startup(Struct):

@@ -1,7 +1,7 @@
-"""Everything that a server is, apart from HTTP: a registry, plugins and backends."""
+"""Everything that a server is, apart from HTTP: a registry, plugins, backends and jobs."""
 
-import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ from backends.messages import MediaLimits
 from backends.plugins.catalog import Catalog
 from serving import importer, schemas
 from serving.client.sources import open_source
+from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.jobs import Jobs
 from serving.launchers.base import Launcher
@@ -18,9 +19,8 @@ from serving.launchers.local import LocalLauncher
 from serving.lifecycle.backend import Backend
 from serving.lifecycle.journal import SHUTDOWN, Journal, Stored
 from serving.lifecycle.operations import Operation
-from serving.lifecycle.status import status_of
 from serving.metrics import Metrics
-from serving.pool.pool import Site
+from serving.pool.pool import Dependencies
 from serving.revisions import Revision, Strategy
 from settings.backend import BackendSettings
 from settings.guards import Guards
@@ -30,13 +30,18 @@ from storage.database import Database
 from storage.folder import StorageFolder
 from storage.jobs import JobStore
 from storage.names import nearest
-from storage.records import Manifest, Version
+from storage.records import Manifest
 from storage.registry import Registry
 from storage.staging import Limits
 from storage.vault import Vault
 
 
 class Service:
+    """Lives on the event loop, and is made there before it serves. Other threads go through `Management`.
+
+    Only `settings`, `catalog`, `registry`, `database` and `staged` are safe on any thread.
+    """
+
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.catalog = Catalog()
@@ -47,63 +52,69 @@ class Service:
         vault = Vault(settings.identity, settings.memory_folder, settings.storage)
         self.registry = Registry(self._folder, self.database, limits, vault)
         self.metrics = Metrics(self.statuses)
-        self.started = threading.Event()
-        """Set once every stored or declared backend has loaded, or failed to."""
+        self.backends: dict[str, Backend] = {}
+        self.started = False
+        """True once every stored or declared backend has loaded, or failed to."""
         self.draining = False
-        launcher = _launcher(settings, self._folder)
-        media_limits = MediaLimits(settings.max_image_pixels, settings.max_audio_seconds)
-        self._site = Site(self.registry, self.catalog, launcher, self.metrics, runtime_settings, media_limits)
-        # One lock for the set of backends and for deletes, so that no version goes as a backend takes it up.
-        self._lock = self.registry.no_deletes
-        self.backends: dict[str, Backend] = {}  # Replaced, never edited, so that readers need no lock.
-        self._job_store = JobStore(
-            self._folder.jobs, settings.max_jobs, settings.max_jobs_size, settings.job_ttl
+
+        self._journal_writer = ThreadPoolExecutor(1, "journal")
+        self._dependencies = Dependencies(
+            registry=self.registry,
+            catalog=self.catalog,
+            launcher=_launcher(settings, self._folder),
+            metrics=self.metrics,
+            runtime_settings=runtime_settings,
+            media_limits=MediaLimits(settings.max_image_pixels, settings.max_audio_seconds),
         )
-        self.jobs = Jobs(self._job_store, lambda id: self.backends.get(id))
+        job_store = JobStore(self._folder.jobs, settings.max_jobs, settings.max_jobs_size, settings.job_ttl)
+        self.jobs = Jobs(job_store, settings.max_jobs_size, self.backends.get)
         for id, stored in self.database.all("backends").items():
-            self._add(id, msgspec.convert(stored, Stored), keeps_jobs=True)
+            self.add_backend(id, msgspec.convert(stored, Stored))
+
+    def mark_started(self) -> None:
+        self.started = True
+
+    async def drain(self) -> None:
+        """Stop every backend. The stored state stays, for the next start."""
+        self.draining = True
+        self.jobs.stop_taking()
+        backends = list(self.backends.values())
+        for backend in backends:
+            with suppress(ModelbayError):  # It is being stopped already.
+                await backend.stop(SHUTDOWN, forget=False)
+        for backend in backends:
+            await backend.settled()
+        await self.jobs.wait()
+        await run_blocking(self._dependencies.launcher.close)
 
     def close(self) -> None:
-        """Drain every backend. The stored state stays, for the next start."""
-        with self._lock:
-            self.draining = True
-            self.jobs.stop_taking()
-            stops = [
-                each.machine.operation if each.machine.stopping else each.stop(SHUTDOWN, for_good=False)
-                for each in self.backends.values()
-            ]
-        for operation in filter(None, stops):
-            operation.done.wait()
-        self.jobs.wait()
-        self._site.launcher.close()
-
-    def release(self) -> None:
-        """Give up the storage folder."""
+        """Give up the storage folder, after `drain`."""
+        self._journal_writer.shutdown()
+        self.jobs.close()
         self.database.close()
-        self._job_store.close()
         self._folder.close()
 
     def staged(self, source: str) -> AbstractContextManager[StagedBundle]:
+        """Unpack and check a folder, a file or a Hub name. This blocks."""
         upload = open_source(source)
-        return importer.staged(
-            self.registry, self.catalog, importer.ChunkReader(upload.chunks), upload.filename
-        )
+        stream = importer.ChunkReader(upload.chunks)
+        return importer.staged(self.registry, self.catalog, stream, upload.filename)
 
-    def delete_version(self, address: str) -> Version:
-        version = self.registry.delete(address, self._use_of)
-        self.metrics.drop(model=version.manifest.name, version=version.manifest.version)
-        return version
+    def unlist_if_unused(self, manifest: Manifest, unlist: Callable[[], None]) -> str | None:
+        """The part of deleting a version that must happen on the loop. Returns why it is in use, if it is."""
+        for backend in self.backends.values():
+            if use := backend.use_of(manifest):
+                return use
+        unlist()
+        self.metrics.drop(model=manifest.name, version=manifest.version)
+        return None
 
-    def prune(self, model: str, keep: int) -> tuple[list[Version], list[Version]]:
-        deleted, kept = self.registry.prune(model, keep, self._use_of)
-        for version in deleted:
-            self.metrics.drop(model=version.manifest.name, version=version.manifest.version)
-        return deleted, kept
+    # Finding backends
 
     def backend(self, id: str) -> Backend:
         if backend := self.backends.get(id):
             return backend
-        if not self.started.is_set():
+        if not self.started:
             raise ModelbayError("not_ready", f"the server is starting, and has no backend {id[:200]!r} yet")
         way_out = (
             f"start it, or {nearest(id[:200], sorted(self.backends))}" if self.backends else "start it first"
@@ -124,49 +135,80 @@ class Service:
                 raise ModelbayError("backend_exists", message, "aliases")
 
     def statuses(self) -> list[schemas.Backend]:
-        return [status_of(backend) for _, backend in sorted(self.backends.items())]
+        return [backend.status() for _, backend in sorted(self.backends.items())]
+
+    # Adding and removing backends
 
     def add_backend(self, id: str, stored: Stored) -> Backend:
-        """Add a declared backend that is not stored. If a restart cut its start short, it keeps its jobs."""
-        return self._add(id, stored, keeps_jobs=Journal(self.database, id).was_starting())
+        """Add a backend that has not loaded. Unless it is stored, deal with its id's old jobs first."""
+        self._refuse_to_add(id)
+        backend = self.backends[id] = Backend(id, stored, self._dependencies, self._journal(id))
+        return backend
 
-    def _add(self, id: str, stored: Stored, *, keeps_jobs: bool) -> Backend:
-        with self._lock:
-            if self.draining:
-                raise ModelbayError("not_ready", "the server is shutting down")
-            if id in self.backends:
-                raise ModelbayError(
-                    "backend_exists", f'the backend "{id}" exists; use switch, or another id', "id"
-                )
-            if not keeps_jobs:  # A crash or a full disk may have left those of a stopped backend queued.
-                self.jobs.fail_queued(id)
-            backend = Backend(id, stored, self._site, Journal(self.database, id))
-            self.backends = {**self.backends, id: backend}
-            return backend
+    async def fail_jobs_unless_starting(self, id: str) -> None:
+        """A declared backend that is not stored keeps its jobs only if a restart cut its start short."""
+        if not await self._journal(id).was_starting():
+            await self.jobs.fail_queued(id)
 
-    def start(
+    async def start(
         self, id: str | None, model: str, digest: str | None, changes: Mapping[str, Any], *, wait: bool
     ) -> Backend:
-        given = BackendSettings().changed(changes).given()
-        with self._lock:
+        """Serve a version under a new id. If the caller waits and it fails, nothing of it stays."""
+        settings = BackendSettings().changed(changes).given()
+        id = id or self._find(model, digest).name
+
+        def checked_manifest() -> Manifest:
             manifest = self._find(model, digest)
-            self.refuse_taken_names(id or manifest.name, given.get("aliases"))
-            untried = Stored((Revision(manifest.ref, manifest.digest, given, ran=False),))
-            backend = self._add(id or manifest.name, untried, keeps_jobs=False)
-            try:
-                if not wait:  # Nobody is there to hear of a failure, so it has to be found later.
-                    backend.journal.commit(untried)
-            except OSError:
-                self._remove(backend)
-                raise
-            operation = backend.switch(manifest, {}, "overlap", None)
-        if wait:
-            operation.done.wait()
-            if operation.error and not backend.machine.stopping:
-                backend.stop("the start failed", for_good=False).wait()
-                self._remove(backend)
-            operation.wait()
+            self.refuse_taken_names(id, settings.get("aliases"))
+            self._refuse_to_add(id)
+            return manifest
+
+        checked_manifest()
+        await self.jobs.fail_queued(id)  # A crash or a full disk may have left those of a stopped backend.
+        manifest = checked_manifest()  # Again, as anything may have changed meanwhile.
+
+        untried = Revision(manifest.ref, manifest.digest, settings, ran=False)
+        backend = self.add_backend(id, Stored((untried,)))
+        operation = backend.start(manifest, {})
+        try:
+            if wait:
+                await operation.wait()
+            else:  # Nobody is there to hear of a failure, so it has to be found later.
+                await backend.store()
+        except Exception:
+            with suppress(ModelbayError):  # Someone else is stopping it.
+                await self._stop(backend, "the start failed", forget=False)
+            raise
         return backend
+
+    async def stop(self, id: str) -> Backend:
+        backend = self.backend(id)
+        await self._stop(backend, "stopped on request", forget=True)
+        return backend
+
+    async def _stop(self, backend: Backend, reason: str, *, forget: bool) -> None:
+        operation = await backend.stop(reason, forget=forget)
+        await operation.wait()
+        del self.backends[backend.id]
+        self.metrics.drop(backend=backend.id)
+        try:
+            await self._journal(backend.id).clear_events()
+        finally:
+            with suppress(OSError):  # Then the jobs' own runners do it, or the id's next start.
+                await self.jobs.fail_queued(backend.id)
+
+    def _refuse_to_add(self, id: str) -> None:
+        if self.draining:
+            raise ModelbayError("not_ready", "the server is shutting down")
+        if id in self.backends:
+            raise ModelbayError(
+                "backend_exists", f'the backend "{id}" exists; use switch, or another id', "id"
+            )
+
+    def _journal(self, id: str) -> Journal:
+        return Journal(self.database, self._journal_writer, id)
+
+    # Changing backends, where that concerns the registry or other backends
 
     def switch(
         self,
@@ -182,18 +224,20 @@ class Service:
                 "canary, shadow and probation run both versions at once, so they need the overlap strategy"
             )
             raise ModelbayError("invalid_input", message, "strategy")
-        with self._lock:
-            self.refuse_taken_names(id, changes.get("aliases"))
-            return self.backend(id).switch(self._find(model, digest), changes, strategy, guards)
+        self.refuse_taken_names(id, changes.get("aliases"))
+        return self.backend(id).switch(self._find(model, digest), changes, strategy, guards)
 
     def change(self, id: str, changes: Mapping[str, Any], strategy: Strategy | None) -> Operation:
-        with self._lock:
-            self.refuse_taken_names(id, changes.get("aliases"))
-            return self.backend(id).change(changes, strategy)
+        self.refuse_taken_names(id, changes.get("aliases"))
+        return self.backend(id).change(changes, strategy)
 
-    def rollback(
+    async def rollback(
         self, id: str, if_current: str | None, strategy: Strategy | None, if_target: str | None = None
     ) -> Operation:
+        backend = self.backend(id)
+        leaving = if_current and self._as_ref(if_current, backend)
+        expected = if_target and self._as_ref(if_target, backend)
+
         def check(target: Revision) -> None:
             if expected not in (None, target.model):
                 message = (
@@ -202,11 +246,7 @@ class Service:
                 raise ModelbayError("version_conflict", message, "if_target")
             self.refuse_taken_names(id, target.settings.get("aliases"))
 
-        with self._lock:
-            backend = self.backend(id)
-            leaving = if_current and self._as_ref(if_current, backend)
-            expected = if_target and self._as_ref(if_target, backend)
-            return backend.rollback(leaving, strategy, check)
+        return await backend.rollback(leaving, strategy, check)
 
     def _as_ref(self, address: str, backend: Backend) -> str:
         """name:version for implhash:version, or for a bare version of the backend's own model."""
@@ -214,33 +254,12 @@ class Service:
         named = self.registry.versions(model if colon else backend.active.model.partition(":")[0])
         return f"{named[0].manifest.name}:{label}" if named else address
 
-    def stop(self, id: str) -> Backend:
-        backend = self.backend(id)
-        backend.stop("stopped on request", for_good=True).wait()
-        self._remove(backend)
-        return backend
-
-    def _remove(self, backend: Backend) -> None:
-        with self._lock:
-            if self.backends.get(backend.id) is not backend:  # A failed start and a stop may both get here.
-                return
-            try:
-                backend.journal.clear_events()
-            finally:
-                self.metrics.drop(backend=backend.id)
-                self.backends = {id: each for id, each in self.backends.items() if each is not backend}
-                with suppress(OSError):  # Then the jobs' own threads do it, or the id's next start.
-                    self.jobs.fail_queued(backend.id)
-
     def _find(self, model: str, digest: str | None) -> Manifest:
         manifest = self.registry.resolve(model).manifest
         if digest is not None and digest.lower().removeprefix("sha256:") != manifest.digest.partition(":")[2]:
             message = f"{manifest.ref} has the digest {manifest.digest}, not {digest[:200]}"
             raise ModelbayError("digest_mismatch", message, "digest")
         return manifest
-
-    def _use_of(self, manifest: Manifest) -> str | None:
-        return next(filter(None, (backend.use_of(manifest) for backend in self.backends.values())), None)
 
 
 def _launcher(settings: ServerSettings, folder: StorageFolder) -> Launcher:

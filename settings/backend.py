@@ -79,7 +79,7 @@ class BackendSettings(Record):
     """Seconds without a request before the workers end. The next request brings them back."""
     max_batch_size: int = Field(default=32, ge=1, le=65_536)
     """Most items that a worker takes at once."""
-    max_queue: int = Field(default=4096, ge=1, le=1_000_000)
+    max_queue: int = Field(default=8192, ge=1, le=1_000_000)
     """Most items that may wait; beyond that, requests get 429."""
     timeout: float = Field(default=120, gt=0, le=_WEEK)
     """Seconds that a request may take, waiting included."""

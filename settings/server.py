@@ -59,9 +59,10 @@ class ServerSettings(Record):
     allowed_hosts: tuple[str, ...] = ()
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    max_requests: int = Field(default=256, ge=1, le=8192)
+    max_requests: int = Field(default=10_000, ge=1, le=1_000_000)
     max_body_size: Size = ByteSize(64 << 20)
     max_queue_size: Size = ByteSize(512 << 20)
+    client_timeout: float = Field(default=30, ge=0.1, le=24 * 3600)
     max_bundle_size: Size = ByteSize(256 << 30)
     max_bundle_files: int = Field(default=20_000, ge=1)
     max_json_depth: int = Field(default=100, ge=2, le=200)
@@ -81,7 +82,7 @@ class ServerSettings(Record):
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().absolute()
 
-    @field_validator("max_image_pixels", "max_audio_seconds", mode="before")
+    @field_validator("max_image_pixels", "max_audio_seconds", "client_timeout", mode="before")
     @classmethod
     def _number(cls, given: Any) -> Any:
         """`max_image_pixels: yes` would otherwise be a limit of one pixel."""

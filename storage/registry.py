@@ -25,11 +25,14 @@ from storage.shelf import Shelf
 from storage.staging import Limits, Readable, Staging
 from storage.vault import Vault
 
-UsedBy = Callable[[Manifest], str | None]
-"""Says how a version is in use, if it is."""
+UnlistIfUnused = Callable[[Manifest, Callable[[], None]], str | None]
+"""Says how a version is in use, if it is. If not, it calls the function, which takes the version off the
+list. It must do both as one step, so that nothing can begin to use the version in between."""
 
 
 class Registry:
+    """Any thread may use it. Finding versions never waits; all else does, and writers take turns."""
+
     def __init__(
         self, folder: StorageFolder, database: Database, limits: Limits, vault: Vault | None = None
     ) -> None:
@@ -39,8 +42,6 @@ class Registry:
         self._vault = vault
         self._shelf = Shelf(folder)
         self._writing = threading.RLock()
-        self.no_deletes = threading.RLock()
-        """Hold this from finding a version until its use shows in `UsedBy`."""
         # Replaced on every change, never edited, so that readers need no lock. Oldest first.
         self._versions: dict[str, Version] = {}
         distros = database.all("distros")
@@ -200,26 +201,26 @@ class Registry:
         files: dict[str, Path | bytes] = {"model.yaml": metadata.write(version, with_distro=with_distro)}
         return files | {file.path: folder / file.path for file in version.manifest.files}
 
-    def delete(self, address: str, used_by: UsedBy) -> Version:
+    def delete(self, address: str, unlist_if_unused: UnlistIfUnused) -> Version:
         with self._writing:
-            with self.no_deletes:
-                version = self.resolve(address)
-                manifest = version.manifest
-                if use := used_by(manifest):
-                    raise InUse(f"{manifest.ref} is {use}; switch or stop that backend first")
-                self._versions = {ref: each for ref, each in self._versions.items() if ref != manifest.ref}
+            version = self.resolve(address)
+            manifest = version.manifest
+            if use := unlist_if_unused(manifest, lambda: self._unlist(manifest)):
+                raise InUse(f"{manifest.ref} is {use}; switch or stop that backend first")
             self._shelf.remove(manifest)
             self._database.delete("distros", manifest.ref)
             return version
 
-    def prune(self, model: str, keep: int, used_by: UsedBy) -> tuple[list[Version], list[Version]]:
+    def prune(
+        self, model: str, keep: int, unlist_if_unused: UnlistIfUnused
+    ) -> tuple[list[Version], list[Version]]:
         """Delete all but the last `keep` versions and those in use. Gives the deleted and the kept."""
         with self._writing:
             self.resolve(model)
             versions, deleted = self.versions(model), []
             for version in versions[: max(0, len(versions) - keep)]:
                 try:
-                    deleted.append(self.delete(version.manifest.ref, used_by))
+                    deleted.append(self.delete(version.manifest.ref, unlist_if_unused))
                 except InUse:
                     continue
             return deleted, self.versions(model)
@@ -245,6 +246,9 @@ class Registry:
         if label.isdigit() and int(label) > counted:
             self._database.put("counters", name, label)
         return label
+
+    def _unlist(self, manifest: Manifest) -> None:
+        self._versions = {ref: each for ref, each in self._versions.items() if ref != manifest.ref}
 
     def _publish(self, manifest: Manifest, distro: Distro) -> Version:
         version = _version(manifest, distro)

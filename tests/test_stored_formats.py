@@ -71,7 +71,7 @@ def test_a_format_1_folder_opens_whole(launch, folder, tmp_path):
     assert server.output("m", 0) == [1, ["y"]]
     assert [(each["id"], each["settings"]["max_queue"]) for each in server.client.backends()] == [("m", 9)]
     assert server.states("m")[0] == "Exited"
-    assert server.client.rollback("m")["settings"]["max_queue"] == 4096
+    assert server.client.rollback("m")["settings"]["max_queue"] == 8192
     assert server.add(folder({"handler.py": HANDLER}), "m") == "m:5"
 
 

@@ -26,6 +26,10 @@ class Stepper:
         self._room: int | None = None
         """How many may run at once, until the calls that were put back are done."""
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open or self._waiting)
+
     def step(self, calls: Sequence[Call], cancelled: Sequence[int]) -> list[Outcome]:
         """Let calls join and leave, then take one step."""
         self._open = [job for job in self._open if job.call.id not in cancelled]

@@ -1,170 +1,156 @@
-"""The app: every route, behind one guard and one way of reporting errors."""
+"""The ASGI app: find a request's route, check its caller, run its view, and report any error in one way."""
 
+import asyncio
 import functools
-import re
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+import logging
+import time
 from typing import Any
 
-import flask
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from serving.api import exchange, guard, health, jobs, openapi, predict
+from serving.api import auth, bodies, health, jobs, openapi, predict
+from serving.api.admission import Limiter
 from serving.api.manage import backends, backup, console, models
+from serving.api.manage.bridge import FlaskBridge
 from serving.api.openai import common, completions, decisions, embeddings
-from serving.api.routing import Payload, Route, json_payload
+from serving.api.request import HttpRequest, Receive, Send
+from serving.api.response import Response, json_response
+from serving.api.routing import Route, Router
 from serving.api.v2 import inference, repository
 from serving.errors import ModelbayError
+from serving.management import Management
 from serving.service import Service
 from serving.translation import translate
 
 _NATIVE = (health, models, backends, predict, jobs, backup)
 _COMPATIBLE = (common, embeddings, completions, decisions, inference, repository)
 ROUTES: list[Route] = [route for module in (*_NATIVE, *_COMPATIBLE) for route in module.routes]
+"""Those that the OpenAPI description lists."""
 
-_MOST_DRAINED = 64 << 20
-_MOST_DRAINING = 8  # These hold threads but no seats.
+_CLIENT_LEFT = 499  # Only for the log, as nginx has it.
 
-_View = Callable[..., Payload | flask.Response]
+log = logging.getLogger("modelbay")
 
 
 class App:
-    """Flask, with a shortcut around it for the `direct` routes. Their errors are still Flask's to report."""
+    """Lives on the event loop. uvicorn calls it once for each request, in a task of its own."""
 
-    def __init__(self, service: Service) -> None:
-        self._flask = app = flask.Flask("modelbay", static_folder=None, root_path="/")
-        self._shortcuts: list[tuple[re.Pattern[str], _View]] = []
-        app.url_map.strict_slashes = app.url_map.merge_slashes = False
-        self._prefix = service.settings.path_prefix
-        room = guard.Room(service.settings)
+    def __init__(self, service: Service, max_requests: int) -> None:
+        self._service = service
+        self._settings = settings = service.settings
+        routes = [*ROUTES, *console.routes, Route("GET", "/openapi.json", _openapi_json, access="open")]
+        self._router = Router(routes)
+        management = Management(service, asyncio.get_running_loop())
+        self._flask = FlaskBridge([route for route in routes if not route.runs_on_loop], management)
+        # A request's body is held along with its items, and may be sent on in yet another form.
+        max_request_bytes = max(settings.max_queue_size, 3 * settings.max_body_size)
+        self._limiter = Limiter(max_requests, settings.max_queue_size, max_request_bytes, service.backends)
 
-        @functools.cache
-        def description() -> Any:
-            return openapi.describe(ROUTES, self._prefix)
-
-        def openapi_json(_: Service) -> Any:
-            return description()
-
-        for route in (*ROUTES, *console.routes, Route("GET", "/openapi.json", openapi_json, access="open")):
-            view = _guarded(route, service, room)
-            app.add_url_rule(route.path, f"{route.method} {route.path}", view, methods=[route.method])
-            if route.direct:
-                pattern = re.sub(r"<(\w+)>", r"(?P<\1>[A-Za-z0-9._-]+)", f"{route.method} {route.path}")
-                self._shortcuts.append((re.compile(pattern), view))
-        app.before_request(_raise_failure)
-        app.after_request(_finish)
-        app.register_error_handler(Exception, functools.partial(_report, threading.Semaphore(_MOST_DRAINING)))
-
-    def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        if (prefix := self._prefix) and f"{environ['PATH_INFO']}/".startswith(f"{prefix}/"):
-            environ["SCRIPT_NAME"], environ["PATH_INFO"] = prefix, environ["PATH_INFO"][len(prefix) :]
-        current = exchange.Exchange(environ)
+    async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
+        http = HttpRequest(scope, receive, send, self._settings, self._limiter)
         try:
-            return self._shortcut(current, start_response) or self._flask(environ, start_response)
+            await self._handle(http)
+        except asyncio.CancelledError:
+            _log(http, logging.DEBUG, _CLIENT_LEFT)
         finally:
-            current.forget()
+            http.release()
 
-    def _shortcut(self, current: exchange.Exchange, start_response: Any) -> list[bytes] | None:
-        asked = f"{current.environ['REQUEST_METHOD']} {current.environ['PATH_INFO']}"
-        for pattern, view in self._shortcuts:
-            if found := pattern.fullmatch(asked):
-                try:
-                    payload: Any = view(**found.groupdict())
-                except Exception as error:
-                    current.failure = error
-                    break
-                start_response("200 OK", payload.headers + current.end(200))
-                return [payload.body]
-        return None
-
-
-def _guarded(route: Route, service: Service, room: guard.Room) -> _View:
-    handle = route.bind(service)
-
-    def view(**arguments: Any) -> Payload | flask.Response:
-        current = exchange.current()
-        guard.check_caller(service.settings, route.access, current.environ)
-        current.route = route
-        if not route.holds_thread:
-            return handle(**arguments)
-        current.seat = seat = room.enter()
-        streams = False
+    async def _handle(self, http: HttpRequest) -> None:
+        route = None
         try:
-            response = handle(**arguments)
-            if not isinstance(response, Payload) and (streams := response.is_streamed):
-                response.response = _Seated(response.response, seat)
-            return response
-        finally:
-            if not streams:
-                seat.leave()
+            route, arguments = self._router.match(http.method, http.path)
+            auth.check_caller(http, route.access)
+            if route.runs_on_loop:
+                http.connection.cancel_on_disconnect()
+            if route.query_type or route.body_type:
+                arguments = arguments | await _parse_records(http, route)
+            if route.runs_on_loop:
+                status = await self._run_view(http, route, arguments)
+            else:
+                status = await self._flask.handle(http, route, arguments)
+        except Exception as cause:
+            response = _error_response(http, route, cause)
+        else:
+            is_routine = route.method == "GET" or route.access == "predict"
+            _log(http, logging.DEBUG if is_routine else logging.INFO, status)
+            return
 
-    return view
+        http.release()
+        if http.has_responded:  # Only a broken connection can still tell the client.
+            http.connection.abort()
+        else:
+            await http.respond(response)
 
-
-class _Seated:
-    """A response stream that gives up its seat when it is closed or dropped, read or not."""
-
-    def __init__(self, chunks: Any, seat: guard.Seat) -> None:
-        self._chunks = chunks
-        self._leave = functools.cache(seat.leave)
-
-    def close(self) -> None:
-        self._leave()
-        self._chunks.close()
-
-    def __iter__(self) -> Iterator[bytes]:
-        return filter(None, self._chunks)
-
-    def __del__(self) -> None:
-        self.close()
-
-
-def _raise_failure() -> None:
-    if failure := vars(exchange.current()).pop("failure", None):  # Its frames hold the request's body.
-        raise failure
-
-
-def _finish(response: flask.Response) -> flask.Response:
-    response.headers.extend(exchange.current().end(response.status_code))
-    return response
+    async def _run_view(self, http: HttpRequest, route: Route, arguments: dict[str, Any]) -> int:
+        if route.takes_http:
+            result = await route.view(self._service, http=http, **arguments)
+        else:
+            result = await route.view(self._service, **arguments)
+        if result is None:
+            return 200
+        response = (
+            result if isinstance(result, Response) else json_response(*route.content_and_status(result))
+        )
+        await http.respond(response)
+        return response.status
 
 
-def _report(draining: threading.Semaphore, cause: Exception) -> flask.Response:
-    current = exchange.current()
-    error = _from_router(cause) if isinstance(cause, HTTPException) else translate(cause)
-    current.error = ModelbayError(*error.args)
-    status = (
-        current.route.invalid_status
-        if current.route and error.code == "invalid_input"
-        else error.status or 500
-    )
-    response = flask.make_response(json_payload(openapi.failure_for(flask.request.path).of(error), status))
+async def _parse_records(http: HttpRequest, route: Route) -> dict[str, Any]:
+    records = {}
+    if route.query_type:
+        records["query"] = route.query_type.parse(
+            {key: value for key, value in http.query().items() if value}
+        )
+    if route.body_type:
+        records["body"] = route.body_type.parse(await bodies.read_object(http))
+    return records
+
+
+def _openapi_json(management: Management) -> Any:
+    return _description(management.settings.path_prefix)
+
+
+@functools.cache
+def _description(path_prefix: str) -> dict[str, Any]:
+    return openapi.describe(ROUTES, path_prefix)
+
+
+def _error_response(http: HttpRequest, route: Route | None, cause: Exception) -> Response:
+    """Log an error, and word it as the route's protocol does."""
+    if isinstance(cause, MethodNotAllowed) and http.method == "OPTIONS":
+        return Response(200, [_allow_header(cause)], [])
+
+    error = _routing_error(http, cause) if isinstance(cause, HTTPException) else translate(cause)
+    status = route.invalid_status if route and error.code == "invalid_input" else error.status or 500
+    response = json_response(openapi.failure_for(http.path).of(error), status)
     if status in (429, 503):
-        response.headers["Retry-After"] = "1"
-    if status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    if isinstance(cause, MethodNotAllowed):
-        response.headers["Allow"] = ", ".join(sorted(cause.valid_methods or ()))
-    if status not in (401, 403, 413, 429) and draining.acquire(blocking=False):
-        _drain()
-        draining.release()
+        response.headers.append((b"retry-after", b"1"))
+    elif status == 401:
+        response.headers.append((b"www-authenticate", b"Bearer"))
+    elif isinstance(cause, MethodNotAllowed):
+        response.headers.append(_allow_header(cause))
+
+    level = logging.ERROR if status >= 500 else logging.INFO
+    if error.code in ("not_ready", "queue_full"):  # These come in floods.
+        level = logging.INFO if route and route.method != "GET" and route.access == "admin" else logging.DEBUG
+    _log(http, level, status, error)
     return response
 
 
-def _from_router(cause: HTTPException) -> ModelbayError:
-    asked = f"{flask.request.method} {flask.request.path[:300]}"
+def _routing_error(http: HttpRequest, cause: HTTPException) -> ModelbayError:
+    asked = f"{http.method} {http.path[:300]}"
     if isinstance(cause, MethodNotAllowed):
-        methods = ", ".join(sorted({*(cause.valid_methods or ())} - {"HEAD", "OPTIONS"}))
+        methods = ", ".join(sorted(set(cause.valid_methods or ()) - {"HEAD"}))
         return ModelbayError("method_not_allowed", f"there is no {asked}; this path takes {methods}")
-    if cause.code == 404:
-        return ModelbayError("not_found", f"there is no {asked}; /openapi.json lists the routes")
-    return ModelbayError("invalid_input", str(cause.description))
+    return ModelbayError("not_found", f"there is no {asked}; /openapi.json lists the routes")
 
 
-def _drain() -> None:
-    """Many clients send the whole body before they read, and would see a broken pipe, not the error."""
-    stream, left = flask.request.environ["wsgi.input"], _MOST_DRAINED
-    with suppress(Exception):
-        while left > 0 and (chunk := stream.read(1 << 20)):
-            left -= len(chunk)
+def _allow_header(cause: MethodNotAllowed) -> tuple[bytes, bytes]:
+    return b"allow", ", ".join(sorted({"OPTIONS", *(cause.valid_methods or ())})).encode()
+
+
+def _log(http: HttpRequest, level: int, status: int, error: ModelbayError | None = None) -> None:
+    if log.isEnabledFor(level):
+        elapsed_ms = 1000 * (time.monotonic() - http.started)
+        parts = (http.method, http.path[:300], status, elapsed_ms, f": {error}" if error else "")
+        log.log(level, "%s %s %d in %.0f ms%s", *parts, extra={"request_id": http.id})

@@ -1,12 +1,14 @@
 """Routes about the server itself."""
 
-import flask
 from msgspec import Struct
 
 from backends.plugins.catalog import Availability
 from serving import schemas
+from serving.api.response import Response
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
+from serving.lifecycle.backend import Backend
+from serving.management import Management
 from serving.service import Service
 
 routes = Routes()
@@ -28,10 +30,12 @@ class BackendHealth(Struct):
     startup: schemas.Startup | None
     costs: dict[str, float] | None
     """What a forward pass was measured to cost, for models that plan their batches."""
+    problem: str | None
+    """Why it is not answering as it should, if it is not."""
 
 
 class Health(Struct):
-    """`status` is ok, degraded (a backend is in Error), starting or draining."""
+    """`status` is ok, degraded (a backend has a problem), starting or draining."""
 
     status: str
     ready: bool
@@ -44,17 +48,19 @@ class Plugins(Struct):
 
 
 def _obstacle(service: Service) -> str | None:
-    return "draining" if service.draining else None if service.started.is_set() else "starting"
+    if service.draining:
+        return "draining"
+    return None if service.started else "starting"
 
 
 @routes("GET", "/health/live", access="open")
-def live(service: Service) -> Status:
+async def live(service: Service) -> Status:
     """Whether the process is up."""
     return Status("ok")
 
 
 @routes("GET", "/health/ready", access="open")
-def ready(service: Service) -> Status:
+async def ready(service: Service) -> Status:
     """200 once start-up has finished and until the server drains; else 503."""
     if obstacle := _obstacle(service):
         raise ModelbayError("not_ready", f"the server is {obstacle}")
@@ -62,7 +68,7 @@ def ready(service: Service) -> Status:
 
 
 @routes("GET", "/health")
-def health(service: Service) -> Health:
+async def health(service: Service) -> Health:
     """The state of the server and of each backend."""
     backends = [
         BackendHealth(
@@ -75,21 +81,30 @@ def health(service: Service) -> Health:
             each.batch_sizes,
             each.startup,
             each.facts.get("costs"),
+            service.backend(each.id).problem(),
         )
         for each in service.statuses()
     ]
     obstacle = _obstacle(service)
-    verdict = "degraded" if any(each.state == "Error" for each in backends) else "ok"
+    verdict = "degraded" if any(each.problem for each in backends) else "ok"
     return Health(obstacle or verdict, not obstacle, backends)
 
 
 @routes("GET", "/metrics", access="metrics", described={"gives": {"text/plain": str}})
-def metrics(service: Service) -> flask.Response:
+async def metrics(service: Service) -> Response:
     """Prometheus metrics."""
-    return flask.Response(service.metrics.render(), content_type="text/plain; version=0.0.4; charset=utf-8")
+    content_type = b"text/plain; version=0.0.4; charset=utf-8"
+    return Response(200, [(b"content-type", content_type)], [service.metrics.render()])
 
 
 @routes("GET", "/api/v1/plugins")
-def plugins(service: Service) -> Plugins:
+def plugins(management: Management) -> Plugins:
     """The installed runtimes and devices, and why any cannot be used."""
-    return Plugins(service.catalog.runtimes(), service.catalog.devices())
+    return Plugins(management.catalog.runtimes(), management.catalog.devices())
+
+
+def check_ready(backend: Backend) -> None:
+    if not backend.ready:
+        raise ModelbayError(
+            "not_ready", f'the backend "{backend.id}" ({backend.state}) has no running worker'
+        )

@@ -4,14 +4,16 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-import flask
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from serving import schemas
 from serving.api import predict
 from serving.api.manage.backends import BACKEND
+from serving.api.request import HttpRequest
+from serving.api.response import JsonSplicer, Response
 from serving.api.routing import Routes
+from serving.concurrency import compute
 from serving.errors import Error, ModelbayError
 from serving.predictions import Timing
 from serving.service import Service
@@ -20,6 +22,7 @@ from storage import jobs
 routes = Routes()
 
 _JOB = "/api/v1/jobs/<job>"
+_RESULT_FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,127}")
 _ID_RULE = "a job's id is a string of up to 128 letters, digits, dots, colons, dashes and underscores"
 
@@ -46,38 +49,41 @@ class Job(Struct, kw_only=True):
     error: Error | UnsetType = UNSET
 
 
+_GIVES = {"application/json": Job}
+
+
 @routes(
     "POST",
     f"{BACKEND}/jobs",
     access="predict",
     statuses=(202,),
-    holds_thread=True,
-    described={"takes": predict.TAKES | {"application/json": Submission}},
+    described={"takes": predict.TAKES | {"application/json": Submission}, "gives": _GIVES},
 )
-def submit_job(service: Service, id: str) -> Job:
+async def submit_job(service: Service, http: HttpRequest, id: str) -> Response:
     """Store a predict request, to run behind live traffic. `?id=` or Idempotency-Key may name the job too."""
     backend = service.backend(id)
-    request, fields = predict.read_request(service, backend, Submission)
-    given = [_decode_id(fields["id"])] if "id" in fields else []
-    given += [*flask.request.args.getlist("id"), *flask.request.headers.getlist("Idempotency-Key")]
+    request, id_in_body = await predict.read_request(http, backend, Submission)
+    given = [_decode_id(id_in_body)] if id_in_body else []
+    given += [value for key, value in http.query_pairs() if key == "id"]
+    given += http.header_values(b"idempotency-key")
     if any(each != given[0] for each in given):
         raise ModelbayError("invalid_input", "the request gives the job two different ids", "id")
     chosen = given[0] if given else None
     if chosen is not None and not _ID.fullmatch(chosen):
         raise ModelbayError("invalid_input", _ID_RULE, "id")
-    return _view(service.jobs.submit(backend, chosen, request))
+    return await _response(http, await service.jobs.submit(backend, chosen, request), status=202)
 
 
-@routes("GET", _JOB, access="predict")
-def read_job(service: Service, job: str) -> Job:
+@routes("GET", _JOB, access="predict", described={"gives": _GIVES})
+async def read_job(service: Service, http: HttpRequest, job: str) -> Response:
     """A job, with its result once it has one."""
-    return _view(service.jobs.get(job))
+    return await _response(http, await service.jobs.get(job))
 
 
-@routes("DELETE", _JOB, access="predict")
-def delete_job(service: Service, job: str) -> Job:
+@routes("DELETE", _JOB, access="predict", described={"gives": _GIVES})
+async def delete_job(service: Service, http: HttpRequest, job: str) -> Response:
     """Cancel a job, or drop its result."""
-    return _view(service.jobs.delete(job))
+    return await _response(http, await service.jobs.delete(job))
 
 
 def _decode_id(raw: Raw) -> str | None:
@@ -89,12 +95,20 @@ def _decode_id(raw: Raw) -> str | None:
     return id
 
 
-def _view(job: jobs.Job) -> Job:
-    created, expires = (
-        datetime.fromtimestamp(each, UTC).isoformat(timespec="milliseconds")
-        for each in (job.created, job.expires)
-    )
-    more: dict[str, Any] = {"error": Raw(job.content)} if job.status == "failed" else {}
-    if job.status == "done":
-        more = msgspec.json.decode(job.content, type=dict[str, Raw])
-    return Job(id=job.id, backend=job.backend, status=job.status, created=created, expires=expires, **more)
+async def _response(http: HttpRequest, job: jobs.Job, status: int = 200) -> Response:
+    splicer = JsonSplicer()
+    result: dict[str, Any] = {}
+    if job.status == "failed":
+        result = {"error": Raw(job.content)}
+    elif job.status == "done":
+        http.permit(job.backend).charge(len(job.content))
+        result = await compute(len(job.content), _RESULT_FIELDS.decode, job.content)
+        outputs = "outputs" if "outputs" in result else "output"
+        result[outputs] = splicer.raw(memoryview(result[outputs]))
+    created, expires = _timestamp(job.created), _timestamp(job.expires)
+    shown = Job(id=job.id, backend=job.backend, status=job.status, created=created, expires=expires, **result)
+    return splicer.response(shown, status)
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")

@@ -24,10 +24,10 @@ def as_utf8(content: bytes) -> bytes:
     return content.removeprefix(codecs.BOM_UTF8)
 
 
-def parse_json(content: bytes, kind: type[T], most_depth: int, what: str = "the body") -> T:
+def parse_json(content: bytes, kind: type[T], max_depth: int, what: str = "the body") -> T:
     content = as_utf8(content)
-    if deeper_than(content, most_depth):
-        raise ModelbayError("invalid_input", f"{what} is nested deeper than max_json_depth ({most_depth})")
+    if deeper_than(content, max_depth):
+        raise ModelbayError("invalid_input", f"{what} is nested deeper than max_json_depth ({max_depth})")
     try:
         return msgspec.json.decode(content, type=kind)
     except msgspec.ValidationError as error:

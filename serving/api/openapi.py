@@ -43,7 +43,7 @@ class PlainFailure(msgspec.Struct):
 
 def failure_for(path: str) -> type[Failure | PlainFailure]:
     """The Open Inference Protocol has its own form."""
-    return PlainFailure if path.split("/")[1] == "v2" else Failure
+    return PlainFailure if f"{path}/".startswith("/v2/") else Failure
 
 
 def form(json_part: str) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def describe(routes: Iterable[Route], path_prefix: str) -> dict[str, Any]:
 
 
 def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
-    gives = _content(route.described.get("gives") or {"application/json": route.returns()}, schemas)
+    gives = _content(route.described.get("gives") or {"application/json": route.result_type()}, schemas)
     responses = {
         str(code): {"description": http.HTTPStatus(code).phrase, "content": gives} for code in route.statuses
     }
@@ -90,7 +90,7 @@ def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
         "responses": responses | {"default": failure},
         "security": [] if route.access == "open" else [{"token": []}, {}],
     }
-    if body := route.record("body"):
+    if body := route.body_type:
         schema = body.model_json_schema(ref_template=_REFERENCE.replace("name", "model"))
         schemas |= schema.pop("$defs", {})
         content = {"application/json": {"schema": schema}}
@@ -109,7 +109,7 @@ def _parameters(route: Route) -> list[dict[str, Any]]:
     parameters = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
     ]
-    if query := route.record("query"):
+    if query := route.query_type:
         whole = query.model_json_schema()
         for name, schema in whole["properties"].items():
             required = name in whole.get("required", ())

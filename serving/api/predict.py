@@ -9,10 +9,13 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from backends.messages import Item
-from serving.api import bodies, exchange, json_text
+from serving.api import bodies, json_text
 from serving.api.manage.backends import BACKEND
 from serving.api.openapi import FILE, form
+from serving.api.request import HttpRequest
+from serving.api.response import JsonSplicer, Response
 from serving.api.routing import Routes
+from serving.concurrency import compute
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.pool.request import Request, too_many_inputs
@@ -24,7 +27,7 @@ routes = Routes()
 
 _USAGE = 'send {"input": X} or {"inputs": [X, ...]}'
 _FIELDS = dict[str, Raw]
-_MOST_PARAMETER_BYTES = 1 << 20
+_MAX_PARAMETER_BYTES = 1 << 20
 _CURL_DEFAULTS = ("", "application/x-www-form-urlencoded")
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _ENVELOPE = re.compile(rb'\s*\{\s*"(inputs?|parameters)"\s*:')
@@ -43,67 +46,82 @@ class _JustInput(Struct, forbid_unknown_fields=True):
 
 
 _JUST_INPUT = msgspec.json.Decoder(_JustInput)
+_GIVES = {"application/json": Prediction}
 TAKES = {"application/json": Predict, "multipart/form-data": form("parameters"), "*/*": FILE}
 
 
-@routes(
-    "POST", f"{BACKEND}/predict", access="predict", holds_thread=True, direct=True, described={"takes": TAKES}
-)
-def predict(service: Service, id: str) -> Prediction:
+@routes("POST", f"{BACKEND}/predict", access="predict", described={"takes": TAKES, "gives": _GIVES})
+async def predict(service: Service, http: HttpRequest, id: str) -> Response:
     """Run the model. A raw body is one item; query arguments are parameters."""
     backend = service.backend(id)
-    request, _ = read_request(service, backend, Predict)
-    return prediction_of(backend.predict(request), request.listed, exchange.current().started)
+    request, _ = await read_request(http, backend, Predict)
+    answer = await backend.predict(request)
+    splicer = JsonSplicer()
+    return splicer.response(prediction_of(answer, request.listed, http.started, splicer.raw))
 
 
-def read_request(service: Service, backend: Backend, form: type[Predict]) -> tuple[Request, dict[str, Raw]]:
-    """Also gives a JSON body's fields."""
-    settings, current, most_items = service.settings, exchange.current(), backend.settings.max_queue
-    reader = _Reader(settings.max_json_depth, most_items, form.__struct_fields__)
-    media_type = current.media_type
+async def read_request(
+    http: HttpRequest, backend: Backend, form: type[Predict]
+) -> tuple[Request, Raw | None]:
+    """The request in any of predict's forms. Also gives the body's `id`, if the form has that key."""
+    content = await bodies.read_body(http, backend.id)
+    max_items = backend.settings.max_queue
+    parser = _Parser(http.settings.max_json_depth, max_items, form.__struct_fields__)
+    media_type = http.media_type
     if media_type == "multipart/form-data":
-        parts = bodies.message(settings).parts(io.BytesIO, settings.max_body_size)
-        items, listed, parameters = reader.multipart(*parts)
+        parsed = await compute(len(content), parser.multipart, content, http.header(b"content-type"))
     else:
-        items, listed, parameters = reader.whole(bodies.whole(settings), media_type)
-    if len(items) > most_items:
-        raise too_many_inputs(most_items)
-    if query := current.query:
+        parsed = await compute(len(content), parser.single, content, media_type)
+    items, listed, parameters = parsed
+    if len(items) > max_items:
+        raise too_many_inputs(max_items)
+    if query := http.query():
         if "id" in form.__struct_fields__:
             query.pop("id", None)
-        parameters = reader.texts(query) | parameters
-    return new_request(items, parameters, listed, "inputs" if listed else "input"), reader.fields
+        parameters = parser.parameters_from(query) | parameters
+    return new_request(http, backend, items, parameters, listed, "inputs" if listed else "input"), parser.id
 
 
-def new_request(items: list[Item], parameters: Mapping[str, Any], listed: bool, place: str) -> Request:
-    current = exchange.current()
-    key = current.environ.get("HTTP_X_ROUTING_KEY")
-    return Request(current.id, items, msgspec.json.encode(parameters), listed, place, routing_key=key)
+def new_request(
+    http: HttpRequest,
+    backend: Backend,
+    items: list[Item],
+    parameters: Mapping[str, Any],
+    listed: bool,
+    field_name: str,
+) -> Request:
+    """Admit a request whose body has been read. Every protocol's requests are made here."""
+    permit = http.admit(backend.id)
+    encoded = msgspec.json.encode(parameters)
+    return Request(http.id, items, encoded, listed, field_name, permit, http.header(b"x-routing-key"))
 
 
-def read_parameters(content: bytes, most_depth: int) -> dict[str, Any]:
+def read_parameters(content: bytes, max_depth: int) -> dict[str, Any]:
     if content in (b"", b"null"):
         return {}
-    if len(content) > _MOST_PARAMETER_BYTES:  # They are parsed here, and sent along with each item.
+    if len(content) > _MAX_PARAMETER_BYTES:  # They are parsed here, and sent along with each item.
         raise ModelbayError(
             "too_large", '"parameters" is larger than 1 MiB; put data in the input', "parameters"
         )
-    return json_text.parse_json(content, dict[str, Any], most_depth, '"parameters"')
+    return json_text.parse_json(content, dict[str, Any], max_depth, '"parameters"')
 
 
 _Parsed = tuple[list[Item], bool, dict[str, Any]]
 """The items, whether they came as a list, and the parameters."""
 
 
-class _Reader:
-    def __init__(self, most_depth: int, most_items: int, keys: Sequence[str]) -> None:
-        self.fields: dict[str, Raw] = {}
-        self._keys = keys
-        self._depth = most_depth
-        self._most_items = most_items
+class _Parser:
+    """Parses one body. A large one is parsed in a thread, so this touches nothing else."""
 
-    def whole(self, content: bytes, media_type: str) -> _Parsed:
-        if media_type == "application/json" and not json_text.deeper_than(content, self._depth):
+    def __init__(self, max_depth: int, max_items: int, keys: Sequence[str]) -> None:
+        self.id: Raw | None = None
+        self._keys = keys
+        self._max_depth = max_depth
+        self._max_items = max_items
+
+    def single(self, content: bytes, media_type: str) -> _Parsed:
+        """A JSON envelope, or else one raw item."""
+        if media_type == "application/json" and not json_text.deeper_than(content, self._max_depth):
             try:  # The usual request. Any other, and any fault, takes the long way.
                 return [Item(bytes(_JUST_INPUT.decode(content).input), True)], False, {}
             except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -113,31 +131,34 @@ class _Reader:
         if not _is_json(content, media_type):
             return [Item(content, is_json=False)], False, {}
         try:
-            self.fields = fields = json_text.parse_json(content, _FIELDS, self._depth)
+            fields = json_text.parse_json(content, _FIELDS, self._max_depth)
         except ModelbayError as error:
-            raw = ", or give a raw body its Content-Type" * (media_type in _CURL_DEFAULTS)
-            raise ModelbayError(error.code, f"{error}; {_USAGE}{raw}") from None
-        for key in fields.keys() - self._keys:
-            raise ModelbayError("invalid_input", f"{unknown_key(key[:200], self._keys)} ({_USAGE})")
+            hint = ", or give a raw body its Content-Type" if media_type in _CURL_DEFAULTS else ""
+            raise ModelbayError(error.code, f"{error}; {_USAGE}{hint}") from None
+        if unknown := [key for key in fields if key not in self._keys]:
+            raise ModelbayError("invalid_input", f"{unknown_key(unknown[0][:200], self._keys)} ({_USAGE})")
+        if "id" in fields:
+            self.id = fields["id"].copy()
         if ("input" in fields) == ("inputs" in fields):
             raise ModelbayError("invalid_input", f'give either "input" or "inputs": {_USAGE}', "input")
-        parameters = read_parameters(bytes(fields.get("parameters", b"")), self._depth)
+        parameters = read_parameters(bytes(fields.get("parameters", b"")), self._max_depth)
         if "input" in fields:
             return [Item(bytes(fields["input"]), is_json=True)], False, parameters
         listed = bytes(fields["inputs"])
         is_list = listed.startswith(b"[")
-        if is_list and json_text.longer_than(listed, self._most_items):
-            raise too_many_inputs(self._most_items)
+        if is_list and json_text.longer_than(listed, self._max_items):
+            raise too_many_inputs(self._max_items)
         values = msgspec.json.decode(listed, type=list[Raw]) if is_list else []
         if not values:
             raise ModelbayError("invalid_input", '"inputs" must be a list of at least one item', "inputs")
         return [Item(bytes(value), is_json=True) for value in values], True, parameters
 
-    def multipart(self, fields: Any, files: Any) -> _Parsed:
+    def multipart(self, content: bytes, content_type: str) -> _Parsed:
         """Each file is an item. Other fields are parameters, unless they are called input or inputs."""
+        fields, files = bodies.parse_multipart(io.BytesIO(content), content_type, io.BytesIO, len(content))
         texts = [text for key in ("input", "inputs") for text in fields.poplist(key)]
         if "id" in self._keys and "id" in fields:
-            self.fields["id"] = Raw(msgspec.json.encode(fields.pop("id")))
+            self.id = Raw(msgspec.json.encode(fields.pop("id")))
         given = (
             files.pop("parameters").read() if "parameters" in files else fields.pop("parameters", "").encode()
         )
@@ -152,18 +173,18 @@ class _Reader:
         return (
             items,
             len(items) > 1 or "inputs" in files,
-            self.texts(fields) | read_parameters(given, self._depth),
+            self.parameters_from(fields) | read_parameters(given, self._max_depth),
         )
 
-    def texts(self, given: Mapping[str, str]) -> dict[str, Any]:
+    def parameters_from(self, given: Mapping[str, str]) -> dict[str, Any]:
         """Parameters from a query or a form: JSON where they read as JSON, else text."""
         parameters: dict[str, Any] = {}
         for key, text in given.items():
             if key == "parameters":
-                parameters |= read_parameters(text.encode(), self._depth)
+                parameters |= read_parameters(text.encode(), self._max_depth)
                 continue
             try:
-                parameters[key] = json_text.parse_json(text.encode(), Any, self._depth)
+                parameters[key] = json_text.parse_json(text.encode(), Any, self._max_depth)
             except ModelbayError:
                 parameters[key] = text
         return parameters

@@ -1,26 +1,32 @@
-"""Declare routes once, for Flask and for the OpenAPI description.
+"""Declare routes once, for the app and for the OpenAPI description.
 
-A view is a typed function. It takes the service, the path's parameters, and optionally `query` and `body`
-(each a `Record`). It returns a msgspec struct, a `Reply` that gives one another status, a
-`Payload`, or a Flask response.
+A view is a typed function. Its kind says where it runs:
+
+- `async def view(service: Service, ...)` runs on the event loop, and is cancelled if its client leaves. It
+  may take `http`, the request.
+- `def view(management: Management, ...)` runs under Flask, in a thread, and may block.
+
+Either also takes the path's parameters, and optionally `query` and `body` (each a `Record`). It returns a
+msgspec struct, a `Reply` that gives one another status, or a response: `Response` on the loop, and Flask's
+own under Flask. A view on the loop that has streamed its answer returns None.
 """
 
+import functools
 import inspect
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
-import flask
-import msgspec
+from werkzeug.routing import Map, Rule
 
-from serving.api import bodies, exchange
-from serving.service import Service
 from settings.checking import Record
 
 Access = Literal["open", "predict", "metrics", "admin"]
 T = TypeVar("T")
 View = TypeVar("View", bound=Callable[..., Any])
+
+_MAX_CACHED_PATH = 256
 
 
 @dataclass(frozen=True)
@@ -29,25 +35,15 @@ class Reply(Generic[T]):
     status: int
 
 
-class Payload(NamedTuple):
-    """A whole answer."""
-
-    body: bytes
-    status: int
-    headers: list[tuple[str, str]]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Route:
     method: str
     path: str
     view: Callable[..., Any]
     access: Access = "admin"
     statuses: tuple[int, ...] = (200,)
-    holds_thread: bool = False
-    """Whether a call may take long, and so counts against max_requests."""
-    direct: bool = False
-    """Whether it can do without Flask: it reads only the exchange, answers 200, and does not stream."""
+    is_transfer: bool = False
+    """Whether it reads or writes whole bundles. Only so many of those run at once."""
     invalid_status: int = 400
     """The status of invalid_input, for a client that expects another."""
     described: dict[str, Any] = field(default_factory=dict)
@@ -55,39 +51,39 @@ class Route:
 
     @property
     def name(self) -> str:
-        """A view may stand at several paths."""
-        is_v2, view = self.path.startswith("/v2"), self.view.__name__
-        return f"v2_{view}{'_of_version' * ('<version>' in self.path)}" if is_v2 else view
+        """Its operationId. Under /v2, a view may stand at two paths."""
+        if not self.path.startswith("/v2"):
+            return self.view.__name__
+        return f"v2_{self.view.__name__}" + ("_of_version" if "<version>" in self.path else "")
 
-    def record(self, parameter: Literal["query", "body"]) -> type[Record] | None:
-        kind: type[Record] | None = inspect.get_annotations(self.view).get(parameter)
-        return kind
+    @functools.cached_property
+    def runs_on_loop(self) -> bool:
+        return inspect.iscoroutinefunction(self.view)
 
-    def returns(self) -> Any:
+    @functools.cached_property
+    def takes_http(self) -> bool:
+        return "http" in inspect.get_annotations(self.view)
+
+    @functools.cached_property
+    def query_type(self) -> type[Record] | None:
+        return inspect.get_annotations(self.view).get("query")
+
+    @functools.cached_property
+    def body_type(self) -> type[Record] | None:
+        return inspect.get_annotations(self.view).get("body")
+
+    def result_type(self) -> Any:
         kind = inspect.get_annotations(self.view)["return"]
         return typing.get_args(kind)[0] if getattr(kind, "__origin__", None) is Reply else kind
 
-    def bind(self, service: Service) -> Callable[..., Payload | flask.Response]:
-        query, body = self.record("query"), self.record("body")
-
-        def handle(**arguments: Any) -> Payload | flask.Response:
-            if query:
-                arguments["query"] = query.parse(
-                    {key: value for key, value in exchange.current().query.items() if value}
-                )
-            if body:
-                arguments["body"] = body.parse(bodies.read_object(service.settings))
-            result = self.view(service, **arguments)
-            if isinstance(result, (Payload, flask.Response)):
-                return result
-            if isinstance(result, Reply):
-                return json_payload(result.content, result.status)
-            return json_payload(result, self.statuses[0])
-
-        return handle
+    def content_and_status(self, result: Any) -> tuple[Any, int]:
+        """For a view's struct or `Reply`."""
+        return (result.content, result.status) if isinstance(result, Reply) else (result, self.statuses[0])
 
 
 class Routes(list[Route]):
+    """One module's routes. Call it to decorate a view."""
+
     def __call__(self, method: str, path: str, **details: Any) -> Callable[[View], View]:
         def declare(view: View) -> View:
             self.append(Route(method, path, view, **details))
@@ -96,14 +92,16 @@ class Routes(list[Route]):
         return declare
 
 
-def json_payload(content: Any, status: int = 200) -> Payload:
-    return Payload(msgspec.json.encode(content) + b"\n", status, [("Content-Type", "application/json")])
+class Router:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        rules = [Rule(route.path, endpoint=route, methods=[route.method]) for route in routes]
+        self._urls = Map(rules, strict_slashes=False, merge_slashes=False).bind("")
+        self._match_cached = functools.lru_cache(maxsize=4096)(self._match)
 
+    def match(self, method: str, path: str) -> tuple[Route, dict[str, Any]]:
+        """The route, and its path's parameters, which must not be changed. Raises werkzeug's 404 and 405."""
+        return self._match_cached(method, path) if len(path) < _MAX_CACHED_PATH else self._match(method, path)
 
-def download(
-    chunks: Iterator[bytes], filename: str, media_type: str, size: int | None = None
-) -> flask.Response:
-    headers = {"Content-Disposition": f'attachment; filename="{filename}"'}
-    return flask.Response(
-        chunks, headers=headers | ({"Content-Length": str(size)} if size else {}), content_type=media_type
-    )
+    def _match(self, method: str, path: str) -> tuple[Route, dict[str, Any]]:
+        route, parameters = self._urls.match(path or "/", method)
+        return route, dict(parameters)

@@ -9,6 +9,7 @@ import typer
 from serving.cli import output
 from serving.cli.offline import Config, loaded, plain_errors, server_settings
 from serving.cli.options import Command, JsonFlag, with_settings
+from serving.collector import collecting_seldom
 from serving.errors import ModelbayError
 
 SOURCE_HELP = "A folder, an archive, a model file or hf:org/name\\[@revision]."
@@ -33,8 +34,9 @@ def serve(
     """Run the server. Each SOURCE is imported, and served under its name."""
     flags = {key: value for key, value in locals().items() if key not in ("sources", "config")}
 
-    from serving.server import run
-    from settings.loading import load_settings
+    with collecting_seldom():
+        from serving.server import run
+        from settings.loading import load_settings
 
     with plain_errors():
         run.serve(load_settings(config, os.environ, flags), sources or [])
@@ -51,12 +53,12 @@ def check(
     import msgspec
 
     from serving import logs
-    from serving.lifecycle.status import status_of
 
     logs.show_worker_output()
-    with loaded(source, settings, config) as backend:
-        status, manifest = status_of(backend), backend.registry.resolve(backend.active.model).manifest
-        with backend.registry.contents(manifest) as contents:
+    with loaded(source, settings, config) as (management, status):
+        [version] = management.registry.versions()
+        manifest = version.manifest
+        with management.registry.contents(manifest) as contents:
             count = len(contents.declared.examples)
     if json:
         described = {

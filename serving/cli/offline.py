@@ -15,7 +15,8 @@ from serving.errors import ModelbayError
 from serving.load_warnings import load_warnings
 
 if TYPE_CHECKING:
-    from serving.lifecycle.backend import Backend
+    from serving import schemas
+    from serving.management import Management
     from settings.server import ServerSettings
 
 
@@ -62,25 +63,24 @@ def server_settings(config: Path | None, *variables: str, **flags: Any) -> "Serv
 
 
 @contextmanager
-def loaded(source: str, settings: dict[str, Any], config: Path | None) -> "Iterator[Backend]":
-    """A backend that runs the source, in a storage folder of its own."""
+def loaded(
+    source: str, settings: dict[str, Any], config: Path | None
+) -> "Iterator[tuple[Management, schemas.Backend]]":
+    """Run the source as a backend, in a storage folder of its own. Gives the service and the status."""
     from serving import importer, logs
-    from serving.lifecycle.status import status_of
-    from serving.service import Service
+    from serving.management import embedded
 
     logs.configure("text", "critical")
     with plain_errors(), tempfile.TemporaryDirectory(prefix="modelbay-") as folder:
         here = server_settings(config, *_CHECK_READS, storage=folder).model_copy(update={"cluster": None})
-        service = Service(here)
-        try:
-            with service.staged(source) as bundle:
+        with embedded(here) as management:
+            with management.staged(source) as bundle:
                 output.warn(importer.warnings_of(bundle))
-                manifest = service.registry.add(bundle, bundle.name or "model")[0].manifest
-            with output.bar(f"Loading {manifest.name}", in_bytes=False) as update:
+                version, _ = management.registry.add(bundle, bundle.name or "model")
+            with output.bar(f"Loading {version.manifest.name}", in_bytes=False) as update:
                 update(0, None)
-                backend = service.start(None, manifest.ref, None, settings | {"lazy": False}, wait=True)
-            output.warn(load_warnings(status_of(backend).facts))
-            yield backend
-        finally:
-            service.close()
-            service.release()
+                status = management.start(
+                    None, version.manifest.ref, None, settings | {"lazy": False}, wait=True
+                )
+            output.warn(load_warnings(status.facts))
+            yield management, status

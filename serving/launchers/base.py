@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from socket import socket
 from typing import Any, Protocol
 
 import msgspec
@@ -10,13 +11,12 @@ import msgspec
 from backends.messages import Assignment, MediaLimits, Tuning
 from backends.plugins.options import unknown
 from serving.errors import ModelbayError
-from serving.worker.protocol import Channel
 from settings.backend import BackendSettings
 from storage.bundle import StagedBundle
 from storage.records import Distro
 
 Output = Callable[[int, str], None]
-"""Takes a worker's pid and one line that it wrote."""
+"""Takes a worker's pid and one line that it wrote. It is called from the thread that reads them."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,15 @@ class WorkerSpec:
 
 
 class Process(Protocol):
+    """One worker. Its own threads set the fields, which the event loop only reads. Its methods block."""
+
     pid: int
     """0 until it has been started."""
     node: str | None
     folder: str
     """Where it finds the bundle. Like the two above, this is known once it has said hello."""
-    channel: Channel
+    socket: socket
+    """The server's end of the channel. `end` closes it."""
     alive: bool
     over_limit: bool
     """Whether `limit_memory` has killed it."""
@@ -81,14 +84,16 @@ class Process(Protocol):
 
 
 class Launcher(Protocol):
+    """Starts workers. Its methods block, and may be called from any thread."""
+
     is_local: bool
     """Whether workers have this machine's cores, devices and packages."""
 
     def check(self, settings: BackendSettings, *, sealed: bool) -> None:
         """Raise if no such worker could be started."""
 
-    def launch(self, spec: WorkerSpec, output: Output, on_exit: Callable[[], None]) -> Process:
-        """Returns at once. A worker that cannot be started then ends, and says why."""
+    def launch(self, spec: WorkerSpec, output: Output) -> Process:
+        """Start a worker, without waiting for it. If it cannot start, it ends, and `end` says why."""
 
     def close(self) -> None: ...
 

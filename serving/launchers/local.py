@@ -1,7 +1,7 @@
 """The launcher that starts workers on this machine."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from serving.errors import ModelbayError
@@ -34,11 +34,11 @@ class LocalLauncher:
                 raise ModelbayError("invalid_input", message, key)
         self._python(settings)
 
-    def launch(self, spec: WorkerSpec, output: Output, on_exit: Callable[[], None]) -> Process:
+    def launch(self, spec: WorkerSpec, output: Output) -> Process:
         python, folder = self._python(spec.settings), spec.bundle.tree
         scratch = tempfile.mkdtemp(dir=folder.parent if spec.bundle.sealed else self._temporary)
-        variables = dict.fromkeys(_CACHES * spec.bundle.sealed, scratch)
-        return Subprocess(python, str(folder), scratch, spec.threads, variables, output, on_exit)
+        variables = dict.fromkeys(_CACHES, scratch) if spec.bundle.sealed else {}
+        return Subprocess(python, str(folder), scratch, spec.threads, variables, output)
 
     def close(self) -> None:
         pass

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from serving.errors import ModelbayError
 from serving.launchers.output import forward_lines
-from serving.worker.protocol import Channel
+from serving.worker.protocol import hang_up
 
 _MEMORY_CHECK_SECONDS = 0.02
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
@@ -38,6 +38,8 @@ def find_python(environment: Path | None) -> Path | None:
 
 
 class Subprocess:
+    """A `Process` with two threads of its own: one reads the output, and one waits for the exit."""
+
     node: str | None = None
     stranded = False
 
@@ -49,7 +51,6 @@ class Subprocess:
         threads: int,
         variables: Mapping[str, str],
         output: Callable[[int, str], None],
-        on_exit: Callable[[], None],
     ) -> None:
         ours, theirs = socket.socketpair()
         # A pipe, because a socket raises no signal while a thread waits on it.
@@ -77,12 +78,16 @@ class Subprocess:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # One signal to the group then ends whatever the model started.
             )
-        self.pid, self.channel, self.alive = self._popen.pid, Channel(ours), True
-        self.folder, self._scratch = folder, scratch
-        self.over_limit, self._limit = False, 0
+        self.pid = self._popen.pid
+        self.socket = ours
+        self.folder = folder
+        self.alive = True
+        self.over_limit = False
+        self._scratch = scratch
+        self._limit = 0
         self._killed = False
         self._reader = threading.Thread(target=self._read, args=(output,), daemon=True)
-        self._waiter = threading.Thread(target=self._wait, args=(on_exit,), daemon=True)
+        self._waiter = threading.Thread(target=self._wait, daemon=True)
         self._reader.start()
         self._waiter.start()
 
@@ -104,17 +109,18 @@ class Subprocess:
     def log_stack(self) -> None:
         self._popen.send_signal(signal.SIGUSR1)
 
-    def kill(self) -> None:
+    def kill(self, grace: float) -> None:
+        """Kill the worker unless it exits within `grace` seconds."""
+        self._waiter.join(grace)
         if self._popen.returncode is None:
             self._killed = True
             self._popen.kill()
 
     def end(self, grace: float) -> str:
-        self._waiter.join(grace)
-        self.kill()
+        self.kill(grace)
         self._waiter.join()
         self._reader.join(1)  # A process that left the group may hold the pipe for ever.
-        self.channel.close()
+        self.socket.close()
         self._lifeline.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
         if self.over_limit:
@@ -135,13 +141,12 @@ class Subprocess:
         with self._popen.stdout as pipe:
             forward_lines(pipe, lambda line: output(self.pid, line))
 
-    def _wait(self, on_exit: Callable[[], None]) -> None:
+    def _wait(self) -> None:
         self._popen.wait()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self.alive = False
-        self.channel.interrupt()
-        on_exit()
+        hang_up(self.socket)
 
 
 def _cause(code: int) -> str:

@@ -1,262 +1,344 @@
-"""A named serving slot, and what can be asked of it."""
+"""A model served under an id, and what can be asked of it."""
 
-import time
-from collections.abc import Callable, Generator, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from backends.messages import Description
-from serving import revisions
+from serving import revisions, schemas
 from serving.errors import ModelbayError
 from serving.lifecycle import router
-from serving.lifecycle.controller import Machine
+from serving.lifecycle.controller import Controller
 from serving.lifecycle.journal import Journal, Stored
-from serving.lifecycle.operations import UNASKED, Kind, Operation
-from serving.pool.pool import Site
-from serving.pool.request import Answer, Piece, Request
-from serving.revisions import Plan, Revision, Strategy
+from serving.lifecycle.operations import Kind, Operation
+from serving.lifecycle.status import status_of
+from serving.pool.pool import Dependencies, same_workers
+from serving.pool.request import Answer, Request
+from serving.revisions import History, Plan, Revision, Strategy
 from serving.rollout.replay import Replay
 from settings.backend import WORKER_KEYS, BackendSettings
 from settings.guards import Guards
+from storage.database import Event
 from storage.records import Manifest
 
 
 class Backend:
-    def __init__(self, id: str, stored: Stored, site: Site, journal: Journal) -> None:
+    """All that routes may touch of one backend. Owned by the service, on the event loop.
+
+    A command works out the history and the plan that should hold afterwards, and gives them to the controller
+    as an operation. It raises at once if it is refused; later failures are the operation's.
+    """
+
+    def __init__(self, id: str, stored: Stored, dependencies: Dependencies, journal: Journal) -> None:
         self.id = id
-        self.journal = journal
-        self.machine = Machine(id, stored, site, journal)
-        self.registry = site.registry
+        self._journal = journal
+        self._registry = dependencies.registry
+        self._controller = Controller(id, stored, dependencies, journal)
+
+    # What it is
 
     @property
     def active(self) -> Revision:
-        return self.machine.history[-1]
+        return self._controller.history[-1]
 
     @property
     def settings(self) -> BackendSettings:
-        return self.machine.pool.settings
+        return self._controller.active.settings
+
+    @property
+    def state(self) -> schemas.State:
+        return self._controller.state
+
+    @property
+    def ready(self) -> bool:
+        """Whether it can answer now, or will load for the next request."""
+        return self._controller.ready
+
+    @property
+    def stopping(self) -> bool:
+        return self._controller.stopping
+
+    @property
+    def worker_count(self) -> int:
+        return self._controller.active.size
 
     @property
     def task(self) -> str | None:
-        return self.machine.description.task if self.machine.description else None
+        return self._controller.description.task if self._controller.description else None
 
-    def learn_task(self) -> str | None:
-        """The task, for which a lazy backend that has never loaded does so now."""
-        if not self.task and self.machine.ready:
-            self.machine.pool_for_request()
-            deadline = time.monotonic() + self.settings.timeout
-            while not self.task and (operation := self.machine.operation):
-                if not operation.done.wait(deadline - time.monotonic()):
-                    raise ModelbayError("deadline_exceeded", f'"{self.id}" was still loading at its timeout')
-        return self.task
+    def candidate(self) -> Revision | None:
+        """The revision that is loading, or in a canary or a shadow."""
+        if operation := self._uncommitted():
+            return operation.target
+        return self._controller.plan.candidate if self._controller.plan else None
 
-    def learn_description(self) -> Description:
-        self.learn_task()
-        if not (description := self.machine.description):
-            raise ModelbayError("not_ready", f'the backend "{self.id}" ({self.machine.state}) has not loaded')
-        return description
-
-    def predict(self, request: Request, version: str | None = None) -> Answer:
-        machine = self.machine
-        [answer] = (
-            router.events(machine, request) if version is None else router.pinned(machine, version, request)
-        )
-        assert isinstance(answer, Answer)
-        return answer
-
-    def stream(self, request: Request) -> Generator[Piece | Answer, None, None]:
-        """Pieces as they are made, then the whole answer. Closing it cancels the request."""
-        request.streamed = True
-        return router.events(self.machine, request)
+    def previous(self) -> Revision | None:
+        """The revision that was active before."""
+        plan = self._controller.plan
+        if plan and not plan.candidate:
+            return plan.other
+        history = revisions.stepped_back(self._controller.history, self._exists)
+        return history[-1] if history else None
 
     def names(self) -> set[str]:
-        """What it answers to, or will once its operation commits."""
-        operation, plan = self.machine.operation, self.machine.plan
-        revisions = [
-            self.active,
-            *([operation.pool.revision] if operation else ()),
-            *([plan.other] if plan else ()),
-        ]
-        return {self.id, *(alias for each in revisions for alias in each.settings.get("aliases", ()))}
+        """Its id and aliases, with those that it will have once its operation or its trial is through."""
+        in_use = [self.active]
+        if operation := self._controller.operation:
+            in_use.append(operation.target)
+        if plan := self._controller.plan:
+            in_use.append(plan.other)
+        return {self.id, *(alias for revision in in_use for alias in revision.settings.get("aliases", ()))}
+
+    def use_of(self, manifest: Manifest) -> str | None:
+        """Why this version may not be deleted, if it may not."""
+        controller, previous = self._controller, self.previous()
+        if manifest.ref == self.active.model:
+            return f'active on the backend "{self.id}"'
+        if previous and manifest.ref == previous.model:
+            return f'the rollback target of the backend "{self.id}"'
+        if controller.plan and manifest.ref == controller.plan.other.model:
+            return f'the candidate of the backend "{self.id}"'
+        in_transit = [pool.revision for pool in controller.pools()]
+        if controller.operation:
+            in_transit.append(controller.operation.target)
+        if any(revision.model == manifest.ref for revision in in_transit):
+            return f'loading or draining on the backend "{self.id}"'
+        return None
+
+    def status(self) -> schemas.Backend:
+        candidate = self.candidate() if self.active.ran else None
+        return status_of(self.id, self._controller, self._registry, candidate, self.previous())
+
+    def problem(self) -> str | None:
+        """Why it is not answering as it should, if it is not."""
+        if self.state is schemas.State.ERROR:
+            return "it is in the Error state"
+        return self._controller.active.problem()
+
+    def logs(self, after: int) -> list[schemas.LogLine]:
+        return self._controller.worker_log.after(after)
+
+    async def events(self) -> list[Event]:
+        return await self._journal.events()
+
+    async def learn_task(self) -> str | None:
+        """The task. A lazy backend that has never loaded does so now, to find out."""
+        if not self.task and self.ready:
+            self._controller.pool_for_request()
+            try:
+                await asyncio.wait_for(self._controller.settled(), self.settings.timeout)
+            except TimeoutError:
+                message = f'"{self.id}" was still loading at its timeout'
+                raise ModelbayError("deadline_exceeded", message) from None
+        return self.task
+
+    async def learn_description(self) -> Description:
+        await self.learn_task()
+        if not self._controller.description:
+            raise ModelbayError("not_ready", f'the backend "{self.id}" ({self.state}) has not loaded')
+        return self._controller.description
+
+    # Requests
+
+    def predict(self, request: Request, version: str | None = None) -> Awaitable[Answer]:
+        """Run a request. Cancelling the task that awaits this drops its work, or stops its generation."""
+        if version is None:
+            return router.route(self._controller, request)
+        return router.route_to_version(self._controller, version, request)
+
+    def check_version(self, version: str) -> None:
+        """Raise unless this is the label of the active version."""
+        router.check_version(self.id, self.active.model, version)
+
+    # Commands
+
+    def start(self, manifest: Manifest, changes: Mapping[str, Any]) -> Operation:
+        return self._load("start", Revision(manifest.ref, manifest.digest, self._changed_settings(changes)))
 
     def restore(self) -> Operation:
         """Load what the backend was running when the server last stopped."""
-        with self.machine.lock:
-            return self._begin("restore", self.active)
+        return self._load("restore", self.active)
+
+    def restart(self, strategy: Strategy | None) -> Operation:
+        return self._load("restart", self.active, strategy)
 
     def switch(
-        self, manifest: Manifest, changes: Mapping[str, Any], strategy: Strategy, guards: Guards | None
+        self, manifest: Manifest, changes: Mapping[str, Any], strategy: Strategy, guards: Guards
     ) -> Operation:
-        """Without `guards`, it is a start."""
-        with self.machine.lock:
-            revision = Revision(manifest.ref, manifest.digest, self._settings(changes), strategy)
-            if not guards:
-                return self._begin("start", revision)
-            self._refuse_if_busy()
-            history, plan = self.machine.history, self.machine.plan
-            replay = Replay(guards.min_agreement, force=guards.force)
-            terms = (guards.canary or 0, guards.probation or 0, guards.max_failures)
-            is_probation = plan and not plan.candidate
-            if guards.canary or guards.shadow:
-                if is_probation:
-                    message = (
-                        f'"{self.id}" is on probation, and has room for one trial; promote or roll back first'
-                    )
-                    raise ModelbayError("operation_in_progress", message)
-                plan = Plan("shadow" if guards.shadow else "canary", revision, *terms)
-                return self.machine.begin("switch", history, plan, strategy, replay)
-            if not (is_probation and revision.model == self.active.model):  # A repeat leaves it running.
-                # A version that has not passed its probation is nothing to go back to.
-                history = revisions.without_trial(history, plan) if plan else history
-                plan = _probation(history[-1], revision, *terms[1:])
-            return self.machine.begin("switch", revisions.extended(history, revision), plan, strategy, replay)
+        """Load a version, try it as the guards say, and move traffic to it."""
+        revision = Revision(manifest.ref, manifest.digest, self._changed_settings(changes), strategy)
+        self._refuse_if_busy()
+        history, plan = self._controller.history, self._controller.plan
+        replay = Replay(guards.min_agreement, force=guards.force)
+        is_probation = plan is not None and not plan.candidate
+
+        if guards.canary or guards.shadow:
+            if is_probation:
+                message = (
+                    f'"{self.id}" is on probation, and has room for one trial; promote or roll back first'
+                )
+                raise ModelbayError("operation_in_progress", message)
+            plan = Plan(
+                mode="shadow" if guards.shadow else "canary",
+                other=revision,
+                percent=guards.canary or 0,
+                probation=guards.probation or 0,
+                max_failures=guards.max_failures,
+            )
+            return self._submit("switch", history, plan, strategy, replay)
+
+        if not (is_probation and revision.model == self.active.model):  # A repeat leaves it running.
+            if plan:  # A version that has not passed its probation is nothing to go back to.
+                history = revisions.without_trial(history, plan)
+            plan = _probation(history[-1], revision, guards.probation or 0, guards.max_failures)
+        return self._submit("switch", revisions.extended(history, revision), plan, strategy, replay)
 
     def promote(self, probation: float | None, *, force: bool = False) -> Operation:
         """Make the candidate active. In probation, end it early, or change its length."""
-        with self.machine.lock:
-            self._refuse_if_busy()
-            history, plan, trial = self.machine.history, self.machine.plan, self.machine.trial
-            if not plan:
-                last = self.machine.rollout
-                since = f"; its last rollout is {last.status}: {last.reason}" if last.reason else ""
-                raise ModelbayError(
-                    "version_conflict", f'"{self.id}" has no canary, shadow or probation{since}'
-                )
-            if not plan.candidate:
-                return self.machine.begin(
-                    "promote", history, replace(plan, probation=probation) if probation else None
-                )
-            if trial and not force and (objection := trial.objection()):
-                raise ModelbayError("replay_refused", f"{objection}. To promote it anyway, use --force")
-            seconds = plan.probation if probation is None else probation
-            following = _probation(self.active, plan.other, seconds, plan.max_failures)
-            return self.machine.begin(
-                "promote", revisions.extended(history, plan.other), following, "overlap"
-            )
+        self._refuse_if_busy()
+        history, plan, trial = self._controller.history, self._controller.plan, self._controller.trial
+        if not plan:
+            last = self._controller.rollout
+            since = f"; its last rollout is {last.status}: {last.reason}" if last.reason else ""
+            raise ModelbayError("version_conflict", f'"{self.id}" has no canary, shadow or probation{since}')
+        if not plan.candidate:
+            return self._submit("promote", history, replace(plan, probation=probation) if probation else None)
+
+        if trial and not force and (objection := trial.objection()):
+            raise ModelbayError("replay_refused", f"{objection}. To promote it anyway, use --force")
+        seconds = plan.probation if probation is None else probation
+        following = _probation(self.active, plan.other, seconds, plan.max_failures)
+        return self._submit("promote", revisions.extended(history, plan.other), following, "overlap")
 
     def change(self, changes: Mapping[str, Any], strategy: Strategy | None) -> Operation:
-        """The other version of a trial changes too, or its end would undo this."""
-        with self.machine.lock:
-            changed = replace(self.active, settings=self._settings(changes))
-            if not (plan := self.machine.plan):
-                return self._begin("change", changed, strategy)
-            self._refuse_if_busy()
-            # In probation, the old version keeps its workers, and the settings that they were proven under.
-            shared = {
-                key: value for key, value in changes.items() if plan.candidate or key not in WORKER_KEYS
-            }
-            other = replace(plan.other, settings=self._settings(shared, plan.other))
-            history = self.machine.history
-            if not plan.candidate:
-                history = (*revisions.without_trial(history, plan)[:-1], other)
-            return self.machine.begin(
-                "change", revisions.extended(history, changed), replace(plan, other=other), strategy
-            )
+        """Change settings. The other version of a trial changes too, or the trial's end would undo this."""
+        changed = replace(self.active, settings=self._changed_settings(changes))
+        history, plan = self._controller.history, self._controller.plan
+        if not plan:
+            return self._load("change", changed, strategy)
 
-    def restart(self, strategy: Strategy | None) -> Operation:
-        with self.machine.lock:
-            return self._begin("restart", self.active, strategy)
+        self._refuse_if_busy()
+        if plan.candidate:
+            other = replace(plan.other, settings=self._changed_settings(changes, plan.other))
+        else:  # The old version keeps its workers, and the settings that they were proven under.
+            shared = {key: value for key, value in changes.items() if key not in WORKER_KEYS}
+            other = replace(plan.other, settings=self._changed_settings(shared, plan.other))
+            history = (*revisions.without_trial(history, plan)[:-1], other)
+        return self._submit(
+            "change", revisions.extended(history, changed), replace(plan, other=other), strategy
+        )
 
-    def rollback(
-        self, if_current: str | None, strategy: Strategy | None, check: Callable[[Revision], None]
+    async def rollback(
+        self, if_current: str | None, strategy: Strategy | None, check_target: Callable[[Revision], None]
     ) -> Operation:
         """Drop what is loading, or else the version on trial, or else step back one revision.
 
         With `if_current`, leave that version altogether, so that a second try finds it no longer current.
         """
-        with self.machine.lock:
-            self._refuse_if_busy(but=("switch", "promote", "change", "restart", "restore", "start"))
-            loading, history, plan = self._loading(), self.machine.history, self.machine.plan
+        async with self._controller.commit_lock:
+            self._refuse_if_busy(unless_cancellable=True)
             current = (self.candidate() or self.active).model
             if if_current not in (None, current):
                 message = f'"{self.id}" is on {current}, not {if_current}, so nothing was rolled back'
                 raise ModelbayError("version_conflict", message, "if_current")
-            is_switching = loading is not None and loading.kind == "switch"
-            if plan and (not is_switching or if_current == (plan.candidate or self.active).model):
-                history, plan = revisions.without_trial(history, plan), None
-            elif not plan:
-                if not loading or not self.active.ran:
-                    history = revisions.stepped_back(history, self._exists)
-                while history and history[-1].model == if_current:
-                    history = revisions.stepped_back(history, self._exists)
+            history, plan = self._after_rollback(if_current)
             if not history:
                 message = f'"{self.id}" has no earlier revision to go back to; switch or stop it'
                 raise ModelbayError("version_conflict", message)
-            check(history[-1])
-            return self.machine.begin("rollback", history, plan, strategy or self.active.strategy)
+            check_target(history[-1])
+            return self._submit("rollback", history, plan, strategy or self.active.strategy)
 
-    def stop(self, reason: str, *, for_good: bool) -> Operation:
-        with self.machine.lock:
-            if for_good:  # First, so that a crash while draining does not bring the backend back.
-                self._refuse_if_stopping()
-                self.journal.forget()
-            return self.machine.stop(reason)
+    async def stop(self, reason: str, *, forget: bool) -> Operation:
+        """Drain, and end the workers. Unless it is forgotten, it comes back at the server's next start."""
+        async with self._controller.commit_lock:
+            self._refuse_if_stopping()
+            if forget:  # First, so that a crash while draining does not bring the backend back.
+                await self._journal.forget()
+            history, plan = self._controller.history, self._controller.plan
+            return self._controller.submit(Operation("stop", history, plan, cause=reason, committed=True))
 
-    def use_of(self, manifest: Manifest) -> str | None:
-        """Why this version may not be deleted, if it may not."""
-        with self.machine.lock:
-            previous = self.previous()
-            if manifest.ref == self.active.model:
-                return f'active on the backend "{self.id}"'
-            if previous and manifest.ref == previous.model:
-                return f'the rollback target of the backend "{self.id}"'
-            if self.machine.plan and manifest.ref == self.machine.plan.other.model:
-                return f'the candidate of the backend "{self.id}"'
-            if any(pool.revision.model == manifest.ref for pool in self.machine.pools()):
-                return f'loading or draining on the backend "{self.id}"'
-            return None
+    async def store(self) -> None:
+        """Store it as it is, though it may not have loaded yet."""
+        await self._controller.store()
 
-    def candidate(self) -> Revision | None:
-        """The revision that is loading, or in a canary or a shadow."""
-        loading, plan = self._loading(), self.machine.plan
-        return loading.pool.revision if loading else plan.candidate if plan else None
+    async def settled(self) -> None:
+        """Return once no operation or load is under way."""
+        await self._controller.settled()
 
-    def previous(self) -> Revision | None:
-        """The revision that was active before."""
-        if (plan := self.machine.plan) and not plan.candidate:
-            return plan.other
-        history = revisions.stepped_back(self.machine.history, self._exists)
-        return history[-1] if history else None
+    def expect_declaration(self, declaration: Any) -> None:
+        """Note that the next change applies, or overrules, this declaration from the settings."""
+        self._journal.expect_declaration(declaration)
 
-    def _begin(self, kind: Kind, revision: Revision, strategy: Strategy | None = None) -> Operation:
+    def give_up(self, reason: str) -> None:
+        """Put a new backend that has nothing to load into Error."""
+        self._controller.give_up(reason)
+
+    def _after_rollback(self, if_current: str | None) -> tuple[History, Plan | None]:
+        loading, history, plan = self._uncommitted(), self._controller.history, self._controller.plan
+        if plan:
+            is_switching = loading is not None and loading.kind == "switch"
+            if is_switching and if_current != (plan.candidate or self.active).model:
+                return history, plan  # The trial that the switch would have replaced goes on.
+            return revisions.without_trial(history, plan), None
+
+        if not loading or not self.active.ran:
+            history = revisions.stepped_back(history, self._exists)
+        while history and history[-1].model == if_current:
+            history = revisions.stepped_back(history, self._exists)
+        return history, None
+
+    def _load(self, kind: Kind, revision: Revision, strategy: Strategy | None = None) -> Operation:
+        """Make a revision the active one, with no guards."""
         self._refuse_if_busy()
         if not revision.model:
             raise ModelbayError("model_not_found", f'"{self.id}" has no model yet; switch it to one')
         revision = replace(revision, strategy=strategy or revision.strategy, ran=True)
-        return self.machine.begin(kind, revisions.extended(self.machine.history, revision), self.machine.plan)
+        return self._submit(
+            kind, revisions.extended(self._controller.history, revision), self._controller.plan
+        )
 
-    def _refuse_if_busy(self, but: tuple[Kind, ...] = ()) -> None:
+    def _submit(
+        self,
+        kind: Kind,
+        history: History,
+        plan: Plan | None,
+        strategy: Strategy | None = None,
+        replay: Replay | None = None,
+    ) -> Operation:
+        return self._controller.submit(
+            Operation(kind, history, plan, strategy or history[-1].strategy, replay)
+        )
+
+    def _refuse_if_busy(self, *, unless_cancellable: bool = False) -> None:
         self._refuse_if_stopping()
-        operation = self.machine.operation
-        if operation and operation.kind not in (*UNASKED, *but):
-            way_out = (
-                "stop the backend" if operation.kind in ("rollback", "start", "restore") else "roll it back"
-            )
-            message = f'"{self.id}" is busy with a {operation.kind}; wait for it, or {way_out}'
-            raise ModelbayError("operation_in_progress", message)
+        operation = self._controller.operation
+        if not operation or (unless_cancellable and operation.kind != "rollback"):
+            return
+        way_out = "stop the backend" if operation.kind in ("rollback", "start", "restore") else "roll it back"
+        message = f'"{self.id}" is busy with a {operation.kind}; wait for it, or {way_out}'
+        raise ModelbayError("operation_in_progress", message)
 
     def _refuse_if_stopping(self) -> None:
-        if self.machine.stopping:
+        if self.stopping:
             raise ModelbayError("operation_in_progress", f'"{self.id}" is being stopped; wait for that')
 
-    def _loading(self) -> Operation | None:
-        """The operation that someone asked for, while it can still be dropped."""
-        operation = self.machine.operation
-        if not operation or operation.committed or operation.stored:  # A trial's verdict is stored at once.
-            return None
-        return None if operation.kind in ("restore", *UNASKED) else operation
+    def _uncommitted(self) -> Operation | None:
+        """The operation that someone asked for, while a rollback can still drop it."""
+        operation = self._controller.operation
+        return operation if operation and not operation.committed and operation.kind != "restore" else None
 
-    def _settings(self, changes: Mapping[str, Any], base: Revision | None = None) -> dict[str, Any]:
+    def _changed_settings(self, changes: Mapping[str, Any], base: Revision | None = None) -> dict[str, Any]:
         return BackendSettings.parse((base or self.active).settings).changed(changes).given()
 
     def _exists(self, revision: Revision) -> bool:
-        version = self.registry.get(revision.model)
+        version = self._registry.get(revision.model)
         return version is not None and version.manifest.digest == revision.digest
 
 
 def _probation(old: Revision, new: Revision, seconds: float, max_failures: int) -> Plan | None:
     """A revision that keeps the same workers has nothing to fall back on, nor any need."""
-    same_workers = BackendSettings.parse(old.settings).same_workers(BackendSettings.parse(new.settings))
-    is_other = new.model != old.model or not same_workers
-    return Plan("probation", old, 0, seconds, max_failures) if seconds and is_other else None
+    if not seconds or same_workers(old, new):
+        return None
+    return Plan("probation", old, probation=seconds, max_failures=max_failures)

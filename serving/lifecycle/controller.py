@@ -1,240 +1,594 @@
-"""The state machine: what a backend runs, and the one operation at a time that changes it."""
+"""Keep a backend's pools in line with what was asked for. `planner` chooses the steps; this takes them."""
 
+import asyncio
 import logging
-import threading
-from collections.abc import Callable
+import time
+from collections import deque
 
 from backends.messages import Description
+from serving import revisions
+from serving.concurrency import spawn, wait_for_event
 from serving.errors import ModelbayError
-from serving.lifecycle import moves
 from serving.lifecycle.journal import Journal, Stored
-from serving.lifecycle.operations import ROLLOUTS, Kind, Operation
-from serving.lifecycle.states import State, advance
-from serving.lifecycle.upkeep import Upkeep
-from serving.pool.pool import Pool, Site, unavailable
-from serving.pool.worker_log import WorkerOutput
-from serving.revisions import History, Plan, Revision, Strategy
-from serving.rollout.replay import Replay
-from serving.rollout.replay_buffer import Sample
+from serving.lifecycle.operations import ROLLOUT_KINDS, Operation
+from serving.lifecycle.planner import PoolView, Situation, Step, next_step
+from serving.lifecycle.states import advance
+from serving.pool.pool import Dependencies, Pool, PoolState, same_workers, unavailable
+from serving.pool.worker_log import WorkerLog
+from serving.revisions import Revision
+from serving.rollout.replay_buffer import ReplayBuffer
 from serving.rollout.trial import Trial
-from serving.schemas import Rollout
+from serving.schemas import Rollout, State
 from serving.translation import translate
+from settings.backend import BackendSettings
 
-_STORE_AGAIN_AFTER = 5.0
+_TRIES_TO_GO_BACK = 2  # An outage hangs on the old version loading again.
+_FIRST_RETRY_DELAY = 10.0
+_MAX_RETRY_DELAY = 300.0
+_STORE_RETRY_DELAY = 5.0
 
 log = logging.getLogger("modelbay")
 
 
-class Machine:
-    """`pool` is where requests go, unless `trial` says otherwise. Each is replaced before its pool is
-    retired, so that a request which a retired pool sends on finds the next one.
+class Controller:
+    """The state machine of one backend. Its `Backend` owns it, on the event loop.
+
+    One task, `_reconcile`, takes every step, so no two steps overlap. That task is never cancelled: an
+    operation is called off by failing its load. Other tasks read the fields, and may `submit`.
+
+    Requests go to `active`, unless `trial` says otherwise. A pool is replaced before it is retired, so a
+    request that it hands back finds its successor.
     """
 
-    def __init__(self, backend: str, stored: Stored, site: Site, journal: Journal) -> None:
-        self.lock = threading.RLock()
+    def __init__(self, backend_id: str, stored: Stored, dependencies: Dependencies, journal: Journal) -> None:
         self.state = State.INITIALIZED
-        self.history, self.plan, self.rollout = stored.history, stored.plan, stored.rollout
+        self.history = stored.history
+        self.plan = stored.plan
+        self.rollout = stored.rollout
         self.trial: Trial | None = None
-        """The plan's pools. Without them, the plan waits to be resumed."""
-        self.sample = Sample()
-        self.output = WorkerOutput(backend)
-        self.operation: Operation | None = None
+        """The plan's pools. Without them, the plan waits for its other version to be loaded."""
         self.description: Description | None = None
         """Of the model that ran last."""
         self.last_error: str | None = None
-        self.trusted = self.history[-1].ran
-        """Whether the active revision is worth falling back on."""
         self.stopping = False
-        self._backend, self._site, self._journal = backend, site, journal
-        self._upkeep = Upkeep(self)
-        self._on_demand = False  # From falling asleep until running again, or failing to.
+        self.replay_buffer = ReplayBuffer()
+        self.worker_log = WorkerLog(backend_id)
+        self.commit_lock = asyncio.Lock()
+        """Held while the journal is written. Whoever may cancel an operation takes it first, and so meets
+        that operation either before its commit or after it."""
+
+        self._backend_id = backend_id
+        self._dependencies = dependencies
+        self._journal = journal
+        self._operations: deque[Operation] = deque()
         self._pools: list[Pool] = []
-        self.pool = self.new_pool(self.history[-1])  # Never loaded: requests wait for the first operation.
-        journal.record(self.state, self.history[-1].model or "declared")
+        self._loading: Pool | None = None
+        self._is_loading_active = False
+        self._changed = asyncio.Event()
+        self._settled = asyncio.Event()
+        # See `Situation`.
+        self._tries_left = _TRIES_TO_GO_BACK if self.history[-1].ran else 0
+        self._on_demand = False
+        self._demanded = False
+        self._retry_delay = _FIRST_RETRY_DELAY
+        self._retry_at: float | None = None
+
+        self.active = self._new_pool(self.history[-1])
+        journal.record(self.state, self.history[-1].model or "declared", "start")
+        spawn(self._reconcile())
+
+    @property
+    def operation(self) -> Operation | None:
+        """The latest that is not done."""
+        return self._operations[-1] if self._operations else None
 
     @property
     def ready(self) -> bool:
-        return self.pool.ready or (self._on_demand and not self.stopping)
-
-    def pool_for_request(self) -> Pool:
-        pool = self.pool
-        pool.wanted = True
-        if pool.asleep:
-            self._upkeep.check()
-        return pool
+        """Whether it can answer now, or will load for the next request."""
+        return self.active.ready or (self._on_demand and not self.stopping)
 
     def pools(self) -> list[Pool]:
         """Those that take requests or have workers, oldest first."""
-        with self.lock:
-            self._pools = [pool for pool in self._pools if not pool.gone]
-            return self._pools
+        return [pool for pool in self._pools if pool.state is not PoolState.CLOSED]
 
-    def begin(
-        self,
-        kind: Kind,
-        history: History,
-        plan: Plan | None,
-        strategy: Strategy | None = None,
-        replay: Replay | None = None,
-    ) -> Operation:
-        """One that is still loading is cancelled for this one; one that has committed finishes first."""
-        with self.lock:
-            candidate = plan.candidate if plan and kind == "switch" else None
-            pool = self.new_pool(candidate or history[-1])
-            operation = Operation(kind, history, plan, pool, strategy or history[-1].strategy, replay)
-            operation.stored = kind == "wake"  # A full disk must not keep it asleep.
-            return self._run(operation, moves.add_candidate if candidate else moves.activate)
+    def pool_for_request(self) -> Pool:
+        """The active pool. If the backend is asleep, this wakes it."""
+        if not self._demanded:
+            self._demanded = True
+            self._wake_task()
+        return self.active
 
-    def conclude(self, kind: Kind, history: History, cause: str) -> None:
-        """End the trial. Going back must not depend on the disk, nor on the old version loading."""
-        operation = Operation(kind, history, None, self.new_pool(history[-1]), cause=cause, stored=True)
-        # From here on the promotion has happened, and cancelling it would not undo it. A rollback may have to
-        # load, and a stop must be able to cancel that.
-        operation.committed = kind == "promote"
-        self.drop_plan(history, operation.rollout())
-        self._run(operation, moves.activate)
+    def submit(self, operation: Operation) -> Operation:
+        """Queue an operation. One before it is cancelled, unless it has committed: then it finishes first."""
+        is_stop = operation.kind == "stop"
+        reason = operation.cause if is_stop else f"cancelled by a {operation.kind}"
+        for earlier in self._operations:
+            earlier.cancel(reason)
+        if self._loading and not self._may_finish_loading(self._loading, operation):
+            self._loading.cancel_load(reason)
 
-    def drop_plan(self, history: History, rollout: Rollout) -> None:
-        with self.lock:
-            self.history, self.plan, self.rollout = history, None, rollout
-            self._store()
-
-    def resume_trial(self) -> None:
-        if not self.trial:
-            self.serve_from(self.pool)
-        assert self.trial
-        if self.trial.other.queue.closed:  # Its workers kept crashing.
-            self.do("collapse", self.pause_trial)
-        else:
-            self._run(Operation("resume", self.history, self.plan, self.trial.other), moves.resume)
-
-    def do(self, kind: Kind, work: Callable[[], None], cancel_reason: str = "") -> Operation:
-        """An operation that loads nothing, and cannot be cancelled."""
-        operation = Operation(kind, self.history, self.plan, self.pool, committed=True)
-        return self._run(operation, lambda *_: work(), cancel_reason)
-
-    def stop(self, reason: str) -> Operation:
-        with self.lock:
-            self.stopping = True
-            self.pool.cancel_load(reason)
-            return self.do("stop", lambda: self._exit(reason), cancel_reason=reason)
-
-    def fail(self, reason: str) -> None:
-        self.pool.retire(unavailable(self._backend))
-        self.pause_trial()
-        with self.lock:
-            self.last_error, self.trusted, self._on_demand = reason, False, False
-            self.enter(State.ERROR, reason)
-
-    def sleep(self, reason: str) -> None:
-        """Free the workers. The pool that takes their place brings new ones when a request comes."""
-        with self.lock:
-            sleeping = self.new_pool(self.history[-1])
-            sleeping.asleep = self._on_demand = True
-            old, self.pool = self.pool, sleeping
-        if old.serving:
-            self.enter(State.CLEANING, reason)
-        old.retire()
-        self.enter(State.CLEANED, f"{reason}; the next request loads it")
-
-    def serve_from(self, pool: Pool, other: Pool | None = None) -> None:
-        """Send requests to this loaded pool. If there is a plan, `other` or a new pool stands beside it."""
-        with self.lock:
-            plan, trial = self.plan, self.trial
-            if not plan:
-                trial = None
-            elif trial and (trial.active, trial.other, trial.plan.mode) == (pool, other, plan.mode):
-                trial.plan = plan
-            else:
-                self.trial = trial = Trial(plan, pool, other or self.new_pool(plan.other), self._upkeep.check)
-            pool.may_shrink = not trial  # In a trial, either may get all the traffic at any moment.
-            pool.queue.open()
-            self.pool, self.description = pool, pool.description
-            self.trial = trial
-            if trial:
-                trial.other.may_shrink = False
-
-    def pause_trial(self) -> None:
-        """Free the other pool. The plan stays."""
-        with self.lock:
-            trial, self.trial = self.trial, None
-        if trial and trial.other is not self.pool:
-            trial.other.retire()
-
-    def commit(self, operation: Operation) -> None:
-        with self.lock:
-            operation.raise_if_cancelled()
-            if not operation.stored:
-                rollout = operation.rollout() if operation.kind in ROLLOUTS else self.rollout
-                self._journal.commit(Stored(operation.history, operation.plan, rollout))
-            self.history, self.plan, operation.committed = operation.history, operation.plan, True
-        self.sample.trim(operation.pool.settings.sample_size)
-
-    def new_pool(self, revision: Revision) -> Pool:
-        with self.lock:
-            pool = Pool(self._backend, revision, self._site, self.output, self._upkeep.check)
-            pool.size = pool.fitting(
-                max((len(each.running()) for each in self.pools() if each.serving), default=0)
-            )
-            self._pools = [*self.pools(), pool]
-            return pool
-
-    def enter(self, state: State, reason: str) -> None:
-        with self.lock:
-            self.state = advance(self.state, state)
-            self._on_demand &= state is not State.RUNNING
-            self._journal.record(state, reason)
-
-    def _run(
-        self, operation: Operation, work: Callable[["Machine", Operation], None], cancel_reason: str = ""
-    ) -> Operation:
-        earlier, self.operation = self.operation, operation
-        if earlier and not earlier.committed and not operation.can_follow(earlier):
-            earlier.cancel(cancel_reason or f"cancelled by a {operation.kind}")
-        if earlier and (operation.kind in ("rollback", "stop") or earlier.kind == "collapse"):
-            # These must not wait for the longest stream of a pool that the earlier operation drains.
-            error = ModelbayError("not_ready", f"the stream was ended by a {operation.kind}")
-            for pool in self.pools():
-                pool.queue.hurry(error, until=earlier.done)
-        self._upkeep.pause()
-
-        def run(earlier: Operation | None) -> None:
-            if earlier:
-                earlier.done.wait()
-            try:
-                work(self, operation)
-            except Exception as error:
-                operation.error = translate(error)
-            with self.lock:
-                if operation.kind in ROLLOUTS:
-                    self.rollout = operation.outcome()
-                if self.operation is operation:
-                    self.operation = None
-                self._upkeep.check()
-            operation.done.set()
-
-        threading.Thread(
-            target=run, args=(earlier,), name=f"{self._backend}-{operation.kind}", daemon=True
-        ).start()
+        if operation.kind == "switch" and operation.plan and self.history[-1].ran:
+            self._tries_left = _TRIES_TO_GO_BACK  # A trial needs the active revision, even from Error.
+        self.stopping = is_stop
+        self._operations.append(operation)
+        for pool in self.pools():
+            if pool.state is PoolState.DRAINING:
+                self._hurry_drain(pool)
+        self._wake_task()
         return operation
 
-    def _store(self) -> None:
-        """Until it works."""
-        with self.lock:
-            try:
-                if not self.stopping:
-                    self._journal.commit(Stored(self.history, self.plan, self.rollout))
-            except OSError as error:
-                log.error(
-                    "the end of the trial is not stored yet: %s", error, extra={"backend": self._backend}
-                )
-                timer = threading.Timer(_STORE_AGAIN_AFTER, self._store)
-                timer.daemon = True
-                timer.start()
+    async def settled(self) -> None:
+        """Return once no operation or load is under way."""
+        await self._settled.wait()
 
-    def _exit(self, reason: str) -> None:
-        self.enter(State.EXITING, reason)
-        guarded = self.trial and self.trial.new  # It goes first, while the old version can still step in.
-        for pool in sorted(self.pools(), key=lambda each: each is not guarded):
-            pool.retire(ModelbayError("not_ready", f'the backend "{self._backend}" is not running: {reason}'))
-        self.enter(State.EXITED, reason)
+    async def store(self) -> None:
+        """Write the history and the plan as they are, unless the backend is stopping."""
+        async with self.commit_lock:
+            if not self.stopping:
+                await self._journal.commit(Stored(self.history, self.plan, self.rollout))
+
+    def give_up(self, reason: str) -> None:
+        """Put a backend that has nothing to load into Error."""
+        self.last_error = reason
+        self.active.queue.close(unavailable(self._backend_id))
+        self.active.cancel_load(reason)
+        self._enter(State.ERROR, reason, "failed")
+
+    # The loop
+
+    async def _reconcile(self) -> None:
+        steps = {
+            Step.KEEP_WORKERS: self._keep_workers,
+            Step.SWAP_POOLS: self._swap_pools,
+            Step.START_ASLEEP: self._start_asleep,
+            Step.LOAD_BESIDE: self._load_beside,
+            Step.LOAD_IN_PLACE: self._load_in_place,
+            Step.REFUSE_TRIAL: self._refuse_trial,
+            Step.FINISH: self._finish,
+            Step.EXIT: self._exit,
+            Step.LOAD_ACTIVE: self._load_active,
+            Step.LOAD_OTHER: self._load_other,
+            Step.UNLOAD_OTHER: self._unload_other,
+            Step.END_TRIAL: self._end_trial,
+            Step.SLEEP: self._sleep_again,
+            Step.FAIL: self._fail,
+        }
+        while self.state is not State.EXITED or self._operations:
+            self._changed.clear()
+            step = next_step(self._situation())
+            if not step:
+                self._settled.set()
+                await wait_for_event(self._changed, self._seconds_until_due())
+                continue
+            self._settled.clear()
+            operation = self._operations[0] if self._operations else None
+            try:
+                await steps[step]()
+            except Exception as cause:
+                error = translate(cause)
+                if operation and not operation.error:
+                    operation.error = error
+                    operation.applied = True
+                else:  # Only a bug gets here. It must not take the whole loop.
+                    await asyncio.sleep(0 if operation and operation.cancelled else 1)
+        self._settled.set()
+
+    def _wake_task(self) -> None:
+        if self.state is not State.EXITED:
+            self._settled.clear()
+            self._changed.set()
+
+    def _situation(self) -> Situation:
+        other = self.trial.other if self.trial else None
+        idle_timeout = self.active.settings.idle_timeout
+        return Situation(
+            state=self.state,
+            active=PoolView(self.active.revision, self.active.state),
+            other=PoolView(other.revision, other.state) if other else None,
+            plan=self.plan,
+            operation=self._operations[0] if self._operations else None,
+            superseded=len(self._operations) > 1,
+            tries_left=self._tries_left,
+            on_demand=self._on_demand,
+            demanded=self._demanded,
+            has_verdict=bool(self.plan and self.trial and self.trial.verdict()),
+            idle_too_long=bool(idle_timeout and self.active.queue.idle_seconds >= idle_timeout),
+            retry_due=self._retry_at is not None and time.monotonic() >= self._retry_at,
+        )
+
+    def _seconds_until_due(self) -> float | None:
+        """When time alone may change the situation."""
+        if self.state is State.ERROR and self._retry_at is not None:
+            seconds = self._retry_at - time.monotonic()
+        elif self.trial and self.trial.seconds_left is not None:
+            seconds = self.trial.seconds_left or 0.1  # At 0, it waits for open requests to end.
+        elif self.active.serving and not self.plan and self.active.settings.idle_timeout:
+            seconds = self.active.settings.idle_timeout - self.active.queue.idle_seconds
+        else:
+            return None
+        return max(seconds, 0.01)
+
+    # Steps for an operation
+
+    async def _keep_workers(self) -> None:
+        await self._commit_without_loading(self.active)
+
+    async def _swap_pools(self) -> None:
+        assert self.trial
+        await self._commit_without_loading(self.trial.other)
+
+    async def _commit_without_loading(self, active: Pool) -> None:
+        operation, trial = self._operations[0], self.trial
+        is_news = trial or operation.cause or (operation.history, operation.plan) != (self.history, self.plan)
+        if operation.replay and trial and trial.other.serving and _can_run(trial.other, operation.target):
+            try:
+                await self._prepare_replay(operation)
+                await operation.replay.run(trial.other, operation.raise_if_cancelled)
+            except ModelbayError as error:
+                self._record_failure(operation, error)
+                return
+        await self._commit(operation)
+        active.adopt(self.history[-1])
+
+        is_asleep = active.state is PoolState.PENDING
+        if not is_asleep:
+            await self._hand_over(active, operation.event_kind)
+        operation.applied = True
+        if is_news and is_asleep:
+            self._enter(State.CLEANED, f"{operation.summary}, still asleep", operation.event_kind)
+        elif is_news:
+            note = "" if trial else ", on the same workers"
+            self._enter(State.RUNNING, operation.summary + note, operation.event_kind)
+
+    async def _start_asleep(self) -> None:
+        operation = self._operations[0]
+        try:
+            await self._make_active(self._pending_pool(operation.target), operation.event_kind)
+            await self.active.check_settings()
+            await self._commit(operation)
+        except Exception as error:
+            self._record_failure(operation, error)
+            return
+        operation.applied = True
+        self._on_demand = True
+        self._tries_left = 1
+        self._enter(State.CLEANED, f"{operation.summary}; it is lazy; the next request loads it", "sleep")
+
+    async def _load_beside(self) -> None:
+        operation = self._operations[0]
+        pool = self._new_pool(operation.target)
+        try:
+            await self._prepare_replay(operation)
+            await self._load_and_commit(operation, pool, self._running_workers())
+        except Exception as error:
+            self._record_failure(operation, error)
+            await self._retire(pool)
+            return
+        if operation.adds_candidate:
+            pool.serve()
+            self._serve_from(self.active, other=pool)
+        else:
+            await self._hand_over(pool, operation.event_kind)
+        self._record_success(operation)
+
+    async def _load_in_place(self) -> None:
+        operation = self._operations[0]
+        was_serving = self.active.serving
+        workers = self._running_workers()
+        pool = self._pending_pool(operation.target)
+        try:
+            await self._prepare_replay(operation)
+            if was_serving and not operation.committed:  # Before giving up a model that works.
+                await pool.verify()
+                operation.raise_if_cancelled()
+            await self._make_active(pool, operation.event_kind)
+            await self._load_and_commit(operation, pool, workers)
+        except Exception as error:
+            self._record_failure(operation, error)
+            if pool is self.active:
+                pool.cancel_load(str(error))  # Its requests wait on, for whatever the next step loads.
+            else:
+                await self._retire(pool)
+            return
+        self._serve_from(pool)
+        self._record_success(operation)
+        if pool.settings.lazy and not (was_serving or self.plan or self._demanded):
+            await self._sleep("it is lazy, and was loaded only to be checked")
+
+    async def _refuse_trial(self) -> None:
+        message = "a trial needs a running version beside it; switch without one"
+        self._record_failure(self._operations[0], ModelbayError("load_failed", message))
+
+    async def _finish(self) -> None:
+        await self._journal.flush()
+        operation = self._operations.popleft()
+        if operation.kind in ROLLOUT_KINDS:
+            self.rollout = operation.rollout()
+        operation.done.set()
+
+    async def _exit(self) -> None:
+        operation = self._operations[0]
+        self._enter(State.EXITING, operation.cause, "stop")
+        message = f'the backend "{self._backend_id}" is not running: {operation.cause}'
+        # A version on trial goes first, while the old one can still step in for it.
+        on_trial = self.trial.new if self.trial else None
+        for pool in sorted(self.pools(), key=lambda each: each is not on_trial):
+            await pool.retire(ModelbayError("not_ready", message))
+        self._enter(State.EXITED, operation.cause, "stop")
+        operation.applied = True
+
+    # Steps for what has been committed
+
+    async def _load_active(self) -> None:
+        """Load the active revision: to wake, to retry, or to go back to it after a failed operation."""
+        operation = self._operations[0] if self._operations else None
+        model = self.history[-1].model
+        if operation:
+            kind = "refused" if operation.error else "wake"
+            reason = str(operation.error or "a trial needs it")
+            intent = f"going back to {model}, as {reason}"
+        else:
+            kind = "retry" if self.state is State.ERROR else "wake"
+            reason = intent = f"{model} ({kind})"
+        if kind == "retry":
+            self._tries_left = 1
+            self._retry_delay = min(2 * self._retry_delay, _MAX_RETRY_DELAY)
+
+        pool = self._pending_pool(self.history[-1])
+        self._loading, self._is_loading_active = pool, True
+        try:
+            await self._make_active(pool, kind)
+            self._enter(State.LOADING, intent, kind)
+            await pool.load(workers_before=0)
+        except Exception as cause:
+            error = translate(cause)
+            if self.operation is not operation:  # It was cancelled for a later one.
+                return
+            self._tries_left -= 1
+            self.last_error = f"{model} did not load: {error}"
+            if operation and operation.error:
+                self.last_error = f"{reason}; then {model} did not load either: {error}"
+            return
+        finally:
+            self._loading, self._is_loading_active = None, False
+
+        self._enter(State.LOADED, _loaded(pool), kind)
+        self._serve_from(pool)
+        self.last_error = str(operation.error) if operation and operation.error else None
+        self._enter(State.RUNNING, reason, kind)
+
+    async def _load_other(self) -> None:
+        """Load a plan's other version again: after a restart of the server, or of its own workers."""
+        self._serve_from(self.active, other=self.trial.other if self.trial else None)
+        assert self.trial
+        pool, plan = self.trial.other, self.trial.plan
+        self._enter(State.LOADING, f"{pool.revision.model} (for the {plan})", "resume")
+        self._loading = pool
+        try:
+            await pool.load(self._running_workers())
+        except Exception as error:
+            self._loading = None
+            reason = f"{pool.revision.model} did not load for the {plan}: {translate(error)}"
+            if not self._operations:  # Else it was only cancelled, and the plan stays.
+                self.last_error = reason
+                self.plan, self.rollout = None, Rollout("failed", reason)
+                await self._store_in_the_end()
+            self._serve_from(self.active)  # Requests that need the other version wait in a new pool.
+            await self._retire(pool)
+            self._enter(State.RUNNING, reason, "refused")
+            return
+        self._loading = None
+        self._enter(State.LOADED, _loaded(pool), "resume")
+        pool.serve()
+        self._enter(State.RUNNING, f"the {plan} goes on", "resume")
+
+    async def _unload_other(self) -> None:
+        """Free the trial's second pool. The plan stays."""
+        trial, self.trial = self.trial, None
+        if trial:
+            await self._retire(trial.other)
+
+    async def _end_trial(self) -> None:
+        """Act on a verdict, or on a version in probation that cannot load. It counts at once, disk or not."""
+        assert self.plan
+        verdict = self.trial.verdict() if self.trial else None
+        if verdict and verdict.action == "promote":
+            operation = Operation("promote", self.history, None, cause=verdict.reason, committed=True)
+        else:
+            history = revisions.without_trial(self.history, self.plan)
+            cause = verdict.reason if verdict else str(self.last_error)
+            # If the old version has no workers, requests wait for it, and do not go to the new one.
+            operation = Operation("rollback", history, None, "replace", cause=cause, committed=True)
+            self._tries_left = _TRIES_TO_GO_BACK
+        self.history, self.plan, self.rollout = operation.history, None, operation.rollout()
+        self._operations.append(operation)
+        await self._store_in_the_end()
+
+    async def _sleep_again(self) -> None:
+        """Sleep after idling, or after an operation on a sleeping backend has failed."""
+        if self.active.serving:
+            await self._sleep(f"idle for {self.active.settings.idle_timeout:g} s")
+        else:
+            await self._sleep(str(self.last_error))
+
+    async def _fail(self) -> None:
+        reason = self.active.fault if self.active.state is PoolState.CRASHED else None
+        self.last_error = reason = reason or self.last_error or self.active.fault
+        await self._retire(self.active, unavailable(self._backend_id))
+        await self._unload_other()
+        self._tries_left = 0
+        self._on_demand = self._demanded = False
+        # A revision that has run before is tried again, at growing intervals.
+        self._retry_at = time.monotonic() + self._retry_delay if self.history[-1].ran else None
+        self._enter(State.ERROR, reason, "failed")
+
+    # Parts of steps
+
+    async def _sleep(self, reason: str) -> None:
+        """Free the workers. The pool that takes their place holds requests, and is loaded when one comes."""
+        old, self.active = self.active, self._new_pool(self.history[-1])
+        self._on_demand, self._demanded = True, False
+        self._tries_left = 1
+        if old.serving:
+            self._enter(State.CLEANING, reason, "sleep")
+        await self._retire(old)
+        self._enter(State.CLEANED, f"{reason}; the next request loads it", "sleep")
+
+    async def _prepare_replay(self, operation: Operation) -> None:
+        if operation.replay:
+            old = self.trial.old if self.trial else self.active  # Not a version that is itself on probation.
+            recorded = self.replay_buffer.newest_first()
+            await operation.replay.prepare(recorded, old, old.description or self.description)
+
+    async def _load_and_commit(self, operation: Operation, pool: Pool, workers_before: int) -> None:
+        self._enter(State.LOADING, operation.summary, operation.event_kind)
+        operation.raise_if_cancelled()
+        if self.stopping:  # Only an operation that has committed gets here.
+            raise ModelbayError("load_failed", "the backend is stopping")
+        self._loading = pool
+        try:
+            await pool.load(workers_before)
+            if operation.replay:
+                await operation.replay.run(pool, operation.raise_if_cancelled)
+        finally:
+            self._loading = None
+        pool.raise_if_failed()
+        await self._commit(operation)
+
+        if operation.replay and operation.replay.force:  # Earlier requests may mean nothing to this version.
+            self.replay_buffer.trim(0)
+        replayed = operation.replay.summary if operation.replay else ""
+        self._enter(State.LOADED, _loaded(pool) + replayed, operation.event_kind)
+
+    async def _commit(self, operation: Operation) -> None:
+        """Store the operation's history and plan, and only then put them in force."""
+        async with self.commit_lock:
+            operation.raise_if_cancelled()
+            if not operation.committed:
+                rollout = operation.rollout() if operation.kind in ROLLOUT_KINDS else self.rollout
+                await self._journal.commit(Stored(operation.history, operation.plan, rollout))
+            self.history, self.plan = operation.history, operation.plan
+            operation.committed = True
+        self.replay_buffer.trim(BackendSettings.parse(operation.target.settings).sample_size)
+
+    async def _store_in_the_end(self) -> None:
+        """Store what is already in force. After a disk error, keep trying in the background."""
+        try:
+            await self.store()
+        except OSError as error:
+            log.error(
+                "the end of the trial is not stored yet: %s", error, extra={"backend": self._backend_id}
+            )
+            asyncio.get_running_loop().call_later(_STORE_RETRY_DELAY, lambda: spawn(self._store_in_the_end()))
+
+    def _record_success(self, operation: Operation) -> None:
+        operation.applied = True
+        self.last_error = None
+        self._enter(State.RUNNING, operation.summary, operation.event_kind)
+
+    def _record_failure(self, operation: Operation, exception: Exception) -> None:
+        """Give the operation its error. If no pool is serving, the next steps see to that."""
+        if not operation.cancelled:
+            cause = translate(exception)
+            verb = "was refused" if cause.code == "replay_refused" else "did not load"
+            code = "load_failed" if cause.code == "model_not_found" else cause.code
+            operation.error = ModelbayError(code, f"{operation.target.model} {verb}: {cause}", cause.param)
+            if operation.kind == "restore":  # That was the active revision itself.
+                self._tries_left = 0
+        self.last_error = str(operation.error)
+        if self.active.serving:
+            self._enter(State.RUNNING, self.last_error, "refused")
+
+    # Pools
+
+    def _new_pool(self, revision: Revision) -> Pool:
+        pool = Pool(self._backend_id, revision, self._dependencies, self.worker_log, self._wake_task)
+        self._pools = [*self.pools(), pool]
+        return pool
+
+    def _pending_pool(self, revision: Revision) -> Pool:
+        """A pool to load this revision in: the active one if it is only waiting for that, else a new one."""
+        if self.active.state is PoolState.PENDING and self.active.revision.model == revision.model:
+            self.active.adopt(revision)
+            return self.active
+        return self._new_pool(revision)
+
+    async def _make_active(self, pool: Pool, kind: str) -> None:
+        """Let requests wait in a pool that has not loaded, and unload all others."""
+        self.active, self.trial = pool, None
+        await self._clean([each for each in self.pools() if each is not pool], kind)
+
+    async def _hand_over(self, active: Pool, kind: str) -> None:
+        """Serve from this pool. Of the others, keep the one that the plan needs, and drain the rest."""
+        # The active one comes first: the old version has to be there until that has drained.
+        spare = [self.active, self.trial.other] if self.trial else [self.active]
+        spare = [pool for pool in spare if pool is not active]
+        kept = None
+        if self.plan:
+            suitable = [pool for pool in spare if pool.serving and _can_run(pool, self.plan.other)]
+            if suitable:
+                kept = suitable[-1]
+                kept.adopt(self.plan.other)
+        self._serve_from(active, other=kept)
+        await self._clean([pool for pool in spare if pool is not kept], kind)
+
+    def _serve_from(self, active: Pool, other: Pool | None = None) -> None:
+        """Send requests to this loaded pool. If there is a plan, `other` or a new pool stands beside it."""
+        trial = self.trial
+        if not self.plan:
+            self.trial = None
+        elif trial and (trial.active, trial.other, trial.plan.mode) == (active, other, self.plan.mode):
+            trial.change_terms(self.plan)
+        else:
+            self.trial = Trial(self.plan, active, other or self._new_pool(self.plan.other), self._wake_task)
+
+        active.allow_shrinking(not self.trial)  # In a trial, either may get all the traffic at any moment.
+        if self.trial:
+            self.trial.other.allow_shrinking(False)
+        active.serve()
+        self.active = active
+        self.description = active.description
+        self._tries_left = _TRIES_TO_GO_BACK
+        self._retry_delay = _FIRST_RETRY_DELAY
+
+    async def _clean(self, pools: list[Pool], kind: str) -> None:
+        models = " and ".join(pool.revision.model for pool in pools if pool.serving)
+        if models:
+            self._enter(State.CLEANING, f"draining {models}", kind)
+        for pool in pools:
+            await self._retire(pool)
+        if models:
+            self._enter(State.CLEANED, f"the workers of {models} are gone", kind)
+
+    async def _retire(self, pool: Pool, error: ModelbayError | None = None) -> None:
+        self._hurry_drain(pool)
+        await pool.retire(error)
+
+    def _hurry_drain(self, pool: Pool) -> None:
+        """A rollback or a stop that waits its turn must not wait for the longest stream as well."""
+        for waiting in list(self._operations)[1:]:
+            if waiting.kind in ("rollback", "stop"):
+                error = ModelbayError("not_ready", f"the stream was ended by a {waiting.kind}")
+                pool.queue.cut_streams_short(error)
+
+    def _may_finish_loading(self, pool: Pool, operation: Operation) -> bool:
+        """A new operation is no reason to give up a load of the active revision that it can use."""
+        can_use_it = operation.kind not in ("restart", "stop") and _can_run(pool, operation.history[-1])
+        return self._is_loading_active and can_use_it
+
+    def _running_workers(self) -> int:
+        return max((len(pool.running()) for pool in self.pools() if pool.serving), default=0)
+
+    def _enter(self, state: State, reason: str, kind: str) -> None:
+        self.state = advance(self.state, state)
+        if state is State.RUNNING:
+            self._on_demand = False
+        self._journal.record(state, reason, kind)
+
+
+def _can_run(pool: Pool, revision: Revision) -> bool:
+    return same_workers(pool.revision, revision)
+
+
+def _loaded(pool: Pool) -> str:
+    return f"every worker has loaded {pool.revision.model} and passed its examples"

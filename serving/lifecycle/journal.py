@@ -1,14 +1,18 @@
-"""What is written down about one backend: its history, trial and events, and its last declaration."""
+"""What is stored about one backend: its history, trial and events, and its last declaration."""
 
+import asyncio
 import logging
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, TypeVar
 
 import msgspec
 
-from serving.lifecycle.states import State
 from serving.revisions import History, Plan
-from serving.schemas import Rollout, now
+from serving.schemas import Rollout, State, now
 from storage.database import Database, Event
+
+T = TypeVar("T")
 
 SHUTDOWN = "the server is shutting down"
 """The reason in the events of a backend that stops only because the server does. Part of what is stored."""
@@ -23,37 +27,49 @@ class Stored(msgspec.Struct, omit_defaults=True):
 
 
 class Journal:
-    def __init__(self, database: Database, backend: str) -> None:
+    """Used on the event loop. The database is only touched by `writer`, one thread that keeps the order."""
+
+    def __init__(self, database: Database, writer: Executor, backend_id: str) -> None:
         self._database = database
-        self._backend = backend
-        self.declaration: Any = None
-        """A declaration counts as applied once it commits, or once a user's own change has overruled it."""
+        self._writer = writer
+        self._backend_id = backend_id
+        self._declaration: Any = None
 
-    def commit(self, stored: Stored) -> None:
-        self._database.put("backends", self._backend, stored)
-        self._settle_declaration()
+    def expect_declaration(self, declaration: Any) -> None:
+        """It counts as applied at the next commit: its own, or that of a user's change which overrules it."""
+        self._declaration = declaration
 
-    def forget(self) -> None:
-        self._database.delete("backends", self._backend)
-        self._settle_declaration()
+    async def commit(self, stored: Stored) -> None:
+        """Return once it is on disk."""
+        await self._run(self._database.put, "backends", self._backend_id, stored)
+        await self._store_declaration()
 
-    def record(self, state: State, reason: str) -> None:
+    async def forget(self) -> None:
+        await self._run(self._database.delete, "backends", self._backend_id)
+        await self._store_declaration()
+
+    def record(self, state: State, reason: str, kind: str) -> None:
+        """Log an event, and store it in the background."""
         level = logging.ERROR if state is State.ERROR else logging.INFO
-        log.log(level, "%s: %s", state, reason, extra={"backend": self._backend})
-        try:
-            self._database.add_event(self._backend, Event(now(), state.value, reason))
-        except OSError as error:  # A full disk must not stop a backend halfway through a change.
-            log.error("the event was not stored: %s", error, extra={"backend": self._backend})
+        log.log(level, "%s: %s", state, reason, extra={"backend": self._backend_id})
+        self._writer.submit(self._store_event, Event(now(), state.value, reason, kind))
 
-    def events(self) -> list[Event]:
-        return self._database.events(self._backend)
+    async def flush(self) -> None:
+        """Return once the events so far are stored."""
+        await self._run(lambda: None)
 
-    def was_starting(self) -> bool:
+    async def events(self) -> list[Event]:
+        return await self._run(self._database.events, self._backend_id)
+
+    async def clear_events(self) -> None:
+        await self._run(self._database.trim_events, self._backend_id, 0)
+
+    async def was_starting(self) -> bool:
         """Whether the last server ended while this backend had neither run yet, nor been stopped.
 
         Such a backend is not stored, and nor is a stopped one. Only their events tell them apart.
         """
-        for event in reversed(self.events()):
+        for event in reversed(await self.events()):
             if event.state == State.INITIALIZED:
                 return True
             has_run = event.state in (State.LOADED, State.RUNNING, State.CLEANED)
@@ -61,10 +77,16 @@ class Journal:
                 return False
         return False
 
-    def clear_events(self) -> None:
-        self._database.trim_events(self._backend, 0)
+    async def _store_declaration(self) -> None:
+        if self._declaration is not None:
+            await self._run(self._database.put, "declarations", self._backend_id, self._declaration)
+            self._declaration = None
 
-    def _settle_declaration(self) -> None:
-        if self.declaration is not None:
-            self._database.put("declarations", self._backend, self.declaration)
-            self.declaration = None
+    def _store_event(self, event: Event) -> None:
+        try:
+            self._database.add_event(self._backend_id, event)
+        except OSError as error:  # A full disk must not stop a backend halfway through a change.
+            log.error("the event was not stored: %s", error, extra={"backend": self._backend_id})
+
+    def _run(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._writer, function, *arguments)

@@ -1,101 +1,102 @@
 """Take a request to the pool that should answer it. In a trial, the old version makes up for the new."""
 
 import time
-from collections.abc import Generator
-from contextlib import nullcontext
 
 from msgspec.structs import replace
 
 from serving.errors import ModelbayError
-from serving.lifecycle.controller import Machine
-from serving.pool import submit
+from serving.lifecycle.controller import Controller
 from serving.pool.pool import Pool
-from serving.pool.request import Answer, Piece, Request, Result
+from serving.pool.request import Answer, Request, Result
+from serving.pool.submit import submit
 from serving.rollout.agreement import fault_of
-from serving.rollout.replay_buffer import Recorded
 from serving.rollout.trial import Trial
 
-_UNWATCHED = nullcontext()
 
-
-def events(machine: Machine, request: Request) -> Generator[Piece | Answer, None, None]:
+async def route(controller: Controller, request: Request) -> Answer:
+    """Raises ModelbayError if the request fails."""
     result: Result = None
-    while result is None:
-        # A trial is published before its pool and withdrawn after it, so one of the two looks finds it.
-        trial, pool = machine.trial, machine.pool_for_request()
-        if trial := trial or machine.trial:
-            pool = trial.route(request)
-        with trial.watching(request) if trial else _UNWATCHED:
-            result = yield from _ask(pool, request)
-            if result is not None and (trial := trial or machine.trial):
-                trial.count(pool, result)
-                if pool is trial.new:
-                    pool, result = yield from _guard(machine, trial, request, result)
+    while result is None:  # The pool was retired first, so ask its successor.
+        pool = controller.pool_for_request()
+        if trial := controller.trial:
+            with trial.watching(request):
+                pool = trial.route(request)
+                pool, result = await _review(controller, trial, pool, request, await submit(pool, request))
+        else:
+            result = await submit(pool, request)
+            if trial := controller.trial:  # It began while the request waited.
+                pool, result = await _review(controller, trial, pool, request, result)
     if isinstance(result, ModelbayError):
-        raise result
-    if pool is machine.pool or (trial and pool is trial.old):
-        machine.sample.add(
-            Recorded(request, result, pool.settings.options), machine.pool.settings.sample_size
-        )
+        raise ModelbayError(*result.args)  # A new one, or it and this frame would hold each other.
+
+    if pool is controller.active or (trial and pool is trial.old):
+        sample_size = controller.active.settings.sample_size
+        controller.replay_buffer.add(request, result, pool.settings.options, sample_size)
     if trial:
-        trial.copy(pool, request, result)
-    yield result
+        trial.compare(pool, request, result)
+    return result
 
 
-def pinned(machine: Machine, version: str, request: Request) -> Generator[Piece | Answer, None, None]:
+async def route_to_version(controller: Controller, version: str, request: Request) -> Answer:
     """Only the active version can be asked for by name. No other answers in its place."""
     result: Result = None
     while result is None:
-        pool = machine.pool_for_request()
-        check_version(pool.backend, pool.revision.model, version)
-        result = yield from _ask(pool, request)
+        pool = controller.pool_for_request()
+        check_version(pool.backend_id, pool.revision.model, version)
+        result = await submit(pool, request)
     if isinstance(result, ModelbayError):
-        raise result
-    yield result
+        raise ModelbayError(*result.args)
+    return result
 
 
-def check_version(backend: str, active: str, version: str) -> None:
-    if version != (label := active.partition(":")[2]):
-        message = f'"{backend}" serves the version {label}, not {version[:200]!r}; ask for that, or for none'
+def check_version(backend_id: str, active: str, version: str) -> None:
+    label = active.partition(":")[2]
+    if version != label:
+        message = (
+            f'"{backend_id}" serves the version {label}, not {version[:200]!r}; ask for that, or for none'
+        )
         raise ModelbayError("model_not_found", message)
 
 
-def _ask(pool: Pool, request: Request) -> Generator[Piece, None, Result]:
-    try:
-        answer = yield from submit.answer(pool, request)
-    except ModelbayError as error:
-        pool.meter.failed(error.code)
-        return error.with_traceback(None)  # Its frames would hold the request until a collection.
-    if answer:
-        pool.meter.answered(time.monotonic() - request.arrived, answer.queued, answer.inference)
-    return answer
-
-
-def _guard(
-    machine: Machine, trial: Trial, request: Request, result: Answer | ModelbayError
-) -> Generator[Piece, None, tuple[Pool, Answer | ModelbayError]]:
-    """The pool whose result the client gets, and that result."""
+async def _review(
+    controller: Controller, trial: Trial, pool: Pool, request: Request, result: Result
+) -> tuple[Pool, Result]:
+    """Count a result for the trial. Returns the result that the client gets, and the pool that it is from."""
+    if result is None:
+        return pool, None
+    trial.count(pool, result)
+    if pool is not trial.new:
+        return pool, result
     if isinstance(result, Answer) and not result.non_finite:
-        trial.note(None)
-        return trial.new, result
-    if request.begun:  # A stream cannot start again.
-        trial.note(fault_of(result, None) or "it gave NaN or an infinity")
-        return trial.new, result
-    second = replace(request, arrived=time.monotonic())
-    old, rescue = trial.old, (yield from _ask(trial.old, second))
-    while rescue is None:  # The old version has other workers by now, or is gone.
-        if (old := current.old if (current := machine.trial) else machine.pool_for_request()) is trial.new:
-            break
-        rescue = yield from _ask(old, second)
-    if rescue is not None:
-        trial.count(old, rescue)
-    if isinstance(rescue, Answer) and ((fault := fault_of(result, rescue)) or second.begun):
-        trial.note(fault)
-        return old, rescue
-    if request.purpose == "job" and isinstance(rescue, ModelbayError) and rescue.code == "not_ready":
-        return old, rescue  # The job stays queued, and the old version gets its turn later.
-    # Where both refuse, the old version's word that the input is at fault is worth more than a crash.
-    is_callers = (
-        isinstance(result, ModelbayError) and isinstance(rescue, ModelbayError) and rescue.status == 400
-    )
-    return (old, rescue) if is_callers and rescue is not None else (trial.new, result)
+        trial.record_new_result(fault=None)
+        return pool, result
+    if request.streaming:  # It cannot start again.
+        trial.record_new_result(fault_of(result, None) or "it gave NaN or an infinity")
+        return pool, result
+    return await _fall_back(controller, trial, request, result)
+
+
+async def _fall_back(
+    controller: Controller, trial: Trial, request: Request, failure: Answer | ModelbayError
+) -> tuple[Pool, Result]:
+    """Ask the old version what the new one has failed. That is a fault only if the old one does better."""
+    second_try = replace(request, arrived=time.monotonic())
+    old = trial.old
+    result = await submit(old, second_try)
+    while result is None:  # The old version has other workers by now, or is gone.
+        old = controller.trial.old if controller.trial else controller.pool_for_request()
+        if old is trial.new:
+            return trial.new, failure
+        result = await submit(old, second_try)
+    trial.count(old, result)
+
+    if isinstance(result, Answer):
+        fault = fault_of(failure, result)
+        if fault or second_try.streaming:
+            trial.record_new_result(fault)
+            return old, result
+    elif request.purpose == "job" and result.code == "not_ready":
+        return old, result  # The job stays queued, and the old version gets its turn later.
+    elif isinstance(failure, ModelbayError) and result.status == 400:
+        return old, result  # That the input is at fault tells the caller more than a crash does.
+    return trial.new, failure

@@ -1,19 +1,6 @@
-"""A backend's states, and the one table of legal transitions."""
+"""The one table of legal transitions between a backend's states."""
 
-from enum import StrEnum
-
-
-class State(StrEnum):
-    INITIALIZED = "Initialized"
-    CLEANING = "Cleaning"
-    CLEANED = "Cleaned"
-    LOADING = "Loading"
-    LOADED = "Loaded"
-    RUNNING = "Running"
-    EXITING = "Exiting"
-    EXITED = "Exited"
-    ERROR = "Error"
-
+from serving.schemas import State
 
 TRANSITIONS: dict[State, set[State]] = {
     # A lazy backend starts without workers.

@@ -1,58 +1,66 @@
 """What a backend shows of itself."""
 
-import msgspec
+from msgspec.structs import replace
 
 from serving import schemas
-from serving.lifecycle.backend import Backend
-from serving.lifecycle.controller import Machine
-from serving.lifecycle.operations import ROLLOUTS
+from serving.lifecycle.controller import Controller
+from serving.lifecycle.operations import ROLLOUT_KINDS
+from serving.pool.pool import Pool
 from serving.revisions import Revision
 from settings.backend import BackendSettings
+from storage.registry import Registry
 
 
-def status_of(backend: Backend) -> schemas.Backend:
-    def view(revision: Revision | None) -> schemas.Version | None:
-        version = revision and backend.registry.get(revision.model)
+def status_of(
+    id: str, controller: Controller, registry: Registry, candidate: Revision | None, previous: Revision | None
+) -> schemas.Backend:
+    def version_of(revision: Revision | None) -> schemas.Version | None:
+        version = registry.get(revision.model) if revision else None
         return schemas.Version.of(version) if version else None
 
-    machine = backend.machine
-    with machine.lock:
-        pool, described = machine.pool, machine.description
-        places = [placed for slot in pool.slots if (placed := slot.placed) and pool.serving]
-        return schemas.Backend(
-            id=backend.id,
-            state=machine.state.value,
-            ready=machine.ready,
-            model=view(backend.active),
-            candidate=view(backend.candidate()) if backend.active.ran else None,
-            previous=view(backend.previous()),
-            rollout=_rollout(machine),
-            device=", ".join(dict.fromkeys(each.device for each in places)) or None,
-            device_reason="; ".join(dict.fromkeys(each.reason for each in places)) or None,
-            workers=[
-                schemas.Worker(process.pid, slot.state, each.revision.model, slot.device, process.node)
-                for each in machine.pools()
-                for slot in each.slots
-                if (process := slot.process) and process.alive and process.pid
-            ],
-            last_error=machine.last_error,
-            settings=BackendSettings.parse(backend.active.settings).model_dump(),
-            task=described.task if described else None,
-            inputs=described.inputs if described else [],
-            outputs=described.outputs if described else [],
-            queue=sum(each.queue.waiting for each in machine.pools()),
-            facts=described.facts if described else {},
-            batch_sizes=pool.batch_sizes(),
-            startup=pool.startup(),
-        )
+    active, pool, model = controller.history[-1], controller.active, controller.description
+    places = [replica.placed for replica in pool.replicas if replica.placed and pool.serving]
+    return schemas.Backend(
+        id=id,
+        state=controller.state.value,
+        ready=controller.ready,
+        model=version_of(active),
+        candidate=version_of(candidate),
+        previous=version_of(previous),
+        rollout=_rollout(controller),
+        device=", ".join(dict.fromkeys(place.device for place in places)) or None,
+        device_reason="; ".join(dict.fromkeys(place.reason for place in places)) or None,
+        workers=[worker for each in controller.pools() for worker in _workers(each)],
+        last_error=controller.last_error,
+        settings=BackendSettings.parse(active.settings).model_dump(),
+        task=model.task if model else None,
+        inputs=model.inputs if model else [],
+        outputs=model.outputs if model else [],
+        queue=sum(each.queue.waiting for each in controller.pools()),
+        facts=model.facts if model else {},
+        batch_sizes=pool.batch_sizes(),
+        startup=pool.startup,
+    )
 
 
-def _rollout(machine: Machine) -> schemas.Rollout:
-    rollout, operation = machine.rollout, machine.operation
-    if operation and operation.kind in ROLLOUTS:
-        rollout = (
-            operation.outcome() if operation.error and not machine.plan else operation.rollout("in_progress")
-        )
-    elif machine.plan:
-        rollout = msgspec.structs.replace(rollout, status=machine.plan.mode)
-    return msgspec.structs.replace(rollout, trial=machine.trial.view() if machine.trial else None)
+def _workers(pool: Pool) -> list[schemas.Worker]:
+    workers = []
+    for replica in pool.replicas:
+        process = replica.process
+        if process and process.alive and process.pid:
+            device = replica.placed.device if replica.placed else None
+            workers.append(
+                schemas.Worker(process.pid, replica.state, pool.revision.model, device, process.node)
+            )
+    return workers
+
+
+def _rollout(controller: Controller) -> schemas.Rollout:
+    operation, rollout = controller.operation, controller.rollout
+    if operation and operation.kind in ROLLOUT_KINDS:
+        rollout = operation.rollout()
+        if controller.plan or not operation.error:
+            rollout = replace(rollout, status="in_progress", reason=operation.summary)
+    elif controller.plan:
+        rollout = replace(rollout, status=controller.plan.mode)
+    return replace(rollout, trial=controller.trial.status() if controller.trial else None)

@@ -1,74 +1,63 @@
 """Fit the number of a pool's workers to how long its requests wait."""
 
-from __future__ import annotations
-
-import logging
 import math
-import time
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from settings.backend import BackendSettings
 
-if TYPE_CHECKING:
-    from serving.pool.pool import Pool
-
 TICK = 0.1
+"""Seconds between readings."""
 
 _TICKS_TO_GROW = 10  # A burst that is over within a second is not worth a load.
-_FULLEST = 0.7  # How busy the workers that stay may become.
-
-log = logging.getLogger("modelbay")
+_MAX_UTILIZATION = 0.7  # How busy the workers that stay may become.
 
 
 class Reading(NamedTuple):
     wait: float
+    """How long the next request has waited."""
     busy: int
-    """Workers that hold something."""
+    """How many workers hold something."""
 
 
 def wanted_size(size: int, running: int, readings: Sequence[Reading], settings: BackendSettings) -> int:
-    """The readings are one a tick since the last change, oldest first."""
-    fewest, _, most = settings.worker_range
-    recent, patience = readings[-_TICKS_TO_GROW:], _ticks_to_shrink(settings)
+    """The number of workers to have. The readings are one a tick since the last change, oldest first."""
+    limits = settings.worker_range
+    recent = readings[-_TICKS_TO_GROW:]
     if len(recent) == _TICKS_TO_GROW and _is_waiting(recent, settings):
         # By half, as a load takes long; and not again before the last ones run.
-        return min(most, size + math.ceil(size / 2)) if running >= size else size
-    if len(readings) < patience or _is_waiting(readings[-patience:], settings):
+        return min(limits.maximum, size + math.ceil(size / 2)) if running >= size else size
+
+    window = readings[-_ticks_to_shrink(settings) :]
+    if len(window) < _ticks_to_shrink(settings) or _is_waiting(window, settings):
         return size
-    busy = fmean(each.busy for each in readings[-patience:])
-    return max(fewest, min(size, math.ceil(busy / _FULLEST)), math.ceil(size / 2))
+    needed = math.ceil(fmean(reading.busy for reading in window) / _MAX_UTILIZATION)
+    return max(limits.minimum, min(size, needed), math.ceil(size / 2))
 
 
 def _is_waiting(readings: Sequence[Reading], settings: BackendSettings) -> bool:
-    return fmean(each.wait for each in readings) > settings.scale_up_wait
+    return fmean(reading.wait for reading in readings) > settings.scale_up_wait
 
 
 def _ticks_to_shrink(settings: BackendSettings) -> int:
     return math.ceil(settings.scale_down_after / TICK)
 
 
-def keep_fitting(pool: Pool) -> None:
-    """Until the pool is retired."""
-    readings: deque[Reading] = deque()
-    was_loading = False
-    while not pool.queue.closed:
-        time.sleep(TICK)
-        running = len(pool.running())
-        if was_loading and running == pool.size:  # What came before says nothing of these workers.
-            readings.clear()
-        was_loading = running < pool.size
-        if pool.serving:
-            readings.append(Reading(pool.queue.next_wait(), sum(bool(s.feeder.held) for s in pool.slots)))
-        while len(readings) > max(_TICKS_TO_GROW, _ticks_to_shrink(pool.settings)):
-            readings.popleft()
-        size = wanted_size(pool.size, running, [*readings], pool.settings)
-        if size > pool.size or (size < pool.size and pool.may_shrink):
-            why = "requests are waiting" if size > pool.size else "fewer will do"
-            log.info(
-                "going from %d to %d workers, as %s", pool.size, size, why, extra={"backend": pool.backend}
-            )
-            readings.clear()
-            pool.resize(size)
+class Autoscaler:
+    """Keeps the readings that `wanted_size` needs. Owned by a pool, on the event loop."""
+
+    def __init__(self) -> None:
+        self._readings: deque[Reading] = deque()
+        self._workers = (0, 0)
+
+    def advise(self, size: int, running: int, reading: Reading, settings: BackendSettings) -> int:
+        """Add this tick's reading, and return the number of workers to have."""
+        if (size, running) != self._workers and running == size:
+            self._readings.clear()  # What came before says nothing about these workers.
+        self._workers = (size, running)
+        self._readings.append(reading)
+        while len(self._readings) > max(_TICKS_TO_GROW, _ticks_to_shrink(settings)):
+            self._readings.popleft()
+        return wanted_size(size, running, list(self._readings), settings)

@@ -1,44 +1,46 @@
 """The workers that run one revision, and their queue."""
 
+import asyncio
 import itertools
 import logging
 import math
-import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from backends.errors import BundleError
 from backends.messages import Assignment, Description, MediaLimits
 from backends.plugins import placing
 from backends.plugins.catalog import Catalog
+from serving.concurrency import run_blocking, spawn
 from serving.errors import ModelbayError
 from serving.launchers.base import Launcher, Process, WorkerSpec
 from serving.launchers.cores import usable_cores
 from serving.metrics import Metrics
-from serving.pool.autoscale import keep_fitting
+from serving.pool import autoscale
 from serving.pool.queue import Queue
-from serving.pool.replica import Slot
-from serving.pool.worker_log import WorkerOutput
+from serving.pool.replica import Replica, ReplicaContext
+from serving.pool.worker_log import WorkerLog
 from serving.revisions import Revision
 from serving.schemas import Startup
-from serving.worker.protocol import WorkerState
 from settings.backend import BackendSettings
 from storage.blobs import Stamp
 from storage.bundle import StagedBundle
 from storage.records import Version
 from storage.registry import Registry
 
-_CRASH_LOOP = 4
-_STARTUP: tuple[WorkerState, ...] = ("Loading", "Preheating")
+_CRASH_LOOP_FAILURES = 4
+_MIN_STALL_SECONDS = 2.0
 
 log = logging.getLogger("modelbay")
 
 
 @dataclass(frozen=True)
-class Site:
+class Dependencies:
     """What all the pools of one server share."""
 
     registry: Registry
@@ -49,216 +51,341 @@ class Site:
     media_limits: MediaLimits
 
 
+class PoolState(Enum):
+    """Until a pool serves, its queue holds requests. From CRASHED or DRAINING on, it takes none."""
+
+    PENDING = auto()
+    LOADING = auto()
+    LOAD_FAILED = auto()
+    LOADED = auto()
+    """It runs copies, for a replay, but no clients' requests yet."""
+    SERVING = auto()
+    CRASHED = auto()
+    """Its workers kept failing."""
+    DRAINING = auto()
+    CLOSED = auto()
+
+
 class Pool:
-    """Takes requests from the moment it exists. They wait until it is loaded and its queue is opened."""
+    """Owned by a controller, on the event loop. It accepts requests from the moment that it exists."""
 
     def __init__(
         self,
-        backend: str,
+        backend_id: str,
         revision: Revision,
-        site: Site,
-        output: WorkerOutput,
-        on_collapse: Callable[[], None],
+        dependencies: Dependencies,
+        worker_log: WorkerLog,
+        on_crash: Callable[[], None],
     ) -> None:
-        self.backend = backend
+        self.backend_id = backend_id
         self.revision = revision
         self.settings = BackendSettings.parse(revision.settings)
-        self.output = output
-        self.queue = Queue()
-        self.meter = site.metrics.meter(backend, revision.model)
-        self.slots: list[Slot] = []
-        """Replaced, never edited, so that readers need no lock."""
+        self.state = PoolState.PENDING
+        self.fault = ""
+        """Why it could not load, or has crashed."""
+        self.queue = Queue(self._schedule_dispatch)
+        self.meter = dependencies.metrics.meter(backend_id, revision.model)
+        self.replicas: list[Replica] = []
         self.size = self.settings.worker_range.initial
         """How many workers it should have."""
-        self.may_shrink = True
         self.description: Description | None = None
-        self.fault = ""
-        """Why the pool could not load, or collapsed."""
-        self.asleep = False
-        """True for a pool that will never load. It holds requests until its backend has woken."""
-        self.wanted = False
-        """Whether a request has come."""
-        self._site = site
-        self._on_collapse = on_collapse
-        self._changed = threading.Condition()
-        self._contents: StagedBundle | None = None
-        self._verified: dict[str, Stamp] = {}
-        self._holding = ExitStack()
-        self._earlier_batches: Counter[int] = Counter()
-        self._startup: Startup | None = None
+        self.startup: Startup | None = None
+        self.loop = asyncio.get_running_loop()
+
+        self._dependencies = dependencies
+        self._worker_log = worker_log
+        self._on_crash = on_crash
+        self._may_shrink = True
+        self._dispatch_is_scheduled = False
+        self._load_ended = asyncio.Event()
+        self._bundle: StagedBundle | None = None
+        self._open_bundle = ExitStack()
+        self._verified_files: dict[str, Stamp] = {}
+        self._past_batch_sizes: Counter[int] = Counter()
 
     @property
     def serving(self) -> bool:
-        return bool(self.queue.opened_at) and not self.queue.closed
+        return self.state is PoolState.SERVING
 
     @property
     def ready(self) -> bool:
-        return self.serving and any(slot.state == "Running" for slot in self.slots)
-
-    @property
-    def gone(self) -> bool:
-        return self.queue.closed and not any(slot.thread.is_alive() for slot in self.slots)
+        return self.serving and any(replica.state == "Running" for replica in self.replicas)
 
     @property
     def version(self) -> Version | None:
         """With its distro as it is now. None once it has been deleted."""
-        return self._site.registry.get(self.revision.model)
+        return self._dependencies.registry.get(self.revision.model)
 
-    def running(self) -> list[Slot]:
-        return [slot for slot in self.slots if slot.state == "Running" and not slot.leaving]
+    def running(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.state == "Running" and not replica.leaving]
 
     def batch_sizes(self) -> dict[int, int]:
-        total = sum((slot.feeder.batch_sizes.copy() for slot in self.slots), self._earlier_batches)
+        total = sum((replica.batcher.batch_sizes for replica in self.replicas), self._past_batch_sizes)
         return dict(sorted(total.items()))
 
-    def startup(self) -> Startup | None:
-        return self._startup
+    def problem(self) -> str | None:
+        """Why a pool that should be serving is not getting through its requests, if it is not."""
+        if not self.serving:
+            return None
+        batchers = [replica.batcher for replica in self.running()]
+        if not batchers:
+            return "no worker is running"
+        if not self.queue.waiting or not all(batcher.held for batcher in batchers):
+            return None
+        silence = time.monotonic() - max(batcher.last_progress for batcher in batchers)
+        if silence < max(_MIN_STALL_SECONDS, 2 * max(batcher.longest_wait for batcher in batchers)):
+            return None
+        return f"no worker has answered for {silence:.0f} s, and {self.queue.waiting} item(s) are waiting"
 
-    def fitting(self, size_before: int) -> int:
-        """A pool that scales takes over with as many workers as the traffic has needed."""
-        _, first, most = self.settings.worker_range
-        return min(most, max(first, size_before))
+    def would_answer_alike(self, version: Version, options: dict[str, Any]) -> bool:
+        """Whether an answer from that version and distro, under those options, is this pool's answer too."""
+        return version is self.version and options == self.settings.options
+
+    # Loading
+
+    async def check_settings(self) -> None:
+        """Raise for what can be known without starting a worker."""
+        await run_blocking(self._check_device)
+
+    async def verify(self) -> None:
+        """Raise if the version's files are damaged, or no worker could be started."""
+        if not self._bundle:
+            self._bundle = await run_blocking(self._verify_and_open)
+
+    async def load(self, workers_before: int) -> None:
+        """Return once every worker has loaded and passed its examples.
+
+        A pool that scales starts with as many workers as the traffic has needed before, within its range.
+        """
+        limits = self.settings.worker_range
+        self.size = min(limits.maximum, max(limits.initial, workers_before))
+        if self.state is PoolState.PENDING:
+            self.state = PoolState.LOADING
+            try:
+                await self.verify()
+            except Exception as error:
+                self._fail_load(str(error))
+                raise
+        if self.state is PoolState.LOADING:
+            self._add_replicas(self.size)
+            await self._load_ended.wait()
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        if self.fault:
+            raise ModelbayError("load_failed", self.fault)
+
+    def cancel_load(self, reason: str) -> None:
+        if self.state in (PoolState.PENDING, PoolState.LOADING):
+            self._fail_load(reason)
+        self.queue.drop_copies()  # A replay is part of the load.
+
+    def _fail_load(self, fault: str) -> None:
+        self.state = PoolState.LOAD_FAILED
+        self.fault = self.fault or fault
+        self._load_ended.set()
+
+    def _finish_load(self) -> None:
+        running = self.running()
+        self.state = PoolState.LOADED
+        self.description = running[0].description
+        self.startup = Startup(
+            load_seconds=max(replica.seconds_in["Loading"] for replica in running),
+            examples_seconds=max(replica.seconds_in["Preheating"] for replica in running),
+        )
+        self._load_ended.set()
+
+    # Serving
+
+    def serve(self) -> None:
+        """Let the workers of a loaded pool take clients' requests."""
+        if self.state is not PoolState.LOADED:
+            return
+        self.state = PoolState.SERVING
+        self.queue.open()
+        if self.settings.worker_range.minimum < self.settings.worker_range.maximum:
+            spawn(self._autoscale())
+
+    def adopt(self, revision: Revision) -> None:
+        """Carry on as a revision that needs the same workers."""
+        self.revision = revision
+        self.settings = BackendSettings.parse(revision.settings)
+
+    def allow_shrinking(self, allowed: bool) -> None:
+        self._may_shrink = allowed
 
     def resize(self, size: int) -> None:
         """Workers that leave finish what they hold. Those that are not running go first, then the idle."""
-        with self._changed:
-            if self.queue.closed:
-                return
-            for slot in self.slots:
-                if slot.state == "Exited":
-                    self._earlier_batches = self._earlier_batches + slot.feeder.batch_sizes
-                    self.slots = [each for each in self.slots if each is not slot]
-            staying = [slot for slot in self.slots if not slot.leaving]
-            for slot in sorted(
-                staying, key=lambda each: (each.state != "Running", not each.feeder.held, each.index)
-            )[size:]:
-                slot.leave()
-            self._add_slots(size - len(staying))
-            self.size = size
+        for replica in self.replicas:
+            if replica.state == "Exited":
+                self._past_batch_sizes = self._past_batch_sizes + replica.batcher.batch_sizes
+        self.replicas = [replica for replica in self.replicas if replica.state != "Exited"]
 
-    def _add_slots(self, count: int) -> None:
-        """The lowest free indexes, as they spread the workers over the GPUs."""
-        taken = {slot.index for slot in self.slots if not slot.leaving}
+        staying = [replica for replica in self.replicas if not replica.leaving]
+        staying.sort(key=lambda each: (each.state != "Running", not each.batcher.held, each.index))
+        for replica in staying[size:]:
+            replica.leave()
+        self._add_replicas(max(0, size - len(staying)))
+        self.size = size
+
+    async def _autoscale(self) -> None:
+        autoscaler = autoscale.Autoscaler()
+        while self.serving:
+            busy = sum(bool(replica.batcher.held) for replica in self.replicas)
+            reading = autoscale.Reading(self.queue.oldest_wait(), busy)
+            size = autoscaler.advise(self.size, len(self.running()), reading, self.settings)
+            if size > self.size or (size < self.size and self._may_shrink):
+                why = "requests are waiting" if size > self.size else "fewer will do"
+                self._log(logging.INFO, f"going from {self.size} to {size} workers, as {why}")
+                self.resize(size)
+            await asyncio.sleep(autoscale.TICK)
+
+    def _schedule_dispatch(self) -> None:
+        """Dispatch at the end of the loop's turn, so that requests which came together share a batch."""
+        if not self._dispatch_is_scheduled:
+            self._dispatch_is_scheduled = True
+            self.loop.call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        """Give waiting items to the idle workers, longest idle first, and the rest to those that stream."""
+        self._dispatch_is_scheduled = False
+        if not (self.queue.has_suspects or self.queue.next_purpose()):
+            return
+        batchers = [replica.batcher for replica in self.replicas if not replica.leaving]
+        batchers.sort(key=lambda batcher: batcher.last_progress)
+        for batcher in batchers:
+            if batcher.can_start_batch:
+                batcher.send_work(self.size)
+        if not self.queue.has_suspects:  # A suspect needs a worker to itself, so let one run empty.
+            for batcher in batchers:
+                if batcher.can_join_batch:
+                    batcher.send_work(self.size)
+
+    # Replicas
+
+    def _add_replicas(self, count: int) -> None:
+        """They get the lowest free indexes, which spread the workers over the GPUs."""
+        context = ReplicaContext(
+            backend_id=self.backend_id,
+            queue=self.queue,
+            meter=self.meter,
+            worker_log=self._worker_log,
+            settings=lambda: self.settings,
+            launch=lambda index: run_blocking(self._launch, index),
+            on_capacity=self._dispatch,
+            on_state=self._on_replica_state,
+        )
+        taken = {replica.index for replica in self.replicas if not replica.leaving}
         free = (index for index in itertools.count() if index not in taken)
-        added = [Slot(self, index) for index in itertools.islice(free, max(0, count))]
-        for slot in added:
-            slot.thread.start()
-        self.slots = [*self.slots, *added]
+        self.replicas += [Replica(index, context) for index in itertools.islice(free, count)]
 
-    def suits(self, revision: Revision) -> bool:
-        """Whether these workers can carry on as that revision."""
-        same_workers = self.settings.same_workers(BackendSettings.parse(revision.settings))
-        return (self.serving or self.asleep) and revision.model == self.revision.model and same_workers
+    def _on_replica_state(self, replica: Replica) -> None:
+        if self.state in (PoolState.LOADING, PoolState.LOAD_FAILED):
+            self._on_load_progress(replica)
+        elif self.state is not PoolState.CRASHED:
+            self.queue.deadlines.set_outage(not self.running())
+            if replica.state == "Error":
+                self._on_worker_lost(replica)
 
-    def adopt(self, revision: Revision) -> None:
-        self.revision, self.settings = revision, BackendSettings.parse(revision.settings)
+    def _on_load_progress(self, replica: Replica) -> None:
+        if replica.state == "Error":
+            replica.leave()
+        if self.state is not PoolState.LOADING:
+            return
+        if replica.state == "Error":
+            if self.size <= self.settings.worker_range.initial:
+                self._fail_load(replica.fault)
+                return
+            # This one was only wanted because the pool before had grown.
+            self._log(logging.WARNING, f"going on without a worker: {replica.fault}")
+            self.size -= 1
+        if len(self.running()) == self.size:
+            self._finish_load()
 
-    def check_settings(self) -> None:
-        """What can be known without starting a worker."""
-        settings, catalog, launcher = self.settings, self._site.catalog, self._site.launcher
-        launcher.check(settings, sealed=self._version().manifest.sealed)
+    def _on_worker_lost(self, replica: Replica) -> None:
+        self._log(logging.WARNING, f"replacing a worker: {replica.fault}")
+        self.meter.restarted()
+        staying = [each for each in self.replicas if not each.leaving]
+        if any(each.state == "Running" or each.failures < _CRASH_LOOP_FAILURES for each in staying):
+            return
+
+        self.fault = f"the workers keep failing: {replica.fault}"
+        if self.state is not PoolState.DRAINING:
+            self.state = PoolState.CRASHED
+        self.queue.close(unavailable(self.backend_id))
+        self.queue.end_remaining()
+        for each in self.replicas:
+            each.close()
+        self._on_crash()
+
+    # Retiring
+
+    async def retire(self, error: ModelbayError | None = None) -> None:
+        """Drain, then end the workers. Requests still left get `error`, or else move on to the next pool."""
+        timeout = self.settings.drain_timeout if self.serving else 0
+        self.state = PoolState.DRAINING
+        self.queue.close(error)
+        await self.queue.drain(timeout)
+        for replica in self.replicas:
+            replica.close()
+        for replica in self.replicas:
+            await replica.task
+        if self._bundle:
+            await run_blocking(self._open_bundle.close)
+        self.state = PoolState.CLOSED
+
+    # These block, so they run in a thread. They change nothing that the loop reads.
+
+    def _check_device(self) -> None:
+        settings, manifest = self.settings, self._resolve().manifest
+        catalog, launcher = self._dependencies.catalog, self._dependencies.launcher
+        launcher.check(settings, sealed=manifest.sealed)
         is_here = launcher.is_local and not settings.environment
         try:
-            runtime = catalog.runtime(self._version().manifest.declared.impl)
+            runtime = catalog.runtime(manifest.declared.impl)
             placing.check(catalog, runtime, settings.device.partition(":")[0], installed_here=is_here)
         except BundleError as error:
             raise ModelbayError("load_failed", str(error)) from None
 
-    def verify(self) -> None:
-        manifest = self._version().manifest
-        self._site.launcher.check(self.settings, sealed=manifest.sealed)
-        if not self._contents:
-            self._site.registry.verify(manifest, self._verified)
-            self._contents = self._holding.enter_context(self._site.registry.contents(manifest))
+    def _verify_and_open(self) -> StagedBundle:
+        registry, manifest = self._dependencies.registry, self._resolve().manifest
+        self._dependencies.launcher.check(self.settings, sealed=manifest.sealed)
+        registry.verify(manifest, self._verified_files)
+        return self._open_bundle.enter_context(registry.contents(manifest))
 
-    def load(self) -> None:
-        """Return once every worker has loaded and passed its examples."""
-        self.verify()
-        with self._changed:
-            if not self.fault:
-                self._add_slots(self.size)
-            self._changed.wait_for(lambda: self.fault or len(self.running()) == self.size)
-            if self.fault:
-                raise ModelbayError("load_failed", self.fault)
-            loaded = self.running()
-            self.description = loaded[0].description
-            self._startup = Startup(*(max(slot.seconds_in[state] for slot in loaded) for state in _STARTUP))
-        if self.settings.worker_range.minimum < self.settings.worker_range.maximum:
-            threading.Thread(
-                target=keep_fitting, args=(self,), name=f"{self.backend}-size", daemon=True
-            ).start()
-
-    def cancel_load(self, reason: str) -> None:
-        with self._changed:
-            if not self.description:
-                self.fault = self.fault or reason
-                self._changed.notify_all()
-        self.queue.drop_copies()  # A replay is part of the load.
-
-    def retire(self, error: ModelbayError | None = None) -> None:
-        """Drain, then end the workers. Requests still left get `error`, or else move to the next pool."""
-        self._close(self.settings.drain_timeout if self.serving else 0, error)
-        for slot in self.slots:
-            slot.thread.join()
-        self._holding.close()
-
-    def would_give(self, version: Version, options: dict[str, Any]) -> bool:
-        """Whether an answer from that version and distro, under those options, is this pool's answer too."""
-        return version is self.version and options == self.settings.options
-
-    def launch(self, worker: int, *, verify: bool) -> tuple[Process, Assignment]:
-        assert self._contents
-        site, version = self._site, self._version()
-        if verify:
-            site.registry.verify(version.manifest, self._verified)
-        spec = WorkerSpec(self._contents, self.settings, self._threads(), site.media_limits)
-        assignment = spec.assignment(worker, version.distro, site.runtime_settings)
-        return site.launcher.launch(spec, self.output.add, self.queue.wake), assignment
-
-    def notice(self, slot: Slot) -> None:
-        """A slot's worker is running, or has failed."""
-        with self._changed:
-            self._changed.notify_all()
-            if slot.state != "Error" or self.fault:
-                return
-            if not self.description:
-                slot.leave()
-                if (
-                    self.size > self.settings.worker_range.initial
-                ):  # One that was only taken over may be done without.
-                    log.warning("going on without a worker: %s", slot.fault, extra={"backend": self.backend})
-                    self.size -= 1
-                else:
-                    self.fault = slot.fault
-                return
-            log.warning("replacing a worker: %s", slot.fault, extra={"backend": self.backend})
-            self.meter.restarted()
-            if any(
-                each.failures < _CRASH_LOOP or each.state == "Running"
-                for each in self.slots
-                if not each.leaving
-            ):
-                return
-            self.fault = f"the workers keep failing: {slot.fault}"
-        self._close(0, unavailable(self.backend))
-        self._on_collapse()
-
-    def _close(self, patience: float, error: ModelbayError | None) -> None:
-        self.queue.close(patience, error)
-        with self._changed:  # A resize that has begun ends first.
-            for slot in self.slots:
-                slot.close()
+    def _launch(self, index: int) -> tuple[Process, Assignment]:
+        assert self._bundle
+        dependencies, version = self._dependencies, self._resolve()
+        if self.description:  # The pool has loaded before, so its files may have changed since.
+            dependencies.registry.verify(version.manifest, self._verified_files)
+        spec = WorkerSpec(self._bundle, self.settings, self._threads(), dependencies.media_limits)
+        assignment = spec.assignment(index, version.distro, dependencies.runtime_settings)
+        return dependencies.launcher.launch(spec, self._worker_log.add), assignment
 
     def _threads(self) -> int:
-        if self._site.launcher.is_local:
-            return self.settings.threads or max(1, usable_cores() // self.settings.worker_range.maximum)
-        return self.settings.threads or math.ceil(self.settings.cpus or 1)
+        if self.settings.threads:
+            return self.settings.threads
+        if self._dependencies.launcher.is_local:
+            return max(1, usable_cores() // self.settings.worker_range.maximum)
+        return math.ceil(self.settings.cpus or 1)
 
-    def _version(self) -> Version:
-        return self._site.registry.resolve(self.revision.model)
+    def _resolve(self) -> Version:
+        return self._dependencies.registry.resolve(self.revision.model)
+
+    def _log(self, level: int, message: str) -> None:
+        log.log(level, "%s", message, extra={"backend": self.backend_id})
 
 
-def unavailable(backend: str) -> ModelbayError:
-    """Predict callers are not told the cause: it may hold a traceback, or another caller's data."""
-    message = f'the backend "{backend}" is in the Error state; `modelbay status {backend}` shows the cause'
+def unavailable(backend_id: str) -> ModelbayError:
+    """The error for predict callers. It leaves out the cause, which may hold another caller's data."""
+    message = (
+        f'the backend "{backend_id}" is in the Error state; `modelbay status {backend_id}` shows the cause'
+    )
     return ModelbayError("not_ready", message)
+
+
+def same_workers(first: Revision, second: Revision) -> bool:
+    """Whether workers started for one revision can carry on as the other."""
+    if first.model != second.model:
+        return False
+    return BackendSettings.parse(first.settings).same_workers(BackendSettings.parse(second.settings))

@@ -1,236 +1,221 @@
 """The requests that wait for one pool. There is no batch timer: a free worker takes what is there."""
 
-import math
-import threading
+import asyncio
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import get_args
 
 from backends.messages import Outcome
+from serving.concurrency import wait_for_event
 from serving.errors import ModelbayError
-from serving.pool.request import DOES_NOT_FIT, Piece, Purpose, Task, Ticket
+from serving.pool.deadlines import Deadlines
+from serving.pool.request import Purpose, Request, too_many_inputs
+from serving.pool.ticket import Entry, Ticket
+from storage.records import Version
 
-_MOST_BATCH_BYTES = 256 << 20
-_FIRST_BATCH = 8
-
-
-def fair_share(waiting: int, workers: int, limit: int) -> int:
-    return min(limit, math.ceil(waiting / workers))
-
-
-def affordable(seconds_per_item: float | None, seconds: float) -> int:
-    """How many items a worker gets through in this time. Until it has been timed, only a few."""
-    if seconds_per_item is None:
-        return _FIRST_BATCH
-    return max(1, int(seconds / max(seconds_per_item, 1e-9)))
+_MAX_BATCH_BYTES = 256 << 20
 
 
 class Queue:
-    def __init__(self) -> None:
-        self._lock = lock = threading.Lock()
-        self._work = threading.Condition(lock)
-        self._emptied = threading.Condition(lock)
-        self._lanes: dict[Purpose, OrderedDict[Ticket, None]] = {
-            each: OrderedDict() for each in get_args(Purpose)
-        }
-        self._counts = dict.fromkeys(self._lanes, 0)
-        self._suspects: deque[Task] = deque()
-        self._unfinished: set[Ticket] = set()
-        self.refusal: ModelbayError | None = None
-        self._idle = 0
-        self._hurry: tuple[ModelbayError, threading.Event] | None = None
+    """Holds each ticket from `put` until it ends. Owned by a pool, on the event loop.
+
+    There is a lane for each purpose, served in strict order. Within a lane, requests take turns item by item.
+    Suspects, the items that may have killed a worker, go before all lanes, one at a time.
+    """
+
+    def __init__(self, on_work: Callable[[], None]) -> None:
         self.opened_at = 0.0
-        self._last_ended = 0.0
+        """When the pool began to serve. Until then only copies are run."""
         self.closed = False
+        self.refusal: ModelbayError | None = None
+        """What requests get once it is closed. With None, they move on to the next pool."""
+        self._on_work = on_work
+        self._lanes: dict[Purpose, OrderedDict[Ticket, None]] = {
+            purpose: OrderedDict() for purpose in get_args(Purpose)
+        }
+        self._item_counts = dict.fromkeys(self._lanes, 0)
+        self._suspects: deque[Entry] = deque()
+        self._unfinished: dict[Ticket, None] = {}
+        self.deadlines = Deadlines(self._unfinished, self._time_out)
+        self._last_ended_at = 0.0
+        self._drained = asyncio.Event()
+        self._stream_error: ModelbayError | None = None
+        self._only_streams_left = False
 
     @property
     def waiting(self) -> int:
-        """Clients' items."""
-        return self._counts["client"]
+        """How many of the clients' items no worker has taken yet."""
+        return self._item_counts["client"]
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects)
 
     @property
     def idle_seconds(self) -> float:
-        with self._lock:
-            return 0 if self._unfinished else time.monotonic() - max(self.opened_at, self._last_ended)
+        if self._unfinished:
+            return 0
+        return time.monotonic() - max(self.opened_at, self._last_ended_at)
 
-    def next_wait(self) -> float:
-        """Of the client whose turn is next. Waiting for the load does not count."""
-        with self._lock:
-            ticket = next(iter(self._lanes["client"]), None)
+    def oldest_wait(self) -> float:
+        """How long the client whose turn is next has waited. Waiting for the load does not count."""
+        ticket = next(iter(self._lanes["client"]), None)
         return time.monotonic() - max(ticket.request.arrived, self.opened_at) if ticket else 0
 
-    def open(self) -> None:
-        """Let the workers at it. Until now, only copies are run."""
-        with self._lock:
-            self.opened_at = self.opened_at or time.monotonic()
-            self._work.notify_all()
-
-    def close(self, patience: float, error: ModelbayError | None) -> None:
-        """Take no more, and give the rest some time. Those left end with `error`; None sends them on."""
-        with self._lock:
-            if not self.closed:
-                self.closed, self.refusal = True, error
-            for ticket in list(self._unfinished):
-                if ticket.request.purpose == "copy" or (
-                    ticket.request.purpose == "job" and not ticket.started
-                ):
-                    self._end(ticket, None if ticket.request.purpose == "copy" else self.refusal)
-            self._emptied.wait_for(lambda: not self._unfinished, patience)
-            for ticket in list(self._unfinished):
-                if self.refusal or not ticket.begun:
-                    self._end(ticket, self.refusal)
-            # Open streams cannot move, so they finish here.
-            self._emptied.wait_for(lambda: not self._unfinished or self._cut_short())
-            for ticket in list(self._unfinished):
-                self._end(ticket, self._cut_short())
-
-    def drop_copies(self) -> None:
-        with self._lock:
-            for ticket in [each for each in self._unfinished if each.request.purpose == "copy"]:
-                self._end(ticket, None)
-
-    def hurry(self, error: ModelbayError, until: threading.Event) -> None:
-        """If this queue drains before `until` is set, its streams get no more time than other requests."""
-        with self._lock:
-            self._hurry = (error, until)
-            self._emptied.notify_all()
-
-    def put(self, ticket: Ticket, limit: int) -> None:
-        with self._lock:
-            if self.closed:
-                return self._end(ticket, self.refusal)
-            request = ticket.request
-            if not request.admitted and self._counts["client"] + len(ticket.waiting) > limit:
-                raise ModelbayError("queue_full", f"the queue is full (max_queue is {limit}); try again soon")
-            request.admitted = True
-            self._unfinished.add(ticket)
-            self._lanes[request.purpose][ticket] = None
-            self._counts[request.purpose] += len(ticket.waiting)
-            return self._work.notify() if self._idle else None
-
-    def take(
-        self, size: Callable[[int], int], wanted: Callable[[], bool], spare: int | None = None
-    ) -> list[Task]:
-        """Wait for a batch of up to `size(waiting)` items. Empty once `wanted` turns false; see `wake`.
-
-        `spare` is the most for a batch that a client might come to wait behind.
-        """
-        with self._lock:
-            self._idle += 1
-            while (is_wanted := wanted()) and not self._has_work():
-                self._work.wait()
-            self._idle -= 1
-            tasks = self._batch(size, spare) if is_wanted else []
-            if self._idle and self._has_work():
-                self._work.notify()
-            return tasks
-
-    def top_up(self, size: Callable[[int], int]) -> list[Task]:
-        """Items to join a running batch, without waiting. Idle workers and suspects go first."""
-        with self._lock:
-            return [] if self._idle or self._suspects else self._batch(size)
-
-    def wake(self) -> None:
-        with self._lock:
-            self._work.notify_all()
-
-    def finish(self, results: Iterable[tuple[Task, Outcome]]) -> None:
-        with self._lock:
-            for (ticket, index), outcome in results:
-                if ticket.ended:
-                    continue
-                if outcome.out_of_memory:  # The library's own words go to the log: they list other processes.
-                    self._end(ticket, ticket.request.error("out_of_memory", DOES_NOT_FIT, index))
-                    continue
-                if outcome.error is not None:
-                    self._end(ticket, ticket.request.failure(outcome, index))
-                    continue
-                if outcome.partial:
-                    ticket.begun = True
-                    ticket.pieces.put(Piece(ticket.version, index, outcome))
-                    continue
-                ticket.outcomes[index] = outcome
-                if ticket.answered:
-                    self._end(ticket, None)
-
-    def fail(self, ticket: Ticket, error: ModelbayError) -> None:
-        with self._lock:
-            self._end(ticket, error)
-
-    def run_again(self, task: Task) -> None:
-        """Put an item back, ahead of the others."""
-        ticket, index = task
-        with self._lock:
-            if not ticket.ended:
-                ticket.waiting.appendleft(index)
-                turns = self._lanes[ticket.request.purpose]
-                turns[ticket] = None
-                turns.move_to_end(ticket, last=False)
-                self._counts[ticket.request.purpose] += 1
-                self._work.notify()
-
-    def run_alone(self, task: Task) -> None:
-        """Run an item again, next, and without batch mates that it could take down with it."""
-        with self._lock:
-            if not task[0].ended:
-                self._suspects.append(task)
-                self._work.notify()
-
-    def _cut_short(self) -> ModelbayError | None:
-        """The error to end open streams with, while a `hurry` holds."""
-        if not self._hurry:
-            return None
-        error, until = self._hurry
-        return None if until.is_set() else error
-
-    def _has_work(self) -> bool:
-        return bool(self._suspects or self._next_lane())
-
-    def _next_lane(self) -> Purpose | None:
-        for purpose, turns in self._lanes.items():
-            if turns and (self.opened_at or purpose == "copy"):
+    def next_purpose(self) -> Purpose | None:
+        """The lane that the next batch comes from, if any has work."""
+        for purpose, lane in self._lanes.items():
+            if lane and (self.opened_at or purpose == "copy"):
                 return purpose
         return None
 
-    def _batch(self, size: Callable[[int], int], spare: int | None = None) -> list[Task]:
-        """One item from each request in turn, so that a long list does not hold up the others."""
-        if self._suspects:
-            return [self._suspects.popleft()]
-        if not (purpose := self._next_lane()):
-            return []
-        tasks: list[Task] = []
-        turns, most = self._lanes[purpose], size(self._counts[purpose])
-        if spare and purpose != "client" and self.opened_at:
-            most = min(most, spare)
-        room, now = _MOST_BATCH_BYTES, time.monotonic()
-        while turns and len(tasks) < most and room > 0:
-            ticket = next(iter(turns))
-            if tasks and ticket.version.disthash != tasks[0][0].version.disthash:
-                break
-            index = ticket.waiting.popleft()
-            tasks.append((ticket, index))
-            room -= len(ticket.request.items[index].content) + len(ticket.request.parameters)
-            ticket.started = ticket.started or now
-            if ticket.waiting:
-                turns.move_to_end(ticket)
-            else:
-                del turns[ticket]
-        self._counts[purpose] -= len(tasks)
-        return tasks
+    def items_waiting(self, purpose: Purpose) -> int:
+        return self._item_counts[purpose]
 
-    def _end(self, ticket: Ticket, error: ModelbayError | None) -> None:
+    def open(self) -> None:
+        self.opened_at = self.opened_at or time.monotonic()
+        self._on_work()
+
+    def put(self, request: Request, version: Version, timeout: float, max_queue: int) -> Ticket:
+        """Raises if the queue is full. If it is closed, the ticket has ended already."""
+        count = len(request.items)
+        if not request.admitted and self._item_counts["client"] + count > max_queue:
+            if count > max_queue:
+                raise too_many_inputs(max_queue)
+            if not self.closed:
+                message = f"the queue is full (max_queue is {max_queue}); try again soon"
+                raise ModelbayError("queue_full", message)
+
+        ticket = Ticket(request, version, timeout, self.deadlines.lost_time)
+        if self.closed:
+            ticket.end(self.refusal, time.monotonic())
+            return ticket
+        self._unfinished[ticket] = None
+        self._lanes[request.purpose][ticket] = None
+        self._item_counts[request.purpose] += count
+        self.deadlines.check_at(ticket.deadline)
+        self._on_work()
+        return ticket
+
+    def take_suspect(self) -> Entry:
+        return self._suspects.popleft()
+
+    def take(self, purpose: Purpose, max_items: int) -> list[Entry]:
+        """A batch for one distro. It takes one item from each request in turn, so no list holds others up."""
+        batch: list[Entry] = []
+        lane = self._lanes[purpose]
+        bytes_left = _MAX_BATCH_BYTES
+        now = time.monotonic()
+        while lane and len(batch) < max_items and bytes_left > 0:
+            ticket = next(iter(lane))
+            if batch and ticket.version.disthash != batch[0][0].version.disthash:
+                break
+            index = ticket.take_item(now)
+            batch.append((ticket, index))
+            bytes_left -= len(ticket.request.items[index].content) + len(ticket.request.parameters)
+            if ticket.waiting:
+                lane.move_to_end(ticket)
+            else:
+                del lane[ticket]
+        self._item_counts[purpose] -= len(batch)
+        return batch
+
+    def reserve_output(self, ticket: Ticket, size: int) -> bool:
+        """Whether an output of this size is wanted, and has room. If it has none, the request fails."""
+        if ticket.ended:
+            return False
+        try:
+            ticket.charge(size)
+        except ModelbayError as error:
+            self.end(ticket, error.with_traceback(None))
+            return False
+        return True
+
+    def deliver(self, ticket: Ticket, index: int, outcome: Outcome) -> None:
+        """Pass on what a worker has sent for one item."""
         if ticket.ended:
             return
-        if ticket in (turns := self._lanes[ticket.request.purpose]):
-            del turns[ticket]
-            self._counts[ticket.request.purpose] -= len(ticket.waiting)
-        if ticket.deaths:
-            self._suspects = deque(task for task in self._suspects if task[0] is not ticket)
-        self._unfinished.discard(ticket)
-        ticket.finished = self._last_ended = time.monotonic()
-        ticket.error = error
-        ticket.ended = True
-        ticket.pieces.put(None)
-        if self.closed:
-            self._emptied.notify_all()
+        if outcome.error is not None or outcome.out_of_memory:
+            self.end(ticket, ticket.request.failure(outcome, index))
+        elif outcome.partial:
+            try:
+                ticket.add_piece(index, outcome)
+            except ModelbayError as error:
+                self.end(ticket, error.with_traceback(None))
+        elif ticket.add_outcome(index, outcome):
+            self.end(ticket, None)
+
+    def retry(self, ticket: Ticket, index: int) -> None:
+        """Put an item back, ahead of the others."""
+        if ticket.ended:
+            return
+        ticket.put_back(index)
+        lane = self._lanes[ticket.request.purpose]
+        lane[ticket] = None
+        lane.move_to_end(ticket, last=False)
+        self._item_counts[ticket.request.purpose] += 1
+        self._on_work()
+
+    def retry_alone(self, ticket: Ticket, index: int) -> None:
+        """Run an item again, next, and without batch mates that it could take down with it."""
+        if not ticket.ended:
+            self._suspects.append((ticket, index))
+            self._on_work()
+
+    def end(self, ticket: Ticket, error: ModelbayError | None) -> None:
+        """Take a ticket out, with whatever items it still has waiting."""
+        if ticket.ended:
+            return
+        if ticket.waiting:
+            del self._lanes[ticket.request.purpose][ticket]
+            self._item_counts[ticket.request.purpose] -= ticket.waiting
+        if ticket.crashes:
+            self._suspects = deque(entry for entry in self._suspects if entry[0] is not ticket)
+        del self._unfinished[ticket]
+        self._last_ended_at = time.monotonic()
+        ticket.end(error, self._last_ended_at)
+        if self.closed and not self._unfinished:
+            self._drained.set()
+
+    def drop_copies(self) -> None:
+        self._end_all(None, lambda ticket: ticket.request.purpose == "copy")
+
+    def close(self, refusal: ModelbayError | None) -> None:
+        """Take no more requests, and let go of those that no client waits for."""
+        if not self.closed:
+            self.closed = True
+            self.refusal = refusal
+        self.drop_copies()
+        self._end_all(self.refusal, lambda ticket: ticket.request.purpose == "job" and not ticket.started_at)
+
+    def end_remaining(self) -> None:
+        """After `close`: refuse or move on what is left. An open stream cannot move, so it may stay."""
+        self._end_all(self.refusal, lambda ticket: bool(self.refusal) or not ticket.request.streaming)
+        self._only_streams_left = True
+        if self._stream_error:
+            self._end_all(self._stream_error, lambda _: True)
+
+    async def drain(self, timeout: float) -> None:
+        """After `close`: give the requests this long to finish, then wait for the streams that stay."""
+        if self._unfinished and timeout:
+            await wait_for_event(self._drained, timeout)
+        self.end_remaining()
+        if self._unfinished:
+            await self._drained.wait()
+        self.deadlines.stop()
+
+    def cut_streams_short(self, error: ModelbayError) -> None:
+        """In a drain, give open streams no more time than other requests, and then this error."""
+        self._stream_error = error
+        if self._only_streams_left:
+            self.end_remaining()
+
+    def _end_all(self, error: ModelbayError | None, is_chosen: Callable[[Ticket], bool]) -> None:
+        for ticket in list(filter(is_chosen, self._unfinished)):
+            self.end(ticket, error)
+
+    def _time_out(self, ticket: Ticket) -> None:
+        stage = "running" if ticket.started_at else "waiting"
+        message = f"the request was still {stage} after {ticket.timeout:g} s, the backend's timeout"
+        self.end(ticket, ModelbayError("deadline_exceeded", message))

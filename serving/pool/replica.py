@@ -1,178 +1,235 @@
-"""One place in a pool: a thread that keeps a worker loaded and fed, and replaces it when it dies."""
+"""One place in a pool: it keeps a worker loaded, and replaces it when it dies."""
 
-from __future__ import annotations
-
-import itertools
-import threading
+import asyncio
+import logging
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from backends.messages import Assignment, Description, Placed
+from serving.concurrency import run_blocking, spawn, wait_for_event
 from serving.launchers.base import Process
-from serving.pool.feeder import Feeder, Loss
+from serving.metrics import Meter
+from serving.pool.batcher import Batcher
+from serving.pool.channel import Channel, ProtocolError, UnreadError
+from serving.pool.queue import Queue
+from serving.pool.retries import Loss, LossKind
+from serving.pool.worker_log import WorkerLog
 from serving.translation import translate
-from serving.worker.protocol import HELLO, Hello, ProtocolError, Report, Unheard, WorkerState
+from serving.worker.protocol import HELLO, Hello, Report, WorkerState, frame
+from settings.backend import BackendSettings
 
-if TYPE_CHECKING:
-    from serving.pool.pool import Pool
+_STABLE_AFTER = 30.0  # A worker that dies idle sooner than this counts towards a crash loop.
+_EXIT_GRACE = 2.0
+_OUTPUT_GRACE = 0.2  # For a worker that is not about to exit: time for its last output to arrive.
+_MAX_BACKOFF = 30.0
 
-_STEADY_AFTER = 30.0  # A worker that dies idle sooner than this counts towards a crash loop.
-_GRACE = 2.0
-_SHORT_GRACE = 0.2  # For a worker that is not about to exit: time for its last output to arrive.
+log = logging.getLogger("modelbay")
+
+
+@dataclass(frozen=True)
+class ReplicaContext:
+    """What a pool gives each of its replicas."""
+
+    backend_id: str
+    queue: Queue
+    meter: Meter
+    worker_log: WorkerLog
+    settings: Callable[[], BackendSettings]
+    launch: Callable[[int], Awaitable[tuple[Process, Assignment]]]
+    """Starts a worker for the replica with this index."""
+    on_capacity: Callable[[], None]
+    """The worker may have room for more items."""
+    on_state: Callable[["Replica"], None]
+    """The worker is now running, or has failed."""
 
 
 class _LoadError(Exception):
-    pass
+    """The worker cannot load. The message says why."""
 
 
-class Slot:
-    def __init__(self, pool: Pool, index: int) -> None:
+class _NoHandshake(EOFError):
+    """A worker in another environment has exited before it said hello."""
+
+
+class Replica:
+    """Owned by a pool, on the event loop. Its task starts one worker after another, until it is closed."""
+
+    def __init__(self, index: int, context: ReplicaContext) -> None:
+        self.index = index
         self.state: WorkerState = "Loading"
         self.process: Process | None = None
         self.placed: Placed | None = None
         self.description: Description | None = None
-        self.failures = 0
-        """How many workers in a row failed without a request to blame."""
-        self.fault = ""
-        self.feeder = Feeder(pool)
         self.seconds_in: dict[WorkerState, float] = {}
-        self._pool = pool
-        self.index, self.leaving = index, False
-        self._closed = threading.Event()
-        self.thread = threading.Thread(target=self._keep, name=f"{pool.backend}-{index}", daemon=True)
-
-    @property
-    def device(self) -> str | None:
-        return placed.device if (placed := self.placed) else None
+        self.failures = 0
+        """How many workers in a row have failed without a request to blame."""
+        self.fault = ""
+        """Why the last one failed."""
+        self.leaving = False
+        self.batcher = Batcher(context.queue, context.settings, context.meter)
+        self._context = context
+        self._channel: Channel | None = None
+        self._closed = asyncio.Event()
+        self.task = spawn(self._supervise())
 
     def close(self) -> None:
+        """End the worker now."""
         self._closed.set()
-        if process := self.process:
-            process.channel.interrupt()
-        self._pool.queue.wake()
+        if self._channel:
+            self._channel.hang_up()
 
     def leave(self) -> None:
-        """End once the worker has finished what it holds."""
+        """End the worker once it has finished what it holds."""
         self.leaving = True
-        if self.state == "Running":
-            self._pool.queue.wake()
-        else:
+        if not self.batcher.held:
             self.close()
 
-    def _keep(self) -> None:
-        for attempt in itertools.count():
+    async def _supervise(self) -> None:
+        while not self._closed.is_set():
             try:
-                self._use_one_worker(verify=attempt > 0)
+                await self._run_worker()
             except Exception as error:  # Damaged files, or no process to be had.
-                self._note_failure(translate(error).message, counts=True)
-            if self.leaving or self._closed.wait(min(0.25 * (2 ** min(self.failures, 8) - 1), 30)):
+                self._fail(translate(error).message, counts=True)
+            if self.leaving:
                 break
+            backoff = 0.25 * (2 ** min(self.failures, 8) - 1)
+            await wait_for_event(self._closed, min(backoff, _MAX_BACKOFF))
         self.state = "Exited"
 
-    def _use_one_worker(self, *, verify: bool) -> None:
-        pool, self.state, self.placed = self._pool, "Loading", None
-        process, assignment = pool.launch(self.index, verify=verify)
+    async def _run_worker(self) -> None:
+        """Start one worker, serve with it until it ends, and deal with its end."""
+        self.state = "Loading"
+        self.placed = None
+        process, assignment = await self._context.launch(self.index)
         self.process = process
-        loaded_at, fault = 0.0, ""
-        loss: Loss = "crashed"
-        grace = _GRACE
+        self._channel = channel = Channel(process.socket)
+        loaded_at = None
         try:
-            model = self._load(process, assignment)
+            model = await self._load(process, channel, assignment)
             loaded_at = time.monotonic()
-            self.feeder.feed(
-                process.channel,
-                model,
-                lambda: process.alive and not (self.leaving or self._closed.is_set()),
-                self._note_success,
-            )
-            process.channel.interrupt()
-        except _LoadError as error:
-            fault = str(error)
-        except TimeoutError:
-            process.log_stack()
-            loss = "stalled"
-            grace = _SHORT_GRACE
-            fault = (
-                f"a worker made no progress for {pool.settings.stall_limit:g} s (worker_timeout)"
-                if loaded_at
-                else f"loading took longer than {pool.settings.load_timeout:g} s (load_timeout)"
-            )
-        except ProtocolError as error:
-            fault = f"a worker was ended for a protocol error: it sent {error}"
-            grace = _SHORT_GRACE
-        except Unheard:
-            loss = "stranded"
-        except EOFError:
-            pass
+            await self.batcher.run(channel, model, self._on_progress)
         except Exception as error:
-            fault = translate(error).message
-        finally:
-            abandoned = self._closed.is_set() and (self.feeder.held or not loaded_at)
-            cause = process.end(grace=0 if abandoned else grace)
-            self.process = None
-        if self._closed.is_set() or (self.leaving and not self.feeder.held):
-            return
-        if loaded_at and time.monotonic() - loaded_at > _STEADY_AFTER:
-            self._note_success()
-        loss = "stranded" if process.stranded else "over_limit" if process.over_limit else loss
-        blamed = self.feeder.run_again(fault or f"its worker {cause}", loss)
-        self._note_failure(
-            fault or f"a worker {cause}{pool.output.last_words(process.pid)}", counts=not blamed
-        )
+            self._channel = None
+            channel.detach()
+            await self._end_worker(process, error, loaded_at)
 
-    def _load(self, process: Process, assignment: Assignment) -> Description:
-        deadline = time.monotonic() + self._pool.settings.load_timeout
+    async def _load(self, process: Process, channel: Channel, assignment: Assignment) -> Description:
         if self._closed.is_set():
             raise EOFError
-        process.channel.limit_wait(self._pool.settings.load_timeout)
-        since = time.monotonic()
-        self._greet(process)
-        process.channel.send(replace(assignment, path=process.folder))
+        load_timeout = self._context.settings().load_timeout
+        state_began = time.monotonic()
+        deadline = state_began + load_timeout
+        channel.set_timeout(load_timeout)
+        await self._shake_hands(process, channel)
+        channel.send([frame(replace(assignment, path=process.folder))])
+
         while True:
-            process.channel.limit_wait(deadline - time.monotonic())
-            report = process.channel.receive(Report)
+            channel.set_timeout(deadline - time.monotonic())
+            report = await channel.receive(Report)
             if report.state == "Error":
                 raise _LoadError(report.reason)
             self.placed = report.placed or self.placed
             if self.placed and self.placed.resident_limit:
-                process.limit_memory(self.placed.resident_limit)
+                await run_blocking(process.limit_memory, self.placed.resident_limit)
             if process.over_limit:
                 raise EOFError
             if report.state != self.state:
-                self.seconds_in[self.state] = round(time.monotonic() - since, 3)
-                self.description = report.description or self.description
-                self.state, since = report.state, time.monotonic()
+                self.seconds_in[self.state] = round(time.monotonic() - state_began, 3)
+                self.state = report.state
+                state_began = time.monotonic()
             if report.description:
-                self._pool.notice(self)
+                self.description = report.description
+                self._context.on_state(self)
                 return report.description
 
-    def _greet(self, process: Process) -> None:
-        """Another environment has a modelbay of its own, or none."""
-        environment = self._pool.settings.environment
-        advice = f'the environment "{environment}" needs the same release of modelbay as the server'
+    async def _shake_hands(self, process: Process, channel: Channel) -> None:
+        """Check that both sides speak one protocol. Another environment has its own modelbay, or none."""
+        channel.send([frame(HELLO)])
         try:
-            process.channel.send(HELLO)
-            theirs = process.channel.receive(Hello)
+            if await channel.receive(Hello) == HELLO:
+                return
         except ProtocolError:
-            theirs = None
+            pass
         except EOFError:
-            if not (environment and process.pid):
-                raise
-            cause = process.end(_GRACE)
-            raise _LoadError(
-                f"{advice}: a worker {cause}{self._pool.output.last_words(process.pid)}"
-            ) from None
-        if theirs != HELLO:
-            if process.node and not environment:
-                raise _LoadError(f"the node {process.node} needs the same release of modelbay as the server")
-            raise _LoadError(advice if environment else "modelbay has been upgraded; restart the server")
+            if self._context.settings().environment and process.pid:
+                raise _NoHandshake from None
+            raise
 
-    def _note_success(self) -> None:
-        self.failures = 0
+        if self._context.settings().environment:
+            raise _LoadError(self._environment_advice())
+        if process.node:
+            raise _LoadError(f"the node {process.node} needs the same release of modelbay as the server")
+        raise _LoadError("modelbay has been upgraded; restart the server")
 
-    def _note_failure(self, fault: str, *, counts: bool) -> None:
-        self.state, self.fault = "Error", fault
-        self.failures += counts
-        self._pool.notice(self)
+    def _environment_advice(self) -> str:
+        environment = self._context.settings().environment
+        return f'the environment "{environment}" needs the same release of modelbay as the server'
+
+    def _on_progress(self) -> None:
+        if self.leaving and not self.batcher.held:
+            self.close()
+        else:
+            self._context.on_capacity()
+
+    async def _end_worker(self, process: Process, error: Exception, loaded_at: float | None) -> None:
+        """Make sure that the process is gone, retry what it held, and report the failure."""
+        grace = _OUTPUT_GRACE if isinstance(error, TimeoutError | ProtocolError) else _EXIT_GRACE
+        if self._closed.is_set() and (self.batcher.held or not loaded_at):
+            grace = 0
+        if isinstance(error, TimeoutError):
+            await run_blocking(process.log_stack)
+        exit_cause = await run_blocking(process.end, grace)
+        self.process = None
+        if self._closed.is_set() and not self.batcher.held:
+            return
+
+        if loaded_at and (self.batcher.has_answered or time.monotonic() - loaded_at > _STABLE_AFTER):
+            self.failures = 0
+        fault = self._fault_from(error, is_loaded=bool(loaded_at))
+        lost = self.batcher.recover(Loss(_kind_of_loss(process, error), fault or f"the worker {exit_cause}"))
+        if self._closed.is_set():
+            return
+        if lost:
+            ids = ", ".join(sorted({ticket.request.id for ticket, _ in lost}))
+            log.warning("a worker was lost holding %s", ids, extra={"backend": self._context.backend_id})
+        if not fault:
+            fault = f"a worker {exit_cause}{self._context.worker_log.last_lines(process.pid)}"
+        if isinstance(error, _NoHandshake):
+            fault = f"{self._environment_advice()}: {fault}"
+        self._fail(fault, counts=not lost)
+
+    def _fault_from(self, error: Exception, *, is_loaded: bool) -> str | None:
+        """None if the worker has simply gone, so that its exit status has to tell."""
+        settings = self._context.settings()
+        match error:
+            case EOFError():
+                return None
+            case _LoadError():
+                return str(error)
+            case TimeoutError() if is_loaded:
+                return f"a worker made no progress for {settings.stall_limit:g} s (worker_timeout)"
+            case TimeoutError():
+                return f"loading took longer than {settings.load_timeout:g} s (load_timeout)"
+            case ProtocolError():
+                return f"a worker was ended for a protocol error: it sent {error}"
+        return translate(error).message
+
+    def _fail(self, fault: str, *, counts: bool) -> None:
+        self.state = "Error"
+        self.fault = fault
+        if counts:
+            self.failures += 1
+        self._context.on_state(self)
+
+
+def _kind_of_loss(process: Process, error: Exception) -> LossKind:
+    if process.stranded:
+        return "stranded"
+    if process.over_limit:
+        return "over_limit"
+    if isinstance(error, UnreadError):
+        return "unread"
+    return "stalled" if isinstance(error, TimeoutError) else "crashed"

@@ -1,12 +1,10 @@
-"""A request for predictions, its progress through one pool, and its answer."""
+"""A request for predictions, and its answer. Every protocol's adapter makes one and renders the other."""
 
-import math
 import re
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
-from queue import SimpleQueue
-from typing import Any, Literal, Self
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol, Self
 
 import msgspec
 from msgspec import Struct, field
@@ -17,112 +15,129 @@ from serving.errors import ModelbayError
 from storage.records import Version
 
 Purpose = Literal["client", "job", "copy"]
-"""In the order that workers take them. A copy is for a comparison, and nobody waits for it."""
+"""In the order that workers take them. A copy is for comparing two versions, and no client waits for it."""
 
-DOES_NOT_FIT = "there is not enough memory for this input; send a smaller one, or give the backend more"
+OUT_OF_MEMORY = "there is not enough memory for this input; send a smaller one, or give the backend more"
+
+_MAX_COPY_ANSWER_BYTES = 256 << 20
 
 
-class Progress:
-    """Lets another thread see whether a request has begun to run, and call it off."""
+class Budget(Protocol):
+    """The memory that a request's outputs may take in the server."""
 
-    def __init__(self) -> None:
-        self.cancelled = False
-        self._ticket: Ticket | None = None
-        self._withdraw: Callable[[], None] = lambda: None
+    def charge(self, size: int) -> None:
+        """Raise ModelbayError if there is no room for this many more bytes."""
 
-    @property
-    def started(self) -> bool:
-        return bool(self._ticket and self._ticket.started)
+    def refund(self, size: int) -> None: ...
 
-    def follow(self, ticket: "Ticket", withdraw: Callable[[], None]) -> None:
-        self._ticket, self._withdraw = ticket, withdraw
-        if self.cancelled:
-            withdraw()
 
-    def cancel(self) -> None:
-        self.cancelled = True
-        self._withdraw()
+class FixedBudget:
+    """A budget that one request has to itself."""
+
+    def __init__(self, limit: int, message: str) -> None:
+        self._bytes_left = limit
+        self._message = message
+
+    def charge(self, size: int) -> None:
+        if size > self._bytes_left:
+            raise ModelbayError("too_large", self._message)
+        self._bytes_left -= size
+
+    def refund(self, size: int) -> None:
+        self._bytes_left += size
+
+
+def _default_budget() -> Budget:
+    return FixedBudget(_MAX_COPY_ANSWER_BYTES, f"the answer is larger than {_MAX_COPY_ANSWER_BYTES:,} bytes")
 
 
 class Request(Struct):
+    """Belongs to the task that asks. Its ticket keeps `admitted`, `started` and `streaming` up to date."""
+
     id: str
     items: Sequence[Item]
     parameters: bytes = b"{}"
     listed: bool = False
     """Whether the items came as a list, so that an error has to say which one it is about."""
-    place: str = "input"
+    field_name: str = "input"
     """What the caller calls the items."""
-    streamed: bool = False
-    arrived: float = field(default_factory=time.monotonic)
-    admitted: bool = False
-    """Once one queue has taken the request, no other may turn it away for being full."""
-    purpose: Purpose = "client"
+    budget: Budget = field(default_factory=_default_budget)
     routing_key: str | None = None
-    begun: bool = False
-    """Whether the caller has had a piece of a stream."""
-    gives: Any = None
+    purpose: Purpose = "client"
+    arrived: float = field(default_factory=time.monotonic)
+    on_pieces: "Callable[[list[Piece]], Awaitable[None]] | None" = None
+    """For a caller who streams: takes the pieces as they are made."""
+    output_type: Any = None
     """The type that its route needs each output to have, if it needs one."""
-    progress: Progress | None = None
     outputs: tuple[str, ...] | None = None
     """The tensors to answer with; see `Call`."""
-    each_parameters: Sequence[bytes] = ()
+    item_parameters: Sequence[bytes] = ()
     """For each item, in place of `parameters`."""
     keys: Mapping[str, str] | None = None
     """On the /v1 routes: the keys that the caller sent, by the model's name for each."""
-
-    def check(self, outcome: Outcome) -> None:
-        try:
-            if self.gives:
-                msgspec.json.decode(outcome.output, type=self.gives)
-        except msgspec.ValidationError as error:
-            raise ModelbayError(
-                "model_error", f"the model's output does not suit this route: {error}"
-            ) from None
+    admitted: bool = False
+    """Once one queue has taken the request, no other may turn it away for being full."""
+    started: bool = False
+    """Whether a worker has taken one of its items."""
+    streaming: bool = False
+    """Whether a piece has been made for the caller, after which the request cannot start again."""
 
     @property
     def size(self) -> int:
-        size = len(self.parameters) + sum(map(len, self.each_parameters)) + 300 * len(self.outputs or ())
+        """About how much memory it takes."""
+        size = len(self.parameters) + sum(map(len, self.item_parameters)) + 300 * len(self.outputs or ())
         for item in self.items:
             size += len(item.content) + 100 + 500 * len(item.tensors)
         return size
 
-    def again(self, purpose: Purpose) -> Self:
+    def copy(self, purpose: Purpose) -> Self:
         """The same input, for the server's own use."""
         return replace(
             self,
             purpose=purpose,
             arrived=time.monotonic(),
-            streamed=False,
+            budget=_default_budget(),
+            on_pieces=None,
             admitted=True,
-            begun=False,
-            progress=None,
+            streaming=False,
         )
 
+    def check_outputs(self, outcomes: Sequence[Outcome]) -> None:
+        """Raise unless each has the `output_type`."""
+        try:
+            for outcome in outcomes:
+                msgspec.json.decode(outcome.output, type=self.output_type)
+        except msgspec.ValidationError as error:
+            message = f"the model's output does not suit this route: {error}"
+            raise ModelbayError("model_error", message) from None
+
     def call(self, number: int, index: int) -> Call:
-        parameters = self.each_parameters[index] if self.each_parameters else self.parameters
-        return Call(number, self.id, self.items[index], parameters, self.streamed, self.outputs)
+        parameters = self.item_parameters[index] if self.item_parameters else self.parameters
+        return Call(number, self.id, self.items[index], parameters, self.on_pieces is not None, self.outputs)
 
     def error(self, code: str, message: str, index: int) -> ModelbayError:
-        place = f"{self.place}[{index}]" if self.listed else self.place
-        return ModelbayError(code, f"{place}: {message}" if self.listed else message, place)
+        name = f"{self.field_name}[{index}]" if self.listed else self.field_name
+        return ModelbayError(code, f"{name}: {message}" if self.listed else message, name)
 
     def failure(self, outcome: Outcome, index: int) -> ModelbayError:
         """The error that a worker has reported. With `keys`, a refusal names the key that is at fault."""
+        if outcome.out_of_memory:  # The library's own words go to the log: they list other processes.
+            return self.error("out_of_memory", OUT_OF_MEMORY, index)
         message = outcome.error or ""
         if not outcome.callers_fault:
             return self.error("model_error", message, index)
         if self.keys is None:
             return self.error("invalid_input", message, index)
 
-        key = self.keys.get(outcome.param or "", self.place)
-        if self.listed and key == self.place:
+        key = self.keys.get(outcome.param or "", self.field_name)
+        if self.listed and key == self.field_name:
             return self.error("invalid_input", message, index)
         if outcome.param in self.keys:
             message = re.sub(rf"(?<![\w.]){outcome.param}\b", key, message)
         if not message.startswith(f'"{key}"'):
             message = f"{key}: {message}"
         if self.listed and len(self.items) > 1:
-            message += f" (for {self.place}[{index}])"
+            message += f" (for {self.field_name}[{index}])"
         return ModelbayError("invalid_input", message, key)
 
 
@@ -140,47 +155,13 @@ class Piece(Struct, frozen=True):
     outcome: Outcome
 
 
-class Ticket:
-    """One try at a request. If its pool is retired first, it ends with neither outcomes nor an error, and the
-    request starts again in the next pool: all outputs of an answer come from one version and one distro.
-    """
-
-    def __init__(self, request: Request, version: Version, deadline: float) -> None:
-        self.request = request
-        self.version = version
-        self.deadline = deadline
-        self.waiting = deque(range(len(request.items)))
-        self.deaths: dict[int, int] = {}
-        self.strandings = 0
-        self.outcomes: dict[int, Outcome] = {}
-        self.error: ModelbayError | None = None
-        self.started = self.finished = 0.0
-        self.ended = False
-        self.pieces: SimpleQueue[Piece | None] = SimpleQueue()
-        """Ends with None."""
-        self.begun = False
-        """Whether a piece has gone out, after which the request cannot start again."""
-
-    def next_piece(self) -> Piece | None:
-        """None once it has ended. Raises `queue.Empty` at the deadline."""
-        return self.pieces.get(
-            timeout=None if self.deadline == math.inf else max(0, self.deadline - time.monotonic())
-        )
-
-    @property
-    def answered(self) -> bool:
-        return len(self.outcomes) == len(self.request.items)
-
-
-Task = tuple[Ticket, int]
-"""One item of a ticket, by its index."""
-
-
 class Answer(Struct, frozen=True):
-    """Times are in seconds."""
+    """One outcome for each item, all from one version. Times are in seconds."""
 
     version: Version
     outcomes: list[Outcome]
+    size: int
+    """The bytes of the outputs."""
     queued: float
     running: float
     loading: float
@@ -188,7 +169,7 @@ class Answer(Struct, frozen=True):
     inference: float
 
     @property
-    def work(self) -> float:
+    def worker_seconds(self) -> float:
         """The workers' time, with each batch's shared among its items."""
         return sum(
             each.preprocess + each.inference / each.batch_size + each.postprocess for each in self.outcomes
@@ -207,4 +188,4 @@ class Answer(Struct, frozen=True):
 
 
 Result = Answer | ModelbayError | None
-"""None means that the pool was retired first."""
+"""What became of a request in one pool. None means that the pool was retired first."""

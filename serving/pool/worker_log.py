@@ -12,7 +12,9 @@ _LINES_KEPT = 2000
 log = logging.getLogger("modelbay.worker")
 
 
-class WorkerOutput:
+class WorkerLog:
+    """Shared by a backend's pools. The threads that read the workers' output add to it, so it has a lock."""
+
     def __init__(self, backend: str) -> None:
         self._backend = backend
         self._lines: deque[LogLine] = deque(maxlen=_LINES_KEPT)
@@ -28,7 +30,7 @@ class WorkerOutput:
         with self._lock:
             return [line for line in self._lines if line.seq > seq]
 
-    def last_words(self, pid: int) -> str:
+    def last_lines(self, pid: int) -> str:
         """The end of one worker's output, to append to a sentence about its death."""
         lines = [line.text.strip()[:200] for line in self.after(0) if line.pid == pid and line.text]
         # A crash report lists the innermost call first, so its start says more than its end.

@@ -4,125 +4,148 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import aclosing
 
 import msgspec
 from msgspec.structs import replace
 
 from backends.messages import Description
 from serving import schemas
+from serving.concurrency import compute
 from serving.errors import ModelbayError
 from serving.pool.pool import Pool
 from serving.pool.request import Answer, Purpose
-from serving.pool.submit import try_all
+from serving.pool.submit import submit_copies
 from serving.rollout import agreement, verdicts
-from serving.rollout.agreement import fault_of
 from serving.rollout.replay_buffer import Recorded
 from serving.rollout.verdicts import Findings
 
-_MOST_SECONDS = 60.0
+_MAX_SECONDS = 60.0
 _REFRESH_SECONDS = 5.0
+
+_Pair = tuple[Recorded, Answer]
+"""A recorded request, and the candidate's answer to it."""
 
 
 class Replay:
+    """The replay of one switch. Owned by its operation, and run by the controller's task."""
+
     def __init__(self, min_agreement: float | None, *, force: bool) -> None:
         self.report: schemas.Replay | None = None
-        self._min_agreement, self.force = min_agreement, force
-        self._sample: list[Recorded] = []
-        self._before: Description | None = None
+        self.force = force
+        self._min_agreement = min_agreement
+        self._recorded: list[Recorded] = []
+        self._old_model: Description | None = None
 
     @property
     def summary(self) -> str:
-        report = self.report
-        if not report or report.status == "skipped":
-            return f"; replay was skipped, as {report.reason}" if report else ""
-        return "; ".join([f"; replay passed on {report.requests} request(s)", *report.warnings])
+        """A clause to add to the event's reason."""
+        if not self.report:
+            return ""
+        if self.report.status == "skipped":
+            return f"; replay was skipped, as {self.report.reason}"
+        return "; ".join([f"; replay passed on {self.report.requests} request(s)", *self.report.warnings])
 
-    def prepare(self, sample: Sequence[Recorded], active: Pool, described: Description | None) -> None:
-        """Call while the active version still runs: answers from before a switch or an edit are renewed."""
-        self._before = described
+    async def prepare(self, recorded: Sequence[Recorded], old: Pool, old_model: Description | None) -> None:
+        """Choose the requests. While the old version still runs, it renews answers that are out of date."""
+        self._old_model = old_model
         if self.force:
             return
-        self._sample = [
-            replace(each, outdated=not active.would_give(each.answer.version, each.options))
-            for each in sample
+        self._recorded = [
+            replace(each, outdated=not old.would_answer_alike(each.answer.version, each.options))
+            for each in recorded
         ]
-        if active.serving and (stale := [each for each in self._sample if each.outdated]):
-            results = try_all(active, [each.request.again("client") for each in stale], _REFRESH_SECONDS)
-            self._sample = [each for each in self._sample if not each.outdated] + [
-                replace(each, answer=new, outdated=False)
-                for each, new in zip(stale, results, strict=True)
-                if isinstance(new, Answer)
-            ]
+        outdated = [each for each in self._recorded if each.outdated]
+        if not (old.serving and outdated):
+            return
 
-    def run(self, candidate: Pool, raise_if_cancelled: Callable[[], None]) -> None:
-        """Raises `replay_refused`."""
+        requests = [each.request.copy("client") for each in outdated]
+        results = [result async for result in submit_copies(old, requests, _REFRESH_SECONDS)]
+        self._recorded = [each for each in self._recorded if not each.outdated]
+        for each, result in zip(outdated, results, strict=True):
+            if isinstance(result, Answer):
+                self._recorded.append(replace(each, answer=result, outdated=False))
+
+    async def run(self, candidate: Pool, raise_if_cancelled: Callable[[], None]) -> None:
+        """Replay the requests, and write the report. Raises `replay_refused`."""
         if self.force:
             self.report = schemas.Replay("skipped", "force was given")
             return
-        is_on = candidate.settings.sample_size > 0
-        pairs, fault = self._answers(candidate, raise_if_cancelled) if is_on else ([], None)
+        is_enabled = candidate.settings.sample_size > 0
+        pairs, fault = await self._ask(candidate, raise_if_cancelled) if is_enabled else ([], None)
+        size = sum(old.answer.size + new.size for old, new in pairs)
+        found = await compute(size, _findings, pairs, fault, self._old_model, candidate.description)
         raise_if_cancelled()
-        found = self._findings(pairs, fault, candidate.description)
+
         refusal = verdicts.replay_refusal(found, self._min_agreement)
-        idle = "there are no recent requests" if is_on else "sample_size is 0"
+        reason: str | None
+        if refusal:
+            status, reason = "refused", refusal
+        elif pairs:
+            status, reason = "passed", None
+        else:
+            status, reason = "skipped", "there are no recent requests" if is_enabled else "sample_size is 0"
+        warnings = verdicts.replay_warnings(found)
         self.report = schemas.Replay(
-            "refused" if refusal else "passed" if pairs else "skipped",
-            refusal or (None if pairs else idle),
-            found.requests,
-            found.agreement,
-            round(statistics.median(new.work / max(old.answer.work, 1e-6) for old, new in pairs), 3)
-            if pairs
-            else None,
-            verdicts.replay_warnings(found),
+            status, reason, found.requests, found.agreement, _latency_ratio(pairs), warnings
         )
         if refusal:
             way_out = 'To switch anyway, use --force ("force": true)'
             raise ModelbayError("replay_refused", f"{refusal.rstrip('.')}. {way_out}")
 
-    def _answers(
+    async def _ask(
         self, candidate: Pool, raise_if_cancelled: Callable[[], None]
-    ) -> tuple[list[tuple[Recorded, Answer]], str | None]:
-        """Old and new answers, up to the first fault. They go in batches like the old, for fair times."""
-        pairs: list[tuple[Recorded, Answer]] = []
-        lane: Purpose = "client" if candidate.serving else "copy"  # A busy canary has no spare time.
-        left, deadline = self._sample, time.monotonic() + _MOST_SECONDS
+    ) -> tuple[list[_Pair], str | None]:
+        """The candidate's answers up to its first fault. They go in batches like the old, for fair times."""
+        pairs: list[_Pair] = []
+        purpose: Purpose = "client" if candidate.serving else "copy"  # A busy canary has no spare time.
+        left = self._recorded
+        deadline = time.monotonic() + _MAX_SECONDS
         while left and time.monotonic() < deadline:
             raise_if_cancelled()
             count = max(1, left[0].answer.outcomes[0].batch_size // len(left[0].request.items))
-            wave, left = left[:count], left[count:]
-            with closing(try_all(candidate, [each.request.again(lane) for each in wave])) as results:
-                for recorded, result in zip(wave, results, strict=True):
-                    if fault := fault_of(result, recorded.answer):
+            batch, left = left[:count], left[count:]
+            requests = [each.request.copy(purpose) for each in batch]
+            async with aclosing(submit_copies(candidate, requests)) as results:
+                for recorded in batch:
+                    result = await anext(results)
+                    if fault := agreement.fault_of(result, recorded.answer):
                         old = recorded.answer.version.manifest.ref
-                        return (
-                            pairs,
-                            f"it fails the request {recorded.request.id}, which {old} answered: {fault}",
-                        )
+                        id = recorded.request.id
+                        return pairs, f"it fails the request {id}, which {old} answered: {fault}"
                     assert isinstance(result, Answer)
                     pairs.append((recorded, result))
         return pairs, None
 
-    def _findings(
-        self, pairs: list[tuple[Recorded, Answer]], fault: str | None, after: Description | None
-    ) -> Findings:
-        before, task = self._before, self._before and self._before.task
-        current = [(old.answer, new) for old, new in pairs if not old.outdated]
-        votes = [vote for old, new in current for vote in agreement.votes(old, new, task or None)]
-        found = Findings(
-            len(pairs) + bool(fault), fault, round(statistics.fmean(votes), 4) if votes else None
-        )
-        if not (before and after and before.task == after.task == "embedding"):
-            return found
-        declared = (before.facts.get("dimensions"), after.facts.get("dimensions"))
-        outputs = (
-            [msgspec.json.decode(agreement.as_json(each.outcomes[0])) for each in (old.answer, new)]
-            for old, new in pairs
-        )
-        vectors = [
-            (old, new) for old, new in outputs if agreement.is_vector(old) and agreement.is_vector(new)
+
+def _latency_ratio(pairs: list[_Pair]) -> float | None:
+    ratios = [new.worker_seconds / max(old.answer.worker_seconds, 1e-6) for old, new in pairs]
+    return round(statistics.median(ratios), 3) if ratios else None
+
+
+def _findings(
+    pairs: list[_Pair], fault: str | None, old_model: Description | None, new_model: Description | None
+) -> Findings:
+    task = old_model.task if old_model else None
+    votes = [
+        vote for old, new in pairs if not old.outdated for vote in agreement.votes(old.answer, new, task)
+    ]
+    found = Findings(len(pairs) + bool(fault), fault, round(statistics.fmean(votes), 4) if votes else None)
+    if not (old_model and new_model and old_model.task == new_model.task == "embedding"):
+        return found
+
+    vectors = []
+    for recorded, answer in pairs:
+        pair = [
+            msgspec.json.decode(agreement.as_json(each.outcomes[0])) for each in (recorded.answer, answer)
         ]
-        # A handler's model declares none.
-        old, new = declared if all(declared) or not vectors else map(len, vectors[0])
-        cosine = statistics.median(agreement.cosine(*pair) for pair in vectors) if vectors else None
-        return dataclasses.replace(found, cosine=cosine, dimensions=(old, new) if old and new else None)
+        if all(map(agreement.is_vector, pair)):
+            vectors.append(pair)
+    old_size, new_size = old_model.facts.get("dimensions"), new_model.facts.get("dimensions")
+    if vectors and not (old_size and new_size):  # A handler's model declares none.
+        old_size, new_size = map(len, vectors[0])
+    return dataclasses.replace(
+        found,
+        cosine=statistics.median(agreement.cosine(*pair) for pair in vectors) if vectors else None,
+        dimensions=(old_size, new_size) if old_size and new_size else None,
+    )

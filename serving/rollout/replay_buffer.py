@@ -1,6 +1,5 @@
 """A backend's latest answered requests, kept in memory so that a candidate can be tried on them."""
 
-import threading
 import time
 from collections import OrderedDict
 from typing import Any
@@ -10,9 +9,11 @@ from msgspec.structs import replace
 
 from serving.pool.request import Answer, Request
 
-_WINDOW_SECONDS, _SPARE = 0.25, 64
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 _KEY_BYTES = 4096
+# In a flood, only the first requests of each window are kept: the others would be pushed out again at once.
+_WINDOW_SECONDS = 0.25
+_EXTRA_PER_WINDOW = 64
 
 
 class Recorded(Struct, frozen=True):
@@ -23,56 +24,55 @@ class Recorded(Struct, frozen=True):
     outdated: bool = False
     """Whether the active version might answer otherwise by now. It can show faults, but not agreement."""
 
-    @property
-    def size(self) -> int:
-        outputs = sum(len(each.output) + 200 for each in self.answer.outcomes)
-        return self.request.size + outputs
 
+class ReplayBuffer:
+    """Owned by a controller, on the event loop."""
 
-class Sample:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._kept: OrderedDict[int, tuple[Recorded, int]] = OrderedDict()
-        self._bytes = self._recent = 0
-        self._recent_until = 0.0
+        self._entries: OrderedDict[int, tuple[Recorded, int]] = OrderedDict()
+        self._bytes = 0
+        self._seen_in_window = 0
+        self._window_ends = 0.0
 
-    def add(self, recorded: Recorded, most: int) -> None:
+    def add(self, request: Request, answer: Answer, options: dict[str, Any], max_requests: int) -> None:
         """A repeated request takes one place, so that a monitor's probe cannot crowd out the others."""
-        if (now := time.monotonic()) > self._recent_until:
-            self._recent, self._recent_until = 0, now + _WINDOW_SECONDS
-        self._recent += 1
-        if self._recent > most + _SPARE:  # In a flood, these would be pushed out again at once.
+        if (now := time.monotonic()) > self._window_ends:
+            self._seen_in_window = 0
+            self._window_ends = now + _WINDOW_SECONDS
+        self._seen_in_window += 1
+        if not max_requests or self._seen_in_window > max_requests + _EXTRA_PER_WINDOW:
             return
-        if recorded.request.purpose == "job":  # A whole job may take longer than a replay is given.
-            first = replace(recorded.request, items=recorded.request.items[:1], progress=None)
-            recorded = Recorded(
-                first, replace(recorded.answer, outcomes=recorded.answer.outcomes[:1]), recorded.options
-            )
-        if not most or (size := recorded.size) > _MOST_BYTES // 2:
-            return
-        key = _key(recorded.request)
-        with self._lock:
-            self._bytes += size - self._kept.pop(key, (None, 0))[1]
-            self._kept[key] = (recorded, size)
-        self.trim(most)
 
-    def trim(self, most: int) -> None:
-        with self._lock:
-            while len(self._kept) > most or self._bytes > _MOST_BYTES:
-                self._bytes -= self._kept.popitem(last=False)[1][1]
+        if request.purpose == "job":  # A whole job may take longer than a replay is given.
+            request = replace(request, items=request.items[:1])
+            answer = replace(answer, outcomes=answer.outcomes[:1], size=len(answer.outcomes[0].output))
+        size = request.size + answer.size + 200 * len(answer.outcomes)
+        if size > _MAX_BYTES // 2:
+            return
+
+        key = _key(request)
+        if key in self._entries:
+            self._bytes -= self._entries.pop(key)[1]
+        # A copy, which holds on to nothing of the client's connection.
+        self._entries[key] = (Recorded(request.copy("copy"), answer, options), size)
+        self._bytes += size
+        self.trim(max_requests)
+
+    def trim(self, max_requests: int) -> None:
+        while len(self._entries) > max_requests or self._bytes > _MAX_BYTES:
+            _, (_, size) = self._entries.popitem(last=False)
+            self._bytes -= size
 
     def newest_first(self) -> list[Recorded]:
-        with self._lock:
-            return [recorded for recorded, _ in reversed(self._kept.values())]
+        return [recorded for recorded, _ in reversed(self._entries.values())]
 
 
 def _key(request: Request) -> int:
-    """Of a long input it reads only the start, the end, and bytes from all over."""
+    """Tell requests apart cheaply: of a long input, read only the start, the end, and bytes from all over."""
     first = request.items[0]
-    parts = (
-        slice(_KEY_BYTES),
-        slice(-_KEY_BYTES, None),
-        slice(0, None, 1 + len(first.content) // _KEY_BYTES),
-    )
-    asked = (request.size, request.parameters, *request.each_parameters, request.outputs, first.tensors)
-    return hash((asked, *(bytes(first.content[part]) for part in parts)))
+    content = first.content
+    asked = (request.size, request.parameters, *request.item_parameters, request.outputs, first.tensors)
+    if len(content) <= _KEY_BYTES:
+        return hash((asked, bytes(content)))
+    samples = (content[:_KEY_BYTES], content[-_KEY_BYTES:], content[:: 1 + len(content) // _KEY_BYTES])
+    return hash((asked, *map(bytes, samples)))

@@ -3,8 +3,10 @@
 import json
 import logging
 import shlex
+import threading
+from contextlib import suppress
 
-from serving import schemas
+from serving import logs, schemas
 from serving.examples import file_for, input_for
 from serving.load_warnings import load_warnings
 from serving.service import Service
@@ -21,20 +23,30 @@ def url(settings: ServerSettings) -> str:
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{settings.port}{settings.path_prefix}"
 
 
-def greet(service: Service) -> None:
-    for backend in service.statuses():
+def show(service: Service) -> None:
+    """Log that the server is ready, and print a request to try."""
+    backends = service.statuses()
+    for backend in backends:
         for warning in load_warnings(backend.facts):
             log.warning("%s", warning, extra={"backend": backend.id})
-    failed = [each.id for each in service.statuses() if each.state == "Error"]
+    failed = [backend.id for backend in backends if backend.state == "Error"]
     log.info("ready%s", f", but in Error: {', '.join(failed)}" if failed else "")
     if service.settings.log_format == "json":
         return
-    print(f"\nConsole: {url(service.settings)}/", flush=True)
-    lines = [_curl_line(service, backend) for backend in service.statuses() if backend.ready]
-    if lines:
-        print("\nTry it:", *(f"  {line}" for line in lines), "", sep="\n", flush=True)
-    elif not service.backends:
-        print("\nNo model is served yet. Start one:\n  modelbay start ID SOURCE\n", flush=True)
+
+    text = f"\nConsole: {url(service.settings)}/\n"
+    if lines := [f"  {_curl_line(service, backend)}\n" for backend in backends if backend.ready]:
+        text += f"\nTry it:\n{''.join(lines)}\n"
+    elif not backends:
+        text += "\nNo model is served yet. Start one:\n  modelbay start ID SOURCE\n\n"
+    threading.Thread(target=_print, args=(text,), name="banner", daemon=True).start()
+
+
+def _print(text: str) -> None:
+    """Blocks if nobody reads the output."""
+    logs.flush()
+    with suppress(OSError):
+        print(text, end="", flush=True)
 
 
 def _curl_line(service: Service, backend: schemas.Backend) -> str:

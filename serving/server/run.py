@@ -1,65 +1,55 @@
-"""Run the app on Granian.
+"""Run the server: one process, with one event loop under uvicorn."""
 
-Granian is two processes. The parent is the one that the user started, and only passes signals on. The child
-holds the app. A pipe joins them: the parent writes to ask for a drain, the child says when it is done,
-and a child that finds the pipe closed knows that its parent was killed.
-"""
-
+import asyncio
 import errno
-import functools
-import multiprocessing
+import gc
+import logging
 import os
 import signal
 import socket
-import threading
-from collections.abc import Sequence
-from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any
+import ssl
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
 
-from granian import Granian
-from granian.constants import HTTPModes, Interfaces
+import uvicorn
+import uvloop
 
-from serving.collector import collecting_seldom
+from serving import logs
+from serving.api.app import App
+from serving.api.connection import Connections
+from serving.concurrency import spawn
 from serving.errors import ModelbayError
-from serving.server import tls
+from serving.server import banner, open_files, tls
+from serving.server.startup import start_up
+from serving.service import Service
 from settings.server import ServerSettings
 
-_SPARE_THREADS = 32  # For health and management routes, while max_requests are waiting.
+_BACKLOG = 4096
+_LAST_ANSWERS_TIMEOUT = 5
+
+log = logging.getLogger("modelbay")
 
 
-def serve(settings: ServerSettings, sources: Sequence[str]) -> None:
-    """Returns after a clean shutdown."""
-    secured = tls.for_granian(settings)
-    address, port = _free_address(settings.host, settings.port)
-    settings = settings.model_copy(update={"port": port})
-    # From Python 3.14 Granian would spawn its child, which would then lack this process's open files.
-    multiprocessing.set_start_method("fork", force=True)
-    parent_end, child_end = multiprocessing.Pipe()
-    server = _Parent(
-        "modelbay",
-        address=address,
-        port=port,
-        interface=Interfaces.WSGI,
-        http=HTTPModes.http1,
-        websockets=False,
-        blocking_threads=settings.max_requests + _SPARE_THREADS,
-        backpressure=100_000,  # It counts idle keep-alive connections, and new ones hang at the limit.
-        backlog=2048,
-        workers_kill_timeout=5,
-        log_enabled=False,
-        **secured,
-    )
-    server.run(functools.partial(_load_app, settings, sources, parent_end, child_end), parent_end)
+def serve(settings: ServerSettings, sources: Sequence[str]) -> NoReturn:
+    """Serve until a signal comes, then drain and end the process. Raises if the server cannot start."""
+    tls_context = tls.context_for(settings)
+    with _listen(settings.host, settings.port) as listener:
+        settings = settings.model_copy(update={"port": listener.getsockname()[1]})
+        logs.configure(settings.log_format, settings.log_level, background=True)
+        try:
+            uvloop.run(_run(settings, sources, listener, tls_context))
+        finally:
+            logs.flush()
+    raise AssertionError("the server ends by a signal or by an error")
 
 
-def _free_address(host: str, port: int) -> tuple[str, int]:
-    """Granian would share a port with another server, silently."""
+def _listen(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        with socket.create_server(address[:2], family=family) as probe:
-            return probe.getsockname()[0], probe.getsockname()[1]
+        dual_stack = address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address[:2], family=family, backlog=_BACKLOG, dualstack_ipv6=dual_stack)
     except OSError as error:
         cause = (
             "the port is in use; give another --port" if error.errno == errno.EADDRINUSE else error.strerror
@@ -67,51 +57,81 @@ def _free_address(host: str, port: int) -> tuple[str, int]:
         raise ModelbayError("invalid_input", f"cannot listen on {host}:{port}: {cause}") from None
 
 
-class _PolledEvent(threading.Event):
-    """Python runs signal handlers in the main thread, which sleeps on if another thread caught the signal."""
+async def _run(
+    settings: ServerSettings,
+    sources: Sequence[str],
+    listener: socket.socket,
+    tls_context: ssl.SSLContext | None,
+) -> NoReturn:
+    max_connections = open_files.raise_limit()
+    try:
+        service = Service(settings)
+    except OSError as error:
+        raise ModelbayError("invalid_input", f"cannot use {settings.storage}: {error.strerror}") from None
+    http = _HttpServer(service, max_connections, tls_context)
+    listening = spawn(http.serve([listener]))
+    signalled = asyncio.create_task(_first_signal())
+    gc.freeze()  # A full collection would walk every imported module, and stall all requests meanwhile.
+    log.info("listening on %s, with storage in %s", banner.url(settings), settings.storage)
 
-    def wait(self, timeout: float | None = None) -> bool:
-        while not super().wait(0.2):
-            pass
-        return True
+    starting = asyncio.create_task(start_up(service, sources))
+    await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
+    if starting.done() and (failure := starting.exception()):
+        await service.drain()
+        raise failure
+    if not signalled.done():
+        banner.show(service)
+
+    await signalled
+    log.info("draining; a second signal stops at once")
+    await service.drain()  # It goes on listening meanwhile, so that health checks see it drain.
+    http.should_exit = True
+    await listening
+    logs.flush()
+    os._exit(0)  # Python would wait for threads, such as one in a download. All state is on disk.
 
 
-class _Parent(Granian):  # type: ignore[misc,valid-type]
-    def run(self, loader: Any, pipe: Connection) -> None:
-        self._pipe, self._asked_to_stop = pipe, False
-        self._failure: ModelbayError | None = None
-        self.main_loop_interrupt = _PolledEvent()
-        self.on_startup(lambda: threading.Thread(target=self._await_child, daemon=True).start())
-        try:
-            self.serve(target_loader=loader, wrap_loader=False)
-        except SystemExit:
-            if not self._asked_to_stop and not self._failure:
-                hint = "; if it never answered, try another TLS key" * self.ssl_ctx[0]
-                raise ModelbayError(
-                    "internal_error", f"the server process ended unexpectedly{hint}"
-                ) from None
-        if self._failure:
-            raise self._failure
+async def _first_signal() -> None:
+    """Return at SIGINT or SIGTERM. A second one ends the process, and each worker then ends too."""
+    received = asyncio.Event()
 
-    def _await_child(self) -> None:
-        with suppress(EOFError, OSError):  # It has died, which Granian notices too.
-            self._failure = self._pipe.recv()
-            super().signal_handler_interrupt()
-
-    def signal_handler_interrupt(self, *_: Any) -> None:
-        if self._asked_to_stop:  # A second signal: do not wait for the drain.
+    def on_signal() -> None:
+        if received.is_set():
             os._exit(1)
-        self._asked_to_stop = True
-        self._pipe.send("drain")
+        received.set()
 
-    def signal_handler_reload(self, *_: Any) -> None:
-        """On SIGHUP Granian would start a second child, on the same storage folder."""
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, on_signal)
+    loop.add_signal_handler(signal.SIGTERM, on_signal)
+    loop.add_signal_handler(signal.SIGHUP, lambda: None)  # A closed terminal is no reason to stop.
+    await received.wait()
 
 
-@collecting_seldom()
-def _load_app(*arguments: Any) -> Any:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)  # The fork has copied the parent's handlers.
-    from serving.server import child
+class _HttpServer(uvicorn.Server):
+    def __init__(self, service: Service, max_connections: int, tls_context: ssl.SSLContext | None) -> None:
+        # Requests that wait must leave connections for health checks and management.
+        max_requests = min(service.settings.max_requests, max_connections * 3 // 4)
+        if max_requests < service.settings.max_requests:
+            log.warning("only %d requests can wait, because of the limit on open files", max_requests)
+        connections = Connections(max_connections, service.settings.client_timeout)
+        config = uvicorn.Config(
+            App(service, max_requests),
+            http=connections.protocol_class(),
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            log_level=logging.ERROR,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_graceful_shutdown=_LAST_ANSWERS_TIMEOUT,
+            ssl_context_factory=(lambda *_: tls_context) if tls_context else None,
+        )
+        super().__init__(config)
 
-    return child.load_app(*arguments)
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would stop listening at a signal, before the backends have drained."""
+        yield

@@ -5,14 +5,15 @@ so a restart never undoes a switch, a rollback or a stop.
 """
 
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
+from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.lifecycle.journal import Stored
-from serving.lifecycle.states import State
 from serving.revisions import Revision
+from serving.schemas import State
 from serving.service import Service
 from serving.translation import translate
 from settings.guards import Guards
@@ -22,91 +23,115 @@ from storage.bundle import StagedBundle
 log = logging.getLogger("modelbay")
 
 
-def start_up(service: Service, sources: Sequence[str]) -> None:
-    """Raises only for a source on the command line: whoever typed it is there to mend it."""
-    declared = {each.id: each for each in service.settings.backends}
+async def start_up(service: Service, sources: Sequence[str]) -> None:
+    """Returns once every backend has loaded or failed.
+
+    Raises only for a source on the command line, because whoever typed it is there to correct it.
+    """
+    declared = {declaration.id: declaration for declaration in service.settings.backends}
+    ever_declared = await run_blocking(service.database.all, "declarations")
     # Backends that no declaration has ever named need not wait for any download.
-    for id in service.backends.keys() - declared.keys() - service.database.all("declarations").keys():
+    for id in service.backends.keys() - declared.keys() - ever_declared.keys():
         _restore(service, id)
-    typed: list[str] = []
+
+    from_sources: list[str] = []
     for source in sources:
-        typed.append(_serve_source(service, source, declared, typed))
+        from_sources.append(await _serve_source(service, source, declared, from_sources))
     for id, declaration in declared.items():
-        if id not in typed:
-            _declare(service, declaration)
+        if id not in from_sources:
+            await _declare(service, declaration)
     for id in service.backends:
         _restore(service, id)
-    service.jobs.start()
-    for id in service.backends:
-        _await(service, id)
-    service.started.set()
+
+    await service.jobs.start()
+    for backend in list(service.backends.values()):
+        await backend.settled()
+    service.mark_started()
 
 
-def _serve_source(service: Service, source: str, declared: dict[str, Declaration], taken: list[str]) -> str:
+async def _serve_source(
+    service: Service, source: str, declared: dict[str, Declaration], taken: list[str]
+) -> str:
     try:
-        with service.staged(source) as bundle:
+        async with _staged(service, source) as bundle:
             if not bundle.name or bundle.name in taken:
                 raise ModelbayError("invalid_bundle", "it needs a name of its own; set `name:` in model.yaml")
             settings = declared[bundle.name].given() if bundle.name in declared else {}
-            _apply(service, bundle.name, bundle, settings)
+            await _apply(service, bundle.name, bundle, settings)
             return bundle.name
     except Exception as error:
         cause = translate(error)
         raise ModelbayError(cause.code, f"cannot serve {source}: {cause}") from None
 
 
-def _declare(service: Service, declaration: Declaration) -> None:
+async def _declare(service: Service, declaration: Declaration) -> None:
     id, settings = declaration.id, declaration.given()
     try:
         if declaration.source:
-            with service.staged(declaration.source) as bundle:
-                _apply(service, id, bundle, settings)
+            async with _staged(service, declaration.source) as bundle:
+                await _apply(service, id, bundle, settings)
         else:
-            _apply(service, id, str(declaration.model), settings)
+            await _apply(service, id, str(declaration.model), settings)
     except Exception as error:
         reason = f"its declaration cannot be applied: {translate(error)}"
+        await service.fail_jobs_unless_starting(id)
         try:
-            service.add_backend(id, Stored((Revision("", "", settings, ran=False),))).machine.fail(reason)
+            service.add_backend(id, Stored((Revision("", "", settings, ran=False),))).give_up(reason)
         except ModelbayError:  # It has a stored revision, which is served.
             log.error("%s", reason, extra={"backend": id})
 
 
-def _apply(service: Service, id: str, model: str | StagedBundle, settings: dict[str, Any]) -> None:
+async def _apply(service: Service, id: str, model: str | StagedBundle, settings: dict[str, Any]) -> None:
     # A source is known by its own name and content. The number that it was given may since have been pruned.
     content = model if isinstance(model, str) else f"{model.name}:{model.version or ''}@{model.digest}"
-    wanted, applied = {"model": content, "settings": settings}, service.database.get("declarations", id)
+    wanted = {"model": content, "settings": settings}
+    applied = await run_blocking(service.database.get, "declarations", id)
     # A key that the declaration no longer has goes back to its default.
     changes = dict.fromkeys(applied["settings"] if applied else ()) | settings
-    _await(service, id)
+
+    if id in service.backends:
+        await service.backends[id].settled()
     if wanted != applied:
         service.refuse_taken_names(id, settings.get("aliases"))
     backend = service.backends.get(id)
+
     if wanted == applied and not backend:
         log.warning("not started, because it was stopped; `modelbay start` does", extra={"backend": id})
     elif backend and applied and applied["model"] == content:  # New settings are no reason to undo a switch.
         if isinstance(model, StagedBundle) and model.digest == backend.active.digest:
-            service.registry.add(model, *backend.active.model.split(":"))  # A good copy mends any damage.
+            # Importing a good copy repairs any damage.
+            await run_blocking(service.registry.add, model, *backend.active.model.split(":"))
         if wanted != applied:
-            backend.journal.declaration = wanted
+            backend.expect_declaration(wanted)
             backend.change(changes, None)
         _restore(service, id)
     else:
-        address = model if isinstance(model, str) else service.registry.add(model)[0].manifest.ref
-        with service.registry.no_deletes:
-            manifest = service.registry.resolve(address).manifest
-            untried = Stored((Revision(manifest.ref, manifest.digest, settings, ran=False),))
-            backend = backend or service.add_backend(id, untried)
-            backend.journal.declaration = wanted
-            backend.switch(manifest, changes, "overlap", Guards() if backend.active.ran else None)
+        if isinstance(model, StagedBundle):
+            version, _ = await run_blocking(service.registry.add, model)
+            model = version.manifest.ref
+        await service.fail_jobs_unless_starting(id)
+        manifest = service.registry.resolve(model).manifest
+        untried = Revision(manifest.ref, manifest.digest, settings, ran=False)
+        backend = backend or service.add_backend(id, Stored((untried,)))
+        backend.expect_declaration(wanted)
+        if backend.active.ran:
+            backend.switch(manifest, changes, "overlap", Guards())
+        else:
+            backend.start(manifest, changes)
 
 
 def _restore(service: Service, id: str) -> None:
     backend = service.backends.get(id)
-    with suppress(ModelbayError):  # Something else has begun already.
-        if backend and backend.machine.state is State.INITIALIZED:
+    if backend and backend.state is State.INITIALIZED:
+        with suppress(ModelbayError):  # Something else has begun already.
             backend.restore()
 
 
-def _await(service: Service, id: str) -> None:
-    if (backend := service.backends.get(id)) and (operation := backend.machine.operation):
-        operation.done.wait()
+@asynccontextmanager
+async def _staged(service: Service, source: str) -> AsyncIterator[StagedBundle]:
+    """`Service.staged`, with the download, the unpacking and the cleaning up in a thread."""
+    stack = ExitStack()
+    try:
+        yield await run_blocking(lambda: stack.enter_context(service.staged(source)))
+    finally:
+        await run_blocking(stack.close)

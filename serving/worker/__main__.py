@@ -29,8 +29,8 @@ from backends.plugins.runner import StreamingRunner
 from serving.collector import collecting_seldom
 from serving.worker.protocol import HELLO, Channel, Hello, Outcomes, Report
 
-_BURST_IS_OVER = 1.0
-_MAKE_ROOM = " (raise memory_limit, use fewer workers, or switch with the replace strategy)"
+_IDLE_AFTER = 1.0
+_MEMORY_ADVICE = " (raise memory_limit, use fewer workers, or switch with the replace strategy)"
 
 
 def main(channel_fd: int, lifeline_fd: int, scratch: Path) -> None:
@@ -73,7 +73,8 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
     except BaseException as error:
         if not isinstance(error, BundleError):
             traceback.print_exc()
-        channel.send(Report("Error", explain(error) + _MAKE_ROOM * is_out_of_memory(error)))
+        advice = _MEMORY_ADVICE if is_out_of_memory(error) else ""
+        channel.send(Report("Error", explain(error) + advice))
         return None
     channel.send(report)
     return pipeline
@@ -83,15 +84,20 @@ def _serve(channel: Channel, pipeline: Pipeline) -> None:
     stepper = Stepper(pipeline) if isinstance(pipeline.runner, StreamingRunner) else None
     while True:
         pipeline.steward.look()
-        if channel.stays_silent(_BURST_IS_OVER):
+        if stepper and stepper.is_busy and not channel.has_message(timeout=0):
+            channel.send(Outcomes(stepper.step((), ())))
+            continue
+
+        if not channel.has_message(_IDLE_AFTER):
             pipeline.steward.rest()
         batch = channel.receive_batch()
         if batch.tuning is not None:
             _tune(pipeline, batch.tuning)
-        for outcomes in (
-            [stepper.step(batch.calls, batch.cancelled)] if stepper else pipeline.run(batch.calls)
-        ):
-            channel.send(Outcomes(outcomes))
+        if stepper:
+            channel.send(Outcomes(stepper.step(batch.calls, batch.cancelled), acknowledges=True))
+        else:
+            for outcomes in pipeline.run(batch.calls):
+                channel.send(Outcomes(outcomes))
 
 
 def _tune(pipeline: Pipeline, tuning: Tuning) -> None:

@@ -1,15 +1,18 @@
-"""The channel between the server and one worker: length-prefixed msgpack frames on a socket.
+"""The messages between the server and one worker, and the worker's end of the socket that carries them.
 
-Both say `Hello`. Then the server sends an `Assignment`, and gets `Report`s until the model runs. Each `Batch`
-after that is answered by `Outcomes` until every call has one. A model that streams instead takes one step for
-each `Batch`, and answers with one `Outcomes`.
+A message is a frame: a 4-byte length, then msgpack. Large inputs and outputs follow their frame unchanged, as
+attachments, which saves a copy on each side.
+
+Both sides say `Hello`. Then the server sends an `Assignment`, and gets `Report`s until the model runs. Each
+`Batch` after that is answered by `Outcomes` until every call has one.
+
+A model that streams takes steps by itself while it has calls, and sends one `Outcomes` for each step. The
+server may send a `Batch` at any time, to add or cancel calls, but only once the last one is acknowledged.
 """
 
 import io
 import select
 import socket
-import struct
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
@@ -31,10 +34,12 @@ from backends.messages import (
 T = TypeVar("T")
 WorkerState = Literal["Loading", "Preheating", "Running", "Exited", "Error"]
 
-_PREFIX = 4
-_LARGE = 1 << 16
-_HUGE = 1 << 27  # Less than any four characters of text give as a length.
-_SOCKET_BUFFER = 4 << 20  # The system may grant less.
+PREFIX_BYTES = 4
+SOCKET_BUFFER_BYTES = 4 << 20  # The system may grant less.
+
+_MAX_INLINE_CONTENT = 1 << 16
+_MAX_INLINE_TOTAL = 4 << 20
+_ENCODER = msgspec.msgpack.Encoder()
 
 
 class Report(msgspec.Struct):
@@ -50,11 +55,15 @@ class Batch(msgspec.Struct, array_like=True):
     """The distro for these calls and later ones; None if it is unchanged."""
     cancelled: list[int]
     attached: dict[int, int] = {}
-    """For the channel: the sizes of the contents that follow the frame, by their calls' places."""
+    """The sizes of the contents that follow the frame, by their call's index."""
 
 
 class Outcomes(msgspec.Struct, array_like=True):
     outcomes: list[Outcome]
+    acknowledges: bool = False
+    """Whether a model that streams has read a `Batch` since its last step."""
+    attached: dict[int, int] = {}
+    """The sizes of the outputs that follow the frame, by their outcome's index."""
 
 
 class Hello(msgspec.Struct):
@@ -80,106 +89,87 @@ _MESSAGES = (
 HELLO = Hello([each.__struct_fields__ for each in _MESSAGES])
 
 
-class Unheard(EOFError):
-    """The other side has gone without reading all that it was sent."""
+def frame(message: Any) -> bytes:
+    content = _ENCODER.encode(message)
+    return len(content).to_bytes(PREFIX_BYTES) + content
 
 
-class ProtocolError(Exception):
-    """The other side has sent something that the protocol does not allow. The channel is of no more use."""
+def frame_batch(batch: Batch) -> list[bytes]:
+    """The frame and its attachments. Takes the large inputs out of `batch`."""
+    attachments = []
+    for index, call in enumerate(batch.calls):
+        content = call.item.content
+        if len(content) > _MAX_INLINE_CONTENT:
+            attachments.append(content)
+            batch.attached[index] = len(content)
+            batch.calls[index] = replace(call, item=replace(call.item, content=b""))
+    return [frame(batch), *attachments]
+
+
+def frame_outcomes(message: Outcomes) -> list[bytes]:
+    """The frame and its attachments. The frame stays small, so the server can refuse an output unread."""
+    attachments = []
+    inline_bytes = 0
+    for index, outcome in enumerate(message.outcomes):
+        size = len(outcome.output)
+        if size > _MAX_INLINE_CONTENT or inline_bytes + size > _MAX_INLINE_TOTAL:
+            attachments.append(outcome.output)
+            message.attached[index] = size
+            message.outcomes[index] = replace(outcome, output=b"")
+        else:
+            inline_bytes += size
+    return [frame(message), *attachments]
 
 
 class Channel:
-    """Raises EOFError once the other side is gone, TimeoutError when it is silent for too long, and
-    ProtocolError for a frame that is not the message expected.
-    """
+    """The worker's end, for its main thread. It blocks, and raises EOFError once the server is gone."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-        self.socket, self._limit = connection, 0.0
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
+        self.socket = connection
         self._reader = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False), 1 << 16)
-        self._encoder = msgspec.msgpack.Encoder()
+        self._poll = select.poll()  # Not select(): the descriptor's number may be too high for it.
+        self._poll.register(connection, select.POLLIN)
 
-    def limit_wait(self, seconds: float) -> None:
-        """By the kernel's timeouts. Python's own would add a poll to each send and receive."""
-        if seconds != self._limit:
-            self._limit, microseconds = seconds, max(1000, int(1e6 * seconds))
-            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                self.socket.setsockopt(
-                    socket.SOL_SOCKET, option, struct.pack("ll", *divmod(microseconds, 10**6))
-                )
-
-    def send(self, message: Any, attached: Sequence[bytes] = ()) -> None:
-        frame = bytearray(_PREFIX)
-        self._encoder.encode_into(message, frame, _PREFIX)
-        frame[:_PREFIX] = (len(frame) - _PREFIX).to_bytes(_PREFIX)
+    def send(self, message: Any) -> None:
+        parts = frame_outcomes(message) if isinstance(message, Outcomes) else [frame(message)]
         try:
-            self.socket.sendall(frame)
-            for content in attached:
-                self.socket.sendall(content)
+            for part in parts:
+                self.socket.sendall(part)
         except ConnectionError:
-            raise Unheard from None
-        except BlockingIOError:
-            raise TimeoutError from None
+            raise EOFError from None
 
     def receive(self, kind: type[T]) -> T:
-        size = int.from_bytes(self._read(_PREFIX))
-        if size > _HUGE:
-            self._check_start_of_frame()
-        try:
-            return msgspec.msgpack.decode(self._read(size), type=kind)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise ProtocolError(f"an invalid {kind.__name__} message ({error})") from None
-
-    def send_batch(self, batch: Batch) -> None:
-        """Large items follow the frame as they are, which saves a copy on each side."""
-        attached = []
-        for place, call in enumerate(batch.calls):
-            if len(call.item.content) > _LARGE:
-                attached.append(call.item.content)
-                batch.attached[place] = len(call.item.content)
-                batch.calls[place] = replace(call, item=replace(call.item, content=b""))
-        self.send(batch, attached)
+        size = int.from_bytes(self._read(PREFIX_BYTES))
+        return msgspec.msgpack.decode(self._read(size), type=kind)
 
     def receive_batch(self) -> Batch:
         batch = self.receive(Batch)
-        for place, size in batch.attached.items():
-            call = batch.calls[place]
-            batch.calls[place] = replace(call, item=replace(call.item, content=self._read(size)))
+        for index, size in batch.attached.items():
+            call = batch.calls[index]
+            batch.calls[index] = replace(call, item=replace(call.item, content=self._read(size)))
         return batch
 
-    def _check_start_of_frame(self) -> None:
-        """Stray text reads as a huge length, and waiting for that many bytes would look like a hang."""
-        try:
-            start = self._reader.peek(1)
-        except ConnectionError:
-            raise Unheard from None
-        if start and start[0] < 0x80:  # In msgpack that is a number, and a message is a map or an array.
-            raise ProtocolError("bytes that are not a frame")
-
-    def _read(self, size: int) -> bytes:
-        try:
-            content = self._reader.read(size)
-            if content is None or len(content) < size:  # The other side has gone, or has stopped.
-                with suppress(BlockingIOError):
-                    if not self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
-                        raise EOFError
-                raise TimeoutError
-        except ConnectionError:
-            raise Unheard from None
-        return content
-
-    def stays_silent(self, seconds: float) -> bool:
-        """For the worker, to which messages come one at a time."""
-        poll = select.poll()  # The descriptor's number comes from the server, and may be too high for select.
-        poll.register(self.socket, select.POLLIN)
-        return not poll.poll(1000 * seconds)
-
-    def interrupt(self) -> None:
-        """End the conversation. Safe while another thread sends or receives."""
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+    def has_message(self, timeout: float) -> bool:
+        """Wait for the next message. None can be buffered already, as the server sends one at a time."""
+        return bool(self._poll.poll(1000 * timeout))
 
     def close(self) -> None:
         self._reader.close()
         self.socket.close()
+
+    def _read(self, size: int) -> bytes:
+        try:
+            content = self._reader.read(size)
+        except ConnectionError:
+            raise EOFError from None
+        if len(content) < size:
+            raise EOFError
+        return content
+
+
+def hang_up(connection: socket.socket) -> None:
+    """End the conversation for both sides. Safe on any thread, also while another one sends or receives."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

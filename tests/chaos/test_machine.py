@@ -1,10 +1,11 @@
 """Hypothesis drives a real service through operations that overlap. Its workers are threads, for speed."""
 
+import asyncio
+import inspect
 import json
 import random
 import shutil
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,8 +16,8 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from modelbay import ModelbayError
-from serving.lifecycle import moves
-from serving.lifecycle.status import status_of
+from serving.lifecycle.controller import Controller
+from serving.lifecycle.journal import Journal
 from settings.guards import Guards
 from tests.chaos.threaded import KINDS, ThreadedServer
 from tests.servers import wait_until
@@ -52,11 +53,10 @@ class Backends(stateful.RuleBasedStateMachine):
         self.server = ThreadedServer(Path(tempfile.mkdtemp(dir="/dev/shm")))
         self.clients, self.readers = ThreadPoolExecutor(4), ThreadPoolExecutor(32)
         self.pending, self.operations, self.jobs = [], [], []
-        self.asking = threading.Lock()  # An operation may take effect before it is in `operations`.
 
     @stateful.initialize(lazy=st.booleans())
     def start(self, lazy):
-        self.service.start("b", "m:good1", None, {"lazy": lazy, "drain_timeout": 0.005}, wait=True)
+        self.server.management.start("b", "m:good1", None, {"lazy": lazy, "drain_timeout": 0.005}, wait=True)
 
     def finish_requests(self):
         self.end_streams()
@@ -65,20 +65,26 @@ class Backends(stateful.RuleBasedStateMachine):
 
     def ended_jobs(self):
         """Forgets them, and gives those that failed."""
-        jobs = self.service.jobs
-        wait_until(lambda: all(jobs.get(id).status in ("done", "failed") for id in self.jobs), seconds=20)
-        ended, self.jobs = [jobs.get(id) for id in self.jobs], []
+        wait_until(
+            lambda: all(self.server.job(id).status in ("done", "failed") for id in self.jobs), seconds=20
+        )
+        ended, self.jobs = [self.server.job(id) for id in self.jobs], []
         for result in (json.loads(each.content) for each in ended if each.status == "done"):
             assert result["output"] == result["model"]["version"]
         return [json.loads(each.content) for each in ended if each.status == "failed"]
 
     def ask(self, call, *arguments):
+        return self.server.call(self.ask_on_loop, call, *arguments)
+
+    async def ask_on_loop(self, call, *arguments):
         try:
-            with self.asking:
-                self.operations.append(operation := call(*arguments))
+            operation = call(*arguments)
+            if inspect.isawaitable(operation):
+                operation = await operation
         except ModelbayError as error:
             assert error.status == 409, error  # noqa: PT017
             return None
+        self.operations.append(operation)
         return operation
 
     @property
@@ -100,9 +106,11 @@ class Backends(stateful.RuleBasedStateMachine):
 
     @stateful.rule()
     def promote(self):
-        with self.backend.machine.lock:
+        async def unless_broken():
             if (self.backend.candidate() or self.backend.active).model != "m:broken":
-                self.ask(self.backend.promote, None)
+                await self.ask_on_loop(self.backend.promote, None)
+
+        self.server.call(unless_broken)
 
     @stateful.rule()
     def rollback(self):
@@ -110,14 +118,18 @@ class Backends(stateful.RuleBasedStateMachine):
 
     @stateful.rule()
     def rollback_and_see_who_answers(self):
-        machine = self.backend.machine
-        with self.service.registry.no_deletes, machine.lock:
-            status, plan = status_of(self.backend), machine.plan
-            asked = machine.operation if machine.operation in self.operations else None
+        def look(target):
+            """The backend calls this in the same turn of the loop in which it decides."""
+            controller = self.server.controller
+            asked = controller.operation if controller.operation in self.operations else None
             loading = asked.kind if asked and not asked.committed else None
-            operation = self.ask(self.service.rollback, "b", None, None)
+            seen.extend([self.backend.status(), controller.plan, loading])
+
+        seen = []
+        operation = self.ask(self.backend.rollback, None, None, look)
         if not operation:
             return
+        status, plan, loading = seen
         if plan and loading == "switch":  # The trial that the switch would have replaced goes on.
             expected = {status.model.version, plan.other.model.removeprefix("m:")}
         elif (plan and plan.mode == "probation") or not (plan or loading):
@@ -125,8 +137,7 @@ class Backends(stateful.RuleBasedStateMachine):
         else:
             expected = {status.model.version}
         self.end_streams()
-        assert operation.done.wait(20)
-        assert operation.error is None
+        self.server.call(operation.wait)
         assert {self.server.answering() for _ in range(4)} <= expected
 
     @stateful.rule(kind=st.sampled_from(KINDS[:3]))
@@ -135,9 +146,9 @@ class Backends(stateful.RuleBasedStateMachine):
         operation = self.ask(
             self.service.switch, "b", f"m:{kind}", None, {}, "overlap", Guards(probation=0.02)
         )
-        if operation and operation.done.wait(20):
+        if operation and self.server.call(operation.done.wait):
             deadline = time.monotonic() + 0.1
-            while self.backend.machine.plan and time.monotonic() < deadline:
+            while self.server.controller.plan and time.monotonic() < deadline:
                 time.sleep(0.001)
             self.rollback_and_see_who_answers()
 
@@ -153,14 +164,20 @@ class Backends(stateful.RuleBasedStateMachine):
     def predict(self, count):
         self.pending += [self.clients.submit(self.server.answering) for _ in range(count)]
 
+    @stateful.rule(count=st.integers(1, 4), seconds=st.sampled_from([0, 0.002]))
+    def ask_and_leave(self, count, seconds):
+        asked = [self.server.begin(self.backend.predict, self.server.request()) for _ in range(count)]
+        time.sleep(seconds)
+        for each in asked:
+            each.cancel()
+
     @stateful.rule()
     def stream(self):
         def read(events, first_unfinished):
             try:
                 *pieces, answer = events
             except ModelbayError as error:
-                with self.asking:
-                    kinds = [each.kind for each in self.operations[first_unfinished:]]
+                kinds = [each.kind for each in self.operations[first_unfinished:]]
                 if "rollback" not in kinds or "ended by a rollback" not in error.message:
                     raise
             else:
@@ -179,16 +196,16 @@ class Backends(stateful.RuleBasedStateMachine):
     @stateful.rule(count=st.integers(1, 6))
     def submit_jobs(self, count):
         for _ in range(count):
-            self.jobs.append(self.service.jobs.submit(self.backend, None, self.server.request()).id)
+            self.jobs.append(self.server.submit_job())
 
     @stateful.rule(kind=st.sampled_from(KINDS[:3]), count=st.integers(0, 3))
     def stop_and_start_another(self, kind, count):
         self.finish_requests()
         self.submit_jobs(count)
-        self.service.stop("b")
-        assert all(self.service.jobs.get(id).status != "queued" for id in self.jobs)
+        self.server.management.stop("b")
+        assert all(self.server.job(id).status != "queued" for id in self.jobs)
         assert {each["code"] for each in self.ended_jobs()} <= {"backend_not_found"}
-        self.service.start("b", f"m:{kind}", None, {"drain_timeout": 0.005}, wait=True)
+        self.server.management.start("b", f"m:{kind}", None, {"drain_timeout": 0.005}, wait=True)
 
     @stateful.rule(seconds=st.sampled_from([0.003, 0.015]))
     def pause(self, seconds):
@@ -196,14 +213,14 @@ class Backends(stateful.RuleBasedStateMachine):
 
     @stateful.rule()
     def settle(self):
-        def at_rest():
-            with machine.lock:
-                return not machine.operation and status_of(self.backend)
+        async def at_rest():
+            while not self.server.controller._settled.is_set():
+                await self.backend.settled()
+            return self.backend.status()
 
-        machine = self.backend.machine
         self.finish_requests()
         assert self.ended_jobs() == []
-        status = wait_until(at_rest, seconds=20)
+        status = self.server.call(at_rest)
         assert (status.state in ("Running", "Cleaned"), status.ready) == (True, True), status
         on_trial = status.rollout.status in ("canary", "shadow", "probation")
         assert bool(status.rollout.trial) == on_trial
@@ -216,10 +233,10 @@ class Backends(stateful.RuleBasedStateMachine):
     def restart_the_server(self):
         self.finish_requests()
         self.server.close()
-        before = self.backend.machine
+        before = self.server.controller
         self.server.open()
         if not before.plan:
-            assert self.backend.machine.history == before.history
+            assert self.server.controller.history == before.history
 
     def teardown(self):
         try:
@@ -233,13 +250,17 @@ class Backends(stateful.RuleBasedStateMachine):
 
 
 def test_no_order_of_operations_fails_a_request_or_leaves_a_worker(scale, seed, caplog, monkeypatch):
-    def activate_after_a_while(machine, operation):
-        """Leaves time for the next operation to meet this one before it commits."""
-        time.sleep(delays.choice([0, 0, 0.01]))
-        activate(machine, operation)
+    def delayed(method):
+        async def after_a_while(*arguments):
+            """Leaves time for the next operation to meet this one before, or while, it commits."""
+            await asyncio.sleep(delays.choice([0, 0, 0.01]))
+            await method(*arguments)
 
-    activate, delays = moves.activate, random.Random(seed)
-    monkeypatch.setattr(moves, "activate", activate_after_a_while)
+        return after_a_while
+
+    delays = random.Random(seed)
+    monkeypatch.setattr(Controller, "_commit", delayed(Controller._commit))
+    monkeypatch.setattr(Journal, "commit", delayed(Journal.commit))
     options = hypothesis.settings(
         max_examples=scale(40, 600),
         stateful_step_count=30,

@@ -1,5 +1,6 @@
 """Hypothesis, on the archive reader, the frame codec and the verdicts."""
 
+import asyncio
 import io
 import socket
 import tempfile
@@ -15,9 +16,10 @@ from hypothesis import strategies as st
 from backends.errors import BundleError
 from backends.messages import Call, Item
 from backends.runtimes.onnx import graph
+from serving.pool.channel import Channel, ProtocolError
 from serving.revisions import Plan, Revision
 from serving.rollout import agreement, verdicts
-from serving.worker.protocol import Batch, Channel, ProtocolError
+from serving.worker.protocol import Batch, frame
 from storage.bundle import stage
 from storage.errors import InvalidBundle, TooLarge
 from storage.staging import Limits, Staging
@@ -100,24 +102,23 @@ def through_a_channel(content, pieces, end=EOFError):
             for start in range(0, len(content), pieces):
                 theirs.sendall(content[start : start + pieces])
 
-    sender, channel, received = threading.Thread(target=send), Channel(ours), []
+    async def receive_all():
+        channel, received = Channel(ours), []
+        try:
+            while True:
+                received.append(await channel.receive(Batch))
+        except end:
+            return received
+        finally:
+            channel.detach()
+
+    sender = threading.Thread(target=send)
     sender.start()
     try:
-        while True:
-            received.append(channel.receive(Batch))
-    except end:
-        return received
+        return asyncio.run(receive_all())
     finally:
         sender.join()
-        channel.close()
-
-
-def frame(batch):
-    ours, theirs = socket.socketpair()
-    with theirs:
-        (channel := Channel(ours)).send(batch)
-        channel.close()
-        return theirs.makefile("rb").read()
+        ours.close()
 
 
 @settings(deadline=None)

@@ -1,12 +1,13 @@
 """Operations that meet at an exact moment, which a gate in front of the first one's work holds open."""
 
+import asyncio
 import json
 import threading
 
 import pytest
 
-from serving.lifecycle import moves
-from serving.lifecycle.status import status_of
+from serving.lifecycle.controller import Controller
+from serving.lifecycle.journal import Journal
 from serving.pool.request import Answer
 from settings.guards import Guards
 from tests.chaos.threaded import ThreadedServer
@@ -18,23 +19,23 @@ pytestmark = pytest.mark.timeout(60)
 @pytest.fixture
 def threaded(tmp_path):
     server = ThreadedServer(tmp_path)
-    server.service.start("b", "m:good1", None, {"drain_timeout": 0}, wait=True)
+    server.management.start("b", "m:good1", None, {"drain_timeout": 0}, wait=True)
     yield server
     server.close()
 
 
 class Gate:
-    """Stops the next operation of one kind before it has done anything."""
+    """Stops the next operation of one kind just before it commits."""
 
     def __init__(self):
         self.kind, self.reached, self.opened = None, threading.Event(), threading.Event()
 
     def before(self, work):
-        def gated(machine, operation):
+        async def gated(controller, operation):
             if operation.kind == self.kind:
                 self.reached.set()
-                self.opened.wait()
-            work(machine, operation)
+                await asyncio.to_thread(self.opened.wait)
+            await work(controller, operation)
 
         return gated
 
@@ -42,22 +43,21 @@ class Gate:
 @pytest.fixture
 def gate(threaded, monkeypatch):
     gate = Gate()
-    for name in ("activate", "add_candidate"):
-        monkeypatch.setattr(moves, name, gate.before(getattr(moves, name)))
+    monkeypatch.setattr(Controller, "_commit", gate.before(Controller._commit))
     yield gate
     gate.opened.set()
 
 
 def switch(threaded, label, strategy="overlap", **guards):
-    return threaded.service.switch("b", f"m:{label}", None, {}, strategy, Guards(**guards))
+    return threaded.call(threaded.service.switch, "b", f"m:{label}", None, {}, strategy, Guards(**guards))
 
 
 def rollback(threaded, if_current=None):
-    return threaded.service.rollback("b", if_current, None)
+    return threaded.call(threaded.service.rollback, "b", if_current, None)
 
 
 def assert_rolled_back_to(threaded, label):
-    status = status_of(threaded.backend)
+    status = threaded.status()
     assert (status.rollout.status, status.model.version) == ("rolled_back", label)
     assert {each.model for each in status.workers} == {f"m:{label}"}
     assert threaded.answering() == label
@@ -66,12 +66,12 @@ def assert_rolled_back_to(threaded, label):
 @pytest.mark.parametrize("if_current", [None, "m:good2"])
 def test_a_rollback_that_meets_the_end_of_a_probation_goes_back(threaded, gate, if_current):
     gate.kind = "promote"
-    switch(threaded, "good2", probation=0.01).wait()
+    threaded.call(switch(threaded, "good2", probation=0.01).wait)
     gate.reached.wait()
-    assert status_of(threaded.backend).candidate is None
+    assert threaded.status().candidate is None
     operation = rollback(threaded, if_current)
     gate.opened.set()
-    operation.wait()
+    threaded.call(operation.wait)
     assert_rolled_back_to(threaded, "good1")
     threaded.close()
     threaded.open()
@@ -83,46 +83,46 @@ def test_a_rollback_that_meets_the_end_of_a_probation_goes_back(threaded, gate, 
 )
 def test_a_rollback_that_meets_a_manual_promotion_goes_back(threaded, gate, guards):
     gate.kind = "promote"
-    switch(threaded, "good2", **guards).wait()
-    threaded.backend.promote(None)
+    threaded.call(switch(threaded, "good2", **guards).wait)
+    threaded.call(threaded.backend.promote, None)
     operation = rollback(threaded)
     gate.opened.set()
-    operation.wait()
+    threaded.call(operation.wait)
     assert_rolled_back_to(threaded, "good1")
 
 
 def test_a_rollback_that_meets_an_automatic_one_is_refused_and_no_candidate_is_shown(threaded, gate):
     gate.kind = "rollback"
-    switch(threaded, "good2").wait()
-    switch(threaded, "broken", probation=600, max_failures=1).wait()
+    threaded.call(switch(threaded, "good2").wait)
+    threaded.call(switch(threaded, "broken", probation=600, max_failures=1).wait)
     assert threaded.answering() == "good2"
     gate.reached.wait()
-    assert status_of(threaded.backend).candidate is None
+    assert threaded.status().candidate is None
     with refused("operation_in_progress", "busy with a rollback"):
         rollback(threaded)
     gate.opened.set()
-    wait_until(lambda: status_of(threaded.backend).rollout.status == "rolled_back")
+    wait_until(lambda: threaded.status().rollout.status == "rolled_back")
     assert_rolled_back_to(threaded, "good2")
 
 
 @pytest.mark.parametrize("guards", [{"canary": 100}, {"probation": 600}], ids=str)
 def test_leaving_a_version_on_trial_ends_the_trial_while_a_switch_changes_its_terms(threaded, gate, guards):
-    switch(threaded, "good2", **guards).wait()
+    threaded.call(switch(threaded, "good2", **guards).wait)
     gate.kind = "switch"
     switch(threaded, "good2", **guards, max_failures=9)
     operation = rollback(threaded, "m:good2")
     gate.opened.set()
-    operation.wait()
+    threaded.call(operation.wait)
     assert_rolled_back_to(threaded, "good1")
 
 
 def test_a_rollback_does_not_make_a_later_switch_cut_streams(threaded):
-    switch(threaded, "good2", probation=600).wait()
+    threaded.call(switch(threaded, "good2", probation=600).wait)
     held = threaded.stream()
     next(held)
     switch(threaded, "good3", probation=600)
-    wait_until(lambda: status_of(threaded.backend).state == "Cleaning")
-    rollback(threaded).wait()
+    wait_until(lambda: threaded.status().state == "Cleaning")
+    threaded.call(rollback(threaded).wait)
     with refused("not_ready", "ended by a rollback"):
         list(held)
 
@@ -135,7 +135,7 @@ def test_a_rollback_does_not_make_a_later_switch_cut_streams(threaded):
     assert not operation.done.is_set()
     threaded.open_streams.clear()
     assert isinstance([*stream][-1], Answer)
-    operation.wait()
+    threaded.call(operation.wait)
 
 
 @pytest.mark.parametrize("kind", ["rollback", "stop"])
@@ -143,22 +143,52 @@ def test_a_stream_that_a_replacing_switch_waits_for_holds_up_neither_stop_nor_ro
     stream = threaded.stream()
     next(stream)
     switch(threaded, "good2", "replace")
-    wait_until(lambda: status_of(threaded.backend).state == "Cleaning")
-    operation = rollback(threaded) if kind == "rollback" else threaded.backend.stop("asked", for_good=True)
-    assert operation.done.wait(10)
+    wait_until(lambda: threaded.status().state == "Cleaning")
+    operation = (
+        rollback(threaded)
+        if kind == "rollback"
+        else threaded.call(threaded.backend.stop, "asked", forget=True)
+    )
+    threaded.call(operation.done.wait)
     with refused("not_ready", f"ended by a {kind}"):
         list(stream)
 
 
 def test_a_job_that_waits_for_the_old_version_to_step_in_survives_a_restart(threaded):
-    threaded.service.change("b", {"max_batch_size": 1}, None).wait()
-    next(stream := threaded.stream())  # It leaves the old version no room for the job.
-    switch(threaded, "broken", probation=600, force=True).wait()
-    job = threaded.service.jobs.submit(threaded.backend, None, threaded.request()).id
-    wait_until(lambda: status_of(threaded.backend).rollout.trial.new.errors)
-    threaded.service.close()
-    threaded.service.release()
-    stream.close()
+    threaded.management.change("b", {"max_batch_size": 1}, None, wait=True)
+    next(threaded.stream())  # It leaves the old version no room for the job.
+    threaded.call(switch(threaded, "broken", probation=600, force=True).wait)
+    job = threaded.submit_job()
+    wait_until(lambda: threaded.status().rollout.trial.new.errors)
+    threaded.close(end_streams=False)
     threaded.open()
-    wait_until(lambda: threaded.service.jobs.get(job).status in ("done", "failed"))
-    assert json.loads(threaded.service.jobs.get(job).content).get("output") == "good1"
+    wait_until(lambda: threaded.job(job).status in ("done", "failed"))
+    assert json.loads(threaded.job(job).content).get("output") == "good1"
+
+
+@pytest.mark.parametrize("kind", ["rollback", "stop"])
+def test_a_change_that_is_being_stored_is_neither_lost_nor_brought_back(threaded, monkeypatch, kind):
+    async def slow_commit(journal, stored):
+        reached.set()
+        await asyncio.to_thread(opened.wait)
+        await commit(journal, stored)
+
+    commit, reached, opened = Journal.commit, threading.Event(), threading.Event()
+    monkeypatch.setattr(Journal, "commit", slow_commit)
+    switch(threaded, "good2")
+    reached.wait()
+    service = threaded.service
+    asked = (
+        threaded.begin(service.stop, "b")
+        if kind == "stop"
+        else threaded.begin(service.rollback, "b", None, None)
+    )
+    threaded.call(asyncio.sleep, 0)  # By now it has begun.
+    opened.set()
+    asked.result()
+    if kind == "rollback":
+        threaded.call(asked.result().wait)
+    threaded.close()
+    threaded.open()
+    running = [each.model.version for each in threaded.management.statuses()]
+    assert running == ([] if kind == "stop" else ["good1"])

@@ -1,18 +1,22 @@
 """A real service whose workers are threads, which makes operations take milliseconds."""
 
+import asyncio
+import inspect
 import io
 import itertools
 import json
+import queue
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from backends.messages import Assignment, Description, Item, Outcome
-from serving import importer, service
-from serving.pool.request import Request
-from serving.server import startup
-from serving.worker.protocol import Batch, Channel, Hello, Outcomes, Report
+from serving import importer
+from serving.management import embedded
+from serving.pool.request import Answer, Request
+from serving.server.startup import start_up
+from serving.worker.protocol import Channel, Hello, Outcomes, Report, hang_up
 from settings.server import ServerSettings
 from tests import bundles
 
@@ -23,14 +27,14 @@ KINDS = ["good1", "good2", "good3", "unloadable", "broken"]
 class Worker:
     pids, over_limit, stranded, node, folder = itertools.count(1), False, False, None, ""
 
-    def __init__(self, on_exit, open_streams):
-        ours, theirs = socket.socketpair()
-        self.pid, self.channel, self.alive = next(self.pids), Channel(ours), True
+    def __init__(self, open_streams):
+        self.socket, theirs = socket.socketpair()
+        self.pid, self.alive = next(self.pids), True
         self._open_streams = open_streams
-        self._thread = threading.Thread(target=self._run, args=(Channel(theirs), on_exit))
+        self._thread = threading.Thread(target=self._run, args=(Channel(theirs),))
         self._thread.start()
 
-    def _run(self, channel, on_exit):
+    def _run(self, channel):
         with suppress(EOFError):
             channel.send(channel.receive(Hello))
             kind = json.loads(channel.receive(Assignment).options)["kind"]
@@ -43,33 +47,85 @@ class Worker:
             self._answer(channel, kind, described.streams)
         channel.close()
         self.alive = False
-        on_exit()
 
     def _answer(self, channel, kind, streams):
         output, error = json.dumps(kind).encode(), "broken" if kind == "broken" else None
-        going_on = []
+        calls = []
         while True:
-            batch = channel.receive(Batch)
-            calls = [each for each in (*going_on, *batch.calls) if each.id not in batch.cancelled]
+            if has_batch := not calls or channel.has_message(timeout=0.002):
+                batch = channel.receive_batch()
+                calls = [each for each in (*calls, *batch.calls) if each.id not in batch.cancelled]
             going_on = [
                 each
                 for each in calls
                 if streams and not error and each.streamed and each.request_id in self._open_streams
             ]
-            if going_on:
-                time.sleep(0.002)
-            channel.send(
-                Outcomes([Outcome(each.id, output, error, partial=each in going_on) for each in calls])
-            )
+            outcomes = [Outcome(each.id, output, error, partial=each in going_on) for each in calls]
+            channel.send(Outcomes(outcomes, acknowledges=streams and has_batch))
+            calls = going_on
 
     def end(self, grace):
-        self.channel.interrupt()
+        hang_up(self.socket)
         self._thread.join()
-        self.channel.close()
+        self.socket.close()
         return "ended"
 
 
-class ThreadedServer:
+class Embedded:
+    """A service on a loop in another thread. Whatever belongs to that loop is reached through `call`."""
+
+    def open(self, folder):
+        self._opened = ExitStack()
+        self.management = self._opened.enter_context(embedded(ServerSettings(storage=folder)))
+        self.service = self.management._service
+
+    def close(self):
+        self._opened.close()
+
+    @property
+    def backend(self):
+        return self.service.backend("b")
+
+    @property
+    def controller(self):
+        return self.backend._controller
+
+    def begin(self, function, *arguments, **keywords):
+        """Call a function, or a coroutine function, on the loop. Gives a future."""
+
+        async def run():
+            result = function(*arguments, **keywords)
+            return await result if inspect.isawaitable(result) else result
+
+        return asyncio.run_coroutine_threadsafe(run(), self.management.loop)
+
+    def call(self, function, *arguments, **keywords):
+        return self.begin(function, *arguments, **keywords).result(timeout=30)
+
+    def status(self):
+        return self.management.status("b")
+
+    def stream(self, request):
+        """Queue a request at once. Gives an iterator over its pieces and then its answer."""
+        events = queue.SimpleQueue()
+
+        async def on_pieces(pieces):
+            for piece in pieces:
+                events.put(piece)
+
+        def read():
+            while event := events.get(timeout=30):
+                yield event
+            assert isinstance(answer.result(), Answer)
+            yield answer.result()
+
+        request.on_pieces = on_pieces
+        answer = self.begin(self.backend.predict, request)
+        answer.add_done_callback(lambda _: events.put(None))
+        return read()
+
+
+class ThreadedServer(Embedded):
     """Holds every version in KINDS. A stream goes on for as long as its id is in `open_streams`."""
 
     def __init__(self, folder):
@@ -82,19 +138,15 @@ class ThreadedServer:
             with importer.staged(registry, self.service.catalog, io.BytesIO(packed), "") as bundle:
                 registry.add(bundle, "m", kind)
 
-    @property
-    def backend(self):
-        return self.service.backend("b")
-
     def open(self):
-        self.service = service.Service(ServerSettings(storage=self.folder))
-        self.service._site.launcher.launch = self._launch
-        startup.start_up(self.service, [])
+        super().open(self.folder)
+        self.service._dependencies.launcher.launch = self._launch
+        self.call(start_up, self.service, [])
 
-    def close(self):
-        self.open_streams.clear()
-        self.service.close()
-        self.service.release()
+    def close(self, *, end_streams=True):
+        if end_streams:
+            self.open_streams.clear()
+        super().close()
         assert not any(each.alive for each in self.workers)
 
     def request(self):
@@ -103,15 +155,21 @@ class ThreadedServer:
 
     def answering(self):
         """The label of the version that answers a request now."""
-        answer = self.backend.predict(self.request())
+        answer = self.management.predict("b", self.request())
         assert json.loads(answer.outcomes[0].output) == answer.version.manifest.version
         return answer.version.manifest.version
 
     def stream(self):
         request = self.request()
         self.open_streams.add(request.id)
-        return self.backend.stream(request)
+        return super().stream(request)
 
-    def _launch(self, order, output, on_exit):
-        self.workers.append(worker := Worker(on_exit, self.open_streams))
+    def submit_job(self):
+        return self.call(self.service.jobs.submit, self.backend, None, self.request()).id
+
+    def job(self, id):
+        return self.call(self.service.jobs.get, id)
+
+    def _launch(self, spec, output):
+        self.workers.append(worker := Worker(self.open_streams))
         return worker

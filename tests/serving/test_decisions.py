@@ -1,5 +1,6 @@
 """Decisions that need no process, on generated input."""
 
+import asyncio
 import json
 
 import pytest
@@ -10,9 +11,11 @@ from backends.messages import Item, Outcome
 from serving import revisions
 from serving.api.json_text import deeper_than, longer_than
 from serving.launchers.cores import usable_cores
-from serving.lifecycle.states import TRANSITIONS, State, advance
-from serving.pool.queue import Queue, fair_share
-from serving.pool.request import Request, Ticket
+from serving.lifecycle.states import TRANSITIONS, advance
+from serving.pool.batcher import fair_share
+from serving.pool.queue import Queue
+from serving.pool.request import Request
+from serving.schemas import State
 from storage.records import Distro, Version
 from tests import bundles
 
@@ -42,22 +45,25 @@ def test_length_is_measured_without_parsing(values, limit):
     limit=st.integers(1, 8),
 )
 def test_every_item_runs_once_in_batches_of_one_distro_and_fair_size(requests, workers, limit):
-    queue, taken = Queue(), []
-    queue.open()
-    tickets = [
-        Ticket(Request("id", [Item(b"1", True)] * count), Version(None, Distro(), disthash), 0)
-        for count, disthash in requests
-    ]
-    for ticket in tickets:
-        queue.put(ticket, 10**6)
-    while waiting := queue.waiting:
-        batch = queue.take(lambda count: fair_share(count, workers, limit), lambda: True)
-        assert 1 <= len(batch) <= min(limit, (waiting + workers - 1) // workers)
-        assert len({ticket.version.disthash for ticket, _ in batch}) == 1
-        queue.finish((task, Outcome(0)) for task in batch)
-        taken += batch
+    async def run_all():
+        queue, taken = Queue(on_work=lambda: None), []
+        queue.open()
+        tickets = [
+            queue.put(Request("id", [Item(b"1", True)] * count), Version(None, Distro(), disthash), 60, 10**6)
+            for count, disthash in requests
+        ]
+        while waiting := queue.waiting:
+            batch = queue.take("client", fair_share(waiting, workers, limit))
+            assert 1 <= len(batch) <= min(limit, (waiting + workers - 1) // workers)
+            assert len({ticket.version.disthash for ticket, _ in batch}) == 1
+            for ticket, index in batch:
+                queue.deliver(ticket, index, Outcome(0))
+            taken += batch
+        return tickets, taken
+
+    tickets, taken = asyncio.run(run_all())
     assert len(taken) == len(set(taken)) == sum(count for count, _ in requests)
-    assert all(ticket.answered and ticket.ended for ticket in tickets)
+    assert all(ticket.ended and ticket.answer(opened_at=0) for ticket in tickets)
     assert [ticket for ticket, _ in taken[: len(tickets)]] == tickets  # A long list holds up nobody.
 
 

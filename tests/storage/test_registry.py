@@ -16,8 +16,8 @@ def sha256(text):
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def unused(manifest):
-    return None
+def unused(manifest, unlist):
+    unlist()
 
 
 def test_the_hashes_are_those_of_the_documented_json(store):

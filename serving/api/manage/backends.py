@@ -4,13 +4,12 @@ from msgspec import Struct
 from pydantic import Field, StrictFloat
 
 from serving import schemas
-from serving.api.health import Status
+from serving.api.health import Status, check_ready
+from serving.api.request import HttpRequest
 from serving.api.routing import Reply, Routes
-from serving.errors import ModelbayError
+from serving.concurrency import run_blocking
 from serving.examples import Examples, examples_of
-from serving.lifecycle.backend import Backend
-from serving.lifecycle.operations import Operation
-from serving.lifecycle.status import status_of
+from serving.management import Management
 from serving.revisions import Strategy
 from serving.service import Service
 from settings.backend import BackendId, BackendSettings
@@ -85,98 +84,94 @@ class Rollback(Restart):
     """Roll back only if this name:version will be the active one afterwards."""
 
 
-def _outcome(backend: Backend, operation: Operation, query: Wait) -> Reply[schemas.Backend]:
-    if query.wait:
-        operation.wait()
-    return Reply(status_of(backend), 200 if query.wait else 202)
+def _reply(status: schemas.Backend, query: Wait) -> Reply[schemas.Backend]:
+    return Reply(status, 200 if query.wait else 202)
 
 
 @routes("GET", "/api/v1/backends")
-def list_backends(service: Service) -> Backends:
+def list_backends(management: Management) -> Backends:
     """Every backend."""
-    return Backends(service.statuses())
+    return Backends(management.statuses())
 
 
 @routes("POST", "/api/v1/backends", statuses=(201, 202))
-def start_backend(service: Service, query: Wait, body: Start) -> Reply[schemas.Backend]:
+def start_backend(management: Management, query: Wait, body: Start) -> Reply[schemas.Backend]:
     """Serve a version under a new backend id."""
-    backend = service.start(body.id, body.model, body.digest, body.given(), wait=query.wait)
-    return Reply(status_of(backend), 201 if query.wait else 202)
+    status = management.start(body.id, body.model, body.digest, body.given(), wait=query.wait)
+    return Reply(status, 201 if query.wait else 202)
 
 
 @routes("GET", BACKEND)
-def read_backend(service: Service, id: str) -> schemas.Backend:
+def read_backend(management: Management, id: str) -> schemas.Backend:
     """One backend."""
-    return status_of(service.backend(id))
+    return management.status(id)
 
 
 @routes("PATCH", BACKEND, statuses=(200, 202))
-def change_backend(service: Service, id: str, query: Wait, body: Change) -> Reply[schemas.Backend]:
+def change_backend(management: Management, id: str, query: Wait, body: Change) -> Reply[schemas.Backend]:
     """Change settings without dropping requests. Null brings a default back."""
-    backend = service.backend(id)
-    return _outcome(backend, service.change(id, body.changes(), body.strategy), query)
+    return _reply(management.change(id, body.changes(), body.strategy, wait=query.wait), query)
 
 
 @routes("DELETE", BACKEND)
-def stop_backend(service: Service, id: str) -> schemas.Backend:
+def stop_backend(management: Management, id: str) -> schemas.Backend:
     """Drain and stop a backend."""
-    return status_of(service.stop(id))
+    return management.stop(id)
 
 
 @routes("POST", f"{BACKEND}/switch", statuses=(200, 202))
-def switch_backend(service: Service, id: str, query: Wait, body: Switch) -> Reply[schemas.Backend]:
+def switch_backend(management: Management, id: str, query: Wait, body: Switch) -> Reply[schemas.Backend]:
     """Change the version without dropping requests. If the new one fails, the old one stays."""
-    operation = service.switch(id, body.model, body.digest, body.changes(), body.strategy, body)
-    return _outcome(service.backend(id), operation, query)
+    status = management.switch(
+        id, body.model, body.digest, body.changes(), body.strategy, body, wait=query.wait
+    )
+    return _reply(status, query)
 
 
 @routes("POST", f"{BACKEND}/promote", statuses=(200, 202))
-def promote_backend(service: Service, id: str, query: Wait, body: Promote) -> Reply[schemas.Backend]:
+def promote_backend(management: Management, id: str, query: Wait, body: Promote) -> Reply[schemas.Backend]:
     """Make the canary or the shadow the active version, or end probation early."""
-    backend = service.backend(id)
-    return _outcome(backend, backend.promote(body.probation, force=body.force), query)
+    return _reply(management.promote(id, body.probation, force=body.force, wait=query.wait), query)
 
 
 @routes("POST", f"{BACKEND}/rollback", statuses=(200, 202))
-def rollback_backend(service: Service, id: str, query: Wait, body: Rollback) -> Reply[schemas.Backend]:
+def rollback_backend(management: Management, id: str, query: Wait, body: Rollback) -> Reply[schemas.Backend]:
     """Drop the version that is loading or on trial, or else step back one revision."""
-    backend = service.backend(id)
-    return _outcome(backend, service.rollback(id, body.if_current, body.strategy, body.if_target), query)
+    status = management.rollback(id, body.if_current, body.if_target, body.strategy, wait=query.wait)
+    return _reply(status, query)
 
 
 @routes("POST", f"{BACKEND}/restart", statuses=(200, 202))
-def restart_backend(service: Service, id: str, query: Wait, body: Restart) -> Reply[schemas.Backend]:
+def restart_backend(management: Management, id: str, query: Wait, body: Restart) -> Reply[schemas.Backend]:
     """Replace the workers without dropping requests."""
-    backend = service.backend(id)
-    return _outcome(backend, backend.restart(body.strategy), query)
+    return _reply(management.restart(id, body.strategy, wait=query.wait), query)
 
 
 @routes("GET", f"{BACKEND}/ready", access="predict")
-def backend_ready(service: Service, id: str) -> Status:
+async def backend_ready(service: Service, id: str) -> Status:
     """200 if the backend can answer now, or will load for the next request; else 503."""
-    machine = service.backend(id).machine
-    if not machine.ready:
-        raise ModelbayError("not_ready", f'the backend "{id}" ({machine.state}) has no running worker')
+    check_ready(service.backend(id))
     return Status("ok")
 
 
-@routes("GET", f"{BACKEND}/examples", holds_thread=True)
-def backend_examples(service: Service, id: str) -> Examples:
+@routes("GET", f"{BACKEND}/examples")
+async def backend_examples(service: Service, http: HttpRequest, id: str) -> Examples:
     """Requests to try: the bundle's examples, or else one made up for the task."""
     backend = service.backend(id)
+    http.admit(id)
     manifest = service.registry.resolve(backend.active.model).manifest
     if not manifest.declared.examples:
-        backend.learn_task()
-    return examples_of(service.registry, manifest, status_of(backend))
+        await backend.learn_task()
+    return await run_blocking(examples_of, service.registry, manifest, backend.status())
 
 
 @routes("GET", f"{BACKEND}/events")
-def backend_events(service: Service, id: str) -> Events:
+def backend_events(management: Management, id: str) -> Events:
     """The last 1,000 changes of state, oldest first."""
-    return Events(service.backend(id).journal.events())
+    return Events(management.events(id))
 
 
 @routes("GET", f"{BACKEND}/logs")
-def backend_logs(service: Service, id: str, query: LogsQuery) -> Logs:
+def backend_logs(management: Management, id: str, query: LogsQuery) -> Logs:
     """The last 2,000 lines that the workers wrote."""
-    return Logs(service.backend(id).machine.output.after(query.after))
+    return Logs(management.logs(id, query.after))

@@ -8,9 +8,10 @@ from pathlib import Path
 import flask
 
 from serving import packing
+from serving.api.manage.bridge import download
 from serving.api.openapi import FILE
-from serving.api.routing import Routes, download
-from serving.service import Service
+from serving.api.routing import Routes
+from serving.management import Management
 from storage import backup, snapshot
 from storage.disk import OWNER_ONLY
 
@@ -19,11 +20,11 @@ routes = Routes()
 _TAR = "application/x-tar"
 
 
-@routes("GET", "/api/v1/backup", holds_thread=True, described={"gives": {_TAR: FILE}})
-def download_backup(service: Service) -> flask.Response:
+@routes("GET", "/api/v1/backup", is_transfer=True, described={"gives": {_TAR: FILE}})
+def download_backup(management: Management) -> flask.Response:
     """Stream the storage folder as it is now, for `modelbay restore`."""
     with ExitStack() as held:
-        files, links = snapshot.contents(held.enter_context(service.registry.snapshot()))
+        files, links = snapshot.contents(held.enter_context(management.registry.snapshot()))
         sizes = {path: packing.size_of(file) for path, file in files.items()}
         sizes[backup.SUMS] = len(backup.written_sums(dict.fromkeys(files, "0" * 64)))
         headers = [packing.header(path, link_to=target) for path, target in links.items()]

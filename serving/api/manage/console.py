@@ -4,9 +4,9 @@ from pathlib import Path
 
 import flask
 
-from serving.api import exchange
 from serving.api.routing import Routes
-from serving.service import Service
+from serving.errors import ModelbayError
+from serving.management import Management
 
 routes = Routes()
 
@@ -22,17 +22,17 @@ _POLICY = (
 
 
 @routes("GET", "/", access="open")
-def page(service: Service) -> flask.Response:
-    if not exchange.current().environ["PATH_INFO"]:  # Its links are relative, so they need the slash.
-        return flask.Response(status=308, headers={"Location": f"{service.settings.path_prefix}/"})
-    return file(service, "index.html")
+def page(management: Management) -> flask.Response:
+    if not flask.request.environ["PATH_INFO"]:  # Its links are relative, so they need the slash.
+        return flask.Response(status=308, headers={"Location": f"{management.settings.path_prefix}/"})
+    return file(management, "index.html")
 
 
 @routes("GET", "/console/<name>", access="open")
-def file(service: Service, name: str) -> flask.Response:
+def file(management: Management, name: str) -> flask.Response:
     path = next((each for each in _FOLDER.iterdir() if each.name == name), None)
     if not path or path.suffix not in _MEDIA_TYPES:
-        flask.abort(404)
+        raise ModelbayError("not_found", f"the console has no file {name[:200]!r}")
     headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
     response = flask.Response(path.read_bytes(), headers=headers, mimetype=_MEDIA_TYPES[path.suffix])
     response.add_etag()

@@ -12,10 +12,11 @@ from werkzeug.http import parse_options_header
 
 from serving import importer, packing, schemas
 from serving.api import bodies
+from serving.api.manage.bridge import download
 from serving.api.openapi import FILE, form
-from serving.api.routing import Reply, Routes, download
+from serving.api.routing import Reply, Routes
 from serving.errors import ModelbayError
-from serving.service import Service
+from serving.management import Management
 from settings.checking import Record
 from storage import age, metadata
 from storage.names import checked_label
@@ -26,7 +27,7 @@ routes = Routes()
 _VERSION = "/api/v1/models/<model>/<version>"
 _MEDIA_TYPES = {"tar": "application/x-tar", "tar.gz": "application/gzip", "zip": "application/zip"}
 _SEALED = "application/octet-stream"
-_MOST_IN_DISTRO = 4 << 20
+_MAX_DISTRO_BYTES = 4 << 20
 
 
 class Versions(Struct):
@@ -73,44 +74,48 @@ class DistroChanges(Record):
 
 
 @routes("GET", "/api/v1/models")
-def list_models(service: Service) -> Versions:
+def list_models(management: Management) -> Versions:
     """Every version, oldest first."""
-    return Versions([*map(schemas.Version.of, service.registry.versions())])
+    return Versions([*map(schemas.Version.of, management.registry.versions())])
 
 
 @routes(
     "POST",
     "/api/v1/models",
     statuses=(201, 200),
-    holds_thread=True,
+    is_transfer=True,
     described={"takes": {"application/octet-stream": FILE, "multipart/form-data": form("distro")}},
 )
-def import_model(service: Service, query: ImportQuery) -> Reply[schemas.Version]:
+def import_model(management: Management, query: ImportQuery) -> Reply[schemas.Version]:
     """Import an archive or a model file. 200 means that it was already there."""
     for kind, label in (("name", query.name), ("version", query.version)):
         checked_label(kind, label or "unset")  # Before the upload, which may be long.
     with (
-        _upload(service) as (stream, filename, distro),
-        importer.staged(service.registry, service.catalog, stream, query.filename or filename) as bundle,
+        _upload(management) as (stream, filename, distro),
+        importer.staged(
+            management.registry, management.catalog, stream, query.filename or filename
+        ) as bundle,
     ):
-        version, is_new = service.registry.add(bundle, query.name, query.version, distro)
+        while flask.request.stream.read(1 << 20):  # An archive may end before its body, which may be cut off.
+            pass
+        version, is_new = management.registry.add(bundle, query.name, query.version, distro)
     return Reply(schemas.Version.of(version), 201 if is_new else 200)
 
 
 @contextmanager
-def _upload(service: Service) -> Iterator[tuple[Readable, str, Any]]:
+def _upload(management: Management) -> Iterator[tuple[Readable, str, Any]]:
     """The uploaded file, its name, and the distro that came with it."""
-    body = bodies.Body(service.settings.max_bundle_size, "max_bundle_size")
-    if not bodies.is_multipart():
-        yield (
-            body,
-            parse_options_header(flask.request.headers.get("Content-Disposition"))[1].get("filename", ""),
-            None,
-        )
+    request = flask.request
+    if request.mimetype != "multipart/form-data":
+        _, disposition = parse_options_header(request.headers.get("Content-Disposition"))
+        yield request.stream, disposition.get("filename", ""), None
         return
-    with service.registry.workspace() as folder, ExitStack() as opened:
-        fields, files = body.parts(
-            lambda: opened.enter_context(tempfile.TemporaryFile(dir=folder)), _MOST_IN_DISTRO
+    with management.registry.workspace() as folder, ExitStack() as opened:
+        fields, files = bodies.parse_multipart(
+            request.stream,
+            request.content_type,
+            lambda: opened.enter_context(tempfile.TemporaryFile(dir=folder)),
+            _MAX_DISTRO_BYTES,
         )
         if len(files.getlist("file")) != 1 or {*fields, *files} - {"file", "distro"}:
             message = (
@@ -118,7 +123,7 @@ def _upload(service: Service) -> Iterator[tuple[Readable, str, Any]]:
             )
             raise ModelbayError("invalid_input", message, "file")
         distro = (
-            files["distro"].read(_MOST_IN_DISTRO + 1)
+            files["distro"].read(_MAX_DISTRO_BYTES + 1)
             if "distro" in files
             else fields.get("distro", "").encode()
         )
@@ -130,63 +135,63 @@ def _upload(service: Service) -> Iterator[tuple[Readable, str, Any]]:
 
 
 @routes("GET", "/api/v1/models/<model>")
-def list_versions(service: Service, model: str) -> Versions:
+def list_versions(management: Management, model: str) -> Versions:
     """The versions with one name or implhash, oldest first."""
-    service.registry.resolve(model)
-    return Versions([*map(schemas.Version.of, service.registry.versions(model))])
+    management.registry.resolve(model)
+    return Versions([*map(schemas.Version.of, management.registry.versions(model))])
 
 
 @routes("DELETE", "/api/v1/models/<model>")
-def prune(service: Service, model: str, query: PruneQuery) -> Pruned:
+def prune(management: Management, model: str, query: PruneQuery) -> Pruned:
     """Delete a model's older versions."""
-    deleted, kept = service.prune(model, query.keep)
+    deleted, kept = management.prune(model, query.keep)
     return Pruned([*map(schemas.Version.of, deleted)], [*map(schemas.Version.of, kept)])
 
 
 @routes("GET", _VERSION)
-def read_model(service: Service, model: str, version: str) -> schemas.Version:
+def read_model(management: Management, model: str, version: str) -> schemas.Version:
     """One version."""
-    return schemas.Version.of(service.registry.resolve(f"{model}:{version}"))
+    return schemas.Version.of(management.registry.resolve(f"{model}:{version}"))
 
 
 @routes("PATCH", _VERSION)
-def edit_distro(service: Service, model: str, version: str, body: DistroChanges) -> schemas.Version:
+def edit_distro(management: Management, model: str, version: str, body: DistroChanges) -> schemas.Version:
     """Set the threshold or the mapping. Running backends follow at once."""
     changes = body.model_dump(exclude_unset=True)
-    return schemas.Version.of(service.registry.edit_distro(f"{model}:{version}", changes))
+    return schemas.Version.of(management.registry.edit_distro(f"{model}:{version}", changes))
 
 
 @routes("DELETE", _VERSION)
-def delete_model(service: Service, model: str, version: str) -> schemas.Version:
+def delete_model(management: Management, model: str, version: str) -> schemas.Version:
     """Delete a version that no backend needs."""
-    return schemas.Version.of(service.delete_version(f"{model}:{version}"))
+    return schemas.Version.of(management.delete_version(f"{model}:{version}"))
 
 
-@routes("POST", f"{_VERSION}/verify", holds_thread=True)
-def verify_model(service: Service, model: str, version: str) -> Verified:
+@routes("POST", f"{_VERSION}/verify", is_transfer=True)
+def verify_model(management: Management, model: str, version: str) -> Verified:
     """Hash the files again. A damaged version gets 422, naming the files."""
-    found = service.registry.resolve(f"{model}:{version}")
-    service.registry.verify(found.manifest)
+    found = management.registry.resolve(f"{model}:{version}")
+    management.registry.verify(found.manifest)
     return Verified(True, schemas.Identity.of(found))
 
 
 @routes(
     "GET",
     f"{_VERSION}/export",
-    holds_thread=True,
+    is_transfer=True,
     described={"gives": dict.fromkeys([*_MEDIA_TYPES.values(), _SEALED], FILE)},
 )
-def export_model(service: Service, model: str, version: str, query: ExportQuery) -> flask.Response:
+def export_model(management: Management, model: str, version: str, query: ExportQuery) -> flask.Response:
     """Stream a version as an archive that imports with the same digest."""
-    found = service.registry.resolve(f"{model}:{version}")
+    found = management.registry.resolve(f"{model}:{version}")
     stem = f"{found.manifest.name}-{found.manifest.version}"
     if found.manifest.sealed:
         if query.encrypt_to:
             message = f"{found.manifest.ref} is sealed, and exports only as it came; seal the original anew"
             raise ModelbayError("invalid_input", message, "encrypt_to")
-        file = service.registry.export_sealed(found.manifest)
+        file = management.registry.export_sealed(found.manifest)
         return download(packing.chunks_of(file), f"{stem}.age", _SEALED, packing.size_of(file))
-    entries = service.registry.export(found, with_distro=query.kind == "distro")
+    entries = management.registry.export(found, with_distro=query.kind == "distro")
     chunks = packing.zipped(entries) if query.format == "zip" else packing.tar(entries)
     chunks = packing.gzipped(chunks) if query.format == "tar.gz" else chunks
     if "encrypt_to" in flask.request.args:  # An empty one must not give plaintext.

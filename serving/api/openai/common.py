@@ -1,5 +1,6 @@
 """What the OpenAI-style routes share: naming a backend as `model`, and asking it."""
 
+import asyncio
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -9,10 +10,11 @@ from msgspec import Struct
 from pydantic import BeforeValidator, ValidationError, model_validator
 
 from backends.messages import Item, Outcome
-from serving.api import exchange
 from serving.api.openai import field_errors
 from serving.api.predict import new_request
+from serving.api.request import HttpRequest
 from serving.api.routing import Routes
+from serving.concurrency import LARGE
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.pool.request import Answer, Request
@@ -76,22 +78,28 @@ class Compatible(Record):
         return self.model_dump(include=self.model_fields_set & {*keys})
 
 
-def find(service: Service, name: str | None, task: str) -> Backend:
-    backend = service.named(name) if name else None
-    if backend and backend.learn_task() not in (None, task):
-        hint = "; set `task: decision` on a copy of it" if task == "decision" else ""
-        message = f'the task of "{backend.id}" is {backend.task}, and this route needs {task}{hint}'
-        raise ModelbayError("invalid_input", message, "model")
-    if backend:
+async def find(service: Service, http: HttpRequest, name: str | None, task: str) -> Backend:
+    """The backend that a request names, or else the only one with this task."""
+
+    async def task_of(backend: Backend) -> str | None:
+        http.admit(backend.id)  # A lazy one may have to load first.
+        return await backend.learn_task()
+
+    if backend := service.named(name) if name else None:
+        if await task_of(backend) not in (None, task):
+            hint = "; set `task: decision` on a copy of it" if task == "decision" else ""
+            message = f'the task of "{backend.id}" is {backend.task}, and this route needs {task}{hint}'
+            raise ModelbayError("invalid_input", message, "model")
         return backend
+
     able = [each for _, each in sorted(service.backends.items()) if each.task == task]
-    unknown = [each for each in service.backends.values() if not each.task and each.machine.ready]
+    unknown = [each for each in service.backends.values() if not each.task and each.ready]
     if not name or name in _DEFAULT_NAMES.get(task, ()):
-        if not able and len(unknown) == 1 and unknown[0].learn_task() == task:
+        if not able and len(unknown) == 1 and await task_of(unknown[0]) == task:
             return unknown[0]
         if len(able) == 1:
             return able[0]
-    if not service.started.is_set():
+    if not service.started:
         raise ModelbayError("not_ready", "the server is starting")
     problem = f"there is no model {name[:200]!r}" if name else "the request names no model"
     choice = (
@@ -117,27 +125,30 @@ def over_max_queue(backend: Backend, key: str) -> ModelbayError:
     return ModelbayError("too_large", message, key)
 
 
-def request_for(
+async def request_for(
+    http: HttpRequest,
     backend: Backend,
     values: Iterable[Any],
     parameters: Mapping[str, Any],
     field: str,
     *,
     listed: bool,
-    gives: Any,
+    output_type: Any,
     keys: Mapping[str, str],
 ) -> Request:
-    """Items may repeat a part of the body, such as a query, so they are counted as they are made."""
+    """Items may repeat a part of the body, such as a query, so they are charged for as they are made."""
+    permit = http.admit(backend.id)
     items: list[Item] = []
-    seat = exchange.current().seat
-    assert seat
     for value in values:
         if len(items) == backend.settings.max_queue:
             raise over_max_queue(backend, field)
-        items.append(Item(msgspec.json.encode(value), is_json=True))
-        seat.hold_copy(len(items[-1].content))
-    request = new_request(items, parameters, listed, field)
-    request.gives = gives
+        content = msgspec.json.encode(value)
+        permit.charge(len(content))
+        items.append(Item(content, is_json=True))
+        if len(content) > LARGE:
+            await asyncio.sleep(0)  # Let other requests run.
+    request = new_request(http, backend, items, parameters, listed, field)
+    request.output_type = output_type
     request.keys = keys
     return request
 
@@ -177,7 +188,7 @@ class Models(Struct, kw_only=True):
 
 
 @routes("GET", "/v1/models", access="predict")
-def list_served_models(service: Service) -> Models:
+async def list_served_models(service: Service) -> Models:
     """Every backend, under its id and each alias."""
     listing = Models(data=[], models=[])
     for backend in service.statuses():
@@ -203,9 +214,9 @@ def list_served_models(service: Service) -> Models:
 
 
 @routes("GET", "/v1/models/<path:model>", access="predict")
-def read_served_model(service: Service, model: str) -> Model:
+async def read_served_model(service: Service, model: str) -> Model:
     """One backend, by its id or an alias."""
-    for each in list_served_models(service).data:
+    for each in (await list_served_models(service)).data:
         if each.id == model:
             return each
     raise ModelbayError(

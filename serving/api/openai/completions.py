@@ -3,13 +3,15 @@
 import time
 from typing import Any, ClassVar, Literal
 
-import flask
 from msgspec import Struct
 from pydantic import Field
 
 from serving.api.openai.common import Compatible, Whole, find, one_or_several, over_max_queue, request_for
 from serving.api.openai.transcript import ChatTranscript, Text, Transcript
-from serving.api.routing import Payload, Routes
+from serving.api.request import HttpRequest
+from serving.api.response import Response
+from serving.api.routing import Routes
+from serving.concurrency import compute
 from serving.errors import ModelbayError
 from serving.service import Service
 from settings.checking import Record
@@ -20,7 +22,6 @@ _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "log
 _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 _GENERATES: dict[str, Any] = {
     "access": "predict",
-    "holds_thread": True,
     "described": {"gives": {"application/json": dict, "text/event-stream": str}},
 }
 _TOKEN_SECONDS = 24 * 3600
@@ -87,46 +88,49 @@ class EditorToken(Struct):
 
 
 @routes("POST", "/v1/completions", **_GENERATES)
-def create_completion(service: Service, body: Complete) -> Payload | flask.Response:
+async def create_completion(service: Service, http: HttpRequest, body: Complete) -> Response | None:
     """Continue a text."""
     values, _ = one_or_several(body.prompt, "prompt")
     prompts = [{"prompt": each, "suffix": body.suffix} for each in values]
     parameters = {"max_tokens": 16} | body.chosen(*_SAMPLING, *_PENALTIES, "echo", "logprobs")
-    return _generate(service, body, prompts, parameters, Transcript)
+    return await _generate(service, http, body, prompts, parameters, Transcript)
 
 
 @routes("POST", "/v1/chat/completions", **_GENERATES)
-def create_chat_completion(service: Service, body: Chat) -> Payload | flask.Response:
+async def create_chat_completion(service: Service, http: HttpRequest, body: Chat) -> Response | None:
     """Answer a conversation, through the model's chat template."""
     parameters = body.chosen(*_SAMPLING, *_PENALTIES)
     if body.logprobs:
         parameters["logprobs"] = body.top_logprobs
     elif body.top_logprobs:
         raise ModelbayError("invalid_input", '"top_logprobs" needs "logprobs": true', "top_logprobs")
-    return _generate(service, body, [{"messages": body.messages}], parameters, ChatTranscript)
+    return await _generate(service, http, body, [{"messages": body.messages}], parameters, ChatTranscript)
 
 
 @routes("POST", "/v1/engines/<engine>/completions", **_GENERATES)
-def create_engine_completion(service: Service, engine: str, body: Complete) -> Payload | flask.Response:
+async def create_engine_completion(
+    service: Service, http: HttpRequest, engine: str, body: Complete
+) -> Response | None:
     """Completions, with the model in the path."""
     model = body.model if not service.named(engine) and service.named(body.model or "") else engine
-    return create_completion(service, body.model_copy(update={"model": model}))
+    return await create_completion(service, http, body.model_copy(update={"model": model}))
 
 
 @routes("GET", "/copilot_internal/v2/token", access="open")
-def editor_token(service: Service) -> EditorToken:
+async def editor_token(service: Service) -> EditorToken:
     """A placeholder that editor plugins ask for. It opens nothing."""
     return EditorToken("placeholder", int(time.time()) + _TOKEN_SECONDS, _TOKEN_SECONDS // 2)
 
 
-def _generate(
+async def _generate(
     service: Service,
+    http: HttpRequest,
     body: _Generate,
     prompts: list[dict[str, Any]],
     parameters: dict[str, Any],
     kind: type[Transcript],
-) -> Payload | flask.Response:
-    backend = find(service, body.model, "text-generation")
+) -> Response | None:
+    backend = await find(service, http, body.model, "text-generation")
     if body.max_completion_tokens is not None:
         parameters["max_tokens"] = body.max_completion_tokens
     values = (prompt | {"choice": choice} for prompt in prompts for choice in range(body.n))
@@ -134,8 +138,13 @@ def _generate(
     if len(prompts) <= backend.settings.max_queue < len(prompts) * body.n:
         raise over_max_queue(backend, "n")
     keys = body.sent_keys(max_tokens="max_completion_tokens", logprobs="top_logprobs")
-    request = request_for(backend, values, parameters, field, listed=listed, gives=Text, keys=keys)
+    request = await request_for(
+        http, backend, values, parameters, field, listed=listed, output_type=Text, keys=keys
+    )
     transcript = kind(request.id, backend.id, body.n)
     if not body.stream:
-        return transcript.whole(backend.predict(request))
-    return transcript.streamed(backend.stream(request), with_usage=bool(body.stream_options.include_usage))
+        answer = await backend.predict(request)
+        request.budget.charge(answer.size)  # For the same text in OpenAI's form.
+        return await compute(answer.size, transcript.whole, answer)
+    await transcript.stream(http, backend, request, with_usage=bool(body.stream_options.include_usage))
+    return None

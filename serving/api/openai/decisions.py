@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Struct
 from pydantic import Field
 
-from serving.api import exchange
 from serving.api.openai.common import Compatible, find, outputs, request_for
+from serving.api.request import HttpRequest
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
 from serving.predictions import Timing, timing_of
@@ -15,8 +15,8 @@ from settings.checking import Record
 
 routes = Routes()
 
-_MOST_DECISIONS = 1024
-_DECIDES: dict[str, Any] = {"access": "predict", "holds_thread": True, "invalid_status": 422}
+_MAX_DECISIONS = 1024
+_DECIDES: dict[str, Any] = {"access": "predict", "invalid_status": 422}
 
 State = str | dict[str, Any] | list[Any]
 
@@ -81,46 +81,47 @@ class Decisions(Struct):
 
 
 @routes("POST", "/v1/systemone", **_DECIDES)
-def decide(service: Service, body: Decide) -> Decision:
+async def decide(service: Service, http: HttpRequest, body: Decide) -> Decision:
     """Answer questions about one state."""
-    backend = find(service, body.model, "decision")
+    backend = await find(service, http, body.model, "decision")
     value = {"state": body.state, "questions": body.questions}
-    request = request_for(
-        backend, [value], {}, "questions", listed=False, gives=_Output, keys=body.sent_keys()
+    request = await request_for(
+        http, backend, [value], {}, "questions", listed=False, output_type=_Output, keys=body.sent_keys()
     )
-    answer = backend.predict(request)
+    answer = await backend.predict(request)
     [output] = outputs(answer, _Output)
     return Decision(
         model=backend.id,
         model_version=answer.version.manifest.ref,
         answers=output.answers,
         usage=_usage(answer.usage),
-        timing=timing_of(answer, exchange.current().started),
+        timing=timing_of(answer, http.started),
         calibration=output.calibration,
         prompt_sha256=output.prompt_sha256,
     )
 
 
 @routes("POST", "/v1/decision/batches", **_DECIDES)
-def decide_many(service: Service, body: DecideMany) -> Decisions:
+async def decide_many(service: Service, http: HttpRequest, body: DecideMany) -> Decisions:
     """Answer one set of questions about several states."""
-    if (count := len(body.states) * len(body.questions)) > _MOST_DECISIONS:
+    if (count := len(body.states) * len(body.questions)) > _MAX_DECISIONS:
         message = (
-            f'"states" times "questions" is {count}, and a batch takes {_MOST_DECISIONS} decisions; split it'
+            f'"states" times "questions" is {count}, and a batch takes {_MAX_DECISIONS} decisions; split it'
         )
         raise ModelbayError("invalid_input", message, "states")
     if len({each.id for each in body.states}) < len(body.states):
         raise ModelbayError("invalid_input", '"states" has one id twice; give each its own', "states")
-    backend = find(service, body.model, "decision")
+    backend = await find(service, http, body.model, "decision")
     values = ({"state": each.state, "questions": body.questions} for each in body.states)
     keys = body.sent_keys(state="states")
-    answer = backend.predict(
-        request_for(backend, values, {}, "states", listed=True, gives=_Output, keys=keys)
+    request = await request_for(
+        http, backend, values, {}, "states", listed=True, output_type=_Output, keys=keys
     )
+    answer = await backend.predict(request)
     decided = [*outputs(answer, _Output)]
     results = [
         Result(state.id, output.answers, _usage(outcome.usage), output.prompt_sha256)
         for state, output, outcome in zip(body.states, decided, answer.outcomes, strict=True)
     ]
-    timing, version = timing_of(answer, exchange.current().started), answer.version.manifest.ref
+    timing, version = timing_of(answer, http.started), answer.version.manifest.ref
     return Decisions(backend.id, version, results, _usage(answer.usage), timing, decided[0].calibration)

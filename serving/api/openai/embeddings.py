@@ -4,11 +4,14 @@ import base64
 import struct
 from typing import Any, ClassVar, Literal
 
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
 
 from serving.api.openai.common import Compatible, Whole, find, one_or_several, outputs, request_for
+from serving.api.request import HttpRequest
+from serving.api.response import JsonSplicer, Response
 from serving.api.routing import Routes
+from serving.concurrency import compute
 from serving.errors import ModelbayError
 from serving.pool.request import Answer
 from serving.service import Service
@@ -53,32 +56,45 @@ class Embeddings(Struct, kw_only=True):
     usage: Usage
 
 
-@routes("POST", "/v1/embeddings", access="predict", holds_thread=True, direct=True)
-def create_embeddings(service: Service, body: Embed) -> Embeddings:
+@routes("POST", "/v1/embeddings", access="predict", described={"gives": {"application/json": Embeddings}})
+async def create_embeddings(service: Service, http: HttpRequest, body: Embed) -> Response:
     """Embed texts or pictures."""
-    backend = find(service, body.model, "embedding")
+    backend = await find(service, http, body.model, "embedding")
     values, listed = one_or_several(body.input, "input")
     if any(isinstance(each, dict) for each in values):
         raise ModelbayError(
             "invalid_input", '"input" takes texts, or pictures as data: URLs, not objects', "input"
         )
     parameters = body.chosen("dimensions", "input_type", "truncate")
-    request = request_for(
-        backend, values, parameters, "input", listed=listed, gives=list[float], keys=body.sent_keys()
+    request = await request_for(
+        http,
+        backend,
+        values,
+        parameters,
+        "input",
+        listed=listed,
+        output_type=list[float],
+        keys=body.sent_keys(),
     )
-    answer = backend.predict(request)
-    vectors = zip(outputs(answer, list[float]), answer.outcomes, strict=True)
-    encoded = (
-        _base64(each) if body.encoding_format == "base64" else Raw(raw.output) for each, raw in vectors
-    )
-    data = [Embedding(index=index, embedding=each) for index, each in enumerate(encoded)]
-    return Embeddings(
-        data=data, model=backend.id, model_version=answer.version.manifest.ref, usage=_usage(answer)
+    answer = await backend.predict(request)
+    if body.encoding_format == "base64":
+        vectors = await compute(answer.size, _as_base64, answer)
+        request.budget.charge(sum(map(len, vectors)))
+    else:
+        vectors = [outcome.output for outcome in answer.outcomes]
+
+    splicer = JsonSplicer()
+    data = [Embedding(index=index, embedding=splicer.raw(vector)) for index, vector in enumerate(vectors)]
+    version = answer.version.manifest.ref
+    return splicer.response(
+        Embeddings(data=data, model=backend.id, model_version=version, usage=_usage(answer))
     )
 
 
-def _base64(vector: list[float]) -> str:
-    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+def _as_base64(answer: Answer) -> list[bytes]:
+    """Each vector's float32 bytes, as a JSON string."""
+    packed = (struct.pack(f"<{len(vector)}f", *vector) for vector in outputs(answer, list[float]))
+    return [b'"%b"' % base64.b64encode(vector) for vector in packed]
 
 
 class Rerank(Compatible):
@@ -105,17 +121,17 @@ class Ranking(Struct):
     usage: Usage
 
 
-@routes("POST", "/v1/rerank", access="predict", holds_thread=True, direct=True)
-def rerank(service: Service, body: Rerank) -> Ranking:
+@routes("POST", "/v1/rerank", access="predict")
+async def rerank(service: Service, http: HttpRequest, body: Rerank) -> Ranking:
     """Order documents by how well each answers a query, best first."""
-    backend = find(service, body.model, "rerank")
+    backend = await find(service, http, body.model, "rerank")
     texts = [each.get("text") if isinstance(each, dict) else each for each in body.documents]
     pairs = ({"query": body.query, "document": text} for text in texts)
     keys = body.sent_keys(document="documents")
-    request = request_for(
-        backend, pairs, body.chosen("truncate"), "documents", listed=True, gives=float, keys=keys
+    request = await request_for(
+        http, backend, pairs, body.chosen("truncate"), "documents", listed=True, output_type=float, keys=keys
     )
-    answer = backend.predict(request)
+    answer = await backend.predict(request)
     results = [
         Ranked(index, score, {"text": str(texts[index])} if body.return_documents else UNSET)
         for index, score in enumerate(outputs(answer, float))

@@ -4,19 +4,25 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import flask
 import msgspec
 
 from serving.api.openai.common import outputs, read
 from serving.api.openapi import Failure
-from serving.api.routing import Payload, json_payload
-from serving.pool.request import Answer, Piece
+from serving.api.request import HttpRequest
+from serving.api.response import Response, json_response
+from serving.lifecycle.backend import Backend
+from serving.pool.request import Answer, Piece, Request
 from serving.translation import translate
 from storage.records import Version
+
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
 
 log = logging.getLogger("modelbay")
 
@@ -28,39 +34,44 @@ class Text(msgspec.Struct):
 
 
 class Transcript:
-    """The completions format."""
+    """One request's answer, in the completions format. It remembers what a stream has sent so far."""
 
     _prefix, _object, _chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, request_id: str, model: str, choices_per_prompt: int) -> None:
-        self._request_id = request_id
         self._head = {"id": f"{self._prefix}-{request_id}", "created": int(time.time()), "model": model}
         self._choices_per_prompt = choices_per_prompt
         self._offsets: Counter[int] = Counter()
         self._sent: dict[int, tuple[int, int]] = {}
 
-    def whole(self, answer: Answer) -> Payload:
+    def whole(self, answer: Answer) -> Response:
         choices = [
             self._choice(index, each, in_stream=False) for index, each in enumerate(outputs(answer, Text))
         ]
-        return json_payload(self._envelope(self._object, answer.version, choices, usage=self._usage(answer)))
+        return json_response(self._envelope(self._object, answer.version, choices, usage=self._usage(answer)))
 
-    def streamed(self, events: Generator[Piece | Answer, None, None], *, with_usage: bool) -> flask.Response:
-        first = next(events)  # Until the first piece, a failure can still have its own status.
+    async def stream(
+        self, http: HttpRequest, backend: Backend, request: Request, *, with_usage: bool
+    ) -> None:
+        """Run the request, and send its text as it is made."""
 
-        def lines() -> Iterator[bytes]:
-            with closing(events):  # A client that leaves cancels the request.
-                try:
-                    for event in itertools.chain([first], events):
-                        yield b"".join(map(_line, self._chunks(event, with_usage)))
-                    yield b"data: [DONE]\n\n"
-                except Exception as cause:
-                    error = translate(cause)
-                    log.error("the stream broke off: %s", error, extra={"request_id": self._request_id})
-                    yield _line(Failure.of(error))
+        async def send(events: Sequence[Piece | Answer]) -> None:
+            lines = b"".join(_line(chunk) for event in events for chunk in self._chunks(event, with_usage))
+            if not http.has_responded:  # Until the first piece, a failure can still have its own status.
+                await http.start_response(200, list(_STREAM_HEADERS))
+            await http.write(lines)
 
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return flask.Response(lines(), headers=headers, content_type="text/event-stream; charset=utf-8")
+        request.on_pieces = send
+        try:
+            await send([await backend.predict(request)])
+            await http.write(b"data: [DONE]\n\n")
+        except Exception as cause:
+            if not http.has_responded:
+                raise
+            error = translate(cause)
+            log.error("the stream broke off: %s", error, extra={"request_id": request.id})
+            await http.write(_line(Failure.of(error)))
+        await http.end_response()
 
     def _chunks(self, event: Piece | Answer, with_usage: bool) -> Iterator[dict[str, Any]]:
         texts = {event.index: read(event.outcome, Text)} if isinstance(event, Piece) else self._rest(event)

@@ -10,15 +10,16 @@ from backends.errors import InputError
 from backends.messages import Description
 from backends.tensors.datatypes import DATATYPE_OF, INPUT, OUTPUT
 from serving.api import health
-from serving.api.manage import backends
 from serving.api.openapi import FILE
-from serving.api.predict import read_parameters
-from serving.api.routing import Payload, Routes, View
+from serving.api.predict import new_request, read_parameters
+from serving.api.request import HttpRequest
+from serving.api.response import Response
+from serving.api.routing import Routes, View
 from serving.api.v2 import tensor_forms, tensor_messages
 from serving.api.v2.tensor_messages import Infer, Inferred
 from serving.errors import ModelbayError
-from serving.lifecycle import router
 from serving.lifecycle.backend import Backend
+from serving.management import Management
 from serving.service import Service
 
 routes = Routes()
@@ -88,48 +89,55 @@ def _model_route(method: str, path: str, **details: Any) -> Callable[[View], Vie
 def _find(service: Service, name: str, version: str | None = None) -> Backend:
     backend = service.named(name) or service.backend(name)
     if version is not None:
-        router.check_version(backend.id, backend.active.model, version)
+        backend.check_version(version)
     return backend
 
 
 @routes("GET", "/v2", access="predict")
-def server_metadata(service: Service) -> ServerMetadata:
+def server_metadata(management: Management) -> ServerMetadata:
     """The server's name and version, and the protocol's extensions that it has."""
     extensions = ["binary_tensor_data", "model_configuration", "model_repository", "parameters"]
     return ServerMetadata("modelbay", importlib.metadata.version("modelbay"), extensions)
 
 
 @routes("GET", "/v2/health/live", access="open")
-def live(service: Service) -> ServerLive:
+async def live(service: Service) -> ServerLive:
     """Whether the process is up."""
-    return ServerLive(health.live(service).status, live=True)
+    return ServerLive("ok", live=True)
 
 
 @routes("GET", "/v2/health/ready", access="open")
-def ready(service: Service) -> ServerReady:
+async def ready(service: Service) -> ServerReady:
     """200 once start-up has finished and until the server drains; else 503."""
-    return ServerReady(health.ready(service).status, ready=True)
+    await health.ready(service)
+    return ServerReady("ok", ready=True)
 
 
 @_model_route("GET", "/ready")
-def model_ready(service: Service, name: str, version: str | None = None) -> ModelReady:
+async def model_ready(service: Service, name: str, version: str | None = None) -> ModelReady:
     """200 if the backend can answer."""
-    status = backends.backend_ready(service, _find(service, name, version).id).status
-    return ModelReady(status, name, ready=True)
+    health.check_ready(_find(service, name, version))
+    return ModelReady("ok", name, ready=True)
 
 
-@_model_route("GET", "", holds_thread=True)
-def model_metadata(service: Service, name: str, version: str | None = None) -> ModelMetadata:
+@_model_route("GET", "")
+async def model_metadata(
+    service: Service, http: HttpRequest, name: str, version: str | None = None
+) -> ModelMetadata:
     """The tensors that a backend takes and gives. A lazy one loads for this."""
     backend = _find(service, name, version)
-    model, manifest = backend.learn_description(), service.registry.resolve(backend.active.model).manifest
+    http.admit(backend.id)
+    model = await backend.learn_description()
+    manifest = service.registry.resolve(backend.active.model).manifest
     return ModelMetadata(name, [manifest.version], manifest.declared.impl, *_tensors(model))
 
 
-@_model_route("GET", "/config", holds_thread=True)
-def model_config(service: Service, name: str, version: str | None = None) -> ModelConfig:
+@_model_route("GET", "/config")
+async def model_config(
+    service: Service, http: HttpRequest, name: str, version: str | None = None
+) -> ModelConfig:
     """The same, in the words of Triton's configuration."""
-    model = model_metadata(service, name, version)
+    model = await model_metadata(service, http, name, version)
     inputs, outputs = (
         [
             TensorConfig(each.name, f"TYPE_{each.datatype.replace('BYTES', 'STRING')}", each.shape)
@@ -165,27 +173,29 @@ def _declared(spec: dict[str, Any], otherwise: str = "INVALID") -> TensorMetadat
 @_model_route(
     "POST",
     "/infer",
-    holds_thread=True,
-    direct=True,
     described={
         "takes": {"application/json": Infer, "application/octet-stream": FILE},
         "gives": {"application/json": Inferred, "application/octet-stream": FILE},
     },
 )
-def infer(service: Service, name: str, version: str | None = None) -> Payload:
+async def infer(service: Service, http: HttpRequest, name: str, version: str | None = None) -> Response:
     """Run the model on tensors."""
     backend = _find(service, name)
-    asked, tensors, content = tensor_messages.read(service.settings)
+    asked, tensors, content = await tensor_messages.read(http, backend.id)
     given = read_parameters(bytes(asked.parameters), service.settings.max_json_depth)
-    binary = given.get("binary_data_output") is True
     parameters = {key: value for key, value in given.items() if key not in _PROTOCOLS_OWN}
-    wanted = tuple(each.name for each in asked.outputs or ())
-    form = tensor_forms.form_for(backend, tensors)(tensors, content, wanted, backend.settings.max_queue)
+    request = new_request(http, backend, [], parameters, False, "inputs")
+
+    wanted = tuple(output.name for output in asked.outputs or ())
+    form_type = await tensor_forms.form_for(backend, tensors)
+    form = form_type(tensors, content, wanted, backend.settings.max_queue)
     try:
-        request = form.request(parameters)
+        await form.fill(request, parameters)
     except InputError as error:
         raise ModelbayError("invalid_input", str(error)) from None
-    answer = backend.predict(request, version)
-    return tensor_messages.write(
-        asked, name, answer.version.manifest.version, form.outputs(answer), binary=binary
-    )
+
+    answer = await backend.predict(request, version)
+    outputs = await form.outputs(answer, request.budget)
+    binary = given.get("binary_data_output") is True
+    label = answer.version.manifest.version
+    return await tensor_messages.write(asked, name, label, outputs, request.budget, binary=binary)

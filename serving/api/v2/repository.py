@@ -8,7 +8,7 @@ from pydantic import Field
 from serving.api.health import Status
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
-from serving.service import Service
+from serving.management import Management
 from settings.checking import Record
 from settings.guards import Guards
 
@@ -36,11 +36,11 @@ class Indexed(Struct, omit_defaults=True):
 
 
 @routes("POST", "/v2/repository/index")
-def repository_index(service: Service, body: Index) -> list[Indexed]:
+def repository_index(management: Management, body: Index) -> list[Indexed]:
     """Every backend, and every stored model whose name is not a backend's."""
-    stored = (each.manifest for each in service.registry.versions())
+    stored = (each.manifest for each in management.registry.versions())
     index = {each.name: Indexed(each.name, each.version, "UNAVAILABLE", "not loaded") for each in stored}
-    for each in service.statuses():
+    for each in management.statuses():
         state = "READY" if each.ready else "UNAVAILABLE" if each.state == "Error" else "LOADING"
         reason = (each.last_error or "") if state == "UNAVAILABLE" else ""
         index[each.id] = Indexed(each.id, each.model.version if each.model else "", state, reason)
@@ -48,22 +48,23 @@ def repository_index(service: Service, body: Index) -> list[Indexed]:
 
 
 @routes("POST", f"{_MODEL}/load")
-def repository_load(service: Service, name: str, body: Load) -> Status:
+def repository_load(management: Management, name: str, body: Load) -> Status:
     """Start a model's last added version. If a backend has that name, switch it to its model's."""
     if body.parameters:
         raise ModelbayError("invalid_input", "a config or files cannot be given here; use `modelbay import`")
-    if backend := service.named(name):
-        latest = service.registry.resolve(backend.active.model.partition(":")[0]).manifest.ref
-        if latest != backend.active.model or not backend.machine.ready:
-            service.switch(backend.id, latest, None, {}, "overlap", Guards()).wait()
+    if backend := management.named(name):
+        latest = management.registry.resolve(backend.model.name if backend.model else name).manifest
+        is_latest = backend.model and backend.model.version == latest.version
+        if not (is_latest and backend.ready):
+            management.switch(backend.id, latest.ref, None, {}, "overlap", Guards(), wait=True)
     else:
-        service.start(None, name, None, {}, wait=True)
+        management.start(None, name, None, {}, wait=True)
     return Status("ok")
 
 
 @routes("POST", f"{_MODEL}/unload")
-def repository_unload(service: Service, name: str, body: Load) -> Status:
+def repository_unload(management: Management, name: str, body: Load) -> Status:
     """Stop a backend. A stored model that has none is left as it is."""
-    if (backend := service.named(name)) or not service.registry.versions(name):
-        service.stop(backend.id if backend else name)
+    if (backend := management.named(name)) or not management.registry.versions(name):
+        management.stop(backend.id if backend else name)
     return Status("ok")

@@ -12,14 +12,14 @@ from backends.messages import Description, Item, Outcome, Tensor
 from backends.plugins.options import unknown
 from backends.tensors import datatypes
 from backends.tensors.datatypes import INPUT, OUTPUT
-from serving.api import exchange, json_text
-from serving.api.predict import new_request
+from serving.api import json_text
 from serving.api.v2.tensor_messages import Part, invalid
+from serving.concurrency import compute
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
-from serving.pool.request import Answer, Request, too_many_inputs
+from serving.pool.request import Answer, Budget, Request, too_many_inputs
 
-_MOST_TOKENS = 1 << 20
+_MAX_TOKENS = 1 << 20
 _SETTINGS = {
     "request_output_len": ("INT32", "max_tokens"),
     "runtime_top_k": ("INT32", "top_k"),
@@ -50,25 +50,39 @@ def gives_own_tensors(model: Description) -> bool:
 class Whole:
     """The tensors together are one item."""
 
-    def __init__(self, tensors: tuple[Tensor, ...], content: Any, wanted: tuple[str, ...], most: int) -> None:
-        self._tensors, self._content, self._wanted, self._most = tensors, content, wanted, most
+    def __init__(
+        self, tensors: tuple[Tensor, ...], content: Any, wanted: tuple[str, ...], max_items: int
+    ) -> None:
+        self._tensors = tensors
+        self._content = content
+        self._wanted = wanted
+        self._max_items = max_items
 
-    def request(self, parameters: Mapping[str, Any]) -> Request:
-        item = Item(self._content, False, self._tensors) if self._tensors else Item(b"{}", is_json=True)
-        request = new_request([item], parameters, False, "inputs")
+    async def fill(self, request: Request, parameters: Mapping[str, Any]) -> None:
+        """Give a new request its items, and say what outputs it wants."""
+        request.items = [Item(self._content, False, self._tensors) if self._tensors else Item(b"{}", True)]
         request.outputs = self._wanted
-        return request
 
-    def outputs(self, answer: Answer) -> Sequence[Part]:
-        """Clients index text, so it is never a scalar."""
+    async def outputs(self, answer: Answer, budget: Budget) -> Sequence[Part]:
+        """The output tensors. Any bytes that are made for them are charged to the budget."""
+        [outcome] = answer.outcomes
+        if outcome.tensors:
+            parts = _parts(outcome)
+        else:
+            budget.charge(answer.size)
+            parts = await compute(answer.size, _parts, outcome)
+        # Clients index text, so it is never a scalar.
         return [
-            (replace(each, shape=each.shape or (1,)) if each.datatype == "BYTES" else each, content)
-            for each, content in _parts(answer.outcomes[0])
+            (
+                replace(tensor, shape=(1,)) if tensor.datatype == "BYTES" and not tensor.shape else tensor,
+                content,
+            )
+            for tensor, content in parts
         ]
 
     def _check_count(self, tensor: Tensor, count: int) -> None:
-        if count > self._most:
-            raise too_many_inputs(self._most)
+        if count > self._max_items:
+            raise too_many_inputs(self._max_items)
         if not count:
             raise invalid(f'input "{tensor.name}" is empty')
 
@@ -76,24 +90,40 @@ class Whole:
 class Elements(Whole):
     """Each element of the one BYTES tensor is an item: text if it is UTF-8. The answers are stacked."""
 
-    def request(self, parameters: Mapping[str, Any]) -> Request:
+    async def fill(self, request: Request, parameters: Mapping[str, Any]) -> None:
         [tensor] = self._tensors
         self._check_count(tensor, math.prod(tensor.shape))
-        request = new_request([*map(_item, _read(tensor, self._content))], parameters, True, INPUT)
+        request.items = await compute(tensor.size, lambda: [*map(_item, _read(tensor, self._content))])
+        request.listed = True
+        request.field_name = INPUT
         request.outputs = self._wanted
-        return request
 
-    def outputs(self, answer: Answer) -> Sequence[Part]:
-        rows = [_parts(each) for each in answer.outcomes]
-        if len({tuple((each.name, each.datatype, each.shape) for each, _ in row) for row in rows}) > 1:
-            message = "the answers differ in shape, so they make no tensor; send one element at a time"
-            raise invalid(message)
-        stacked = []
-        for column in zip(*rows, strict=True):
-            first, content = column[0][0], b"".join(content for _, content in column)
-            shape = self._tensors[0].shape + first.shape
-            stacked.append((Tensor(first.name, first.datatype, shape, len(content)), content))
-        return stacked
+    async def outputs(self, answer: Answer, budget: Budget) -> Sequence[Part]:
+        budget.charge(answer.size)
+        return await compute(answer.size, self._stacked, answer)
+
+    def _stacked(self, answer: Answer) -> Sequence[Part]:
+        first_row = [tensor for tensor, _ in _parts(answer.outcomes[0])]
+        contents = [bytearray() for _ in first_row]
+        for outcome in answer.outcomes:
+            row = _parts(outcome)
+            if [_layout(tensor) for tensor, _ in row] != [_layout(tensor) for tensor in first_row]:
+                raise invalid(
+                    "the answers differ in shape, so they make no tensor; send one element at a time"
+                )
+            for stacked, (_, content) in zip(contents, row, strict=True):
+                stacked += content
+        return [
+            (
+                Tensor(tensor.name, tensor.datatype, self._tensors[0].shape + tensor.shape, len(content)),
+                content,
+            )
+            for tensor, content in zip(first_row, contents, strict=True)
+        ]
+
+
+def _layout(tensor: Tensor) -> tuple[str, str, tuple[int, ...]]:
+    return tensor.name, tensor.datatype, tensor.shape
 
 
 class _Generated(msgspec.Struct):
@@ -103,7 +133,18 @@ class _Generated(msgspec.Struct):
 class Tokens(Whole):
     """FauxPilot's form for a causal model. Each row is a prompt, with its own settings."""
 
-    def request(self, parameters: Mapping[str, Any]) -> Request:
+    async def fill(self, request: Request, parameters: Mapping[str, Any]) -> None:
+        self._prompts, row_parameters = await compute(len(self._content), self._rows)
+        request.budget.charge(len(self._prompts) * len(request.parameters))
+        request.items = [Item(msgspec.json.encode({"prompt": each}), is_json=True) for each in self._prompts]
+        shared = {**parameters, "token_ids": True}
+        request.item_parameters = [msgspec.json.encode(shared | own) for own in row_parameters]
+        request.listed = True
+        request.field_name = "input_ids"
+        request.output_type = _Generated
+
+    def _rows(self) -> tuple[list[list[int]], list[dict[str, Any]]]:
+        """Each row's prompt, and its own parameters."""
         for kind, names, known in (
             ("input", [each.name for each in self._tensors], TOKEN_INPUTS),
             ("output", self._wanted, TOKEN_OUTPUTS),
@@ -118,26 +159,22 @@ class Tokens(Whole):
             raise invalid('input "input_ids" must have the shape [batch, length]')
         rows, width = tensor.shape
         self._check_count(tensor, rows)
-        if rows * width > _MOST_TOKENS:
-            raise ModelbayError("too_large", f'input "input_ids" has more than {_MOST_TOKENS:,} tokens')
+        if rows * width > _MAX_TOKENS:
+            raise ModelbayError("too_large", f'input "input_ids" has more than {_MAX_TOKENS:,} tokens')
         ids, columns = _read(tensor, content), {name: _column(*given[name], rows) for name in given}
         lengths = columns.pop("input_lengths", [width] * rows)
         if not all(type(each) is int and 0 < each <= width for each in lengths):
             raise invalid(f'input "input_lengths" takes whole numbers from 1 to {width}')
-        self._prompts = [ids[row * width : row * width + lengths[row]] for row in range(rows)]
-        items = [Item(msgspec.json.encode({"prompt": each}), is_json=True) for each in self._prompts]
-        request = new_request(items, parameters, True, "input_ids")
-        request.gives, shared = _Generated, {**parameters, "token_ids": True}
-        seat = exchange.current().seat
-        assert seat
-        seat.hold_copy(rows * len(request.parameters))
-        request.each_parameters = [
-            msgspec.json.encode(shared | {_SETTINGS[name][1]: columns[name][row] for name in columns})
-            for row in range(rows)
-        ]
-        return request
+        prompts = [ids[row * width : row * width + lengths[row]] for row in range(rows)]
+        parameters = [{_SETTINGS[name][1]: columns[name][row] for name in columns} for row in range(rows)]
+        return prompts, parameters
 
-    def outputs(self, answer: Answer) -> Sequence[Part]:
+    async def outputs(self, answer: Answer, budget: Budget) -> Sequence[Part]:
+        parts = await compute(answer.size + len(self._content), self._padded, answer)
+        budget.charge(sum(tensor.size for tensor, _ in parts))
+        return parts
+
+    def _padded(self, answer: Answer) -> Sequence[Part]:
         made = (msgspec.json.decode(each.output, type=_Generated).token_ids for each in answer.outcomes)
         rows = [prompt + new for prompt, new in zip(self._prompts, made, strict=True)]
         width = max(map(len, rows))
@@ -155,13 +192,13 @@ class Tokens(Whole):
         ]
 
 
-def form_for(backend: Backend, tensors: Sequence[Tensor]) -> type[Whole]:
-    if not tensors and not gives_own_tensors(backend.learn_description()):
+async def form_for(backend: Backend, tensors: Sequence[Tensor]) -> type[Whole]:
+    if not tensors and not gives_own_tensors(await backend.learn_description()):
         raise invalid("`inputs` is empty; this model needs at least one")
     is_list = len(tensors) == 1 and (tensors[0].name, tensors[0].datatype) == (INPUT, "BYTES")
     if not (is_list or any(each.name == "input_ids" for each in tensors)):
         return Whole
-    model = backend.learn_description()
+    model = await backend.learn_description()
     if is_list:
         return Whole if INPUT in (each["name"] for each in declared_inputs(model)) else Elements
     return Tokens if takes_tokens(model) else Whole
@@ -169,8 +206,8 @@ def form_for(backend: Backend, tensors: Sequence[Tensor]) -> type[Whole]:
 
 def _read(tensor: Tensor, content: Any) -> list[Any]:
     """This parses in the server, so first see that there is no more than the shape has room for."""
-    most = (1 + math.prod(tensor.shape)) * (1 + 2 * len(tensor.shape))
-    if tensor.is_json and json_text.marks_in(bytes(content)) > most:
+    max_marks = (1 + math.prod(tensor.shape)) * (1 + 2 * len(tensor.shape))
+    if tensor.is_json and json_text.marks_in(bytes(content)) > max_marks:
         raise invalid(f'input "{tensor.name}" has more data than its shape, {list(tensor.shape)}')
     return datatypes.read(tensor, content)
 

@@ -1,5 +1,6 @@
 """The bodies of the Open Inference Protocol: JSON, and after it the bytes of the binary tensors."""
 
+import asyncio
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -10,17 +11,19 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from backends.messages import Tensor
 from backends.plugins.options import unknown
 from backends.tensors import datatypes
-from serving.api import bodies, exchange, json_text
-from serving.api.routing import Payload
+from serving.api import bodies, json_text
+from serving.api.request import HttpRequest
+from serving.api.response import JSON_TYPE, Buffer, JsonSplicer, Response
+from serving.concurrency import compute
 from serving.errors import ModelbayError
-from settings.server import ServerSettings
+from serving.pool.request import Budget
 
 Part = tuple[Tensor, Any]
 """A tensor and its bytes."""
 
 _LENGTH = "Inference-Header-Content-Length"
-_MOST_TENSORS = 1024
-_MOST_UNBACKED = 1 << 20
+_MAX_TENSORS = 1024
+_MAX_EMPTY_ELEMENTS = 1 << 20
 _SLICE = 1 << 16
 _Name = Annotated[str, Meta(max_length=256)]
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -78,8 +81,8 @@ class WantedOutput(Struct, forbid_unknown_fields=True):
 
 
 class Infer(Struct, forbid_unknown_fields=True):
-    inputs: Annotated[list[InferInput], Meta(max_length=_MOST_TENSORS)]
-    outputs: Annotated[list[WantedOutput], Meta(max_length=_MOST_TENSORS)] | None = None
+    inputs: Annotated[list[InferInput], Meta(max_length=_MAX_TENSORS)]
+    outputs: Annotated[list[WantedOutput], Meta(max_length=_MAX_TENSORS)] | None = None
     id: str | None = None
     parameters: Raw = msgspec.field(default_factory=Raw)
     """An object. For the model, apart from the protocol's own."""
@@ -102,23 +105,29 @@ class Inferred(Struct):
     id: str | UnsetType = UNSET
 
 
-def read(settings: ServerSettings) -> tuple[Infer, tuple[Tensor, ...], Any]:
+async def read(http: HttpRequest, backend_id: str) -> tuple[Infer, tuple[Tensor, ...], Any]:
     """The request, its tensors, and their bytes end to end. Binary ones stay where they are in the body."""
-    content = bodies.whole(settings)
-    given = exchange.current().environ.get("HTTP_INFERENCE_HEADER_CONTENT_LENGTH", str(len(content)))
+    content = await bodies.read_body(http, backend_id)
+    given = http.header(_LENGTH.lower().encode())
+    if given is None:
+        given = str(len(content))
     if not (given.isascii() and given.isdigit() and len(given) < 20 and int(given) <= len(content)):
         raise invalid(f"{_LENGTH} is {given[:50]!r}, and the body has {len(content)} bytes")
-    asked = json_text.parse_json(content[: int(given)], Infer, settings.max_json_depth)
+    return await compute(int(given), _parse, content, int(given), http.settings.max_json_depth)
+
+
+def _parse(content: bytes, json_length: int, max_depth: int) -> tuple[Infer, tuple[Tensor, ...], Any]:
+    asked = json_text.parse_json(content[:json_length], Infer, max_depth)
     tensors = tuple(map(_tensor, asked.inputs))
     if len({each.name for each in tensors}) < len(tensors):
         raise invalid("two inputs have one name")
-    binary = memoryview(content)[int(given) :]
+    binary = memoryview(content)[json_length:]
     promised = sum(each.size for each in tensors if not each.is_json)
     if promised != len(binary):
         problem = f"binary_data_size adds up to {promised} bytes, and {len(binary)} follow the JSON"
         raise invalid(f"{problem}, whose length goes in {_LENGTH}")
     # The view keeps the JSON alive too, so only where that is small.
-    if int(given) < _SLICE and not any(each.is_json for each in tensors):
+    if json_length < _SLICE and not any(each.is_json for each in tensors):
         return asked, tensors, binary
     sent = (part for _, part in datatypes.split((each for each in tensors if not each.is_json), binary))
     return asked, tensors, b"".join(each.data or next(sent) for each in asked.inputs)
@@ -130,7 +139,7 @@ def _tensor(given: InferInput) -> Tensor:
             f'input "{given.name}": {unknown("datatype", given.datatype[:50], datatypes.DATATYPES)}'
         )
     # The output of an empty input might not be empty.
-    if 0 in given.shape and math.prod(filter(None, given.shape)) > _MOST_UNBACKED:
+    if 0 in given.shape and math.prod(filter(None, given.shape)) > _MAX_EMPTY_ELEMENTS:
         raise invalid(f'input "{given.name}" is empty, and its other axes are too long for that')
     size = given.parameters.binary_data_size if given.parameters else None
     if (size is None) != bool(given.data):
@@ -138,38 +147,55 @@ def _tensor(given: InferInput) -> Tensor:
     return Tensor(given.name, given.datatype, given.shape, size or len(given.data), is_json=size is None)
 
 
-def write(asked: Infer, name: str, version: str, parts: Sequence[Part], *, binary: bool) -> Payload:
-    """`binary` is the default, for outputs that do not say."""
+async def write(
+    asked: Infer, name: str, version: str, parts: Sequence[Part], budget: Budget, *, binary: bool
+) -> Response:
+    """`binary` is the default, for outputs that do not say. Their JSON is charged to the budget."""
     chosen = {each.name: each.parameters.binary_data for each in asked.outputs or () if each.parameters}
+    splicer = JsonSplicer()
     outputs, tail = [], []
     for tensor, content in parts:
         output = InferOutput(tensor.name, tensor.datatype, tensor.shape)
         if binary if chosen.get(tensor.name) is None else chosen[tensor.name]:
             output.parameters = {"binary_data_size": tensor.size}
             tail.append(content)
+        elif tensor.datatype == "BYTES":
+            budget.charge(tensor.size)
+            output.data = splicer.raw(await compute(tensor.size, _texts_as_json, tensor, content))
         else:
-            output.data = _for_json(tensor, content)
+            output.data = splicer.raw_parts(await _numbers_as_json(tensor, content, budget))
         outputs.append(output)
-    head = msgspec.json.encode(Inferred(name, version, outputs, UNSET if asked.id is None else asked.id))
+
+    head = splicer.encode(Inferred(name, version, outputs, UNSET if asked.id is None else asked.id))
     if not tail:
-        return Payload(head, 200, [("Content-Type", "application/json")])
-    headers = [("Content-Type", "application/octet-stream"), (_LENGTH, str(len(head)))]
-    return Payload(b"".join([head, *tail]), 200, headers)
+        return Response(200, [JSON_TYPE], head)
+    headers = [
+        (b"content-type", b"application/octet-stream"),
+        (_LENGTH.encode(), b"%d" % sum(map(len, head))),
+    ]
+    return Response(200, headers, [*head, *tail])
 
 
-def _for_json(tensor: Tensor, content: Any) -> Any:
-    """Numbers go a slice at a time, so that other requests get their turn."""
-    if tensor.datatype == "BYTES":
-        try:
-            return [each.decode() for each in datatypes.read(tensor, content)]
-        except UnicodeError:
-            raise invalid(f'output "{tensor.name}" is not UTF-8 text; ask for it with binary_data') from None
-    width, texts = datatypes.width(tensor.datatype), []
+def _texts_as_json(tensor: Tensor, content: Any) -> bytes:
+    try:
+        return msgspec.json.encode([text.decode() for text in datatypes.read(tensor, content)])
+    except UnicodeError:
+        raise invalid(f'output "{tensor.name}" is not UTF-8 text; ask for it with binary_data') from None
+
+
+async def _numbers_as_json(tensor: Tensor, content: Any, budget: Budget) -> list[Buffer]:
+    """A flat JSON list, in parts. It is made a slice at a time, so that other requests get their turn."""
+    width = datatypes.width(tensor.datatype)
+    parts: list[Buffer] = [b"["]
     for start in range(0, tensor.size, _SLICE):
-        part = content[start : start + _SLICE]
-        flat = Tensor(tensor.name, tensor.datatype, (len(part) // width,), len(part))
-        texts.append(msgspec.json.encode(datatypes.read(flat, part))[1:-1])
-    return Raw(b"[%b]" % b",".join(texts))
+        if start:
+            parts.append(b",")
+            await asyncio.sleep(0)
+        numbers = content[start : start + _SLICE]
+        flat = Tensor(tensor.name, tensor.datatype, (len(numbers) // width,), len(numbers))
+        parts.append(msgspec.json.encode(datatypes.read(flat, numbers))[1:-1])
+        budget.charge(len(parts[-1]))
+    return [*parts, b"]"]
 
 
 def invalid(message: str) -> ModelbayError:

@@ -16,7 +16,6 @@ from serving.cli.offline import loaded
 from serving.client.sources import files_in
 from serving.errors import ModelbayError
 from serving.examples import file_for, input_for
-from serving.lifecycle.status import status_of
 from serving.pool.request import Request
 from storage import aiserving, metadata
 from storage.errors import InvalidValue
@@ -81,10 +80,10 @@ def _pickle(folder: Path, files: list[str]) -> str | None:
 
 
 def _try_out(found: Survey, folder: Path, settings: dict[str, Any], config: Path | None) -> None:
-    with loaded(str(folder.absolute()), settings, config) as backend:
-        found.status = status = status_of(backend)
+    with loaded(str(folder.absolute()), settings, config) as (management, status):
+        found.status = status
         if not file_for(status) and status.task != "text-generation":  # That one may write for minutes.
             example = input_for(status, _MOST_VALUES)
             with suppress(ModelbayError):
-                backend.predict(Request("init", [Item(msgspec.json.encode(example), True)], b"{}", False))
+                management.predict(status.id, Request("init", [Item(msgspec.json.encode(example), True)]))
                 found.example = example

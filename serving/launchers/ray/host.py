@@ -10,6 +10,7 @@ import platformdirs
 
 from serving.launchers.process import Subprocess, find_python
 from serving.launchers.ray.cache import Cache
+from serving.worker.protocol import hang_up
 
 CHUNK = 4 << 20
 
@@ -30,7 +31,6 @@ class Host:
         self._news: queue.Queue[News] = queue.Queue(_MOST_WAITING)
         # Ray hides only the cards beyond a share. Without any share, `auto` would take someone else's.
         self._variables = {} if has_gpus else _NO_GPUS
-        self._over = threading.Event()
         return str(ray.util.get_node_ip_address())
 
     def lacks(self, path: str, size: int, sha256: str) -> bool:
@@ -48,14 +48,13 @@ class Host:
             threads,
             self._variables,
             lambda _, line: self._news.put(("line", line)),
-            self._over.set,
         )
         threading.Thread(target=self._follow, daemon=True).start()
         return self._worker.pid, self._worker.folder
 
     def write(self, data: bytes) -> None:
         with suppress(OSError):  # The worker has gone, which `poll` reports.
-            self._worker.channel.socket.sendall(data)
+            self._worker.socket.sendall(data)
 
     def poll(self) -> list[News]:
         """Waits for some. An exit comes last."""
@@ -63,7 +62,7 @@ class Host:
         return news + [self._news.get() for _ in range(self._news.qsize())]
 
     def hang_up(self) -> None:
-        self._worker.channel.interrupt()
+        hang_up(self._worker.socket)
 
     def limit_memory(self, limit: int) -> bool:
         self._worker.limit_memory(limit)
@@ -73,12 +72,11 @@ class Host:
         self._worker.log_stack()
 
     def end(self, grace: float) -> None:
-        if not self._over.wait(grace):
-            self._worker.kill()
+        self._worker.kill(grace)
 
     def _follow(self) -> None:
         with suppress(OSError):
-            while data := self._worker.channel.socket.recv(CHUNK):
+            while data := self._worker.socket.recv(CHUNK):
                 self._news.put(("data", data))
         cause = self._worker.end(grace=2)
         self._cache.close()

@@ -48,7 +48,7 @@ class RayLauncher:
         needs = needs_of(settings)
         _briefly(lambda: self._check_nodes(needs))  # A launch asks again, and can be called off.
 
-    def launch(self, spec: WorkerSpec, output: Output, on_exit: Callable[[], None]) -> Process:
+    def launch(self, spec: WorkerSpec, output: Output) -> Process:
         needs = needs_of(spec.settings)
 
         def place() -> Any:
@@ -61,7 +61,7 @@ class RayLauncher:
             ).remote()
 
         python = interpreter_of(spec.settings.environment, self._environments)
-        return Remote(place, self._ray.kill, spec, needs, python, output, on_exit)
+        return Remote(place, self._ray.kill, spec, needs, python, output)
 
     def close(self) -> None:
         self._failure, self._next_try = "the server is shutting down", math.inf

@@ -11,7 +11,7 @@ from typing import Any
 from serving.errors import ModelbayError
 from serving.launchers.base import Output, WorkerSpec
 from serving.launchers.ray.host import CHUNK
-from serving.worker.protocol import Channel
+from serving.worker.protocol import hang_up
 
 _LONGEST_PLACING = 60.0
 _LONGEST_CALL = 5.0  # For those that must not hang on a node that is gone.
@@ -22,6 +22,8 @@ class _Ended(Exception):
 
 
 class Remote:
+    """A `Process` on a node. Two threads of its own relay the channel's bytes through the node's actor."""
+
     def __init__(
         self,
         place: Callable[[], Any],
@@ -30,11 +32,11 @@ class Remote:
         needs: Mapping[str, float],
         python: Path | None,
         output: Output,
-        on_exit: Callable[[], None],
     ) -> None:
-        ours, self._socket = socket.socketpair()
-        self.channel, self.alive = Channel(ours), True
-        self.pid, self.folder = 0, ""
+        self.socket, self._relay = socket.socketpair()
+        self.alive = True
+        self.pid = 0
+        self.folder = ""
         self.node: str | None = None
         self.over_limit = self.stranded = False
         self._host: Any = None
@@ -53,8 +55,7 @@ class Remote:
                 where, self.stranded = f" on {self.node}" if self.node else "", bool(self.pid)
                 self._cause = f"{'was lost' if self.pid else 'could not start'}{where}: {brief(error)}"
             self.alive = False
-            self.channel.interrupt()
-            on_exit()
+            hang_up(self.socket)
             with suppress(Exception):  # Without a connection, Ray ends it along with the job.
                 kill(self._host)
 
@@ -79,10 +80,10 @@ class Remote:
                 self._host.end.remote(grace)
                 self._thread.join(grace + _LONGEST_CALL)
         self._ending.set()
-        self.channel.interrupt()
+        hang_up(self.socket)
         self._thread.join(_LONGEST_CALL)
-        self.channel.close()
-        self._socket.close()
+        self.socket.close()
+        self._relay.close()
         return self._cause
 
     def _start(self, spec: WorkerSpec, needs: Mapping[str, float], python: Path | None) -> None:
@@ -105,7 +106,7 @@ class Remote:
     def _pass_up(self) -> None:
         """Each write is awaited, as an actor with threads keeps no order. `_pass_down` reports failures."""
         with suppress(Exception):
-            while data := self._socket.recv(CHUNK):
+            while data := self._relay.recv(CHUNK):
                 self._await(self._host.write.remote(data))
             self._host.hang_up.remote()
 
@@ -113,8 +114,8 @@ class Remote:
         while True:
             for kind, content in self._await(self._host.poll.remote()):
                 if kind == "data":
-                    with suppress(OSError):  # The slot has stopped listening.
-                        self._socket.sendall(content)
+                    with suppress(OSError):  # The replica has stopped listening.
+                        self._relay.sendall(content)
                 elif kind == "line":
                     output(self.pid, content)
                 else:

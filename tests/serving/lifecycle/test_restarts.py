@@ -21,7 +21,7 @@ def test_sigkill_leaves_no_process_and_a_restart_serves_the_last_switch(launch, 
         pool.submit(server.output, "b", "spin")  # It holds the GIL, so no Python code can end that worker.
         wait_until(lambda: 'batch_size_count{backend="b"' in server.http.get("/metrics").text)
         family = server.family()
-        assert len(family) == 6
+        assert len(family) == 5
         server.process.kill()
         wait_until(lambda: all(map(is_gone, family)), 20)
     server = launch()
@@ -184,7 +184,7 @@ def test_the_server_loads_no_ml_library(launch, folder):
     server.add(folder({"config.json": '{"model_type": "bert"}', "model.safetensors": b"0"}))
     server.client.plugins()
     mapped = " ".join(each.path for pid in server.family() for each in psutil.Process(pid).memory_maps())
-    assert "granian" in mapped
+    assert "uvloop" in mapped
     assert [name for name in ("torch", "onnxruntime", "numpy") if f"/{name}/" in mapped] == []
 
 

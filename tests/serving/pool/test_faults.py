@@ -1,21 +1,25 @@
 """Workers that die, hang or misbehave, and more requests than there is room for."""
 
+import asyncio
 import math
 import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import psutil
 import pytest
 
+from backends.messages import Item
 from modelbay import ModelbayError
-from serving.pool.feeder import Feeder
+from serving.pool.batcher import Batcher
 from serving.pool.queue import Queue
-from serving.pool.request import Request, Ticket
+from serving.pool.request import Request
+from serving.pool.retries import Loss
 from settings.backend import BackendSettings
+from storage.records import Distro, Version
 from tests.servers import failures, more, refused, traffic, wait_until
 
 
@@ -74,19 +78,22 @@ def test_a_worker_that_dies_before_it_reads_a_request_is_not_held_against_it(ser
 
 
 def test_a_suspect_still_runs_alone_after_a_loss_that_is_not_its_fault():
-    queue, channel = Queue(), Mock(**{"receive.side_effect": EOFError})
-    settings = BackendSettings()
-    feeder = Feeder(Mock(queue=queue, settings=settings, size=1))
-    model = Mock(streams=False, batchable=True, most_at_once=None, batch_seconds=None)
-    ticket = Ticket(Request("r", [Mock(content=b"")] * 2), Mock(), math.inf)
-    queue.put(ticket, settings.max_queue)
-    queue.open()
-    batches = []
-    for loss in ("crashed", *["stranded"] * 4):
-        with pytest.raises(EOFError):
-            feeder.feed(channel, model, lambda: True, lambda: None)
-        batches.append(len(feeder.held))
-        feeder.run_again("it died", loss)
+    async def lose_workers():
+        queue = Queue(on_work=lambda: None)
+        channel = Mock(receive=AsyncMock(side_effect=EOFError))
+        batcher = Batcher(queue, BackendSettings, Mock())
+        model = Mock(streams=False, batchable=True, most_at_once=None, batch_seconds=None)
+        version = Version(None, Distro(), "disthash")
+        ticket = queue.put(Request("r", [Item(b"1", True)] * 2), version, math.inf, max_queue=2)
+        queue.open()
+        batches = []
+        for kind in ("crashed", "stranded", "unread", "stranded", "unread"):
+            with pytest.raises(EOFError):
+                await batcher.run(channel, model, on_progress=lambda: batcher.send_work(workers=1))
+            batches.append(len(batcher.recover(Loss(kind, "it died"))))
+        return batches, ticket
+
+    batches, ticket = asyncio.run(lose_workers())
     assert (batches, ticket.error) == ([2, 1, 1, 1, 1], None)
 
 

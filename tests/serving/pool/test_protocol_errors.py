@@ -10,12 +10,12 @@ from tests.servers import refused, wait_until
 # The handler writes to the worker's channel, as stray code might.
 HANDLER = """
     import gc, time
-    from serving.worker.protocol import Channel
+    from serving.worker.protocol import Channel, hang_up
 
     def misbehave(how):
         [channel] = [each for each in gc.get_objects() if type(each) is Channel]
         if how == "hang up":
-            channel.interrupt()
+            hang_up(channel.socket)
         elif how == "text":
             channel.socket.sendall(b"a line for some log file")
         else:

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 import pytest
@@ -12,9 +11,8 @@ from hypothesis import strategies as st
 from backends.messages import Item
 from serving.pool.autoscale import Reading, wanted_size
 from serving.pool.request import Request
-from serving.service import Service
 from settings.backend import BackendSettings
-from settings.server import ServerSettings
+from tests.chaos.threaded import Embedded
 from tests.fakes import ticker
 from tests.servers import failures, more, refused, traffic, wait_until
 
@@ -71,29 +69,25 @@ def test_a_worker_that_leaves_finishes_what_it_holds(puppet, folder, tmp_path, m
     """Without HTTP, so that the pool can be shrunk while both workers are busy."""
     monkeypatch.syspath_prepend(plugins := ticker.install(tmp_path / "plugins"))
     monkeypatch.setenv("PYTHONPATH", plugins)
-    service, gate = Service(ServerSettings(storage=tmp_path / "storage")), tmp_path / "gate"
-    with service.staged(str(folder(ticker.bundle("a")) if streams else puppet())) as bundle:
-        model = service.registry.add(bundle, "m")[0].manifest.ref
-    backend = service.start("b", model, None, {"workers": 2, "max_batch_size": 1}, wait=True)
-    pool, item = (
-        backend.machine.pool,
-        Item(json.dumps({"prompt" if streams else "wait": str(gate)}).encode(), True),
-    )
-    ask = backend.stream if streams else lambda request: [backend.predict(request)]
+    server, gate = Embedded(), tmp_path / "gate"
+    server.open(tmp_path / "storage")
     try:
-        with ThreadPoolExecutor() as clients:
-            answers = [clients.submit(lambda: [*ask(Request("r", [item]))][-1]) for _ in range(2)]
-            wait_until(lambda: all(slot.feeder.held for slot in pool.slots))
-            pool.resize(1)
-            assert [slot.state for slot in pool.slots] == ["Running", "Running"]
-            gate.touch()
-            assert [each.result().outcomes[0].error for each in answers] == [None, None]
-        wait_until(lambda: [slot.state for slot in pool.slots] == ["Running", "Exited"])
+        with server.service.staged(str(folder(ticker.bundle("a")) if streams else puppet())) as bundle:
+            model = server.service.registry.add(bundle, "m")[0].manifest.ref
+        server.management.start("b", model, None, {"workers": 2, "max_batch_size": 1}, wait=True)
+        pool = server.controller.active
+        item = Item(json.dumps({"prompt" if streams else "wait": str(gate)}).encode(), True)
+        answers = [server.stream(Request("r", [item])) for _ in range(2)]
+        wait_until(lambda: all(replica.batcher.held for replica in pool.replicas))
+        server.call(pool.resize, 1)
+        assert [replica.state for replica in pool.replicas] == ["Running", "Running"]
+        gate.touch()
+        assert [[*each][-1].outcomes[0].error for each in answers] == [None, None]
+        wait_until(lambda: [replica.state for replica in pool.replicas] == ["Running", "Exited"])
         assert "lost" not in caplog.text
     finally:
         gate.touch()
-        service.close()
-        service.release()
+        server.close()
 
 
 ONE_OF_TWO = """
@@ -152,8 +146,8 @@ def test_settings_that_cannot_hold_are_refused(server, puppet):
 
 def test_a_server_without_a_cluster_does_not_import_ray(tmp_path):
     code = (
-        "import sys, serving.server.child as child;"
-        f"child.Service(child.ServerSettings(storage={str(tmp_path)!r}));"
+        "import sys, serving.server.run as run;"
+        f"run.Service(run.ServerSettings(storage={str(tmp_path)!r}));"
         "print([name for name in sys.modules if name == 'ray' or 'launchers.ray' in name])"
     )
     assert subprocess.check_output([sys.executable, "-c", code]) == b"[]\n"

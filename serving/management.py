@@ -1,0 +1,169 @@
+"""The one way from other threads to the service on the event loop."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import uvloop
+
+from serving import schemas
+from serving.lifecycle.backend import Backend
+from serving.lifecycle.operations import Operation
+from serving.pool.request import Answer, Request
+from serving.revisions import Strategy
+from serving.service import Service
+from settings.guards import Guards
+from settings.server import ServerSettings
+from storage.database import Event
+from storage.records import Manifest, Version
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _on_loop(
+    method: Callable[Concatenate["Management", P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Management", P], T]:
+    """Make an async method into one that blocks its thread while the method runs on the loop."""
+
+    @functools.wraps(method)
+    def blocking(self: "Management", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return asyncio.run_coroutine_threadsafe(method(self, *args, **kwargs), self.loop).result()
+
+    return blocking
+
+
+class Management:
+    """For Flask's threads and for commands, never for the loop itself: its methods block.
+
+    They return snapshots, so no backend, pool or queue is ever seen from another thread.
+    """
+
+    def __init__(self, service: Service, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._service = service
+        # These are safe on any thread.
+        self.settings = service.settings
+        self.catalog = service.catalog
+        self.registry = service.registry
+        self.staged = service.staged
+
+    def delete_version(self, address: str) -> Version:
+        return self.registry.delete(address, self._unlist_if_unused)
+
+    def prune(self, model: str, keep: int) -> tuple[list[Version], list[Version]]:
+        return self.registry.prune(model, keep, self._unlist_if_unused)
+
+    @_on_loop
+    async def _unlist_if_unused(self, manifest: Manifest, unlist: Callable[[], None]) -> str | None:
+        return self._service.unlist_if_unused(manifest, unlist)
+
+    @_on_loop
+    async def statuses(self) -> list[schemas.Backend]:
+        return self._service.statuses()
+
+    @_on_loop
+    async def status(self, id: str) -> schemas.Backend:
+        return self._service.backend(id).status()
+
+    @_on_loop
+    async def named(self, name: str) -> schemas.Backend | None:
+        """The backend with this id, or else this alias."""
+        backend = self._service.named(name)
+        return backend.status() if backend else None
+
+    @_on_loop
+    async def events(self, id: str) -> list[Event]:
+        return await self._service.backend(id).events()
+
+    @_on_loop
+    async def logs(self, id: str, after: int) -> list[schemas.LogLine]:
+        return self._service.backend(id).logs(after)
+
+    @_on_loop
+    async def predict(self, id: str, request: Request) -> Answer:
+        return await self._service.backend(id).predict(request)
+
+    @_on_loop
+    async def start(
+        self, id: str | None, model: str, digest: str | None, changes: Mapping[str, Any], *, wait: bool
+    ) -> schemas.Backend:
+        backend = await self._service.start(id, model, digest, changes, wait=wait)
+        return backend.status()
+
+    @_on_loop
+    async def stop(self, id: str) -> schemas.Backend:
+        backend = await self._service.stop(id)
+        return backend.status()
+
+    @_on_loop
+    async def switch(
+        self,
+        id: str,
+        model: str,
+        digest: str | None,
+        changes: Mapping[str, Any],
+        strategy: Strategy,
+        guards: Guards,
+        *,
+        wait: bool,
+    ) -> schemas.Backend:
+        operation = self._service.switch(id, model, digest, changes, strategy, guards)
+        return await _status_after(self._service.backend(id), operation, wait)
+
+    @_on_loop
+    async def change(
+        self, id: str, changes: Mapping[str, Any], strategy: Strategy | None, *, wait: bool
+    ) -> schemas.Backend:
+        backend = self._service.backend(id)
+        return await _status_after(backend, self._service.change(id, changes, strategy), wait)
+
+    @_on_loop
+    async def promote(self, id: str, probation: float | None, *, force: bool, wait: bool) -> schemas.Backend:
+        backend = self._service.backend(id)
+        return await _status_after(backend, backend.promote(probation, force=force), wait)
+
+    @_on_loop
+    async def rollback(
+        self, id: str, if_current: str | None, if_target: str | None, strategy: Strategy | None, *, wait: bool
+    ) -> schemas.Backend:
+        backend = self._service.backend(id)
+        operation = await self._service.rollback(id, if_current, strategy, if_target)
+        return await _status_after(backend, operation, wait)
+
+    @_on_loop
+    async def restart(self, id: str, strategy: Strategy | None, *, wait: bool) -> schemas.Backend:
+        backend = self._service.backend(id)
+        return await _status_after(backend, backend.restart(strategy), wait)
+
+
+async def _status_after(backend: Backend, operation: Operation, wait: bool) -> schemas.Backend:
+    if wait:
+        await operation.wait()
+    return backend.status()
+
+
+@contextmanager
+def embedded(settings: ServerSettings) -> Iterator[Management]:
+    """A service without HTTP, whose loop runs in a background thread for as long as this lasts."""
+
+    async def open_service() -> Service:
+        return Service(settings)
+
+    loop = uvloop.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="loop", daemon=True)
+    thread.start()
+    try:
+        service = asyncio.run_coroutine_threadsafe(open_service(), loop).result()
+        try:
+            yield Management(service, loop)
+        finally:
+            asyncio.run_coroutine_threadsafe(service.drain(), loop).result()
+            service.close()
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()

@@ -1,0 +1,216 @@
+"""Move batches from a queue to one worker, and its outcomes back."""
+
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from backends.messages import Description, Tuning
+from serving.metrics import Meter
+from serving.pool import retries
+from serving.pool.channel import Channel, ProtocolError
+from serving.pool.queue import Queue
+from serving.pool.request import Purpose
+from serving.pool.retries import Loss
+from serving.pool.ticket import Entry
+from serving.worker.protocol import Batch, Outcomes, frame_batch
+from settings.backend import BackendSettings
+
+_FIRST_BATCH_SIZE = 8
+_BACKGROUND_BATCH_SECONDS = 0.2  # A client may come to wait behind a batch of jobs or copies.
+_REGROWTH = 0.01  # Items per batch. Each try at a size that does not fit in memory costs a load.
+
+
+def fair_share(waiting: int, workers: int, limit: int) -> int:
+    return min(limit, math.ceil(waiting / workers))
+
+
+class Batcher:
+    """Tracks the items that one worker holds. Owned by a replica, on the event loop.
+
+    It outlives the replica's workers, and so does what it has learnt about their batches.
+    """
+
+    def __init__(self, queue: Queue, settings: Callable[[], BackendSettings], meter: Meter) -> None:
+        self.held: dict[int, Entry] = {}
+        """By call id."""
+        self.batch_sizes: Counter[int] = Counter()
+        self.last_progress = 0.0
+        """When the worker last got work while idle, or sent something."""
+        self.longest_wait = 0.0
+        """The longest that it has taken to send something."""
+        self._queue = queue
+        self._settings = settings
+        self._meter = meter
+        self._call_ids = itertools.count()
+        self._seconds_per_item: float | None = None
+        self._max_items_in_memory = math.inf
+
+        # About the present worker.
+        self.has_answered = False
+        """Whether it has finished a batch."""
+        self._channel: Channel | None = None
+        self._model: Description
+        self._disthash: str | None = None
+        self._batch_started_at = 0.0
+        self._batch_size = 0
+        self._holds_suspect = False
+        self._unacknowledged: Batch | None = None
+
+    @property
+    def can_start_batch(self) -> bool:
+        return self._channel is not None and not self.held and not self._unacknowledged
+
+    @property
+    def can_join_batch(self) -> bool:
+        """A model that streams takes new items between its steps."""
+        is_running = self._channel is not None and bool(self.held)
+        return is_running and self._model.streams and not (self._unacknowledged or self._holds_suspect)
+
+    async def run(self, channel: Channel, model: Description, on_progress: Callable[[], None]) -> None:
+        """Receive a loaded worker's outcomes, until the channel raises."""
+        self._channel = channel
+        self._model = model
+        self._disthash = None
+        self.has_answered = False
+        channel.pause_timeout()
+        try:
+            while True:
+                on_progress()
+                if model.streams and self.held and not self._unacknowledged:
+                    self._send([])  # Cancels what has ended, if anything has.
+                await self._receive(channel)
+        finally:
+            self._channel = None
+
+    def send_work(self, workers: int) -> None:
+        """Give the worker its share of what waits. `workers` is how many share the queue."""
+        if self._queue.has_suspects:
+            self._holds_suspect = True
+            self._send([self._queue.take_suspect()])
+        elif purpose := self._queue.next_purpose():
+            size = fair_share(self._queue.items_waiting(purpose), workers, self._free_places(purpose))
+            self._holds_suspect = False
+            self._send(self._queue.take(purpose, size))
+
+    def recover(self, loss: Loss) -> list[Entry]:
+        """Retry or fail the items of a worker that is gone. Returns them."""
+        held, self.held = self.held, {}
+        unacknowledged, self._unacknowledged = self._unacknowledged, None
+        if not held:
+            return []
+        if loss.kind == "over_limit" and len(held) > 1:
+            self._max_items_in_memory = len(held) // 2
+
+        unread = set(held)
+        if unacknowledged:
+            unread = {call.id for call in unacknowledged.calls}
+        if loss.kind == "unread":
+            self._retry([held[id] for id in held if id in unread], loss._replace(kind="stranded"))
+            self._retry([held[id] for id in held if id not in unread], loss._replace(kind="crashed"))
+        else:
+            self._retry(list(held.values()), loss)
+        self._queue.deadlines.add_lost_time(time.monotonic() - self.last_progress)
+        return list(held.values())
+
+    def _retry(self, entries: list[Entry], loss: Loss) -> None:
+        stall_limit = self._settings().stall_limit
+        retries.retry_or_fail(self._queue, entries, loss, stall_limit, streams=self._model.streams)
+
+    def _free_places(self, purpose: Purpose) -> int:
+        """How many more items the worker may take."""
+        settings, model = self._settings(), self._model
+        if not model.batchable:
+            return 1 - len(self.held)
+        limit = int(min(settings.max_batch_size, model.most_at_once or math.inf, self._max_items_in_memory))
+        if not model.streams:  # A batch must not look like a hang.
+            seconds = min(settings.stall_limit / 2, model.batch_seconds or math.inf)
+            limit = min(limit, self._items_within(seconds) or _FIRST_BATCH_SIZE)
+        if purpose != "client" and self._queue.opened_at and not self.held:
+            limit = min(limit, self._items_within(_BACKGROUND_BATCH_SECONDS) or 1)
+        return limit - len(self.held)
+
+    def _items_within(self, seconds: float) -> int | None:
+        """How many items the worker gets through in this time. None until it has been timed."""
+        if self._seconds_per_item is None:
+            return None
+        return max(1, int(seconds / max(self._seconds_per_item, 1e-9)))
+
+    def _send(self, entries: list[Entry]) -> None:
+        assert self._channel
+        cancelled = [id for id, (ticket, _) in self.held.items() if ticket.ended]
+        if not (entries or cancelled):
+            return
+        if not self.held:
+            self.last_progress = self._batch_started_at = time.monotonic()
+            self._batch_size = len(entries)
+            self._channel.set_timeout(self._settings().stall_limit)
+
+        batch = Batch([], None, cancelled)
+        for entry in entries:
+            ticket, index = entry
+            call_id = next(self._call_ids)
+            self.held[call_id] = entry
+            batch.calls.append(ticket.request.call(call_id, index))
+        if entries:
+            self._max_items_in_memory += _REGROWTH
+            version = entries[0][0].version
+            if version.disthash != self._disthash:
+                self._disthash = version.disthash
+                batch.tuning = Tuning(version.distro.threshold, version.distro.mapping)
+        self._channel.send(frame_batch(batch))
+
+        if self._model.streams:
+            self._unacknowledged = batch
+        else:
+            self._count_batch(len(entries))
+
+    async def _receive(self, channel: Channel) -> None:
+        message = await channel.receive(Outcomes)
+        if self._model.streams:
+            self._count_step(message)
+
+        for position, outcome in enumerate(message.outcomes):
+            if outcome.id not in self.held:
+                raise ProtocolError(f"an outcome for the call {outcome.id}, which it does not hold")
+            ticket, index = self.held[outcome.id]
+            attached_size = message.attached.get(position)
+            if attached_size is None:
+                self._queue.reserve_output(ticket, len(outcome.output))
+            elif self._queue.reserve_output(ticket, attached_size):
+                output: Any = await channel.receive_attachment(attached_size)
+                outcome.output = output
+            else:
+                await channel.skip_attachment(attached_size)
+            if not outcome.partial:
+                del self.held[outcome.id]
+            self._queue.deliver(ticket, index, outcome)
+
+        if message.acknowledges:
+            self._unacknowledged = None
+        now = time.monotonic()
+        self.longest_wait = max(self.longest_wait, now - self.last_progress)
+        self.last_progress = now
+        if not self.held and not self._unacknowledged:
+            channel.pause_timeout()
+            self.has_answered = True
+            if self._batch_size and not self._model.streams:
+                self._seconds_per_item = (now - self._batch_started_at) / self._batch_size
+
+    def _count_step(self, message: Outcomes) -> None:
+        """Forget the calls that the worker has dropped, and count those that took part in its step."""
+        running = len(self.held)
+        if self._unacknowledged and message.acknowledges:
+            for call_id in self._unacknowledged.cancelled:
+                self.held.pop(call_id, None)  # It may have finished first.
+            running = len(self.held)
+        elif self._unacknowledged:
+            running -= len(self._unacknowledged.calls)
+        if running:
+            self._count_batch(running)
+
+    def _count_batch(self, size: int) -> None:
+        self._meter.batch(size)
+        self.batch_sizes[size] += 1
