@@ -8,9 +8,8 @@ import { history } from "./metrics.js";
 import { badge, button, card, code, facts, problem, table } from "./widgets.js";
 
 const FEW = 12;
-// How an event reads when an operation has taken effect: "name:2 (switch, canary at 5%)".
-const CHANGE = /^\S+ \((switch|promote|rollback)(?:, (canary|shadow))?/;
-const REFUSAL = /^\S+ (was refused|did not load)/;
+// The kinds of event that change which version answers.
+const CHANGES = ["switch", "canary", "shadow", "promote", "rollback"];
 
 export function overviewTab(id) {
   const node = h("div.stack");
@@ -90,13 +89,12 @@ function workers({ workers }) {
   );
 }
 
-function entry({ time: at, state, reason }) {
-  const change = state === "Running" && CHANGE.exec(reason);
-  const isRefusal = state === "Running" && REFUSAL.test(reason);
-  const kind = change ? "li.change" : isRefusal || state === "Error" ? "li.fault" : "li";
-  const mark = change ? (change[2] ?? change[1]) : isRefusal && "refused";
+function entry({ time: at, state, reason, kind }) {
+  const isChange = state === "Running" && CHANGES.includes(kind);
+  const isRefusal = state === "Running" && kind === "refused";
+  const mark = (isChange || isRefusal) && kind;
   return h(
-    kind,
+    isChange ? "li.change" : isRefusal || state === "Error" ? "li.fault" : "li",
     h("div", h("strong", state), mark && h("span.mark", mark), h("time", { datetime: at }, time(at))),
     h("p", reason),
   );

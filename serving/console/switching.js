@@ -132,9 +132,8 @@ function lastChange(id, backend, events) {
   );
 }
 
-/** The kind of change that is under way, from a reason such as "name:2 (switch, canary at 5%)". */
-const changeInProgress = ({ status, reason }) =>
-  status === "in_progress" ? /^\S+ \((\w+)/.exec(reason)?.[1] : null;
+/** The kind of change that is under way. */
+const changeInProgress = ({ status, kind }) => (status === "in_progress" ? kind : null);
 
 /**
  * A dialog for what `describe` makes of the backend. It acts only if that, and the settings, are still the
