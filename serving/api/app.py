@@ -1,8 +1,9 @@
-"""The ASGI app: find a request's route, check its caller, run its view, and report any error in one way."""
+"""The app: find a request's route, check its caller, run its view, and report any error in one way."""
 
 import asyncio
 import functools
 import logging
+import re
 import time
 from typing import Any
 
@@ -13,7 +14,7 @@ from serving.api.admission import Limiter
 from serving.api.manage import backends, backup, console, models
 from serving.api.manage.bridge import FlaskBridge
 from serving.api.openai import common, completions, decisions, embeddings
-from serving.api.request import HttpRequest, Receive, Send
+from serving.api.request import HttpRequest, Stream
 from serving.api.response import Response, json_response
 from serving.api.routing import Route, Router
 from serving.api.v2 import inference, repository
@@ -27,13 +28,14 @@ _COMPATIBLE = (common, embeddings, completions, decisions, inference, repository
 ROUTES: list[Route] = [route for module in (*_NATIVE, *_COMPATIBLE) for route in module.routes]
 """Those that the OpenAPI description lists."""
 
+_PLAIN_URL = re.compile(rb"/[A-Za-z0-9._~/-]{1,300}(\?[!-\"$-~]{0,700})?")  # It needs no decoding.
 _CLIENT_LEFT = 499  # Only for the log, as nginx has it.
 
 log = logging.getLogger("modelbay")
 
 
 class App:
-    """Lives on the event loop. uvicorn calls it once for each request, in a task of its own."""
+    """Lives on the event loop. A connection calls `handle` for each request."""
 
     def __init__(self, service: Service, max_requests: int) -> None:
         self._service = service
@@ -45,54 +47,61 @@ class App:
         # A request's body is held along with its items, and may be sent on in yet another form.
         max_request_bytes = max(settings.max_queue_size, 3 * settings.max_body_size)
         self._limiter = Limiter(max_requests, settings.max_queue_size, max_request_bytes, service.backends)
+        self._logs_every_request = log.isEnabledFor(logging.DEBUG)
+        self.direct_target = functools.lru_cache(maxsize=1024)(self._find_direct_target)
 
-    async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        http = HttpRequest(scope, receive, send, self._settings, self._limiter)
+    def _find_direct_target(self, method: bytes, url: bytes) -> tuple[str, bytes] | None:
+        """The path and the query, if this is a request for a direct route."""
+        raw_path, _, query = url.partition(b"?")
+        if method != b"POST" or not _PLAIN_URL.fullmatch(url):
+            return None
         try:
-            await self._handle(http)
+            route, _ = self._router.match("POST", self._without_prefix(raw_path.decode()))
+        except HTTPException:
+            return None
+        return (raw_path.decode(), query) if route.direct else None
+
+    async def handle(
+        self, method: str, path: str, query: bytes, headers: dict[bytes, bytes], stream: Stream
+    ) -> None:
+        """Answer one request. This never raises, not even when it is cancelled."""
+        if self._settings.path_prefix:
+            path = self._without_prefix(path)
+        http = HttpRequest(method, path, query, headers, stream, self._settings, self._limiter)
+        route = None
+        try:
+            try:
+                route, arguments = self._router.match(method, path)
+                auth.check_caller(http, route.access)
+                if route.runs_on_loop:
+                    stream.cancel_on_disconnect()
+                if route.has_records:
+                    arguments = arguments | await _parse_records(http, route)
+                if not route.runs_on_loop:
+                    _log_success(http, route, await self._flask.handle(http, route, arguments))
+                    return
+                result = await route.view(self._service, http, **arguments)
+            except Exception as cause:
+                result = _error_response(http, route, cause)
+                http.release()
+                if http.has_responded:  # Only a broken connection can still tell the client.
+                    stream.abort()
+                    return
+            else:
+                if result is not None and type(result) is not Response:
+                    result = json_response(*route.content_and_status(result))
+                if self._logs_every_request:
+                    _log(http, logging.DEBUG, result.status if result else 200)
+            if result:
+                await http.respond(result)
         except asyncio.CancelledError:
             _log(http, logging.DEBUG, _CLIENT_LEFT)
         finally:
             http.release()
 
-    async def _handle(self, http: HttpRequest) -> None:
-        route = None
-        try:
-            route, arguments = self._router.match(http.method, http.path)
-            auth.check_caller(http, route.access)
-            if route.runs_on_loop:
-                http.connection.cancel_on_disconnect()
-            if route.query_type or route.body_type:
-                arguments = arguments | await _parse_records(http, route)
-            if route.runs_on_loop:
-                status = await self._run_view(http, route, arguments)
-            else:
-                status = await self._flask.handle(http, route, arguments)
-        except Exception as cause:
-            response = _error_response(http, route, cause)
-        else:
-            is_routine = route.method == "GET" or route.access == "predict"
-            _log(http, logging.DEBUG if is_routine else logging.INFO, status)
-            return
-
-        http.release()
-        if http.has_responded:  # Only a broken connection can still tell the client.
-            http.connection.abort()
-        else:
-            await http.respond(response)
-
-    async def _run_view(self, http: HttpRequest, route: Route, arguments: dict[str, Any]) -> int:
-        if route.takes_http:
-            result = await route.view(self._service, http=http, **arguments)
-        else:
-            result = await route.view(self._service, **arguments)
-        if result is None:
-            return 200
-        response = (
-            result if isinstance(result, Response) else json_response(*route.content_and_status(result))
-        )
-        await http.respond(response)
-        return response.status
+    def _without_prefix(self, path: str) -> str:
+        prefix = self._settings.path_prefix
+        return path.removeprefix(prefix) if f"{path}/".startswith(f"{prefix}/") else path
 
 
 async def _parse_records(http: HttpRequest, route: Route) -> dict[str, Any]:
@@ -147,6 +156,10 @@ def _routing_error(http: HttpRequest, cause: HTTPException) -> ModelbayError:
 
 def _allow_header(cause: MethodNotAllowed) -> tuple[bytes, bytes]:
     return b"allow", ", ".join(sorted({"OPTIONS", *(cause.valid_methods or ())})).encode()
+
+
+def _log_success(http: HttpRequest, route: Route, status: int) -> None:
+    _log(http, logging.DEBUG if route.method == "GET" else logging.INFO, status)
 
 
 def _log(http: HttpRequest, level: int, status: int, error: ModelbayError | None = None) -> None:

@@ -13,7 +13,7 @@ from settings.server import is_loopback
 def check_caller(http: HttpRequest, access: Access) -> None:
     settings = http.settings
     if not settings.token:
-        _check_local(settings.allowed_hosts, http.header(b"host") or "", http.header(b"origin"))
+        _check_local(settings.allowed_hosts, http.headers.get(b"host", b""), http.headers.get(b"origin"))
         return
     if access == "open" or (access == "metrics" and settings.public_metrics):
         return
@@ -35,8 +35,10 @@ def _matches(offered: str, token: str | None) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def _check_local(allowed_hosts: tuple[str, ...], host: str, origin: str | None) -> None:
+def _check_local(allowed_hosts: tuple[str, ...], raw_host: bytes, raw_origin: bytes | None) -> None:
     """Without a token, a web page must not be able to reach the server through its visitor's browser."""
+    host = raw_host.decode("latin-1")
+    origin = None if raw_origin is None else raw_origin.decode("latin-1")
     allowed = {_hostname(f"//{each}") for each in allowed_hosts} - {""}
     name = _hostname(f"//{host}")
     if host and not is_loopback(name) and name not in allowed:

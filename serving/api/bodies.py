@@ -54,10 +54,12 @@ class BodyReader:
         return chunk
 
     def _check_size(self, size: int) -> None:
-        if size > self._limit:
-            raise ModelbayError(
-                "too_large", f"the body is larger than {self._setting} ({self._limit:,} bytes)"
-            )
+        _check_size(size, self._limit, self._setting)
+
+
+def _check_size(size: int, limit: int, setting: str) -> None:
+    if size > limit:
+        raise ModelbayError("too_large", f"the body is larger than {setting} ({limit:,} bytes)")
 
 
 async def read_body(http: HttpRequest, backend_id: str | None = None) -> bytes:
@@ -69,6 +71,10 @@ async def read_body(http: HttpRequest, backend_id: str | None = None) -> bytes:
         if encoding not in ("identity", *ENCODINGS):
             message = f"Content-Encoding {encoding[:50]!r} is not read; use gzip, deflate, zstd, or none"
             raise ModelbayError("invalid_input", message)
+    elif (whole := http.stream.take_whole_body()) is not None:  # Most bodies come with their head.
+        _check_size(len(whole), limit, "max_body_size")
+        permit.charge(len(whole))
+        return whole
 
     reader = BodyReader(http, limit, "max_body_size")
     body = io.BytesIO()

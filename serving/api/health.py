@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from backends.plugins.catalog import Availability
 from serving import schemas
+from serving.api.request import HttpRequest
 from serving.api.response import Response
 from serving.api.routing import Routes
 from serving.errors import ModelbayError
@@ -54,13 +55,13 @@ def _obstacle(service: Service) -> str | None:
 
 
 @routes("GET", "/health/live", access="open")
-async def live(service: Service) -> Status:
+async def live(service: Service, http: HttpRequest) -> Status:
     """Whether the process is up."""
     return Status("ok")
 
 
 @routes("GET", "/health/ready", access="open")
-async def ready(service: Service) -> Status:
+async def ready(service: Service, http: HttpRequest) -> Status:
     """200 once start-up has finished and until the server drains; else 503."""
     if obstacle := _obstacle(service):
         raise ModelbayError("not_ready", f"the server is {obstacle}")
@@ -68,7 +69,7 @@ async def ready(service: Service) -> Status:
 
 
 @routes("GET", "/health")
-async def health(service: Service) -> Health:
+async def health(service: Service, http: HttpRequest) -> Health:
     """The state of the server and of each backend."""
     backends = [
         BackendHealth(
@@ -91,7 +92,7 @@ async def health(service: Service) -> Health:
 
 
 @routes("GET", "/metrics", access="metrics", described={"gives": {"text/plain": str}})
-async def metrics(service: Service) -> Response:
+async def metrics(service: Service, http: HttpRequest) -> Response:
     """Prometheus metrics."""
     content_type = b"text/plain; version=0.0.4; charset=utf-8"
     return Response(200, [(b"content-type", content_type)], [service.metrics.render()])

@@ -65,7 +65,8 @@ async def submit_job(service: Service, http: HttpRequest, id: str) -> Response:
     request, id_in_body = await predict.read_request(http, backend, Submission)
     given = [_decode_id(id_in_body)] if id_in_body else []
     given += [value for key, value in http.query_pairs() if key == "id"]
-    given += http.header_values(b"idempotency-key")
+    if (key := http.header(b"idempotency-key")) is not None:
+        given += key.split(",")
     if any(each != given[0] for each in given):
         raise ModelbayError("invalid_input", "the request gives the job two different ids", "id")
     chosen = given[0] if given else None

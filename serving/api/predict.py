@@ -50,7 +50,9 @@ _GIVES = {"application/json": Prediction}
 TAKES = {"application/json": Predict, "multipart/form-data": form("parameters"), "*/*": FILE}
 
 
-@routes("POST", f"{BACKEND}/predict", access="predict", described={"takes": TAKES, "gives": _GIVES})
+@routes(
+    "POST", f"{BACKEND}/predict", access="predict", direct=True, described={"takes": TAKES, "gives": _GIVES}
+)
 async def predict(service: Service, http: HttpRequest, id: str) -> Response:
     """Run the model. A raw body is one item; query arguments are parameters."""
     backend = service.backend(id)

@@ -4,62 +4,90 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
 from urllib.parse import parse_qsl
 
+from msgspec import Struct, field
+
 from serving.api.admission import Limiter, Permit
-from serving.api.connection import Connection
 from serving.api.response import Buffer, Headers, Response
 from serving.errors import ModelbayError
 from settings.server import ServerSettings
-
-Receive = Callable[[], Awaitable[Any]]
-Send = Callable[[Any], Awaitable[None]]
 
 _SAFE_ID = re.compile(rb"[A-Za-z0-9._:=+/-]{1,128}")
 _MIN_PROGRESS_BYTES = 16 << 10  # What a body must bring in each client_timeout.
 _WRITE_BYTES = 256 << 10
 _MAX_DISCARDED_BYTES = 64 << 20
-_NO_SNIFFING = (b"x-content-type-options", b"nosniff")
 
 
-class HttpRequest:
+class Stream:
+    """The bytes of one request and of its answer. The server provides it, and only the event loop uses it."""
+
+    __slots__ = ()
+
+    has_whole_body: bool
+    """Whether the last byte of the body has arrived, read or not."""
+    expects_continue: bool
+    """Whether the client waits to be told to send its body."""
+    is_lost: bool
+
+    def take_whole_body(self) -> bytes | None:
+        """The body, if it has all arrived and can be had without waiting."""
+        return None
+
+    async def receive(self) -> tuple[bytes, bool]:
+        """The next bytes of the body, and whether they are the last. Raises EOFError if it is cut off."""
+        raise NotImplementedError
+
+    async def send_head(self, status: int, headers: Headers) -> None:
+        raise NotImplementedError
+
+    async def send_body(self, chunk: bytes, *, is_last: bool) -> None:
+        """Waits while the client reads slowly. If the client has left, the bytes go nowhere."""
+        raise NotImplementedError
+
+    async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
+        await self.send_head(status, headers)
+        await self.send_body(body, is_last=True)
+
+    def cancel_on_disconnect(self) -> None:
+        """Cancel the current task if the client leaves before its answer is complete."""
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        """Break the connection."""
+        raise NotImplementedError
+
+
+class HttpRequest(Struct, eq=False):
     """Made by the app for each request. Only the event loop may use it."""
 
-    # What most requests never change.
-    has_responded = False
+    method: str
+    path: str
+    """Without the server's path prefix."""
+    query_string: bytes
+    headers: dict[bytes, bytes]
+    """By their names in lower case. The values of a repeated header are joined by commas."""
+    stream: Stream
+    settings: ServerSettings
+    _limiter: Limiter
+    id: str = ""
+    started: float = field(default_factory=time.monotonic)
+    body_ended: bool = False
+    has_responded: bool = False
     """Whether the status has been sent."""
     _permit: Permit | None = None
-    _body_ended = False
-    _body_bytes = 0
-    _waited = 0.0
-    _progress_goal = _MIN_PROGRESS_BYTES
+    _body_bytes: int = 0
+    _waited: float = 0.0
+    _progress_goal: int = _MIN_PROGRESS_BYTES
 
-    def __init__(
-        self, scope: dict[str, Any], receive: Receive, send: Send, settings: ServerSettings, limiter: Limiter
-    ) -> None:
-        self.started = time.monotonic()
-        self.settings = settings
-        self.scope = scope
-        self.method: str = scope["method"]
-        self.path: str = scope["path"]
-        """Without the server's path prefix."""
-        if (prefix := settings.path_prefix) and f"{self.path}/".startswith(f"{prefix}/"):
-            self.path = self.path[len(prefix) :]
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        """By their names in lower case."""
-        self.connection: Connection = scope["state"]["connection"]
-        self._receive = receive
-        self._send = send
-        self._limiter = limiter
-
+    def __post_init__(self) -> None:
         offered = self.headers.get(b"x-request-id")
         if offered and _SAFE_ID.fullmatch(offered):
             self.id = offered.decode()
         else:
-            self.id = random.randbytes(16).hex()
+            self.id = random.getrandbits(128).to_bytes(16).hex()
 
     # The head
 
@@ -67,12 +95,8 @@ class HttpRequest:
         value = self.headers.get(name)
         return None if value is None else value.decode("latin-1")
 
-    def header_values(self, name: bytes) -> list[str]:
-        return [value.decode("latin-1") for key, value in self.scope["headers"] if key == name]
-
     def query_pairs(self) -> list[tuple[str, str]]:
-        query: bytes = self.scope["query_string"]
-        return parse_qsl(query.decode(errors="replace"), keep_blank_values=True) if query else []
+        return parse_qsl(self.query_string.decode(errors="replace"), keep_blank_values=True)
 
     def query(self) -> dict[str, str]:
         """Of a key that is given twice, the first value."""
@@ -95,43 +119,38 @@ class HttpRequest:
 
     def permit(self, backend_id: str | None = None) -> Permit:
         """Name the backend at the first call, if it is known by then."""
-        if not self._permit:
+        if self._permit is None:
             self._permit = Permit(self._limiter, backend_id)
         return self._permit
 
     def admit(self, backend_id: str) -> Permit:
         """Count the request against a backend's share of `max_requests`. Call before waiting for it."""
-        permit = self.permit(backend_id)
+        permit = self._permit or self.permit(backend_id)
         permit.admit(backend_id)
         return permit
 
     def release(self) -> None:
-        if self._permit:
+        if self._permit is not None:
             self._permit.release()
             self._permit = None
 
     # The body
 
-    @property
-    def body_ended(self) -> bool:
-        return self._body_ended
-
     async def next_chunk(self) -> bytes:
         """The next bytes of the body as it was sent. Call until `body_ended`."""
-        if self.connection.has_whole_body:
-            message = await self._receive()
-        else:
-            message = await self._receive_in_time()
-        if message["type"] == "http.disconnect":
-            raise ModelbayError("invalid_input", f"the body was cut off after {self._body_bytes:,} bytes")
-        chunk: bytes = message["body"]
+        try:
+            if self.stream.has_whole_body:
+                chunk, self.body_ended = await self.stream.receive()
+            else:
+                chunk, self.body_ended = await self._receive_in_time()
+        except EOFError:
+            raise ModelbayError(
+                "invalid_input", f"the body was cut off after {self._body_bytes:,} bytes"
+            ) from None
         self._body_bytes += len(chunk)
-        if not message["more_body"]:
-            self._body_ended = True
-            self.connection.notice_disconnects()
         return chunk
 
-    async def _receive_in_time(self) -> Any:
+    async def _receive_in_time(self) -> tuple[bytes, bool]:
         """Only time spent waiting for the client counts, so a slow disk does not fail an import."""
         if self._body_bytes >= self._progress_goal:
             self._progress_goal = self._body_bytes + _MIN_PROGRESS_BYTES
@@ -140,7 +159,7 @@ class HttpRequest:
         began = time.monotonic()
         try:
             async with asyncio.timeout(timeout - self._waited):
-                return await self._receive()
+                return await self.stream.receive()
         except TimeoutError:
             message = (
                 f"the body stalled after {self._body_bytes:,} bytes, for {timeout:g} s (client_timeout); "
@@ -154,40 +173,42 @@ class HttpRequest:
 
     async def respond(self, response: Response) -> None:
         """Send a whole answer. It returns once the connection has taken all but the last bytes."""
+        stream = self.stream
         size = sum(map(len, response.body))
         headers = [*response.headers, (b"content-length", b"%d" % size)]
-        if self.connection.has_whole_body and size <= _WRITE_BYTES:
-            await self.start_response(response.status, headers)
-            await self._send({"type": "http.response.body", "body": b"".join(response.body)})
+        if size <= _WRITE_BYTES and stream.has_whole_body:
+            await stream.send_whole(response.status, self._begin(headers), b"".join(response.body))
             return
 
-        will_send_body = not self.connection.awaits_permission_to_send
-        is_closing = not self.connection.has_whole_body and (response.status == 408 or not will_send_body)
-        await self.start_response(
-            response.status, [*headers, (b"connection", b"close")] if is_closing else headers
-        )
+        body_will_not_come = not stream.has_whole_body and (response.status == 408 or stream.expects_continue)
+        if body_will_not_come:
+            headers.append((b"connection", b"close"))
+        await self.start_response(response.status, headers)
         for chunk in _in_chunks(response.body):
             await self.write(chunk)
-        if not is_closing and not await self._discard_body():
-            self.connection.abort()
+        if not body_will_not_come and not await self._discard_body():
+            stream.abort()
         await self.end_response()
 
-    def start_response(self, status: int, headers: Headers) -> Awaitable[None]:
+    async def start_response(self, status: int, headers: Headers) -> None:
         """Begin an answer in parts. `write` and `end_response` follow."""
-        self.has_responded = True
-        id = self.id.encode()
-        headers += ((b"x-request-id", id), _NO_SNIFFING)
-        if self.path.startswith("/v1/"):
-            headers.append((b"x-typesafe-request-id", id))
-        return self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self.stream.send_head(status, self._begin(headers))
 
     async def write(self, chunk: bytes) -> None:
-        """Waits while the client reads slowly. If the client has left, the bytes go nowhere."""
-        await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await self.stream.send_body(chunk, is_last=False)
         await asyncio.sleep(0)  # A client that keeps up must not get the loop to itself.
 
     async def end_response(self) -> None:
-        await self._send({"type": "http.response.body", "body": b""})
+        await self.stream.send_body(b"", is_last=True)
+
+    def _begin(self, headers: Headers) -> Headers:
+        """Add the headers that every answer has."""
+        self.has_responded = True
+        id = self.id.encode()
+        headers += ((b"x-request-id", id), (b"x-content-type-options", b"nosniff"))
+        if self.path[:4] == "/v1/":
+            headers.append((b"x-typesafe-request-id", id))
+        return headers
 
     async def _discard_body(self) -> bool:
         """Many clients send the whole body before they read, and would see a broken pipe, not the answer.
@@ -196,9 +217,9 @@ class HttpRequest:
         """
         limit = self._body_bytes + _MAX_DISCARDED_BYTES
         with suppress(ModelbayError):
-            while not self.connection.has_whole_body and self._body_bytes < limit:
+            while not self.stream.has_whole_body and self._body_bytes < limit:
                 await self.next_chunk()
-        return self.connection.has_whole_body
+        return self.stream.has_whole_body
 
 
 def _in_chunks(parts: Iterable[Buffer]) -> Iterator[bytes]:

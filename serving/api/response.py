@@ -1,7 +1,7 @@
 """An answer that is ready to send, and ways to build one without copying large outputs."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -15,7 +15,7 @@ _PLACEHOLDER = b"\0"  # JSON has this byte nowhere, not even in a string.
 _encode = msgspec.json.Encoder().encode
 
 
-class Response(NamedTuple):
+class Response(msgspec.Struct):
     status: int
     headers: Headers
     body: Sequence[Buffer]

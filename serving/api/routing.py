@@ -2,8 +2,8 @@
 
 A view is a typed function. Its kind says where it runs:
 
-- `async def view(service: Service, ...)` runs on the event loop, and is cancelled if its client leaves. It
-  may take `http`, the request.
+- `async def view(service: Service, http: HttpRequest, ...)` runs on the event loop, and is cancelled if its
+  client leaves.
 - `def view(management: Management, ...)` runs under Flask, in a thread, and may block.
 
 Either also takes the path's parameters, and optionally `query` and `body` (each a `Record`). It returns a
@@ -35,7 +35,7 @@ class Reply(Generic[T]):
     status: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Route:
     method: str
     path: str
@@ -44,10 +44,25 @@ class Route:
     statuses: tuple[int, ...] = (200,)
     is_transfer: bool = False
     """Whether it reads or writes whole bundles. Only so many of those run at once."""
+    direct: bool = False
+    """Whether it may take the server's direct path: it is a POST on the loop, and does not stream."""
     invalid_status: int = 400
     """The status of invalid_input, for a client that expects another."""
     described: dict[str, Any] = field(default_factory=dict)
     """What the view's types cannot say: `takes` and `gives`, each a schema or type by media type."""
+
+    # From the view's signature.
+    runs_on_loop: bool = field(init=False)
+    query_type: type[Record] | None = field(init=False)
+    body_type: type[Record] | None = field(init=False)
+    has_records: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        annotations = inspect.get_annotations(self.view)
+        self.runs_on_loop = inspect.iscoroutinefunction(self.view)
+        self.query_type = annotations.get("query")
+        self.body_type = annotations.get("body")
+        self.has_records = bool(self.query_type or self.body_type)
 
     @property
     def name(self) -> str:
@@ -55,22 +70,6 @@ class Route:
         if not self.path.startswith("/v2"):
             return self.view.__name__
         return f"v2_{self.view.__name__}" + ("_of_version" if "<version>" in self.path else "")
-
-    @functools.cached_property
-    def runs_on_loop(self) -> bool:
-        return inspect.iscoroutinefunction(self.view)
-
-    @functools.cached_property
-    def takes_http(self) -> bool:
-        return "http" in inspect.get_annotations(self.view)
-
-    @functools.cached_property
-    def query_type(self) -> type[Record] | None:
-        return inspect.get_annotations(self.view).get("query")
-
-    @functools.cached_property
-    def body_type(self) -> type[Record] | None:
-        return inspect.get_annotations(self.view).get("body")
 
     def result_type(self) -> Any:
         kind = inspect.get_annotations(self.view)["return"]

@@ -17,10 +17,10 @@ import uvloop
 
 from serving import logs
 from serving.api.app import App
-from serving.api.connection import Connections
 from serving.concurrency import spawn
 from serving.errors import ModelbayError
 from serving.server import banner, open_files, tls
+from serving.server.connection import Connections
 from serving.server.startup import start_up
 from serving.service import Service
 from settings.server import ServerSettings
@@ -113,9 +113,11 @@ class _HttpServer(uvicorn.Server):
         max_requests = min(service.settings.max_requests, max_connections * 3 // 4)
         if max_requests < service.settings.max_requests:
             log.warning("only %d requests can wait, because of the limit on open files", max_requests)
-        connections = Connections(max_connections, service.settings.client_timeout)
+        connections = Connections(
+            App(service, max_requests), max_connections, service.settings.client_timeout
+        )
         config = uvicorn.Config(
-            App(service, max_requests),
+            connections.asgi_app,
             http=connections.protocol_class(),
             ws="none",
             lifespan="off",

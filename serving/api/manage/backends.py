@@ -148,7 +148,7 @@ def restart_backend(management: Management, id: str, query: Wait, body: Restart)
 
 
 @routes("GET", f"{BACKEND}/ready", access="predict")
-async def backend_ready(service: Service, id: str) -> Status:
+async def backend_ready(service: Service, http: HttpRequest, id: str) -> Status:
     """200 if the backend can answer now, or will load for the next request; else 503."""
     check_ready(service.backend(id))
     return Status("ok")

@@ -47,7 +47,7 @@ class FlaskBridge:
             try:
                 await http.start_response(status, headers)
                 chunks = filter(None, body)
-                while not http.connection.is_lost and (chunk := await self._in_thread(next, chunks, b"")):
+                while not http.stream.is_lost and (chunk := await self._in_thread(next, chunks, b"")):
                     await http.write(chunk)
             finally:
                 await self._in_thread(body.close)
@@ -113,13 +113,13 @@ def _environ(http: HttpRequest, arguments: dict[str, Any]) -> dict[str, Any]:
         "REQUEST_METHOD": http.method,
         "SCRIPT_NAME": "",
         "PATH_INFO": http.path.encode().decode("latin-1"),
-        "QUERY_STRING": http.scope["query_string"].decode("latin-1"),
+        "QUERY_STRING": http.query_string.decode("latin-1"),
         "CONTENT_TYPE": http.header(b"content-type") or "",
         "SERVER_NAME": "localhost",
         "SERVER_PORT": str(http.settings.port),
         "SERVER_PROTOCOL": "HTTP/1.1",
         "wsgi.version": (1, 0),
-        "wsgi.url_scheme": http.scope["scheme"],
+        "wsgi.url_scheme": "https" if http.settings.tls_certificate else "http",
         "wsgi.input": _Upload(http),
         "wsgi.input_terminated": True,
         "wsgi.errors": sys.stderr,

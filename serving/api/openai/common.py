@@ -188,7 +188,7 @@ class Models(Struct, kw_only=True):
 
 
 @routes("GET", "/v1/models", access="predict")
-async def list_served_models(service: Service) -> Models:
+async def list_served_models(service: Service, http: HttpRequest) -> Models:
     """Every backend, under its id and each alias."""
     listing = Models(data=[], models=[])
     for backend in service.statuses():
@@ -214,9 +214,9 @@ async def list_served_models(service: Service) -> Models:
 
 
 @routes("GET", "/v1/models/<path:model>", access="predict")
-async def read_served_model(service: Service, model: str) -> Model:
+async def read_served_model(service: Service, http: HttpRequest, model: str) -> Model:
     """One backend, by its id or an alias."""
-    for each in (await list_served_models(service)).data:
+    for each in (await list_served_models(service, http)).data:
         if each.id == model:
             return each
     raise ModelbayError(

@@ -117,7 +117,7 @@ async def create_engine_completion(
 
 
 @routes("GET", "/copilot_internal/v2/token", access="open")
-async def editor_token(service: Service) -> EditorToken:
+async def editor_token(service: Service, http: HttpRequest) -> EditorToken:
     """A placeholder that editor plugins ask for. It opens nothing."""
     return EditorToken("placeholder", int(time.time()) + _TOKEN_SECONDS, _TOKEN_SECONDS // 2)
 

@@ -56,7 +56,13 @@ class Embeddings(Struct, kw_only=True):
     usage: Usage
 
 
-@routes("POST", "/v1/embeddings", access="predict", described={"gives": {"application/json": Embeddings}})
+@routes(
+    "POST",
+    "/v1/embeddings",
+    access="predict",
+    direct=True,
+    described={"gives": {"application/json": Embeddings}},
+)
 async def create_embeddings(service: Service, http: HttpRequest, body: Embed) -> Response:
     """Embed texts or pictures."""
     backend = await find(service, http, body.model, "embedding")
@@ -121,7 +127,7 @@ class Ranking(Struct):
     usage: Usage
 
 
-@routes("POST", "/v1/rerank", access="predict")
+@routes("POST", "/v1/rerank", access="predict", direct=True)
 async def rerank(service: Service, http: HttpRequest, body: Rerank) -> Ranking:
     """Order documents by how well each answers a query, best first."""
     backend = await find(service, http, body.model, "rerank")

@@ -101,20 +101,22 @@ def server_metadata(management: Management) -> ServerMetadata:
 
 
 @routes("GET", "/v2/health/live", access="open")
-async def live(service: Service) -> ServerLive:
+async def live(service: Service, http: HttpRequest) -> ServerLive:
     """Whether the process is up."""
     return ServerLive("ok", live=True)
 
 
 @routes("GET", "/v2/health/ready", access="open")
-async def ready(service: Service) -> ServerReady:
+async def ready(service: Service, http: HttpRequest) -> ServerReady:
     """200 once start-up has finished and until the server drains; else 503."""
-    await health.ready(service)
+    await health.ready(service, http)
     return ServerReady("ok", ready=True)
 
 
 @_model_route("GET", "/ready")
-async def model_ready(service: Service, name: str, version: str | None = None) -> ModelReady:
+async def model_ready(
+    service: Service, http: HttpRequest, name: str, version: str | None = None
+) -> ModelReady:
     """200 if the backend can answer."""
     health.check_ready(_find(service, name, version))
     return ModelReady("ok", name, ready=True)
@@ -173,6 +175,7 @@ def _declared(spec: dict[str, Any], otherwise: str = "INVALID") -> TensorMetadat
 @_model_route(
     "POST",
     "/infer",
+    direct=True,
     described={
         "takes": {"application/json": Infer, "application/octet-stream": FILE},
         "gives": {"application/json": Inferred, "application/octet-stream": FILE},

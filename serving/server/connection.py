@@ -1,0 +1,271 @@
+"""Extend uvicorn's HTTP protocol with limits, timeouts, cancellation, and a direct path for predictions."""
+
+import asyncio
+import functools
+import math
+import time
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from serving.api.app import App
+from serving.concurrency import spawn
+from serving.server.streams import AsgiStream, DirectStream
+
+_KEEP_ALIVE = 90.0  # Longer than clients' and proxies' pools keep a connection, so that they close it first.
+_MAX_HEAD_BYTES = 128 << 10
+_NOT_DIRECT = frozenset((b"expect", b"transfer-encoding", b"upgrade"))
+
+_DirectRequest = tuple[str, str, bytes, dict[bytes, bytes], DirectStream]
+"""The arguments of `App.handle`."""
+
+
+class Connections:
+    """All the open connections of a server. Lives on the event loop."""
+
+    def __init__(self, app: App, max_count: int, client_timeout: float) -> None:
+        self.app = app
+        self.client_timeout = client_timeout
+        self._max_count = max_count
+        self._open: set[Connection] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def protocol_class(self) -> Any:
+        """For uvicorn's `http` setting."""
+        return functools.partial(Connection, self)
+
+    async def asgi_app(self, scope: dict[str, Any], *_: Any) -> None:
+        """For uvicorn to call. The request's stream stands for ASGI's `receive` and `send`."""
+        headers = scope["state"]["headers"]
+        await self.app.handle(
+            scope["method"], scope["path"], scope["query_string"], headers, scope["state"]["stream"]
+        )
+
+    def add(self, connection: "Connection") -> None:
+        """At the limit, the connection that has been idle longest makes room. That may be the new one."""
+        self._open.add(connection)
+        if len(self._open) > self._max_count:
+            evicted = min(self._open, key=lambda each: each.idle_since)
+            self._open.discard(evicted)
+            evicted.abort()
+        if not self._timer:
+            self._close_overdue()
+
+    def remove(self, connection: "Connection") -> None:
+        self._open.discard(connection)
+
+    def _close_overdue(self) -> None:
+        """One timer for all is cheaper than one for each request."""
+        now = time.monotonic()
+        for connection in [each for each in self._open if each.gives_up_at < now]:
+            connection.abort()
+        interval = min(1.0, self.client_timeout / 4)
+        self._timer = asyncio.get_running_loop().call_later(interval, self._close_overdue)
+
+
+class Connection(HttpToolsProtocol):
+    """One client's connection, on the event loop. It collects each request's head, and then chooses its path.
+
+    uvicorn runs most requests, each in a new task. Those on the direct path share one task of this class.
+    """
+
+    def __init__(self, owner: Connections, **uvicorn_arguments: Any) -> None:
+        super().__init__(**uvicorn_arguments)
+        self.idle_since = time.monotonic()
+        """Infinite while a request is being answered."""
+        self._owner = owner
+        self._head_deadline = math.inf
+        self._write_deadline = math.inf
+        self._answering: AsgiStream | DirectStream | None = None
+
+        # The request that is being parsed.
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._head_bytes = 0
+        self._direct: DirectStream | None = None
+        self._direct_bytes_left = 0
+
+        self._direct_task: asyncio.Task[None] | None = None
+        self._next_direct: asyncio.Future[_DirectRequest] = self.loop.create_future()
+        self._closes_after_answer = False
+
+    @property
+    def gives_up_at(self) -> float:
+        """When to drop a client that neither sends its next request nor reads its answer."""
+        if self._answering:
+            return self._write_deadline
+        return min(self.idle_since + _KEEP_ALIVE, self._head_deadline, self._write_deadline)
+
+    def abort(self) -> None:
+        if self._answering:
+            self._answering.abort()
+        else:
+            self.transport.abort()
+
+    # Called by the loop
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._owner.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._owner.remove(self)
+        if isinstance(self._answering, AsgiStream):
+            self._answering.disconnect()
+        if self._direct_task:
+            self._direct_task.cancel()
+        # Each of these refers back to the connection, which would then wait for the garbage collector.
+        self._answering = self._direct_task = None
+        self.cycle = self.scope = None  # type: ignore[assignment]
+        self.pipeline.clear()
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)  # The end of a head, and each part of a body, reset this.
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._ignore_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self.send_400_response("The request is not valid HTTP.")
+        if self._head_bytes:
+            self._limit_head()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._write_deadline = time.monotonic() + self._owner.client_timeout
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._write_deadline = math.inf
+
+    # Called by the parser
+
+    on_message_begin = None  # type: ignore[assignment]
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        value = value.rstrip(b" \t")
+        self._headers[name] = self._headers[name] + b"," + value if name in self._headers else value
+
+    def on_headers_complete(self) -> None:
+        headers, parser = self._headers, self.parser
+        self._headers = {}
+        self._head_bytes = 0
+        self._head_deadline = math.inf
+        target = (
+            not self._answering
+            and _NOT_DIRECT.isdisjoint(headers)
+            and parser.should_keep_alive()
+            and parser.get_http_version() == "1.1"
+            and self._owner.app.direct_target(parser.get_method(), self._url)
+        )
+        self._direct_bytes_left = int(headers.get(b"content-length", 0))
+        if not (target and self._direct_bytes_left):
+            self._give_to_uvicorn(headers)
+            return
+
+        self._answering = self._direct = DirectStream(self.transport, self.flow, self.server_state)
+        self.idle_since = math.inf
+        self._next_direct.set_result(("POST", *target, headers, self._direct))
+        if not self._direct_task:
+            self._direct_task = spawn(self._answer_direct_requests())
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        if self._direct:
+            self._direct_bytes_left -= len(body)
+            self._direct.add_body(body, is_last=not self._direct_bytes_left)
+        else:
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._url = b""
+        if self._direct:
+            self._direct = None
+        else:
+            self._headers = {}  # A chunked body may end with trailers.
+            self._head_bytes = 0
+            super().on_message_complete()
+
+    # Called by uvicorn
+
+    def on_response_complete(self) -> None:
+        """Like uvicorn's, with `gives_up_at` in place of a timer."""
+        self._answering = None
+        self.idle_since = time.monotonic()
+        if self._closes_after_answer:
+            self.transport.close()
+        elif self.flow.read_paused and not self.transport.is_closing():
+            self.flow.resume_reading()
+        if self.pipeline and not self.transport.is_closing():
+            self._start_asgi_task(*self.pipeline.pop())
+
+    def shutdown(self) -> None:
+        self._closes_after_answer = True
+        if not self._answering:
+            self.transport.close()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        if self._answering:  # It is pipelined behind a direct request, of which uvicorn knows nothing.
+            self.flow.pause_reading()
+            self.pipeline.appendleft((cycle, app))
+            return
+        self._answering = AsgiStream(cycle, self._notice_disconnects)
+        self.idle_since = math.inf
+        cycle.scope["state"]["stream"] = self._answering
+        super()._start_asgi_task(cycle, app)
+
+    def _should_upgrade(self) -> bool:
+        """This makes uvicorn leave any request for an upgrade to `_ignore_upgrade`."""
+        return True
+
+    # Helpers
+
+    def _give_to_uvicorn(self, headers: dict[bytes, bytes]) -> None:
+        HttpToolsProtocol.on_message_begin(self)
+        self.url = self._url
+        self.scope["state"]["headers"] = headers
+        self.headers.extend(headers.items())
+        self.expect_100_continue = headers.get(b"expect", b"").lower() == b"100-continue"
+        super().on_headers_complete()
+
+    async def _answer_direct_requests(self) -> None:
+        while not self.transport.is_closing():
+            request = await self._next_direct
+            self._next_direct = self.loop.create_future()
+            await self._owner.app.handle(*request)
+            if request[-1].must_close:
+                self._closes_after_answer = True
+            del request  # An idle connection holds nothing of its last request.
+            self.on_response_complete()
+
+    def _notice_disconnects(self) -> None:
+        """uvicorn may have stopped reading at the end of a large body, and would not see the client leave."""
+        if not self.pipeline and not self.transport.is_closing():
+            self.flow.resume_reading()
+
+    def _limit_head(self) -> None:
+        """A head has begun to arrive, and is not complete."""
+        if self._head_deadline == math.inf and not self._answering:
+            self._head_deadline = time.monotonic() + self._owner.client_timeout
+        if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are larger than {_MAX_HEAD_BYTES:,} bytes.")
+
+    def _ignore_upgrade(self, rest: bytes) -> None:
+        """Parse the request again as a plain one.
+
+        Java's HTTP client and `curl --http2` offer to upgrade each connection, and the parser would skip the
+        body of such a request.
+        """
+        headers = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        if len(headers) == len(self.headers):  # CONNECT is an upgrade too.
+            self.send_400_response("This server is not a proxy.")
+            return
+        request_line = b"%b %b HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(b"".join([request_line, *headers, b"\r\n", rest]))

@@ -1,0 +1,149 @@
+"""The two ways that a request's bytes travel: through uvicorn's ASGI calls, or directly."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
+from uvicorn.server import ServerState
+
+from serving.api.request import Stream
+from serving.api.response import Headers
+
+_MAX_UNREAD_BYTES = 1 << 20
+_header_line = b"%b: %b\r\n".__mod__
+
+
+class AsgiStream(Stream):
+    """Any request, as uvicorn handles it."""
+
+    def __init__(self, cycle: RequestResponseCycle, on_body_end: Callable[[], None]) -> None:
+        self._cycle = cycle
+        self._on_body_end = on_body_end
+        self._task_to_cancel: asyncio.Task[Any] | None = None
+
+    @property
+    def has_whole_body(self) -> bool:  # type: ignore[override]
+        return not self._cycle.more_body
+
+    @property
+    def expects_continue(self) -> bool:  # type: ignore[override]
+        return self._cycle.waiting_for_100_continue
+
+    @property
+    def is_lost(self) -> bool:  # type: ignore[override]
+        return self._cycle.disconnected
+
+    async def receive(self) -> tuple[bytes, bool]:
+        message = await self._cycle.receive()
+        if message["type"] != "http.request":
+            raise EOFError
+        if not message["more_body"]:
+            self._on_body_end()
+        return message["body"], not message["more_body"]
+
+    async def send_head(self, status: int, headers: Headers) -> None:
+        await self._cycle.send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def send_body(self, chunk: bytes, *, is_last: bool) -> None:
+        await self._cycle.send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
+
+    def cancel_on_disconnect(self) -> None:
+        self._task_to_cancel = asyncio.current_task()
+        if self.is_lost:
+            self.disconnect()
+
+    def abort(self) -> None:
+        self._cycle.disconnected = True
+        self._cycle.transport.abort()
+
+    def disconnect(self) -> None:
+        """The connection is lost."""
+        self._cycle.disconnected = True
+        self._cycle.message_event.set()
+        if self._task_to_cancel:
+            self._task_to_cancel.cancel()
+
+
+class DirectStream(Stream):
+    """A plain POST whose body and answer both have a Content-Length, on a connection that stays open.
+
+    It does without ASGI's messages, which cost more than a small model, and copies a large body less often.
+    The connection's own task runs it, and is cancelled if the client leaves.
+    """
+
+    __slots__ = (
+        "_chunks",
+        "_flow",
+        "_server",
+        "_transport",
+        "_unread",
+        "_waiter",
+        "has_whole_body",
+        "must_close",
+    )
+
+    expects_continue = False
+
+    def __init__(self, transport: asyncio.Transport, flow: FlowControl, server: ServerState) -> None:
+        self.has_whole_body = False
+        self.must_close = False
+        self._transport = transport
+        self._flow = flow
+        self._server = server
+        self._chunks: list[bytes] = []
+        self._unread = 0
+        self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def is_lost(self) -> bool:  # type: ignore[override]
+        return self._transport.is_closing()
+
+    def add_body(self, chunk: bytes, *, is_last: bool) -> None:
+        self._chunks.append(chunk)
+        self.has_whole_body = is_last
+        if not is_last:
+            self._unread += len(chunk)
+            if self._unread > _MAX_UNREAD_BYTES:
+                self._flow.pause_reading()
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def take_whole_body(self) -> bytes | None:
+        if not self.has_whole_body:
+            return None
+        chunks, self._chunks = self._chunks, []
+        return b"".join(chunks)
+
+    async def receive(self) -> tuple[bytes, bool]:
+        if not self._chunks:
+            self._unread = 0
+            self._flow.resume_reading()
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        chunk = self._chunks.pop(0)
+        return chunk, self.has_whole_body and not self._chunks
+
+    async def send_head(self, status: int, headers: Headers) -> None:
+        self.must_close = (b"connection", b"close") in headers
+        await self.send_whole(status, headers, b"")
+
+    async def send_body(self, chunk: bytes, *, is_last: bool) -> None:
+        if self._flow.write_paused:
+            await self._flow.drain()
+        if not self._transport.is_closing():
+            self._transport.write(chunk)
+
+    async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
+        if self._flow.write_paused:
+            await self._flow.drain()
+        if not self._transport.is_closing():
+            lines = map(_header_line, self._server.default_headers + headers)
+            self._transport.write(b"".join((STATUS_LINE[status], *lines, b"\r\n", body)))
+
+    def cancel_on_disconnect(self) -> None:
+        pass
+
+    def abort(self) -> None:
+        self._transport.abort()
