@@ -16,7 +16,9 @@ def footprint(value: Any, depth: int = _MAX_DEPTH) -> int:
     """Bytes. This runs for every request, so a long collection is judged by its first elements."""
     if type(value) in _SMALL_TYPES or not depth:
         return 0
-    if isinstance(value, list | tuple | Mapping):
+    if type(value) is list and _SMALL_TYPES.issuperset(map(type, value[:_SAMPLE])):
+        return 0
+    if isinstance(value, dict | list | tuple | Mapping):
         parts = value.values() if isinstance(value, Mapping) else value
         # A tensor that came as JSON is lists within lists, and need not be walked.
         is_nested_list = isinstance(value, list) and bool(value) and type(value[0]) is list

@@ -6,7 +6,7 @@ Whatever their code raises fails a request and not the worker, `SystemExit` and 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -30,7 +30,7 @@ BATCH_BUDGET = 256 << 20
 """Once the prepared items hold this many bytes, they are run before any more are prepared."""
 
 
-class Job(NamedTuple):
+class Job(msgspec.Struct):
     call: Call
     outcome: Outcome
     item: Any
@@ -70,6 +70,8 @@ class Pipeline:
                 yield final
         if short_of_memory:  # Only now is nothing of the try held any more.
             self.steward.release()
+        if not left:
+            return
         again = [*left.values()]
         for half in filter(None, (again[: len(again) // 2], again[len(again) // 2 :])):
             yield from self.run(half, last_try=len(half) == 1)
@@ -113,7 +115,9 @@ class Pipeline:
             outcome, started = Outcome(call.id), time.perf_counter()
             try:
                 item, context = self._prepare(call)
-                size = footprint(item) + footprint(context.passby)
+                size = footprint(item)
+                if context.passby:
+                    size += footprint(context.passby)
                 jobs.append(Job(call, outcome, item, context, size))
                 held += size
             except BaseException as error:
@@ -147,10 +151,7 @@ class Pipeline:
     def _predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         returned = self.runner.predict(items, list(contexts))
         self.steward.device.synchronize()
-        if returned is None or isinstance(returned, str | bytes | Mapping):
-            raise BundleError(f"predict must return a list of results, not {type(returned).__name__}")
-        # Going through a table would give the names of its columns.
-        outputs = pandas_values.records(returned) if pandas_values.is_table(returned) else list(returned)
+        outputs = returned if type(returned) is list else _as_list(returned)
         if len(outputs) != len(contexts):
             raise BundleError(f"predict returned {len(outputs)} results for {len(contexts)} items")
         return outputs
@@ -181,6 +182,13 @@ class Pipeline:
         else:
             outcome.output = to_json(answer)
             outcome.non_finite = b"null" in outcome.output and has_non_finite(answer)
+
+
+def _as_list(returned: Any) -> list[Any]:
+    if returned is None or isinstance(returned, str | bytes | Mapping):
+        raise BundleError(f"predict must return a list of results, not {type(returned).__name__}")
+    # Going through a table would give the names of its columns.
+    return pandas_values.records(returned) if pandas_values.is_table(returned) else list(returned)
 
 
 def _value(item: Item) -> Any:

@@ -14,7 +14,7 @@ _MAX_COUNT = (1 << 63) - 1
 
 def checked_usage(usage: Any) -> dict[str, int]:
     """The counts as plain integers under plain names, which is all that the server's channel takes."""
-    if usage is None:
+    if usage is None or (type(usage) is dict and not usage):
         return {}
     if not isinstance(usage, Mapping):
         raise BundleError(f"context.usage must be a dict of counts, not {type(usage).__name__}")

@@ -15,7 +15,7 @@ from serving.api.openapi import FILE, form
 from serving.api.request import HttpRequest
 from serving.api.response import JsonSplicer, Response
 from serving.api.routing import Routes
-from serving.concurrency import compute
+from serving.concurrency import LARGE, compute
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.pool.request import Request, too_many_inputs
@@ -72,12 +72,15 @@ async def read_request(
     media_type = http.media_type
     if media_type == "multipart/form-data":
         parsed = await compute(len(content), parser.multipart, content, http.header(b"content-type"))
+    elif len(content) < LARGE:
+        parsed = parser.single(content, media_type)
     else:
         parsed = await compute(len(content), parser.single, content, media_type)
     items, listed, parameters = parsed
     if len(items) > max_items:
         raise too_many_inputs(max_items)
-    if query := http.query():
+    if http.query_string:
+        query = http.query()
         if "id" in form.__struct_fields__:
             query.pop("id", None)
         parameters = parser.parameters_from(query) | parameters

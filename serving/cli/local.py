@@ -9,8 +9,8 @@ import typer
 from serving.cli import output
 from serving.cli.offline import Config, loaded, plain_errors, server_settings
 from serving.cli.options import Command, JsonFlag, with_settings
-from serving.collector import collecting_seldom
 from serving.errors import ModelbayError
+from serving.memory_tuning import collecting_seldom
 
 SOURCE_HELP = "A folder, an archive, a model file or hf:org/name\\[@revision]."
 

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from serving.pool.request import Answer, Request
 
 _MAX_BYTES = 16 << 20
-_KEY_BYTES = 4096
+_KEY_BYTES = 2048
+_KEY_SAMPLES = 256
 # In a flood, only the first requests of each window are kept: the others would be pushed out again at once.
 _WINDOW_SECONDS = 0.25
 _EXTRA_PER_WINDOW = 64
@@ -74,5 +75,5 @@ def _key(request: Request) -> int:
     asked = (request.size, request.parameters, *request.item_parameters, request.outputs, first.tensors)
     if len(content) <= _KEY_BYTES:
         return hash((asked, bytes(content)))
-    samples = (content[:_KEY_BYTES], content[-_KEY_BYTES:], content[:: 1 + len(content) // _KEY_BYTES])
+    samples = (content[:_KEY_BYTES], content[-_KEY_BYTES:], content[:: 1 + len(content) // _KEY_SAMPLES])
     return hash((asked, *map(bytes, samples)))

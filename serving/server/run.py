@@ -19,6 +19,7 @@ from serving import logs
 from serving.api.app import App
 from serving.concurrency import spawn
 from serving.errors import ModelbayError
+from serving.memory_tuning import reuse_large_buffers
 from serving.server import banner, open_files, tls
 from serving.server.connection import Connections
 from serving.server.startup import start_up
@@ -71,6 +72,7 @@ async def _run(
     http = _HttpServer(service, max_connections, tls_context)
     listening = spawn(http.serve([listener]))
     signalled = asyncio.create_task(_first_signal())
+    reuse_large_buffers()
     gc.freeze()  # A full collection would walk every imported module, and stall all requests meanwhile.
     log.info("listening on %s, with storage in %s", banner.url(settings), settings.storage)
 

@@ -26,7 +26,7 @@ from backends.messages import Assignment, Tuning
 from backends.plugins.catalog import Catalog
 from backends.plugins.context import apply_distro
 from backends.plugins.runner import StreamingRunner
-from serving.collector import collecting_seldom
+from serving.memory_tuning import collecting_seldom, reuse_large_buffers
 from serving.worker.protocol import HELLO, Channel, Hello, Outcomes, Report
 
 _IDLE_AFTER = 1.0
@@ -81,6 +81,7 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
 
 
 def _serve(channel: Channel, pipeline: Pipeline) -> None:
+    reuse_large_buffers()
     stepper = Stepper(pipeline) if isinstance(pipeline.runner, StreamingRunner) else None
     while True:
         pipeline.steward.look()
