@@ -36,7 +36,8 @@ def timing_of(answer: Answer, started: float) -> Timing:
     for each in answer.outcomes:
         before += each.preprocess
         after += each.postprocess
-        batch_size = max(batch_size, each.batch_size)
+        if each.batch_size > batch_size:
+            batch_size = each.batch_size
     return Timing(  # Whole microseconds; round() takes far longer.
         answer.queued // 1e-6 / 1000,
         before // 1e-6 / 1000,
@@ -52,11 +53,9 @@ def prediction_of(
     answer: Answer, listed: bool, started: float, raw: Callable[[bytes], Raw] = Raw
 ) -> Prediction:
     """`raw` puts an output, which is JSON already, into the result."""
-    outcomes = answer.outcomes
-    return Prediction(
-        output=UNSET if listed else raw(outcomes[0].output),
-        outputs=[raw(each.output) for each in outcomes] if listed else UNSET,
-        model=schemas.Identity.of(answer.version),
-        timing=timing_of(answer, started),
-        usage=(dict(answer.usage) if listed else outcomes[0].usage) or UNSET,
-    )
+    model, timing = schemas.Identity.of(answer.version), timing_of(answer, started)
+    if listed:
+        outputs = [raw(outcome.output) for outcome in answer.outcomes]
+        return Prediction(outputs=outputs, model=model, timing=timing, usage=dict(answer.usage) or UNSET)
+    [outcome] = answer.outcomes
+    return Prediction(output=raw(outcome.output), model=model, timing=timing, usage=outcome.usage or UNSET)

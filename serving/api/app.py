@@ -92,7 +92,7 @@ class App:
                     result = json_response(*route.content_and_status(result))
                 if self._logs_every_request:
                     _log(http, logging.DEBUG, result.status if result else 200)
-            if result:
+            if result and not http.try_respond(result):
                 await http.respond(result)
         except asyncio.CancelledError:
             _log(http, logging.DEBUG, _CLIENT_LEFT)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from serving import schemas
-from serving.api import predict
+from serving.api import bodies, predict
 from serving.api.manage.backends import BACKEND
 from serving.api.request import HttpRequest
 from serving.api.response import JsonSplicer, Response
@@ -62,7 +62,8 @@ _GIVES = {"application/json": Job}
 async def submit_job(service: Service, http: HttpRequest, id: str) -> Response:
     """Store a predict request, to run behind live traffic. `?id=` or Idempotency-Key may name the job too."""
     backend = service.backend(id)
-    request, id_in_body = await predict.read_request(http, backend, Submission)
+    content = await bodies.read_body(http, backend.id)
+    request, id_in_body = await predict.parse_request(http, backend, content, Submission)
     given = [_decode_id(id_in_body)] if id_in_body else []
     given += [value for key, value in http.query_pairs() if key == "id"]
     if (key := http.header(b"idempotency-key")) is not None:

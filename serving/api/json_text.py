@@ -40,7 +40,7 @@ def parse_json(content: bytes, kind: type[T], max_depth: int, what: str = "the b
 
 def deeper_than(json: bytes, limit: int) -> bool:
     """Measures nesting without parsing: strip all but brackets, then peel off one level at a time."""
-    if json.count(b"[") + json.count(b"{") <= limit:
+    if len(json) <= limit or json.count(b"[") + json.count(b"{") <= limit:
         return False
     brackets = _structure(json, without=b",")
     if b"[" * (limit + 1) in brackets:

@@ -13,7 +13,7 @@ from serving.api import bodies, json_text
 from serving.api.manage.backends import BACKEND
 from serving.api.openapi import FILE, form
 from serving.api.request import HttpRequest
-from serving.api.response import JsonSplicer, Response
+from serving.api.response import JsonSplicer, Response, json_response
 from serving.api.routing import Routes
 from serving.concurrency import LARGE, compute
 from serving.errors import ModelbayError
@@ -56,24 +56,39 @@ TAKES = {"application/json": Predict, "multipart/form-data": form("parameters"),
 async def predict(service: Service, http: HttpRequest, id: str) -> Response:
     """Run the model. A raw body is one item; query arguments are parameters."""
     backend = service.backend(id)
-    request, _ = await read_request(http, backend, Predict)
+    content = await bodies.read_body(http, backend.id)
+    request = _plain_request(http, backend, content)
+    if not request:
+        request, _ = await parse_request(http, backend, content, Predict)
+    del content  # The items are copies.
     answer = await backend.predict(request)
+    if answer.size < LARGE:
+        return json_response(prediction_of(answer, request.listed, http.started))
     splicer = JsonSplicer()
     return splicer.response(prediction_of(answer, request.listed, http.started, splicer.raw))
 
 
-async def read_request(
-    http: HttpRequest, backend: Backend, form: type[Predict]
+def _plain_request(http: HttpRequest, backend: Backend, content: bytes) -> Request | None:
+    """A short cut for the usual request, a small `{"input": X}`. Any other, and any fault, gives None."""
+    is_plain = http.headers.get(b"content-type") == b"application/json" and not http.query_string
+    if not is_plain or len(content) >= LARGE or json_text.deeper_than(content, http.settings.max_json_depth):
+        return None
+    try:
+        item = Item(bytes(_JUST_INPUT.decode(content).input), True)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    return new_request(http, backend, [item], {}, False, "input")
+
+
+async def parse_request(
+    http: HttpRequest, backend: Backend, content: bytes, form: type[Predict]
 ) -> tuple[Request, Raw | None]:
     """The request in any of predict's forms. Also gives the body's `id`, if the form has that key."""
-    content = await bodies.read_body(http, backend.id)
     max_items = backend.settings.max_queue
     parser = _Parser(http.settings.max_json_depth, max_items, form.__struct_fields__)
     media_type = http.media_type
     if media_type == "multipart/form-data":
         parsed = await compute(len(content), parser.multipart, content, http.header(b"content-type"))
-    elif len(content) < LARGE:
-        parsed = parser.single(content, media_type)
     else:
         parsed = await compute(len(content), parser.single, content, media_type)
     items, listed, parameters = parsed
@@ -97,8 +112,9 @@ def new_request(
 ) -> Request:
     """Admit a request whose body has been read. Every protocol's requests are made here."""
     permit = http.admit(backend.id)
-    encoded = msgspec.json.encode(parameters)
-    return Request(http.id, items, encoded, listed, field_name, permit, http.header(b"x-routing-key"))
+    encoded = msgspec.json.encode(parameters) if parameters else b"{}"
+    routing_key = http.header(b"x-routing-key") if b"x-routing-key" in http.headers else None
+    return Request(http.id, items, encoded, listed, field_name, permit, routing_key)
 
 
 def read_parameters(content: bytes, max_depth: int) -> dict[str, Any]:
@@ -126,11 +142,6 @@ class _Parser:
 
     def single(self, content: bytes, media_type: str) -> _Parsed:
         """A JSON envelope, or else one raw item."""
-        if media_type == "application/json" and not json_text.deeper_than(content, self._max_depth):
-            try:  # The usual request. Any other, and any fault, takes the long way.
-                return [Item(bytes(_JUST_INPUT.decode(content).input), True)], False, {}
-            except (msgspec.DecodeError, UnicodeError, RecursionError):
-                pass
         if not content:
             raise ModelbayError("invalid_input", f"the body is empty; {_USAGE}")
         if not _is_json(content, media_type):

@@ -47,9 +47,9 @@ class Stream:
         """Waits while the client reads slowly. If the client has left, the bytes go nowhere."""
         raise NotImplementedError
 
-    async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
-        await self.send_head(status, headers)
-        await self.send_body(body, is_last=True)
+    def try_send_whole(self, response: Response, request_id: str) -> bool:
+        """Send a small answer at once, if that is possible. It must add the same headers as `HttpRequest`."""
+        return False
 
     def cancel_on_disconnect(self) -> None:
         """Cancel the current task if the client leaves before its answer is complete."""
@@ -171,13 +171,18 @@ class HttpRequest(Struct, eq=False):
 
     # The answer
 
+    def try_respond(self, response: Response) -> bool:
+        """A short cut for a small JSON answer on the direct path. If it returns False, call `respond`."""
+        return not self.path.startswith("/v1/") and self.stream.try_send_whole(response, self.id)
+
     async def respond(self, response: Response) -> None:
         """Send a whole answer. It returns once the connection has taken all but the last bytes."""
         stream = self.stream
         size = sum(map(len, response.body))
         headers = [*response.headers, (b"content-length", b"%d" % size)]
         if size <= _WRITE_BYTES and stream.has_whole_body:
-            await stream.send_whole(response.status, self._begin(headers), b"".join(response.body))
+            await self.start_response(response.status, headers)
+            await stream.send_body(b"".join(response.body), is_last=True)
             return
 
         body_will_not_come = not stream.has_whole_body and (response.status == 408 or stream.expects_continue)
@@ -192,7 +197,8 @@ class HttpRequest(Struct, eq=False):
 
     async def start_response(self, status: int, headers: Headers) -> None:
         """Begin an answer in parts. `write` and `end_response` follow."""
-        await self.stream.send_head(status, self._begin(headers))
+        self.has_responded = True
+        await self.stream.send_head(status, [*headers, *self._common_headers()])
 
     async def write(self, chunk: bytes) -> None:
         await self.stream.send_body(chunk, is_last=False)
@@ -201,12 +207,10 @@ class HttpRequest(Struct, eq=False):
     async def end_response(self) -> None:
         await self.stream.send_body(b"", is_last=True)
 
-    def _begin(self, headers: Headers) -> Headers:
-        """Add the headers that every answer has."""
-        self.has_responded = True
+    def _common_headers(self) -> Headers:
         id = self.id.encode()
-        headers += ((b"x-request-id", id), (b"x-content-type-options", b"nosniff"))
-        if self.path[:4] == "/v1/":
+        headers = [(b"x-request-id", id), (b"x-content-type-options", b"nosniff")]
+        if self.path.startswith("/v1/"):
             headers.append((b"x-typesafe-request-id", id))
         return headers
 

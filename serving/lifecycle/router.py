@@ -30,8 +30,7 @@ async def route(controller: Controller, request: Request) -> Answer:
         raise ModelbayError(*result.args)  # A new one, or it and this frame would hold each other.
 
     if pool is controller.active or (trial and pool is trial.old):
-        sample_size = controller.active.settings.sample_size
-        controller.replay_buffer.add(request, result, pool.settings.options, sample_size)
+        controller.replay_buffer.add(request, result, pool)
     if trial:
         trial.compare(pool, request, result)
     return result

@@ -91,7 +91,9 @@ class Batcher:
             self._holds_suspect = True
             self._send([self._queue.take_suspect()])
         elif purpose := self._queue.next_purpose():
-            size = fair_share(self._queue.items_waiting(purpose), workers, self._free_places(purpose))
+            size = self._queue.items_waiting(purpose)
+            if size > 1 or self.held:
+                size = fair_share(size, workers, self._free_places(purpose))
             self._holds_suspect = False
             self._send(self._queue.take(purpose, size))
 
@@ -140,10 +142,12 @@ class Batcher:
 
     def _send(self, entries: list[Entry]) -> None:
         assert self._channel
-        cancelled = [id for id, (ticket, _) in self.held.items() if ticket.ended]
-        if not (entries or cancelled):
-            return
-        if not self.held:
+        cancelled = []
+        if self.held:
+            cancelled = [id for id, (ticket, _) in self.held.items() if ticket.ended]
+            if not (entries or cancelled):
+                return
+        else:
             self.last_progress = self._batch_started_at = time.monotonic()
             self._batch_size = len(entries)
             self._channel.set_timeout(self._settings().stall_limit)
@@ -191,7 +195,8 @@ class Batcher:
         if message.acknowledges:
             self._unacknowledged = None
         now = time.monotonic()
-        self.longest_wait = max(self.longest_wait, now - self.last_progress)
+        if now - self.last_progress > self.longest_wait:
+            self.longest_wait = now - self.last_progress
         self.last_progress = now
         if not self.held and not self._unacknowledged:
             channel.pause_timeout()

@@ -6,7 +6,7 @@ import math
 import socket
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
@@ -66,19 +66,29 @@ class Channel:
         """Allow any silence until `set_timeout`. Cheaper than cancelling the timer after each batch."""
         self._last_activity = _NO_TIMEOUT
 
-    def send(self, parts: Iterable[bytes]) -> None:
+    def send(self, parts: Sequence[bytes]) -> None:
+        if len(parts) == 1 and not self._is_writing:  # Nearly always, one call takes it all.
+            try:
+                sent = self._socket.send(parts[0])
+            except OSError:  # `_write` deals with that.
+                sent = 0
+            if sent == len(parts[0]):
+                return
+            parts = [parts[0][sent:]]
         self._unsent.extend(parts)
         if not self._is_writing:
             self._write()
 
     async def receive(self, kind: type[T]) -> T:
         while len(self._received) < PREFIX_BYTES:
-            await self._read_more()
+            await self._readable()
+            self._received += self._scratch[: self._read_into(self._scratch)]
         end = PREFIX_BYTES + int.from_bytes(self._received[:PREFIX_BYTES])
         if end > _MAX_FRAME_BYTES:
             raise ProtocolError("bytes that are not a frame")
         while len(self._received) < end:
-            await self._read_more()
+            await self._readable()
+            self._received += self._scratch[: self._read_into(self._scratch)]
 
         content = self._received[PREFIX_BYTES:end]
         del self._received[:end]
@@ -140,11 +150,6 @@ class Channel:
         self._note_activity()
         self._write()
 
-    async def _read_more(self) -> None:
-        await self._readable()
-        count = self._read_into(self._scratch)
-        self._received += self._scratch[:count]
-
     def _read_into(self, buffer: memoryview) -> int:
         try:
             count = self._socket.recv_into(buffer)
@@ -160,7 +165,8 @@ class Channel:
         return count
 
     def _note_activity(self) -> None:
-        self._last_activity = max(self._last_activity, time.monotonic())
+        if self._last_activity != _NO_TIMEOUT:
+            self._last_activity = time.monotonic()
 
     def _readable(self) -> asyncio.Future[None]:
         if not self._is_reading:

@@ -24,7 +24,7 @@ class Deadlines:
         self._lost_time = 0.0
         self._outage_began: float | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._next_check = math.inf
+        self.next_check = math.inf
 
     @property
     def lost_time(self) -> float:
@@ -46,9 +46,9 @@ class Deadlines:
 
     def check_at(self, moment: float) -> None:
         """Make sure that the tickets are checked no later than this."""
-        if moment < self._next_check:
+        if moment < self.next_check:
             self.stop()
-            self._next_check = moment
+            self.next_check = moment
             delay = max(moment - time.monotonic(), _MIN_CHECK_INTERVAL)
             self._timer = asyncio.get_running_loop().call_later(delay, self._check)
 
@@ -56,7 +56,7 @@ class Deadlines:
         if self._timer:
             self._timer.cancel()
         self._timer = None
-        self._next_check = math.inf
+        self.next_check = math.inf
 
     def _check(self) -> None:
         self.stop()

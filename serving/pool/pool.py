@@ -24,6 +24,8 @@ from serving.metrics import Metrics
 from serving.pool import autoscale
 from serving.pool.queue import Queue
 from serving.pool.replica import Replica, ReplicaContext
+from serving.pool.request import Request
+from serving.pool.ticket import Ticket
 from serving.pool.worker_log import WorkerLog
 from serving.revisions import Revision
 from serving.schemas import Startup
@@ -90,8 +92,8 @@ class Pool:
         """How many workers it should have."""
         self.description: Description | None = None
         self.startup: Startup | None = None
-        self.loop = asyncio.get_running_loop()
 
+        self._loop = asyncio.get_running_loop()
         self._dependencies = dependencies
         self._worker_log = worker_log
         self._on_crash = on_crash
@@ -206,6 +208,15 @@ class Pool:
         if self.settings.worker_range.minimum < self.settings.worker_range.maximum:
             spawn(self._autoscale())
 
+    def put(self, request: Request, timeout: float) -> Ticket | None:
+        """Queue a request, or raise why not. None means that it should ask the next pool."""
+        version = self._dependencies.registry.get(self.revision.model)
+        if version:
+            return self.queue.put(request, version, timeout, self.settings.max_queue)
+        if self.queue.closed and not self.queue.refusal:  # The version was deleted once this had retired.
+            return None
+        raise unavailable(self.backend_id)
+
     def adopt(self, revision: Revision) -> None:
         """Carry on as a revision that needs the same workers."""
         self.revision = revision
@@ -244,22 +255,24 @@ class Pool:
         """Dispatch at the end of the loop's turn, so that requests which came together share a batch."""
         if not self._dispatch_is_scheduled:
             self._dispatch_is_scheduled = True
-            self.loop.call_soon(self._dispatch)
+            self._loop.call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         """Give waiting items to the idle workers, longest idle first, and the rest to those that stream."""
         self._dispatch_is_scheduled = False
-        if not (self.queue.has_suspects or self.queue.next_purpose()):
+        if not self.queue.has_work:
             return
-        batchers = [replica.batcher for replica in self.replicas if not replica.leaving]
-        batchers.sort(key=lambda batcher: batcher.last_progress)
-        for batcher in batchers:
-            if batcher.can_start_batch:
-                batcher.send_work(self.size)
-        if not self.queue.has_suspects:  # A suspect needs a worker to itself, so let one run empty.
-            for batcher in batchers:
-                if batcher.can_join_batch:
-                    batcher.send_work(self.size)
+        replicas = self.replicas
+        if len(replicas) > 1:
+            replicas = sorted(replicas, key=lambda replica: replica.batcher.last_progress)
+        for replica in replicas:
+            if replica.batcher.can_start_batch and not replica.leaving:
+                replica.batcher.send_work(self.size)
+        # A suspect needs a worker to itself, so let one run empty.
+        if self.description and self.description.streams and not self.queue.has_suspects:
+            for replica in replicas:
+                if replica.batcher.can_join_batch and not replica.leaving:
+                    replica.batcher.send_work(self.size)
 
     # Replicas
 

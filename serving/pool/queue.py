@@ -31,6 +31,7 @@ class Queue:
         self.refusal: ModelbayError | None = None
         """What requests get once it is closed. With None, they move on to the next pool."""
         self._on_work = on_work
+        self._new_future = asyncio.get_running_loop().create_future
         self._lanes: dict[Purpose, OrderedDict[Ticket, None]] = {
             purpose: OrderedDict() for purpose in get_args(Purpose)
         }
@@ -51,6 +52,11 @@ class Queue:
     @property
     def has_suspects(self) -> bool:
         return bool(self._suspects)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether any item waits, though perhaps for the pool to open."""
+        return bool(self._suspects) or any(self._lanes.values())
 
     @property
     def idle_seconds(self) -> float:
@@ -87,14 +93,19 @@ class Queue:
                 message = f"the queue is full (max_queue is {max_queue}); try again soon"
                 raise ModelbayError("queue_full", message)
 
-        ticket = Ticket(request, version, timeout, self.deadlines.lost_time)
+        request.admitted = True
+        request.started = False
+        deadlines = self.deadlines
+        deadline = request.arrived + timeout
+        ticket = Ticket(request, version, timeout, deadline, deadlines.lost_time, count, self._new_future())
         if self.closed:
             ticket.end(self.refusal, time.monotonic())
             return ticket
         self._unfinished[ticket] = None
         self._lanes[request.purpose][ticket] = None
         self._item_counts[request.purpose] += count
-        self.deadlines.check_at(ticket.deadline)
+        if deadline < deadlines.next_check:
+            deadlines.check_at(deadline)
         self._on_work()
         return ticket
 

@@ -52,7 +52,7 @@ def _default_budget() -> Budget:
 
 
 class Request(Struct):
-    """Belongs to the task that asks. Its ticket keeps `admitted`, `started` and `streaming` up to date."""
+    """Belongs to the task that asks. The queue keeps `admitted`, `started` and `streaming` up to date."""
 
     id: str
     items: Sequence[Item]

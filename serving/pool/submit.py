@@ -1,13 +1,13 @@
 """Put requests to one pool, and wait for what becomes of them."""
 
 import math
-import time
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 
 from serving.concurrency import compute
 from serving.errors import ModelbayError
-from serving.pool.pool import Pool, unavailable
-from serving.pool.request import Request, Result
+from serving.pool.pool import Pool
+from serving.pool.request import Answer, Request, Result
 from serving.pool.ticket import Ticket
 
 _CANCELLED = ModelbayError("cancelled", "the caller has left")
@@ -16,20 +16,29 @@ _CANCELLED = ModelbayError("cancelled", "the caller has left")
 async def submit(pool: Pool, request: Request) -> Result:
     """Run a client's request or a job, and count it in the metrics. Cancelling this withdraws it."""
     timeout = math.inf if request.purpose == "job" else pool.settings.timeout
-    result = _enqueue(pool, request, timeout)
-    if isinstance(result, Ticket):
-        ticket = result
-        try:
-            result = await _result_of(pool, ticket)
-        except BaseException:
-            pool.queue.end(ticket, _CANCELLED)
-            pool.meter.failed("cancelled")
-            raise
+    result: Result
+    try:
+        ticket = pool.put(request, timeout)
+    except ModelbayError as error:
+        pool.meter.failed(error.code)
+        return error.with_traceback(None)  # Its frames would hold the request until a collection.
+    if not ticket:
+        return None
 
-    if isinstance(result, ModelbayError):
+    try:
+        await (_stream(ticket) if request.on_pieces else ticket.changed)
+        result = ticket.result(pool.queue.opened_at)
+        if request.output_type:
+            result = await _checked(request, result)
+    except BaseException:
+        pool.queue.end(ticket, _CANCELLED)
+        pool.meter.failed("cancelled")
+        raise
+
+    if type(result) is Answer:
+        pool.meter.answered(ticket.ended_at - request.arrived, result.queued, result.inference)
+    elif isinstance(result, ModelbayError):
         pool.meter.failed(result.code)
-    elif result:
-        pool.meter.answered(time.monotonic() - request.arrived, result.queued, result.inference)
     return result
 
 
@@ -37,44 +46,32 @@ async def submit_copies(
     pool: Pool, requests: Sequence[Request], timeout: float | None = None
 ) -> AsyncGenerator[Result, None]:
     """Queue the server's own requests together, and give their results in order. Closing withdraws them."""
-    tickets = [_enqueue(pool, request, timeout or pool.settings.timeout) for request in requests]
+    tickets: list[Ticket | None] = [None] * len(requests)
+    with suppress(ModelbayError):  # The version is gone from the disk.
+        tickets = [pool.put(request, timeout or pool.settings.timeout) for request in requests]
     try:
         for ticket in tickets:
-            yield await _result_of(pool, ticket) if isinstance(ticket, Ticket) else None
+            if ticket:
+                await ticket.changed
+                yield await _checked(ticket.request, ticket.result(pool.queue.opened_at))
+            else:
+                yield None
     finally:
-        for ticket in tickets:
-            if isinstance(ticket, Ticket):
-                pool.queue.end(ticket, _CANCELLED)
+        for ticket in filter(None, tickets):
+            pool.queue.end(ticket, _CANCELLED)
 
 
-def _enqueue(pool: Pool, request: Request, timeout: float) -> Ticket | Result:
-    version = pool.version
-    if version is None:  # Lost from the disk, or else deleted since this pool was retired.
-        is_retired = pool.queue.closed and not pool.queue.refusal
-        return None if is_retired else unavailable(pool.backend_id)
-    try:
-        return pool.queue.put(request, version, timeout, pool.settings.max_queue)
-    except ModelbayError as error:
-        return error.with_traceback(None)
+async def _checked(request: Request, result: Result) -> Result:
+    """An answer that does not suit the request's route becomes an error."""
+    if request.output_type and isinstance(result, Answer):
+        try:
+            await compute(result.size, request.check_outputs, result.outcomes)
+        except ModelbayError as error:
+            return error.with_traceback(None)
+    return result
 
 
-async def _result_of(pool: Pool, ticket: Ticket) -> Result:
-    request = ticket.request
-    try:
-        if request.on_pieces:
-            await _stream(pool, ticket)
-        elif not ticket.ended:
-            await ticket.changed(pool.loop)
-        answer = ticket.answer(pool.queue.opened_at)
-        if answer and request.output_type:
-            await compute(answer.size, request.check_outputs, answer.outcomes)
-    except ModelbayError as error:
-        pool.queue.end(ticket, error)
-        return error.with_traceback(None)  # Its frames would hold the request until a collection.
-    return answer
-
-
-async def _stream(pool: Pool, ticket: Ticket) -> None:
+async def _stream(ticket: Ticket) -> None:
     """Hand the caller each piece, until the ticket has ended."""
     request = ticket.request
     assert request.on_pieces
@@ -85,4 +82,4 @@ async def _stream(pool: Pool, ticket: Ticket) -> None:
         elif ticket.ended:
             return
         else:
-            await ticket.changed(pool.loop)
+            await ticket.changed

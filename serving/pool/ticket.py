@@ -2,48 +2,45 @@
 
 import asyncio
 import time
-from typing import Any
+
+from msgspec import Struct
 
 from backends.messages import Outcome
 from serving.errors import ModelbayError
-from serving.pool.request import Answer, Piece, Request
+from serving.pool.request import Answer, Piece, Request, Result
 from storage.records import Version
 
 
-class Ticket:
+class Ticket(Struct, eq=False):
     """Lives on the event loop. The queue moves it along, and the task that asked waits for it.
 
     If its pool is retired first, it ends with neither an answer nor an error, and the request starts again in
     the next pool. So all the outputs of an answer come from one version and one distro.
     """
 
-    # Defaults that most tickets never change.
+    request: Request
+    version: Version
+    timeout: float
+    deadline: float
+    lost_time_at_start: float
+    """See `Deadlines`."""
+    waiting: int
+    """How many of its items are in the queue."""
+    changed: asyncio.Future[None]
+    """Resolves at the next piece, or at the end."""
     error: ModelbayError | None = None
-    ended = False
-    started_at = 0.0
-    ended_at = 0.0
-    strandings = 0
+    ended: bool = False
+    started_at: float = 0.0
+    ended_at: float = 0.0
+    crashes: dict[int, int] = {}
+    """How many workers have died or hung holding each item, by its index."""
+    strandings: int = 0
     """How often a worker was lost with its items, through no fault of theirs."""
-    _next_index = 0
-    _charged_bytes = 0
-    _waiter: asyncio.Future[None] | None = None
-
-    def __init__(self, request: Request, version: Version, timeout: float, lost_time: float) -> None:
-        self.request = request
-        self.version = version
-        self.timeout = timeout
-        self.deadline = request.arrived + timeout
-        self.lost_time_at_start = lost_time
-        """See `Deadlines`."""
-        self.waiting = self._missing = len(request.items)
-        """How many of its items are in the queue."""
-        self.crashes: dict[int, int] = {}
-        """How many workers have died or hung holding each item, by its index."""
-        self._outcomes: list[Any] = [None] * self.waiting
-        self._put_back: list[int] = []
-        self._pieces: list[Piece] = []
-        request.admitted = True
-        request.started = False
+    _next_index: int = 0
+    _put_back: list[int] = []
+    _outcomes: dict[int, Outcome] = {}
+    _pieces: list[Piece] = []
+    _charged_bytes: int = 0
 
     def take_item(self, now: float) -> int:
         """The index of the next item to run."""
@@ -74,8 +71,7 @@ class Ticket:
     def add_outcome(self, index: int, outcome: Outcome) -> bool:
         """Returns whether it was the last one missing."""
         self._outcomes[index] = outcome
-        self._missing -= 1
-        return not self._missing
+        return len(self._outcomes) == len(self.request.items)
 
     def add_piece(self, index: int, outcome: Outcome) -> None:
         """Raises if it does not suit the route. Each piece starts the timeout again."""
@@ -84,9 +80,13 @@ class Ticket:
         self.request.streaming = True
         self.deadline = time.monotonic() + self.timeout
         self._pieces.append(Piece(self.version, index, outcome))
-        self._wake()
+        if not self.changed.done():
+            self.changed.set_result(None)
 
     def take_pieces(self) -> list[Piece]:
+        """The pieces since the last call. `changed` then waits for the next."""
+        if self.changed.done() and not self.ended:
+            self.changed = self.changed.get_loop().create_future()
         pieces, self._pieces = self._pieces, []
         return pieces
 
@@ -99,35 +99,29 @@ class Ticket:
         self.ended = True
         self.ended_at = now
         self.error = error
-        self._wake()
+        if not self.changed.done():
+            self.changed.set_result(None)
 
-    def changed(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
-        """Resolves at the next piece, or at the end."""
-        self._waiter = loop.create_future()
-        return self._waiter
-
-    def answer(self, opened_at: float) -> Answer | None:
-        """The result of a ticket that has ended. `opened_at` is when its pool began to serve."""
-        if self.error or self._missing:
+    def result(self, opened_at: float) -> Result:
+        """Call once it has ended. `opened_at` is when its pool began to serve."""
+        count = len(self._outcomes)
+        if self.error or count < len(self.request.items):
             self._outcomes.clear()
             self.refund(self._charged_bytes)
-            if self.error:
-                raise ModelbayError(*self.error.args)  # A copy, as several requests may share one error.
-            return None
+            return self.error
 
-        arrived, outcomes = self.request.arrived, self._outcomes
+        arrived = self.request.arrived
         loading = opened_at - arrived if opened_at > arrived else 0.0
         queued = self.started_at - arrived - loading
         running = self.ended_at - self.started_at
-        if len(outcomes) == 1:
+        if count == 1:
+            outcomes = [self._outcomes[0]]
             inference = outcomes[0].inference
-        else:  # Batch mates report the same time, and items that run side by side overlap.
+        else:
+            outcomes = [self._outcomes[index] for index in range(count)]
+            # Batch mates report the same time, and items that run side by side overlap.
             inference = min(sum({outcome.inference for outcome in outcomes}), running)
         return Answer(self.version, outcomes, self._charged_bytes, queued, running, loading, inference)
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
 
 
 Entry = tuple[Ticket, int]

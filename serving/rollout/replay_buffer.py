@@ -1,12 +1,12 @@
 """A backend's latest answered requests, kept in memory so that a candidate can be tried on them."""
 
-import time
 from collections import OrderedDict
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from serving.pool.pool import Pool
 from serving.pool.request import Answer, Request
 
 _MAX_BYTES = 16 << 20
@@ -32,16 +32,16 @@ class ReplayBuffer:
     def __init__(self) -> None:
         self._entries: OrderedDict[int, tuple[Recorded, int]] = OrderedDict()
         self._bytes = 0
-        self._seen_in_window = 0
+        self._room_in_window = 0
         self._window_ends = 0.0
 
-    def add(self, request: Request, answer: Answer, options: dict[str, Any], max_requests: int) -> None:
+    def add(self, request: Request, answer: Answer, pool: Pool) -> None:
         """A repeated request takes one place, so that a monitor's probe cannot crowd out the others."""
-        if (now := time.monotonic()) > self._window_ends:
-            self._seen_in_window = 0
-            self._window_ends = now + _WINDOW_SECONDS
-        self._seen_in_window += 1
-        if not max_requests or self._seen_in_window > max_requests + _EXTRA_PER_WINDOW:
+        if request.arrived > self._window_ends:
+            self._window_ends = request.arrived + _WINDOW_SECONDS
+            self._room_in_window = pool.settings.sample_size + _EXTRA_PER_WINDOW
+        self._room_in_window -= 1
+        if self._room_in_window < 0 or not (max_requests := pool.settings.sample_size):
             return
 
         if request.purpose == "job":  # A whole job may take longer than a replay is given.
@@ -55,7 +55,7 @@ class ReplayBuffer:
         if key in self._entries:
             self._bytes -= self._entries.pop(key)[1]
         # A copy, which holds on to nothing of the client's connection.
-        self._entries[key] = (Recorded(request.copy("copy"), answer, options), size)
+        self._entries[key] = (Recorded(request.copy("copy"), answer, pool.settings.options), size)
         self._bytes += size
         self.trim(max_requests)
 

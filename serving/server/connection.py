@@ -122,6 +122,8 @@ class Connection(HttpToolsProtocol):
         self.pipeline.clear()
 
     def data_received(self, data: bytes) -> None:
+        if self._direct:
+            data = self._take_direct_body(data)
         self._head_bytes += len(data)  # The end of a head, and each part of a body, reset this.
         try:
             self.parser.feed_data(data)
@@ -234,6 +236,20 @@ class Connection(HttpToolsProtocol):
         self.expect_100_continue = headers.get(b"expect", b"").lower() == b"100-continue"
         super().on_headers_complete()
 
+    def _take_direct_body(self, data: bytes) -> bytes:
+        """Pass on the rest of a body without the parser, which would copy it. Returns what follows it."""
+        assert self._direct
+        body, rest = data[: self._direct_bytes_left], data[self._direct_bytes_left :]
+        self.on_body(body)
+        if not self._direct_bytes_left:
+            self.on_message_complete()
+            self._reset_parser()
+        return rest
+
+    def _reset_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn has it.
+
     async def _answer_direct_requests(self) -> None:
         while not self.transport.is_closing():
             request = await self._next_direct
@@ -267,5 +283,5 @@ class Connection(HttpToolsProtocol):
             self.send_400_response("This server is not a proxy.")
             return
         request_line = b"%b %b HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
-        self.parser = httptools.HttpRequestParser(self)
+        self._reset_parser()
         self.data_received(b"".join([request_line, *headers, b"\r\n", rest]))

@@ -9,9 +9,15 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCy
 from uvicorn.server import ServerState
 
 from serving.api.request import Stream
-from serving.api.response import Headers
+from serving.api.response import JSON_TYPE, Headers, Response
+from serving.concurrency import LARGE
 
 _MAX_UNREAD_BYTES = 1 << 20
+_ONLY_JSON = [JSON_TYPE]
+_PLAIN_HEAD = (
+    b"HTTP/1.1 200 OK\r\ndate: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
+    b"x-request-id: %b\r\nx-content-type-options: nosniff\r\n\r\n"
+)
 _header_line = b"%b: %b\r\n".__mod__
 
 
@@ -127,7 +133,8 @@ class DirectStream(Stream):
 
     async def send_head(self, status: int, headers: Headers) -> None:
         self.must_close = (b"connection", b"close") in headers
-        await self.send_whole(status, headers, b"")
+        lines = map(_header_line, self._server.default_headers + headers)
+        await self.send_body(b"".join((STATUS_LINE[status], *lines, b"\r\n")), is_last=False)
 
     async def send_body(self, chunk: bytes, *, is_last: bool) -> None:
         if self._flow.write_paused:
@@ -135,12 +142,17 @@ class DirectStream(Stream):
         if not self._transport.is_closing():
             self._transport.write(chunk)
 
-    async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
-        if self._flow.write_paused:
-            await self._flow.drain()
+    def try_send_whole(self, response: Response, request_id: str) -> bool:
+        is_plain = response.status == 200 and response.headers == _ONLY_JSON and len(response.body) <= 2
+        if not (is_plain and self.has_whole_body) or self._flow.write_paused:
+            return False
+        size = sum(map(len, response.body))
+        if size >= LARGE:
+            return False
+        [(_, date)] = self._server.default_headers
         if not self._transport.is_closing():
-            lines = map(_header_line, self._server.default_headers + headers)
-            self._transport.write(b"".join((STATUS_LINE[status], *lines, b"\r\n", body)))
+            self._transport.write(b"".join((_PLAIN_HEAD % (date, size, request_id.encode()), *response.body)))
+        return True
 
     def cancel_on_disconnect(self) -> None:
         pass

@@ -14,7 +14,7 @@ from serving.launchers.cores import usable_cores
 from serving.lifecycle.states import TRANSITIONS, advance
 from serving.pool.batcher import fair_share
 from serving.pool.queue import Queue
-from serving.pool.request import Request
+from serving.pool.request import Answer, Request
 from serving.schemas import State
 from storage.records import Distro, Version
 from tests import bundles
@@ -63,7 +63,7 @@ def test_every_item_runs_once_in_batches_of_one_distro_and_fair_size(requests, w
 
     tickets, taken = asyncio.run(run_all())
     assert len(taken) == len(set(taken)) == sum(count for count, _ in requests)
-    assert all(ticket.ended and ticket.answer(opened_at=0) for ticket in tickets)
+    assert all(ticket.ended and isinstance(ticket.result(opened_at=0), Answer) for ticket in tickets)
     assert [ticket for ticket, _ in taken[: len(tickets)]] == tickets  # A long list holds up nobody.
 
 
