@@ -67,6 +67,8 @@ class Process(Protocol):
     """Where it finds the bundle. Like the two above, this is known once it has said hello."""
     socket: socket
     """The server's end of the channel. `end` closes it."""
+    shared_descriptor: int | None
+    """Of its `shared_buffer`, if the server can reach that. `end` closes it."""
     alive: bool
     over_limit: bool
     """Whether `limit_memory` has killed it."""

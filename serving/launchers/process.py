@@ -10,11 +10,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from serving.errors import ModelbayError
 from serving.launchers.output import forward_lines
+from serving.worker import shared_buffer
 from serving.worker.protocol import hang_up
 
 _MEMORY_CHECK_SECONDS = 0.02
@@ -52,23 +53,21 @@ class Subprocess:
         variables: Mapping[str, str],
         output: Callable[[int, str], None],
     ) -> None:
-        ours, theirs = socket.socketpair()
+        self.socket, theirs = socket.socketpair()
         # A pipe, because a socket raises no signal while a thread waits on it.
         reading, writing = os.pipe()
         their_lifeline, self._lifeline = io.FileIO(reading), io.FileIO(writing, "w")
-        with theirs, their_lifeline:
-            descriptors = (theirs.fileno(), their_lifeline.fileno())
+        self.shared_descriptor = shared_buffer.create()
+        with theirs, their_lifeline, ExitStack() as on_failure:
+            on_failure.callback(self._close_descriptors)
+            descriptors = [theirs.fileno(), their_lifeline.fileno()]
+            arguments = [*map(str, descriptors), scratch]
+            if self.shared_descriptor is not None:
+                descriptors.append(self.shared_descriptor)
+                arguments.append(str(self.shared_descriptor))
             self._popen = subprocess.Popen(
                 # -P: the bundle's files must not shadow modules before the worker is ready for that.
-                [
-                    python or sys.executable,
-                    "-P",
-                    "-u",
-                    "-m",
-                    "serving.worker",
-                    *map(str, descriptors),
-                    scratch,
-                ],
+                [python or sys.executable, "-P", "-u", "-m", "serving.worker", *arguments],
                 pass_fds=descriptors,
                 cwd=folder,
                 env={**worker_variables(threads, python), **variables},
@@ -78,8 +77,8 @@ class Subprocess:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # One signal to the group then ends whatever the model started.
             )
+            on_failure.pop_all()
         self.pid = self._popen.pid
-        self.socket = ours
         self.folder = folder
         self.alive = True
         self.over_limit = False
@@ -120,14 +119,19 @@ class Subprocess:
         self.kill(grace)
         self._waiter.join()
         self._reader.join(1)  # A process that left the group may hold the pipe for ever.
-        self.socket.close()
-        self._lifeline.close()
+        self._close_descriptors()
         shutil.rmtree(self._scratch, ignore_errors=True)
         if self.over_limit:
             return f"outgrew memory_limit ({self._limit / (1 << 20):,.0f} MiB) and was ended"
         if self._killed and self._popen.returncode == -signal.SIGKILL:
             return "stopped answering but did not exit, so the server killed it"
         return _cause(self._popen.returncode)
+
+    def _close_descriptors(self) -> None:
+        self.socket.close()
+        self._lifeline.close()
+        if self.shared_descriptor is not None:
+            os.close(self.shared_descriptor)
 
     def _check_memory(self) -> None:
         with suppress(OSError):  # It has just ended.

@@ -164,7 +164,9 @@ class Batcher:
             if version.disthash != self._disthash:
                 self._disthash = version.disthash
                 batch.tuning = Tuning(version.distro.threshold, version.distro.mapping)
-        self._channel.send(frame_batch(batch))
+        # A model that streams may still be using the inputs of earlier batches.
+        shared_descriptor = None if self._model.streams else self._channel.shared_descriptor
+        self._channel.send(frame_batch(batch, shared_descriptor))
 
         if self._model.streams:
             self._unacknowledged = batch

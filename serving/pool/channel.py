@@ -37,9 +37,10 @@ class Channel:
     stream, so that large inputs and outputs are not copied.
     """
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, shared_descriptor: int | None = None) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
+        self.shared_descriptor = shared_descriptor
         self._socket = connection
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()

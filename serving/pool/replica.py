@@ -105,7 +105,7 @@ class Replica:
         self.placed = None
         process, assignment = await self._context.launch(self.index)
         self.process = process
-        self._channel = channel = Channel(process.socket)
+        self._channel = channel = Channel(process.socket, process.shared_descriptor)
         loaded_at = None
         try:
             model = await self._load(process, channel, assignment)

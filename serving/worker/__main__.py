@@ -33,7 +33,7 @@ _IDLE_AFTER = 1.0
 _MEMORY_ADVICE = " (raise memory_limit, use fewer workers, or switch with the replace strategy)"
 
 
-def main(channel_fd: int, lifeline_fd: int, scratch: Path) -> None:
+def main(channel_fd: int, lifeline_fd: int, shared_fd: int | None, scratch: Path) -> None:
     _die_with_server(lifeline_fd)
     for number in (signal.SIGINT, signal.SIGTERM):
         # A service manager signals every process at once, but the server wants to drain first. Not SIG_IGN,
@@ -43,7 +43,7 @@ def main(channel_fd: int, lifeline_fd: int, scratch: Path) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     os.set_inheritable(channel_fd, False)
-    channel = Channel(socket.socket(fileno=channel_fd))
+    channel = Channel(socket.socket(fileno=channel_fd), shared_fd)
     with suppress(EOFError):
         channel.receive(Hello)
         channel.send(HELLO)
@@ -128,6 +128,6 @@ def _die_with_server(lifeline: int) -> None:
 
 
 if __name__ == "__main__":
-    channel_fd, lifeline_fd, scratch = sys.argv[1:]
+    channel_fd, lifeline_fd, scratch, *shared_fd = sys.argv[1:]
     del sys.argv[1:]  # Research code often parses the command line when it is imported.
-    main(int(channel_fd), int(lifeline_fd), Path(scratch))
+    main(int(channel_fd), int(lifeline_fd), int(shared_fd[0]) if shared_fd else None, Path(scratch))

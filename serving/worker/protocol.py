@@ -1,7 +1,7 @@
 """The messages between the server and one worker, and the worker's end of the socket that carries them.
 
 A message is a frame: a 4-byte length, then msgpack. Large inputs and outputs follow their frame unchanged, as
-attachments, which saves a copy on each side.
+attachments, which saves a copy on each side. Large inputs for a local worker go in its `shared_buffer`.
 
 Both sides say `Hello`. Then the server sends an `Assignment`, and gets `Report`s until the model runs. Each
 `Batch` after that is answered by `Outcomes` until every call has one.
@@ -30,6 +30,7 @@ from backends.messages import (
     Tensor,
     Tuning,
 )
+from serving.worker import shared_buffer
 
 T = TypeVar("T")
 WorkerState = Literal["Loading", "Preheating", "Running", "Exited", "Error"]
@@ -56,6 +57,8 @@ class Batch(msgspec.Struct, array_like=True):
     cancelled: list[int]
     attached: dict[int, int] = {}
     """The sizes of the contents that follow the frame, by their call's index."""
+    shared: dict[int, tuple[int, int]] = {}
+    """Where the contents that are in the shared buffer start and end, by their call's index."""
 
 
 class Outcomes(msgspec.Struct, array_like=True):
@@ -94,16 +97,29 @@ def frame(message: Any) -> bytes:
     return len(content).to_bytes(PREFIX_BYTES) + content
 
 
-def frame_batch(batch: Batch) -> list[bytes]:
-    """The frame and its attachments. Takes the large inputs out of `batch`."""
+def frame_batch(batch: Batch, shared_descriptor: int | None) -> list[bytes]:
+    """The frame and its attachments. Takes the large inputs out of `batch`.
+
+    Give the worker's shared buffer only if the worker is done with its last batch.
+    """
     attachments = []
+    offset = 0
     for index, call in enumerate(batch.calls):
         content = call.item.content
-        if len(content) > _MAX_INLINE_CONTENT:
-            attachments.append(content)
+        if len(content) <= _MAX_INLINE_CONTENT:
+            continue
+        if shared_descriptor is not None and shared_buffer.write(shared_descriptor, offset, content):
+            batch.shared[index] = (offset, offset + len(content))
+            offset += len(content)
+        else:
             batch.attached[index] = len(content)
-            batch.calls[index] = replace(call, item=replace(call.item, content=b""))
+            attachments.append(content)
+        batch.calls[index] = _with_content(call, b"")
     return [frame(batch), *attachments]
+
+
+def _with_content(call: Call, content: Any) -> Call:
+    return replace(call, item=replace(call.item, content=content))
 
 
 def frame_outcomes(message: Outcomes) -> list[bytes]:
@@ -124,10 +140,11 @@ def frame_outcomes(message: Outcomes) -> list[bytes]:
 class Channel:
     """The worker's end, for its main thread. It blocks, and raises EOFError once the server is gone."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, shared_descriptor: int | None = None) -> None:
         connection.setblocking(True)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
         self.socket = connection
+        self._shared = memoryview(b"") if shared_descriptor is None else shared_buffer.view(shared_descriptor)
         self._reader = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False), 1 << 16)
         self._poll = select.poll()  # Not select(): the descriptor's number may be too high for it.
         self._poll.register(connection, select.POLLIN)
@@ -147,8 +164,11 @@ class Channel:
     def receive_batch(self) -> Batch:
         batch = self.receive(Batch)
         for index, size in batch.attached.items():
-            call = batch.calls[index]
-            batch.calls[index] = replace(call, item=replace(call.item, content=self._read(size)))
+            batch.calls[index] = _with_content(batch.calls[index], self._read(size))
+        for index, (start, end) in batch.shared.items():
+            call, content = batch.calls[index], self._shared[start:end]
+            # Tensors are copied into their arrays. Other content may reach the model, which may keep it.
+            batch.calls[index] = _with_content(call, content if call.item.tensors else bytes(content))
         return batch
 
     def has_message(self, timeout: float) -> bool:

@@ -34,6 +34,7 @@ class Remote:
         output: Output,
     ) -> None:
         self.socket, self._relay = socket.socketpair()
+        self.shared_descriptor: int | None = None
         self.alive = True
         self.pid = 0
         self.folder = ""
