@@ -1,7 +1,6 @@
 """Read request bodies within their limits, and to their end."""
 
-import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 from werkzeug.datastructures import FileStorage, MultiDict
@@ -14,7 +13,10 @@ from serving.api.json_text import parse_json
 from serving.api.request import HttpRequest
 from serving.concurrency import LARGE, compute
 from serving.errors import ModelbayError
+from serving.worker.chunks import Buffer
 
+_MIN_PART_BYTES = 32 << 10
+_JOIN_SPEED = 32  # Times that of parsing.
 _MAX_FORM_PARTS = 10_000
 
 
@@ -54,34 +56,52 @@ class BodyReader:
         return chunk
 
     def _check_size(self, size: int) -> None:
-        _check_size(size, self._limit, self._setting)
+        if size > self._limit:
+            raise _too_large(self._limit, self._setting)
 
 
-def _check_size(size: int, limit: int, setting: str) -> None:
-    if size > limit:
-        raise ModelbayError("too_large", f"the body is larger than {setting} ({limit:,} bytes)")
+def _too_large(limit: int, setting: str) -> ModelbayError:
+    return ModelbayError("too_large", f"the body is larger than {setting} ({limit:,} bytes)")
 
 
 async def read_body(http: HttpRequest, backend_id: str | None = None) -> bytes:
     """The body of any request but an import. Its bytes are charged to the request's permit as they come."""
-    permit = http.permit(backend_id)
-    limit = http.settings.max_body_size
-    if b"content-encoding" in http.headers:
-        encoding = _encoding_of(http)
-        if encoding not in ("identity", *ENCODINGS):
-            message = f"Content-Encoding {encoding[:50]!r} is not read; use gzip, deflate, zstd, or none"
-            raise ModelbayError("invalid_input", message)
-    elif (whole := http.stream.take_whole_body()) is not None:  # Most bodies come with their head.
-        _check_size(len(whole), limit, "max_body_size")
-        permit.charge(len(whole))
-        return whole
+    parts = _take_arrived(http, backend_id) or await read_parts(http, backend_id)
+    if len(parts) == 1:
+        return bytes(parts[0])
+    return await compute(sum(map(len, parts)) // _JOIN_SPEED, b"".join, parts)
 
-    reader = BodyReader(http, limit, "max_body_size")
-    body = io.BytesIO()
+
+async def read_parts(http: HttpRequest, backend_id: str | None) -> Sequence[Buffer]:
+    """The same, without joining it."""
+    if arrived := _take_arrived(http, backend_id):
+        return arrived
+    encoding = _encoding_of(http)
+    if encoding not in ("identity", *ENCODINGS):
+        message = f"Content-Encoding {encoding[:50]!r} is not read; use gzip, deflate, zstd, or none"
+        raise ModelbayError("invalid_input", message)
+
+    permit = http.permit(backend_id)
+    reader = BodyReader(http, http.settings.max_body_size, "max_body_size")
+    parts: list[Buffer] = []
     while chunk := await reader.read():
         permit.charge(len(chunk))
-        body.write(chunk)
-    return body.getvalue()
+        if parts and len(parts[-1]) < _MIN_PART_BYTES:
+            parts[-1] = b"".join((parts[-1], chunk))
+        else:
+            parts.append(chunk)
+    return parts
+
+
+def _take_arrived(http: HttpRequest, backend_id: str | None) -> list[bytes] | None:
+    """Most bodies are plain, and have arrived by the time that they are wanted."""
+    parts = None if b"content-encoding" in http.headers else http.stream.take_whole_body()
+    if parts:
+        size = sum(map(len, parts))
+        if size > http.settings.max_body_size:
+            raise _too_large(http.settings.max_body_size, "max_body_size")
+        http.permit(backend_id).charge(size)
+    return parts
 
 
 async def read_object(http: HttpRequest) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from urllib.parse import parse_qsl
 from msgspec import Struct, field
 
 from serving.api.admission import Limiter, Permit
-from serving.api.response import Buffer, Headers, Response
+from serving.api.response import Headers, Response
 from serving.errors import ModelbayError
+from serving.worker.chunks import Buffer
 from settings.server import ServerSettings
 
 _SAFE_ID = re.compile(rb"[A-Za-z0-9._:=+/-]{1,128}")
@@ -32,8 +33,8 @@ class Stream:
     """Whether the client waits to be told to send its body."""
     is_lost: bool
 
-    def take_whole_body(self) -> bytes | None:
-        """The body, if it has all arrived and can be had without waiting."""
+    def take_whole_body(self) -> list[bytes] | None:
+        """The parts of the body, if it has all arrived and can be had without waiting."""
         return None
 
     async def receive(self) -> tuple[bytes, bool]:

@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
+from serving.worker.chunks import Buffer
+
 Headers = list[tuple[bytes, bytes]]
-Buffer = bytes | bytearray | memoryview
 
 JSON_TYPE = (b"content-type", b"application/json")
 

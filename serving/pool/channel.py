@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from serving.worker.chunks import Buffer
 from serving.worker.protocol import PREFIX_BYTES, SOCKET_BUFFER_BYTES, hang_up
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()
         self._scratch = memoryview(bytearray(_READ_BYTES))
-        self._unsent: deque[bytes | memoryview] = deque()
+        self._unsent: deque[Buffer] = deque()
         self._send_failed = False
         self._is_reading = False
         self._is_writing = False
@@ -67,7 +68,7 @@ class Channel:
         """Allow any silence until `set_timeout`. Cheaper than cancelling the timer after each batch."""
         self._last_activity = _NO_TIMEOUT
 
-    def send(self, parts: Sequence[bytes]) -> None:
+    def send(self, parts: Sequence[Buffer]) -> None:
         if len(parts) == 1 and not self._is_writing:  # Nearly always, one call takes it all.
             try:
                 sent = self._socket.send(parts[0])

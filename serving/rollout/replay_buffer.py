@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from serving.pool.pool import Pool
 from serving.pool.request import Answer, Request
+from serving.worker.chunks import Chunks
 
 _MAX_BYTES = 16 << 20
 _KEY_BYTES = 2048
@@ -15,6 +16,7 @@ _KEY_SAMPLES = 256
 # In a flood, only the first requests of each window are kept: the others would be pushed out again at once.
 _WINDOW_SECONDS = 0.25
 _EXTRA_PER_WINDOW = 64
+_BYTES_PER_REQUEST = 64 << 10
 
 
 class Recorded(Struct, frozen=True):
@@ -50,6 +52,8 @@ class ReplayBuffer:
         size = request.size + answer.size + 200 * len(answer.outcomes)
         if size > _MAX_BYTES // 2:
             return
+        # A large request counts for several, as it takes longer to tell apart.
+        self._room_in_window -= size // _BYTES_PER_REQUEST
 
         key = _key(request)
         if key in self._entries:
@@ -71,9 +75,7 @@ class ReplayBuffer:
 def _key(request: Request) -> int:
     """Tell requests apart cheaply: of a long input, read only the start, the end, and bytes from all over."""
     first = request.items[0]
-    content = first.content
+    content = bytes(first.content) if isinstance(first.content, Chunks) else first.content
     asked = (request.size, request.parameters, *request.item_parameters, request.outputs, first.tensors)
-    if len(content) <= _KEY_BYTES:
-        return hash((asked, bytes(content)))
     samples = (content[:_KEY_BYTES], content[-_KEY_BYTES:], content[:: 1 + len(content) // _KEY_SAMPLES])
     return hash((asked, *map(bytes, samples)))

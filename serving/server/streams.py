@@ -116,11 +116,11 @@ class DirectStream(Stream):
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def take_whole_body(self) -> bytes | None:
+    def take_whole_body(self) -> list[bytes] | None:
         if not self.has_whole_body:
             return None
         chunks, self._chunks = self._chunks, []
-        return b"".join(chunks)
+        return chunks
 
     async def receive(self) -> tuple[bytes, bool]:
         if not self._chunks:
@@ -143,7 +143,7 @@ class DirectStream(Stream):
             self._transport.write(chunk)
 
     def try_send_whole(self, response: Response, request_id: str) -> bool:
-        is_plain = response.status == 200 and response.headers == _ONLY_JSON and len(response.body) <= 2
+        is_plain = response.status == 200 and response.headers == _ONLY_JSON
         if not (is_plain and self.has_whole_body) or self._flow.write_paused:
             return False
         size = sum(map(len, response.body))

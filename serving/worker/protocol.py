@@ -31,6 +31,7 @@ from backends.messages import (
     Tuning,
 )
 from serving.worker import shared_buffer
+from serving.worker.chunks import Buffer, parts_of
 
 T = TypeVar("T")
 WorkerState = Literal["Loading", "Preheating", "Running", "Exited", "Error"]
@@ -97,12 +98,12 @@ def frame(message: Any) -> bytes:
     return len(content).to_bytes(PREFIX_BYTES) + content
 
 
-def frame_batch(batch: Batch, shared_descriptor: int | None) -> list[bytes]:
+def frame_batch(batch: Batch, shared_descriptor: int | None) -> list[Buffer]:
     """The frame and its attachments. Takes the large inputs out of `batch`.
 
     Give the worker's shared buffer only if the worker is done with its last batch.
     """
-    attachments = []
+    attachments: list[Buffer] = []
     offset = 0
     for index, call in enumerate(batch.calls):
         content = call.item.content
@@ -113,7 +114,7 @@ def frame_batch(batch: Batch, shared_descriptor: int | None) -> list[bytes]:
             offset += len(content)
         else:
             batch.attached[index] = len(content)
-            attachments.append(content)
+            attachments += parts_of(content)
         batch.calls[index] = _with_content(call, b"")
     return [frame(batch), *attachments]
 

@@ -7,6 +7,8 @@ not depend on /dev/shm, and a page exists only once it has been used. Each batch
 import mmap
 import os
 
+from serving.worker.chunks import Buffer, Chunks, parts_of
+
 SIZE = 16 << 20
 
 
@@ -19,12 +21,12 @@ def create() -> int | None:
     return descriptor
 
 
-def write(descriptor: int, offset: int, content: bytes) -> bool:
+def write(descriptor: int, offset: int, content: Buffer | Chunks) -> bool:
     """For the server. False if it does not fit. It maps nothing, so no worker can make it fault."""
     if offset + len(content) > SIZE:
         return False
     try:
-        return os.pwrite(descriptor, content, offset) == len(content)
+        return os.pwritev(descriptor, parts_of(content), offset) == len(content)
     except OSError:
         return False
 

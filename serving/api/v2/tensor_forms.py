@@ -93,7 +93,7 @@ class Elements(Whole):
     async def fill(self, request: Request, parameters: Mapping[str, Any]) -> None:
         [tensor] = self._tensors
         self._check_count(tensor, math.prod(tensor.shape))
-        request.items = await compute(tensor.size, lambda: [*map(_item, _read(tensor, self._content))])
+        request.items = await compute(tensor.size, lambda: [*map(_item, _read(tensor, bytes(self._content)))])
         request.listed = True
         request.field_name = INPUT
         request.outputs = self._wanted
@@ -152,7 +152,8 @@ class Tokens(Whole):
             if strays := [name for name in names if name not in known]:
                 raise invalid(unknown(kind, strays[0][:200], known))
         given = {
-            tensor.name: (tensor, part) for tensor, part in datatypes.split(self._tensors, self._content)
+            tensor.name: (tensor, part)
+            for tensor, part in datatypes.split(self._tensors, bytes(self._content))
         }
         tensor, content = given.pop("input_ids")
         if len(tensor.shape) != 2:

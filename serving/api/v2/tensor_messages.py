@@ -13,17 +13,20 @@ from backends.plugins.options import unknown
 from backends.tensors import datatypes
 from serving.api import bodies, json_text
 from serving.api.request import HttpRequest
-from serving.api.response import JSON_TYPE, Buffer, JsonSplicer, Response
-from serving.concurrency import compute
+from serving.api.response import JSON_TYPE, JsonSplicer, Response
+from serving.concurrency import LARGE, compute
 from serving.errors import ModelbayError
 from serving.pool.request import Budget
+from serving.worker.chunks import Buffer, Chunks
 
 Part = tuple[Tensor, Any]
 """A tensor and its bytes."""
 
 _LENGTH = "Inference-Header-Content-Length"
+_LENGTH_KEY = _LENGTH.lower().encode()
 _MAX_TENSORS = 1024
 _MAX_EMPTY_ELEMENTS = 1 << 20
+_MAX_PLAIN_BYTES = 256
 _SLICE = 1 << 16
 _Name = Annotated[str, Meta(max_length=256)]
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -107,29 +110,32 @@ class Inferred(Struct):
 
 async def read(http: HttpRequest, backend_id: str) -> tuple[Infer, tuple[Tensor, ...], Any]:
     """The request, its tensors, and their bytes end to end. Binary ones stay where they are in the body."""
-    content = await bodies.read_body(http, backend_id)
-    given = http.header(_LENGTH.lower().encode())
+    body = Chunks(await bodies.read_parts(http, backend_id))
+    given = http.headers.get(_LENGTH_KEY)
     if given is None:
-        given = str(len(content))
-    if not (given.isascii() and given.isdigit() and len(given) < 20 and int(given) <= len(content)):
-        raise invalid(f"{_LENGTH} is {given[:50]!r}, and the body has {len(content)} bytes")
-    return await compute(int(given), _parse, content, int(given), http.settings.max_json_depth)
+        json_length = len(body)
+    elif not (given.isdigit() and len(given) < 20 and (json_length := int(given)) <= len(body)):
+        raise invalid(f"{_LENGTH} is {given[:50].decode('latin-1')!r}, and the body has {len(body)} bytes")
+    return await compute(json_length, _parse, body, json_length, http.settings.max_json_depth)
 
 
-def _parse(content: bytes, json_length: int, max_depth: int) -> tuple[Infer, tuple[Tensor, ...], Any]:
-    asked = json_text.parse_json(content[:json_length], Infer, max_depth)
+def _parse(body: Chunks, json_length: int, max_depth: int) -> tuple[Infer, tuple[Tensor, ...], Any]:
+    first, *others = body.parts if body.parts and len(body.parts[0]) >= json_length else [bytes(body)]
+    asked = json_text.parse_json(bytes(first[:json_length]), Infer, max_depth)
     tensors = tuple(map(_tensor, asked.inputs))
     if len({each.name for each in tensors}) < len(tensors):
         raise invalid("two inputs have one name")
-    binary = memoryview(content)[json_length:]
+    binary = Chunks([memoryview(first)[json_length:], *others])
     promised = sum(each.size for each in tensors if not each.is_json)
     if promised != len(binary):
         problem = f"binary_data_size adds up to {promised} bytes, and {len(binary)} follow the JSON"
         raise invalid(f"{problem}, whose length goes in {_LENGTH}")
     # The view keeps the JSON alive too, so only where that is small.
     if json_length < _SLICE and not any(each.is_json for each in tensors):
-        return asked, tensors, binary
-    sent = (part for _, part in datatypes.split((each for each in tensors if not each.is_json), binary))
+        return asked, tensors, binary if len(binary) >= LARGE else bytes(binary)
+    sent = (
+        part for _, part in datatypes.split((each for each in tensors if not each.is_json), bytes(binary))
+    )
     return asked, tensors, b"".join(each.data or next(sent) for each in asked.inputs)
 
 
@@ -162,6 +168,8 @@ async def write(
         elif tensor.datatype == "BYTES":
             budget.charge(tensor.size)
             output.data = splicer.raw(await compute(tensor.size, _texts_as_json, tensor, content))
+        elif tensor.size <= _MAX_PLAIN_BYTES:
+            output.data = datatypes.read(tensor, content)
         else:
             output.data = splicer.raw_parts(await _numbers_as_json(tensor, content, budget))
         outputs.append(output)
