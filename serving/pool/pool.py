@@ -99,6 +99,7 @@ class Pool:
         self._on_crash = on_crash
         self._may_shrink = True
         self._dispatch_is_scheduled = False
+        self._requests_come_singly = False
         self._load_ended = asyncio.Event()
         self._bundle: StagedBundle | None = None
         self._open_bundle = ExitStack()
@@ -211,11 +212,18 @@ class Pool:
     def put(self, request: Request, timeout: float) -> Ticket | None:
         """Queue a request, or raise why not. None means that it should ask the next pool."""
         version = self._dependencies.registry.get(self.revision.model)
-        if version:
-            return self.queue.put(request, version, timeout, self.settings.max_queue)
-        if self.queue.closed and not self.queue.refusal:  # The version was deleted once this had retired.
-            return None
-        raise unavailable(self.backend_id)
+        if not version:
+            if self.queue.closed and not self.queue.refusal:  # It was deleted once this pool had retired.
+                return None
+            raise unavailable(self.backend_id)
+
+        is_fresh = not request.admitted
+        ticket = self.queue.put(request, version, timeout, self.settings.max_queue)
+        if is_fresh and self._requests_come_singly:  # No batch mates are to be expected.
+            self._dispatch()
+        elif not self._dispatch_is_scheduled:
+            self._schedule_dispatch()
+        return ticket
 
     def adopt(self, revision: Revision) -> None:
         """Carry on as a revision that needs the same workers."""
@@ -262,6 +270,7 @@ class Pool:
         self._dispatch_is_scheduled = False
         if not self.queue.has_work:
             return
+        self._requests_come_singly = self.queue.request_count == 1
         replicas = self.replicas
         if len(replicas) > 1:
             replicas = sorted(replicas, key=lambda replica: replica.batcher.last_progress)

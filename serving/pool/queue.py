@@ -50,6 +50,11 @@ class Queue:
         return self._item_counts["client"]
 
     @property
+    def request_count(self) -> int:
+        """How many requests wait or run."""
+        return len(self._unfinished)
+
+    @property
     def has_suspects(self) -> bool:
         return bool(self._suspects)
 
@@ -84,7 +89,7 @@ class Queue:
         self._on_work()
 
     def put(self, request: Request, version: Version, timeout: float, max_queue: int) -> Ticket:
-        """Raises if the queue is full. If it is closed, the ticket has ended already."""
+        """Raises if it is full. If it is closed, the ticket has ended already. The caller dispatches."""
         count = len(request.items)
         if not request.admitted and self._item_counts["client"] + count > max_queue:
             if count > max_queue:
@@ -106,7 +111,6 @@ class Queue:
         self._item_counts[request.purpose] += count
         if deadline < deadlines.next_check:
             deadlines.check_at(deadline)
-        self._on_work()
         return ticket
 
     def take_suspect(self) -> Entry:
