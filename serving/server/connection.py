@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from serving.api.app import App
 from serving.concurrency import spawn
-from serving.server.streams import AsgiStream, DirectStream
+from serving.server.streams import AsgiStream, DirectStream, Outbox
 
 _KEEP_ALIVE = 90.0  # Longer than clients' and proxies' pools keep a connection, so that they close it first.
 _MAX_HEAD_BYTES = 128 << 10
@@ -26,6 +26,7 @@ class Connections:
 
     def __init__(self, app: App, max_count: int, client_timeout: float) -> None:
         self.app = app
+        self.outbox = Outbox()
         self.client_timeout = client_timeout
         self._max_count = max_count
         self._open: set[Connection] = set()
@@ -171,7 +172,9 @@ class Connection(HttpToolsProtocol):
             self._give_to_uvicorn(headers)
             return
 
-        self._answering = self._direct = DirectStream(self.transport, self.flow, self.server_state)
+        self._answering = self._direct = DirectStream(
+            self.transport, self.flow, self.server_state, self._owner.outbox
+        )
         self.idle_since = math.inf
         self._next_direct.set_result(("POST", *target, headers, self._direct))
         if not self._direct_task:
@@ -201,6 +204,7 @@ class Connection(HttpToolsProtocol):
         self._answering = None
         self.idle_since = time.monotonic()
         if self._closes_after_answer:
+            self._owner.outbox.flush()
             self.transport.close()
         elif self.flow.read_paused and not self.transport.is_closing():
             self.flow.resume_reading()
@@ -210,6 +214,7 @@ class Connection(HttpToolsProtocol):
     def shutdown(self) -> None:
         self._closes_after_answer = True
         if not self._answering:
+            self._owner.outbox.flush()
             self.transport.close()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
@@ -251,10 +256,13 @@ class Connection(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn has it.
 
     async def _answer_direct_requests(self) -> None:
+        outbox = self._owner.outbox
         while not self.transport.is_closing():
             request = await self._next_direct
             self._next_direct = self.loop.create_future()
+            outbox.open_streams += 1
             await self._owner.app.handle(*request)
+            outbox.open_streams -= 1
             if request[-1].must_close:
                 self._closes_after_answer = True
             del request  # An idle connection holds nothing of its last request.

@@ -14,9 +14,9 @@ from serving.concurrency import LARGE
 
 _MAX_UNREAD_BYTES = 1 << 20
 _ONLY_JSON = [JSON_TYPE]
-_PLAIN_HEAD = (
+_PLAIN_ANSWER = (
     b"HTTP/1.1 200 OK\r\ndate: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
-    b"x-request-id: %b\r\nx-content-type-options: nosniff\r\n\r\n"
+    b"x-request-id: %b\r\nx-content-type-options: nosniff\r\n\r\n%b"
 )
 _header_line = b"%b: %b\r\n".__mod__
 
@@ -72,6 +72,32 @@ class AsgiStream(Stream):
             self._task_to_cancel.cancel()
 
 
+class Outbox:
+    """Collects the small answers of one turn of the loop, and writes them together.
+
+    Writes that come between other work each wake the client, which takes longer than the write itself.
+    """
+
+    def __init__(self) -> None:
+        self.open_streams = 0
+        self._loop = asyncio.get_running_loop()
+        self._pending: list[tuple[asyncio.Transport, bytes]] = []
+
+    def send(self, transport: asyncio.Transport, data: bytes) -> None:
+        self._pending.append((transport, data))
+        if len(self._pending) == 1:
+            if self.open_streams > 1:
+                self._loop.call_soon(self.flush)
+            else:
+                self.flush()
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, []
+        for transport, data in pending:
+            if not transport.is_closing():
+                transport.write(data)
+
+
 class DirectStream(Stream):
     """A plain POST whose body and answer both have a Content-Length, on a connection that stays open.
 
@@ -82,6 +108,7 @@ class DirectStream(Stream):
     __slots__ = (
         "_chunks",
         "_flow",
+        "_outbox",
         "_server",
         "_transport",
         "_unread",
@@ -92,12 +119,15 @@ class DirectStream(Stream):
 
     expects_continue = False
 
-    def __init__(self, transport: asyncio.Transport, flow: FlowControl, server: ServerState) -> None:
+    def __init__(
+        self, transport: asyncio.Transport, flow: FlowControl, server: ServerState, outbox: Outbox
+    ) -> None:
         self.has_whole_body = False
         self.must_close = False
         self._transport = transport
         self._flow = flow
         self._server = server
+        self._outbox = outbox
         self._chunks: list[bytes] = []
         self._unread = 0
         self._waiter: asyncio.Future[None] | None = None
@@ -146,12 +176,11 @@ class DirectStream(Stream):
         is_plain = response.status == 200 and response.headers == _ONLY_JSON
         if not (is_plain and self.has_whole_body) or self._flow.write_paused:
             return False
-        size = sum(map(len, response.body))
-        if size >= LARGE:
+        if sum(map(len, response.body)) >= LARGE:
             return False
+        body = b"".join(response.body)
         [(_, date)] = self._server.default_headers
-        if not self._transport.is_closing():
-            self._transport.write(b"".join((_PLAIN_HEAD % (date, size, request_id.encode()), *response.body)))
+        self._outbox.send(self._transport, _PLAIN_ANSWER % (date, len(body), request_id.encode(), body))
         return True
 
     def cancel_on_disconnect(self) -> None:
