@@ -252,6 +252,32 @@ def test_with_only_timeout_set_a_hang_leaves_its_batch_mates_time(server, puppet
 
 
 @pytest.mark.slow
+def test_two_hanging_inputs_in_a_batch_fail_no_other_request(server, puppet, tmp_path):
+    """The three hangs, one together and two alone, take longer than the timeout."""
+    server.client.start("b", server.add(puppet()), timeout=5, worker_timeout=2)
+    with busy(server, tmp_path) as pool:
+        futures = []
+        for item in (1, "hang", "hang", 2, 3):
+            futures.append(pool.submit(server.output, "b", item))
+            wait_until(lambda: server.client.backend("b")["queue"] == len(futures))
+    results = [
+        future.exception().code if future.exception() else future.result()["echo"] for future in futures
+    ]
+    assert results == [1, "deadline_exceeded", "deadline_exceeded", 2, 3]
+
+
+@pytest.mark.slow
+def test_a_request_waits_at_most_three_timeouts_for_a_worker_to_be_replaced(server, puppet, tmp_path):
+    (tmp_path / "gate").touch()
+    server.client.start("b", server.add(puppet(gate=str(tmp_path / "gate"))), timeout=0.5)
+    (tmp_path / "gate").unlink()
+    os.kill(server.pids("b")[0], signal.SIGKILL)
+    wait_until(lambda: server.client.health()["backends"][0]["problem"] == "no worker is running")
+    with refused("deadline_exceeded", "waiting"):
+        server.output("b", 1)
+
+
+@pytest.mark.slow
 def test_a_slow_model_gets_batches_that_it_can_finish(server, puppet):
     server.client.start("b", server.add(puppet(item_delay=0.1)), worker_timeout=2.5)
     pids = server.pids("b")
