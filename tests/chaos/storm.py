@@ -10,6 +10,7 @@ import time
 from collections import Counter
 
 from tests import bundles
+from tests.raw_http import Clients, post
 from tests.servers import refused, wait_until
 
 HANDLER = """
@@ -57,6 +58,7 @@ class Storm:
         self.active = self.add("good")
         self.allow(self.active)
         self.client.start("b", f"m:{self.active}", workers=2, timeout=60, worker_timeout=1.5)
+        self.client.start("neighbour", f"m:{self.active}", drain_timeout=0)
 
     def run(self, requests, faults):
         clients = [threading.Thread(target=self._send, args=(each,)) for each in range(len(self.answered))]
@@ -132,6 +134,26 @@ class Storm:
         with refused(POISONS[how]):
             self.client.predict("b", how)
 
+    def leave(self, how):
+        """Clients go away in the middle of a request, or while it waits or runs."""
+        request = post("/api/v1/backends/b/predict", {"inputs": ["left"] * 20})
+        for _ in range(10):
+            with Clients(self.server) as leaving:
+                for _ in range(10):
+                    leaving.send(
+                        request if how == "waiting" else request[: self.dice.randrange(len(request))]
+                    )
+                time.sleep(self.dice.random() / 100)
+
+    def hang_neighbour(self):
+        with Clients(self.server) as waiting:
+            for _ in range(500):
+                waiting.send(post("/api/v1/backends/neighbour/predict", {"input": "hang"}))
+            wait_until(lambda: self.client.backend("neighbour")["queue"] > 400)
+            self.settle()
+        wait_until(lambda: self.client.backend("neighbour")["queue"] == 0)
+        self.client.restart("neighbour")
+
     def edit_distro(self):
         word = f"word{self.dice.random()}"
         self._mappings[self.client.set_distro(f"m:{self.active}", mapping=[word])["disthash"]] = word
@@ -178,5 +200,7 @@ FAULTS = [
     *((Storm.turn_bad, how) for how in ("canary", "probation")),
     *((Storm.signal_workers, *each) for each in (("SIGKILL", 1), ("SIGKILL", 2), ("SIGSTOP", 1))),
     *((Storm.poison, how) for how in POISONS),
+    *((Storm.leave, how) for how in ("sending", "waiting")),
+    (Storm.hang_neighbour,),
     *((Storm.edit_distro,),) * 2,
 ]
