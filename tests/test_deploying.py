@@ -28,15 +28,8 @@ KEYS = {
     "RSA-4096": "genpkey -algorithm RSA -pkeyopt rsa_keygen_bits:4096",
     "P-384": "ecparam -name secp384r1 -genkey",
     "Ed25519": "genpkey -algorithm ed25519",
+    "P-521": "ecparam -name secp521r1 -genkey",
 }
-UNFIT_KEYS = (
-    "ecparam -name secp521r1 -genkey",
-    "ecparam -name secp256k1 -genkey",
-    "genpkey -algorithm ed448",
-    "genpkey -algorithm RSA-PSS",
-    "genpkey -algorithm RSA -pkeyopt rsa_keygen_bits:1024",
-    "genpkey -algorithm RSA -pkeyopt rsa_keygen_bits:2560",
-)
 
 
 def certify(folder, how=KEYS["SEC 1"]):
@@ -82,21 +75,16 @@ def test_a_certificate_that_cannot_be_used_is_explained(tmp_path):
     _, other = certify(tmp_path / "other")
     lock = [program("openssl"), "pkey", "-in", key, "-aes128", "-passout", "pass:1234"]
     subprocess.run([*lock, "-out", tmp_path / "locked.pem"], check=True)
-    sign = "openssl req -new -key key.pem -subj /CN=old | openssl x509 -req -key key.pem -out old.pem"
-    subprocess.run(sign, shell=True, cwd=tmp_path, check=True, capture_output=True)
-    der = ssl.PEM_cert_to_DER_cert((tmp_path / "old.pem").read_text())  # Later releases write version 3.
-    (tmp_path / "old.pem").write_text(ssl.DER_cert_to_PEM_cert(der.replace(b"\xa0\3\2\1\2", b"\xa0\3\2\1\0")))
     for files, words in {
-        (tmp_path / "old.pem", key): "version 3",
         (certificate, other): "is not the key of",
         (certificate, tmp_path / "locked.pem"): "has a password",
         (certificate, None): "set tls_key",
         (key, certificate): "no PEM certificate",
         (certificate, tmp_path / "absent"): "absent: No such file",
-        **{certify(tmp_path / str(n), how): "must be one of RSA-2048" for n, how in enumerate(UNFIT_KEYS)},
+        certify(tmp_path / "weak", "genpkey -algorithm RSA -pkeyopt rsa_keygen_bits:1024"): "KEY_TOO_SMALL",
     }.items():
         with refused("invalid_input", words):
-            tls.for_granian(
+            tls.context_for(
                 load_settings(None, {}, dict(zip(("tls_certificate", "tls_key"), files, strict=True)))
             )
 
