@@ -40,6 +40,8 @@ def has_non_finite(value: Any) -> bool:
     """Whether a number in it is NaN or infinite. A value that is marked as missing is neither."""
     if type(value) in _PLAIN_TYPES:
         return False
+    if type(value) is np.ndarray and value.dtype.kind == "f":
+        return not np.isfinite(value).all()
     if isinstance(value, float | Decimal):
         return not _is_finite(value)
     if isinstance(value, Mapping):
@@ -67,13 +69,15 @@ def chosen_tensors(answer: Any, wanted: Sequence[str]) -> tuple[dict[str, Any], 
         return to_json(value)
 
     arrays = binary.chosen(answer, wanted, write)
-    non_finite = has_non_finite([*arrays.values(), *written])
+    non_finite = any(map(has_non_finite, [*arrays.values(), *written]))
     return {name: _as_tensor(array) for name, array in arrays.items()}, non_finite
 
 
 def _as_tensor(array: Any) -> Any:
     """Masked floats become NaN. An array with anything else that no tensor can hold becomes JSON text."""
     if not isinstance(array, np.ndarray | np.generic):
+        return array
+    if type(array) is np.ndarray and array.dtype.kind in "biuf":
         return array
     if np.ma.is_masked(array):
         if array.dtype.kind == "f":

@@ -14,6 +14,11 @@ from backends.tensors import datatypes
 from backends.tensors.conversion import Outputs, cast, from_bfloat16, to_bfloat16, to_numpy
 from backends.tensors.datatypes import DATATYPE_OF, DATATYPES, INPUT, OUTPUT
 
+_PLAIN_DATATYPES = {
+    np.dtype(f"<{code}"): name for name, (_, code) in DATATYPES.items() if name not in ("BF16", "BYTES")
+}
+"""Most outputs are found here, which is far quicker than asking NumPy for a dtype's name."""
+
 
 def unpack(item: Item) -> Any:
     """Arrays by name, or the one called `input`. They are copies, which a model may write to."""
@@ -68,6 +73,8 @@ def pack(arrays: Mapping[str, Any], declared: Sequence[TensorSpec]) -> tuple[tup
         array = np.asarray(to_numpy(value))
         if array.dtype.kind in "OSUT":
             datatype, content = "BYTES", datatypes.packed([_as_bytes(name, each) for each in array.flat])
+        elif array is value and name not in halves and array.dtype in _PLAIN_DATATYPES:
+            datatype, content = _PLAIN_DATATYPES[array.dtype], array.tobytes()
         elif name in halves or "bfloat16" in str(value.dtype):
             datatype, content = "BF16", to_bfloat16(array).tobytes()
         elif datatype := DATATYPE_OF.get(array.dtype.name, ""):
