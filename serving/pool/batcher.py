@@ -165,8 +165,7 @@ class Batcher:
                 self._disthash = version.disthash
                 batch.tuning = Tuning(version.distro.threshold, version.distro.mapping)
         # A model that streams may still be using the inputs of earlier batches.
-        shared_descriptor = None if self._model.streams else self._channel.shared_descriptor
-        self._channel.send(frame_batch(batch, shared_descriptor))
+        self._channel.send(frame_batch(batch, None if self._model.streams else self._channel.shared))
 
         if self._model.streams:
             self._unacknowledged = batch

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import math
+import re
 import time
 from typing import Any
 
@@ -15,6 +16,8 @@ from serving.server.streams import AsgiStream, DirectStream, Outbox
 
 _KEEP_ALIVE = 90.0  # Longer than clients' and proxies' pools keep a connection, so that they close it first.
 _MAX_HEAD_BYTES = 128 << 10
+_MAX_PARSED_BODY = 32 << 10
+_HEAD = re.compile(rb"(?:[^\r]{1,500}\r\n){1,50}\r\n")
 _NOT_DIRECT = frozenset((b"expect", b"transfer-encoding", b"upgrade"))
 
 _DirectRequest = tuple[str, str, bytes, dict[bytes, bytes], DirectStream]
@@ -122,7 +125,10 @@ class Connection(HttpToolsProtocol):
         self.cycle = self.scope = None  # type: ignore[assignment]
         self.pipeline.clear()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
+        if len(data) > _MAX_PARSED_BODY and not self._answering and (head := _HEAD.match(data)):
+            self.data_received(data[: head.end()])  # So that a direct body can go around the parser.
+            data = memoryview(data)[head.end() :]
         if self._direct:
             data = self._take_direct_body(data)
         self._head_bytes += len(data)  # The end of a head, and each part of a body, reset this.
@@ -180,7 +186,7 @@ class Connection(HttpToolsProtocol):
         if not self._direct_task:
             self._direct_task = spawn(self._answer_direct_requests())
 
-    def on_body(self, body: bytes) -> None:
+    def on_body(self, body: Any) -> None:
         self._head_bytes = 0
         if self._direct:
             self._direct_bytes_left -= len(body)
@@ -241,7 +247,7 @@ class Connection(HttpToolsProtocol):
         self.expect_100_continue = headers.get(b"expect", b"").lower() == b"100-continue"
         super().on_headers_complete()
 
-    def _take_direct_body(self, data: bytes) -> bytes:
+    def _take_direct_body(self, data: bytes | memoryview) -> bytes:
         """Pass on the rest of a body without the parser, which would copy it. Returns what follows it."""
         assert self._direct
         body, rest = data[: self._direct_bytes_left], data[self._direct_bytes_left :]
@@ -249,7 +255,7 @@ class Connection(HttpToolsProtocol):
         if not self._direct_bytes_left:
             self.on_message_complete()
             self._reset_parser()
-        return rest
+        return bytes(rest)
 
     def _reset_parser(self) -> None:
         self.parser = httptools.HttpRequestParser(self)
@@ -280,7 +286,7 @@ class Connection(HttpToolsProtocol):
         if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The request's headers are larger than {_MAX_HEAD_BYTES:,} bytes.")
 
-    def _ignore_upgrade(self, rest: bytes) -> None:
+    def _ignore_upgrade(self, rest: bytes | memoryview) -> None:
         """Parse the request again as a plain one.
 
         Java's HTTP client and `curl --http2` offer to upgrade each connection, and the parser would skip the

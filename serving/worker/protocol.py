@@ -11,6 +11,7 @@ server may send a `Batch` at any time, to add or cancel calls, but only once the
 """
 
 import io
+import mmap
 import select
 import socket
 from contextlib import suppress
@@ -98,7 +99,7 @@ def frame(message: Any) -> bytes:
     return len(content).to_bytes(PREFIX_BYTES) + content
 
 
-def frame_batch(batch: Batch, shared_descriptor: int | None) -> list[Buffer]:
+def frame_batch(batch: Batch, shared: mmap.mmap | None) -> list[Buffer]:
     """The frame and its attachments. Takes the large inputs out of `batch`.
 
     Give the worker's shared buffer only if the worker is done with its last batch.
@@ -109,7 +110,10 @@ def frame_batch(batch: Batch, shared_descriptor: int | None) -> list[Buffer]:
         content = call.item.content
         if len(content) <= _MAX_INLINE_CONTENT:
             continue
-        if shared_descriptor is not None and shared_buffer.write(shared_descriptor, offset, content):
+        if shared is not None and offset + len(content) <= len(shared):
+            shared.seek(offset)
+            for part in parts_of(content):
+                shared.write(part)
             batch.shared[index] = (offset, offset + len(content))
             offset += len(content)
         else:
@@ -145,7 +149,9 @@ class Channel:
         connection.setblocking(True)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
         self.socket = connection
-        self._shared = memoryview(b"") if shared_descriptor is None else shared_buffer.view(shared_descriptor)
+        self._shared = (
+            memoryview(b"") if shared_descriptor is None else shared_buffer.map_for_reading(shared_descriptor)
+        )
         self._reader = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False), 1 << 16)
         self._poll = select.poll()  # Not select(): the descriptor's number may be too high for it.
         self._poll.register(connection, select.POLLIN)
