@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from backends.errors import BundleError
 from backends.execution import aiserving
 from backends.execution.failures import explain
-from backends.execution.memory import Steward
+from backends.execution.memory import MemoryManager
 from backends.execution.outputs import to_json
 from backends.execution.pipeline import HOOKS, Pipeline
 from backends.media import pictures
@@ -62,10 +62,10 @@ def build(
         pictures.limit_pillow(context.max_image_pixels)  # Their code may open pictures itself.
     runner = runtime.load(bundle, context)
     if assignment.legacy:
-        return Pipeline(aiserving.adapt(runner, context), None, context, Steward(device))
+        return Pipeline(aiserving.adapt(runner, context), None, context, MemoryManager(device))
     if handler := context.module("handler"):
         _check_hooks(handler)
-    return Pipeline(runner, handler, context, Steward(device))
+    return Pipeline(runner, handler, context, MemoryManager(device))
 
 
 def _place(

@@ -16,7 +16,7 @@ class DeviceLost(Exception):
     """An error has left the device unusable for this process."""
 
 
-class Steward:
+class MemoryManager:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._level = 0

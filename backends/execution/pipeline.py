@@ -14,7 +14,7 @@ from backends.errors import BundleError, InputError
 from backends.execution import pandas_values
 from backends.execution.failures import explain, is_out_of_memory, log_traceback, translated
 from backends.execution.footprint import footprint
-from backends.execution.memory import Steward
+from backends.execution.memory import MemoryManager
 from backends.execution.outputs import chosen_tensors, has_non_finite, to_json
 from backends.execution.usage import checked_usage
 from backends.media import decoding
@@ -41,11 +41,11 @@ class Job(msgspec.Struct):
 
 class Pipeline:
     def __init__(
-        self, runner: Runner, handler: ModuleType | None, context: Context, steward: Steward
+        self, runner: Runner, handler: ModuleType | None, context: Context, memory: MemoryManager
     ) -> None:
         self.runner = runner
         self.context = context
-        self.steward = steward
+        self.memory = memory
         self.hooks = tuple(name for name in HOOKS if hasattr(handler, name))
         self._gives_tensors = isinstance(runner, TensorRunner) and "postprocess" not in self.hooks
         self.may_stream = "postprocess" not in self.hooks  # Pieces would get past it.
@@ -62,14 +62,14 @@ class Pipeline:
         left, short_of_memory = {call.id: call for call in calls}, False
         for outcomes, together in self._try(calls):
             if any(each.error is not None for each in outcomes):
-                self.steward.check()
+                self.memory.check()
                 short_of_memory |= any(each.out_of_memory for each in outcomes)
             if not together and (final := [each for each in outcomes if last_try or not each.out_of_memory]):
                 for each in final:
                     del left[each.id]
                 yield final
         if short_of_memory:  # Only now is nothing of the try held any more.
-            self.steward.release()
+            self.memory.release()
         if not left:
             return
         again = [*left.values()]
@@ -150,7 +150,7 @@ class Pipeline:
 
     def _predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         returned = self.runner.predict(items, list(contexts))
-        self.steward.device.synchronize()
+        self.memory.device.synchronize()
         outputs = returned if type(returned) is list else _as_list(returned)
         if len(outputs) != len(contexts):
             raise BundleError(f"predict returned {len(outputs)} results for {len(contexts)} items")

@@ -49,10 +49,10 @@ class Stepper:
         del joining  # Their memory may be about to be released.
         outcomes = refused + stepped
         if any(each.error is not None for each in outcomes):
-            self._pipeline.steward.check()
+            self._pipeline.memory.check()
         may_retry = {each.id for each in outcomes if each.out_of_memory}
         if may_retry:
-            self._pipeline.steward.release()
+            self._pipeline.memory.release()
         if together:
             may_retry |= {each.id for each in stepped}
         if not may_retry:
@@ -71,7 +71,7 @@ class Stepper:
         started = time.perf_counter()
         try:
             steps = take_step(self._runner, [job.item for job in jobs], [job.context for job in jobs])
-            self._pipeline.steward.device.synchronize()
+            self._pipeline.memory.device.synchronize()
         except BaseException as error:
             _note_step(jobs, started)
             return [failed(job.outcome, job.call, error) for job in jobs], len(jobs) > 1

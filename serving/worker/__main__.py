@@ -68,7 +68,7 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
         _tune(pipeline, assignment.examples_tuning)
         run_examples(pipeline, msgspec.json.decode(assignment.examples), assignment.tolerance)
         _tune(pipeline, assignment.tuning)
-        pipeline.steward.note_level()
+        pipeline.memory.note_level()
         report = Report("Running", description=factory.describe(pipeline))
     except BaseException as error:
         if not isinstance(error, BundleError):
@@ -84,13 +84,13 @@ def _serve(channel: Channel, pipeline: Pipeline) -> None:
     reuse_large_buffers()
     stepper = Stepper(pipeline) if isinstance(pipeline.runner, StreamingRunner) else None
     while True:
-        pipeline.steward.look()
+        pipeline.memory.look()
         if stepper and stepper.is_busy and not channel.has_message(timeout=0):
             channel.send(Outcomes(stepper.step((), ())))
             continue
 
         if not channel.has_message(_IDLE_AFTER):
-            pipeline.steward.rest()
+            pipeline.memory.rest()
         batch = channel.receive_batch()
         if batch.tuning is not None:
             _tune(pipeline, batch.tuning)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import msgspec
 
 from backends.devices.cpu import Cpu
-from backends.execution.memory import Steward
+from backends.execution.memory import MemoryManager
 from backends.execution.pipeline import Pipeline
 from backends.messages import Call, Item, Outcome
 from backends.plugins.context import Context
@@ -26,7 +26,7 @@ class Calling(Runner):
 
 def pipeline_of(runner, **hooks):
     handler = SimpleNamespace(**hooks) if hooks else None
-    return Pipeline(runner, handler, Context(path=Path(), scratch=Path()), Steward(Cpu()))
+    return Pipeline(runner, handler, Context(path=Path(), scratch=Path()), MemoryManager(Cpu()))
 
 
 def calls_of(items, **more):
