@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Struct
 
 
-class Tuning(Struct, frozen=True):
-    """A distro."""
+class Distro(Struct, frozen=True):
+    """A version's threshold and mapping, which can change without a new version."""
 
     threshold: tuple[float, ...] | float | None = None
     mapping: tuple[str, ...] | None = None
@@ -32,8 +32,8 @@ class Assignment(Struct, frozen=True):
     """JSON, like `examples`: msgpack cannot hold every number that JSON can."""
     examples: bytes
     tolerance: float | None
-    examples_tuning: Tuning
-    tuning: Tuning
+    examples_distro: Distro
+    distro: Distro
     device: str
     threads: int
     worker: int = 0

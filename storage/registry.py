@@ -121,7 +121,7 @@ class Registry:
             raise InvalidBundle("the bundle has no name; add ?name=NAME, or `name:` in model.yaml")
         checked_label("name", name)
         checked_label("version", label or "1")
-        tuning = bundle.distro if distro is None else edited(Distro(), distro, bundle.declared.labels)
+        initial = bundle.distro if distro is None else edited(Distro(), distro, bundle.declared.labels)
         with self._writing:
             stored = [each.manifest for each in self._versions.values()]
             if existing := self._same(bundle, name, label):
@@ -145,12 +145,12 @@ class Registry:
                 examples_distro=bundle.examples_distro,
                 sealed=bundle.sealed,
             )
-            if tuning is None:
+            if initial is None:
                 siblings = self.versions(manifest.implhash)
-                tuning = siblings[-1].distro if siblings else Distro()
-            self._database.put("distros", manifest.ref, tuning)
+                initial = siblings[-1].distro if siblings else Distro()
+            self._database.put("distros", manifest.ref, initial)
             self._shelf.place(manifest, bundle.tree, stored)
-            return self._publish(manifest, tuning), True
+            return self._publish(manifest, initial), True
 
     def edit_distro(self, address: str, changes: Any) -> Version:
         with self._writing:

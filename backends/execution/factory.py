@@ -57,7 +57,7 @@ def build(
         max_audio_seconds=assignment.media_limits.max_audio_seconds,
         labels=list(assignment.labels),
     )
-    apply_distro(context, assignment.tuning.threshold, assignment.tuning.mapping)
+    apply_distro(context, assignment.distro.threshold, assignment.distro.mapping)
     if assignment.legacy or "handler.py" in bundle.files:
         pictures.limit_pillow(context.max_image_pixels)  # Their code may open pictures itself.
     runner = runtime.load(bundle, context)

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from backends.messages import Assignment, MediaLimits, Tuning
+from backends import messages
+from backends.messages import Assignment, MediaLimits
 from backends.plugins.options import unknown
 from serving.errors import ModelbayError
 from settings.backend import BackendSettings
@@ -42,8 +43,8 @@ class WorkerSpec:
             options=msgspec.json.encode(declared.options | self.settings.options),
             examples=msgspec.json.encode(declared.examples),
             tolerance=declared.tolerance,
-            examples_tuning=Tuning(bundle.examples_distro.threshold, bundle.examples_distro.mapping),
-            tuning=Tuning(distro.threshold, distro.mapping),
+            examples_distro=messages.Distro(bundle.examples_distro.threshold, bundle.examples_distro.mapping),
+            distro=messages.Distro(distro.threshold, distro.mapping),
             device=self.settings.device,
             threads=self.threads,
             worker=worker,

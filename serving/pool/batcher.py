@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from backends.messages import Description, Tuning
+from backends.messages import Description, Distro
 from serving.metrics import Meter
 from serving.pool import retries
 from serving.pool.channel import Channel, ProtocolError
@@ -163,7 +163,7 @@ class Batcher:
             version = entries[0][0].version
             if version.disthash != self._disthash:
                 self._disthash = version.disthash
-                batch.tuning = Tuning(version.distro.threshold, version.distro.mapping)
+                batch.distro = Distro(version.distro.threshold, version.distro.mapping)
         # A model that streams may still be using the inputs of earlier batches.
         self._channel.send(frame_batch(batch, None if self._model.streams else self._channel.shared))
 

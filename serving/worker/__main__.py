@@ -22,7 +22,7 @@ from backends.execution.failures import explain, is_out_of_memory
 from backends.execution.memory import DeviceLost
 from backends.execution.pipeline import Pipeline
 from backends.execution.stepper import Stepper
-from backends.messages import Assignment, Tuning
+from backends.messages import Assignment, Distro
 from backends.plugins.catalog import Catalog
 from backends.plugins.context import apply_distro
 from backends.plugins.runner import StreamingRunner
@@ -65,9 +65,9 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
             assignment, Catalog(), scratch, lambda placed: channel.send(Report("Loading", placed=placed))
         )
         channel.send(Report("Preheating"))
-        _tune(pipeline, assignment.examples_tuning)
+        _use_distro(pipeline, assignment.examples_distro)
         run_examples(pipeline, msgspec.json.decode(assignment.examples), assignment.tolerance)
-        _tune(pipeline, assignment.tuning)
+        _use_distro(pipeline, assignment.distro)
         pipeline.memory.note_level()
         report = Report("Running", description=factory.describe(pipeline))
     except BaseException as error:
@@ -92,8 +92,8 @@ def _serve(channel: Channel, pipeline: Pipeline) -> None:
         if not channel.has_message(_IDLE_AFTER):
             pipeline.memory.rest()
         batch = channel.receive_batch()
-        if batch.tuning is not None:
-            _tune(pipeline, batch.tuning)
+        if batch.distro is not None:
+            _use_distro(pipeline, batch.distro)
         if stepper:
             channel.send(Outcomes(stepper.step(batch.calls, batch.cancelled), acknowledges=True))
         else:
@@ -101,8 +101,8 @@ def _serve(channel: Channel, pipeline: Pipeline) -> None:
                 channel.send(Outcomes(outcomes))
 
 
-def _tune(pipeline: Pipeline, tuning: Tuning) -> None:
-    apply_distro(pipeline.context, tuning.threshold, tuning.mapping)
+def _use_distro(pipeline: Pipeline, distro: Distro) -> None:
+    apply_distro(pipeline.context, distro.threshold, distro.mapping)
 
 
 def _load_public_names() -> None:

@@ -24,12 +24,12 @@ from backends.messages import (
     Assignment,
     Call,
     Description,
+    Distro,
     Item,
     MediaLimits,
     Outcome,
     Placed,
     Tensor,
-    Tuning,
 )
 from serving.worker import shared_buffer
 from serving.worker.chunks import Buffer, parts_of
@@ -54,7 +54,7 @@ class Report(msgspec.Struct):
 
 class Batch(msgspec.Struct, array_like=True):
     calls: list[Call]
-    tuning: Tuning | None
+    distro: Distro | None
     """The distro for these calls and later ones; None if it is unchanged."""
     cancelled: list[int]
     attached: dict[int, int] = {}
@@ -80,7 +80,7 @@ class Hello(msgspec.Struct):
 _MESSAGES = (
     Assignment,
     MediaLimits,
-    Tuning,
+    Distro,
     Report,
     Placed,
     Description,

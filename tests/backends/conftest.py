@@ -9,7 +9,7 @@ import pytest
 
 from backends.execution import factory
 from backends.execution.stepper import Stepper
-from backends.messages import Assignment, Call, Item, Tuning
+from backends.messages import Assignment, Call, Distro, Item
 from backends.plugins.catalog import Catalog
 from backends.plugins.context import apply_distro
 
@@ -21,7 +21,7 @@ class Loaded:
         self.impl, named = catalog.identify(path, files, "", options)
         assignment = Assignment(
             str(path), files, self.impl, task, labels or named, (), json.dumps(options).encode(), b"[]", None,
-            Tuning(), Tuning(), "cpu", 1, 0, json.dumps(pinned).encode(),
+            Distro(), Distro(), "cpu", 1, 0, json.dumps(pinned).encode(),
         )  # fmt: skip
         assignment = msgspec.structs.replace(assignment, **placing)
         self.pipeline = factory.build(

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from backends.errors import BundleError
-from backends.messages import Tuning
+from backends.messages import Distro
 from backends.plugins.catalog import Catalog
 from serving.client import hub
 from tests import bundles
@@ -165,4 +165,4 @@ def test_a_classifier_with_the_default_two_labels_has_none_in_its_config(load, t
     )
     model.tune(threshold=0.5)
     assert model("a") == answer[:1]
-    assert load(path, worker={"tuning": Tuning(threshold=0.5)})("a") == answer[:1]
+    assert load(path, worker={"tuning": Distro(threshold=0.5)})("a") == answer[:1]
