@@ -21,7 +21,7 @@ from serving.pool.request import FixedBudget, Request
 from serving.predictions import prediction_of
 from serving.translation import translate
 from storage.errors import StoreFull, TooLarge
-from storage.jobs import Job, JobStore
+from storage.jobs import JobStore, StoredJob
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class _StoredRequest(msgspec.Struct):
 class _Run:
     """A job that has been taken from the store."""
 
-    job: Job
+    job: StoredJob
     request: Request | None = None
     prediction: asyncio.Task[bytes] | None = None
 
@@ -104,11 +104,11 @@ class Jobs:
             if not self._find_backend(backend_id):
                 await self._in_store(self._store.fail_queued, backend_id, _failure(_stopped(backend_id)))
 
-    async def submit(self, backend: Backend, id: str | None, request: Request) -> Job:
+    async def submit(self, backend: Backend, id: str | None, request: Request) -> StoredJob:
         """Store a job. Once begun, that is finished even if the caller leaves."""
         return await _uninterrupted(self._submit(backend, id or uuid.uuid4().hex, request))
 
-    async def get(self, id: str) -> Job:
+    async def get(self, id: str) -> StoredJob:
         job = await self._in_store(self._store.get, id)
         if job and job.expires < time.time():
             await _uninterrupted(self._expire())
@@ -118,12 +118,12 @@ class Jobs:
             raise ModelbayError("not_found", message)
         return self._with_status(job)
 
-    async def delete(self, id: str) -> Job:
+    async def delete(self, id: str) -> StoredJob:
         job = await self.get(id)
         await _uninterrupted(self._delete(job))
         return job
 
-    async def _submit(self, backend: Backend, id: str, request: Request) -> Job:
+    async def _submit(self, backend: Backend, id: str, request: Request) -> StoredJob:
         items = [(item.content, item.is_json) for item in request.items]
         stored = _StoredRequest(items, request.parameters, request.listed, request.routing_key)
         content = await compute(request.size, msgspec.msgpack.encode, stored)
@@ -135,13 +135,13 @@ class Jobs:
         self._add_runners(backend.id)
         return self._with_status(job)
 
-    async def _delete(self, job: Job) -> None:
+    async def _delete(self, job: StoredJob) -> None:
         async with self._lock:
             await self._in_store(self._store.delete, job)
             if run := self._runs.get(job.number):
                 run.cancel()
 
-    def _with_status(self, job: Job) -> Job:
+    def _with_status(self, job: StoredJob) -> StoredJob:
         """The store does not know that a job is running."""
         run = self._runs.get(job.number)
         return job._replace(status="running") if job.status == "queued" and run and run.started else job
@@ -220,7 +220,7 @@ class Jobs:
                 del self._runs[run.job.number]
                 self._lock.notify_all()
 
-    async def _store_result(self, job: Job, status: str, result: bytes) -> bool:
+    async def _store_result(self, job: StoredJob, status: str, result: bytes) -> bool:
         """After a disk error, keep trying: that is no reason to run the job again."""
         while True:
             try:

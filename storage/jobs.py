@@ -21,7 +21,7 @@ CREATE INDEX IF NOT EXISTS jobs_by_expiry ON jobs (expires, size);
 _COLUMNS = "number, id, backend, status, created, expires, content"
 
 
-class Job(NamedTuple):
+class StoredJob(NamedTuple):
     number: int
     """Never given twice, even to jobs with one id."""
     id: str
@@ -39,7 +39,7 @@ class JobStore(Sqlite):
         super().__init__(file, _SCHEMA)
         self._most_jobs, self._most_bytes, self._lifetime = most_jobs, most_bytes, lifetime
 
-    def add(self, id: str, backend: str, request: bytes) -> Job:
+    def add(self, id: str, backend: str, request: bytes) -> StoredJob:
         """Gives the job that is there already, if this is a retry."""
         sha256, now = hashlib.sha256(request).hexdigest(), time.time()
         with self._lock:
@@ -52,10 +52,10 @@ class JobStore(Sqlite):
                 self._run("INSERT INTO jobs VALUES (NULL, ?, ?, 'queued', ?, ?, ?, ?, ?)", *row)
             return self._find("id = ?", id)[0]
 
-    def get(self, id: str) -> Job | None:
+    def get(self, id: str) -> StoredJob | None:
         return next(iter(self._find("id = ?", id)), None)
 
-    def next(self, backend: str, but: Collection[int]) -> Job | None:
+    def next(self, backend: str, but: Collection[int]) -> StoredJob | None:
         wanted = f"status = 'queued' AND backend = ? AND number NOT IN ({','.join('?' * len(but))})"
         return next(iter(self._find(f"{wanted} ORDER BY number LIMIT 1", backend, *but)), None)
 
@@ -65,7 +65,7 @@ class JobStore(Sqlite):
             backend for (backend,) in self._run("SELECT DISTINCT backend FROM jobs WHERE status = 'queued'")
         ]
 
-    def finish(self, job: Job, status: str, result: bytes) -> None:
+    def finish(self, job: StoredJob, status: str, result: bytes) -> None:
         with self._lock:
             if status == "done":  # An error is small, and must always fit.
                 self._check_room(len(result) - len(job.content), jobs=0)
@@ -83,7 +83,7 @@ class JobStore(Sqlite):
             *(time.time() + self._lifetime, len(error), error, backend),
         )
 
-    def delete(self, job: Job) -> None:
+    def delete(self, job: StoredJob) -> None:
         self._run("DELETE FROM jobs WHERE number = ?", job.number)
 
     def expire(self, never_ran: bytes, but: Collection[int]) -> None:
@@ -97,8 +97,10 @@ class JobStore(Sqlite):
                 *(now + self._lifetime, len(never_ran), never_ran, now, *but),
             )
 
-    def _find(self, condition: str, *values: object) -> list[Job]:
-        return [Job(*row) for row in self._run(f"SELECT {_COLUMNS} FROM jobs WHERE {condition}", *values)]
+    def _find(self, condition: str, *values: object) -> list[StoredJob]:
+        return [
+            StoredJob(*row) for row in self._run(f"SELECT {_COLUMNS} FROM jobs WHERE {condition}", *values)
+        ]
 
     def _check_room(self, size: int, jobs: int) -> None:
         [(count, held)] = self._run("SELECT count(*), total(size) FROM jobs")

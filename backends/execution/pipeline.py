@@ -30,7 +30,7 @@ BATCH_BUDGET = 256 << 20
 """Once the prepared items hold this many bytes, they are run before any more are prepared."""
 
 
-class Job(msgspec.Struct):
+class PreparedCall(msgspec.Struct):
     call: Call
     outcome: Outcome
     item: Any
@@ -79,35 +79,37 @@ class Pipeline:
     def _try(self, calls: Sequence[Call]) -> Iterator[tuple[list[Outcome], bool]]:
         """Outcomes, and whether they are one failure that several calls share."""
         while calls:
-            jobs, refused = self.accept(calls)
-            calls = calls[len(jobs) + len(refused) :]
+            batch, refused = self.accept(calls)
+            calls = calls[len(batch) + len(refused) :]
             if refused:
                 yield refused, False
-            if jobs:
-                yield self._run_jobs(jobs)
-            del jobs  # Before more are prepared.
+            if batch:
+                yield self._run_batch(batch)
+            del batch  # Before more are prepared.
 
-    def _run_jobs(self, jobs: Sequence[Job]) -> tuple[list[Outcome], bool]:
+    def _run_batch(self, batch: Sequence[PreparedCall]) -> tuple[list[Outcome], bool]:
         started = time.perf_counter()
         try:
-            outputs = self._predict([job.item for job in jobs], [job.context for job in jobs])
+            outputs = self._predict(
+                [prepared.item for prepared in batch], [prepared.context for prepared in batch]
+            )
         except BaseException as error:
-            call, outcome = jobs[0].call, jobs[0].outcome
-            if len(jobs) > 1:
+            call, outcome = batch[0].call, batch[0].outcome
+            if len(batch) > 1:
                 return [Outcome(call.id, error="", out_of_memory=is_out_of_memory(error))], True
             outcome.inference = time.perf_counter() - started
             return [failed(outcome, call, error)], False
         elapsed = time.perf_counter() - started
-        for job in jobs:
-            job.outcome.inference, job.outcome.batch_size = elapsed, len(jobs)
-        return [*map(self.finish, jobs, outputs)], False
+        for prepared in batch:
+            prepared.outcome.inference, prepared.outcome.batch_size = elapsed, len(batch)
+        return [*map(self.finish, batch, outputs)], False
 
-    def accept(self, calls: Sequence[Call]) -> tuple[list[Job], list[Outcome]]:
+    def accept(self, calls: Sequence[Call]) -> tuple[list[PreparedCall], list[Outcome]]:
         """The calls that could be prepared, and the outcomes of those that could not.
 
         It takes them in order, and leaves the rest once their bytes reach the budget.
         """
-        jobs, refused = [], []
+        batch, refused = [], []
         held = 0
         for call in calls:
             if held >= BATCH_BUDGET:
@@ -118,12 +120,12 @@ class Pipeline:
                 size = footprint(item)
                 if context.passby:
                     size += footprint(context.passby)
-                jobs.append(Job(call, outcome, item, context, size))
+                batch.append(PreparedCall(call, outcome, item, context, size))
                 held += size
             except BaseException as error:
                 refused.append(failed(outcome, call, error))
             outcome.preprocess = time.perf_counter() - started
-        return jobs, refused
+        return batch, refused
 
     def _prepare(self, call: Call) -> tuple[Any, Context]:
         context = object.__new__(Context)  # copy.copy would take longer than all the rest.
@@ -156,8 +158,8 @@ class Pipeline:
             raise BundleError(f"predict returned {len(outputs)} results for {len(contexts)} items")
         return outputs
 
-    def finish(self, job: Job, output: Any) -> Outcome:
-        call, outcome, context = job.call, job.outcome, job.context
+    def finish(self, prepared: PreparedCall, output: Any) -> Outcome:
+        call, outcome, context = prepared.call, prepared.outcome, prepared.context
         if isinstance(output, BaseException):
             return failed(outcome, call, output)
         started = time.perf_counter()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from backends.execution.outputs import to_json
-from backends.execution.pipeline import BATCH_BUDGET, Job, Pipeline, failed
+from backends.execution.pipeline import BATCH_BUDGET, Pipeline, PreparedCall, failed
 from backends.messages import Call, Outcome
 from backends.plugins.runner import Step, StreamingRunner, take_step
 
@@ -19,7 +19,7 @@ class Stepper:
     def __init__(self, pipeline: Pipeline) -> None:
         assert isinstance(pipeline.runner, StreamingRunner)
         self._pipeline, self._runner = pipeline, pipeline.runner
-        self._open: list[Job] = []
+        self._open: list[PreparedCall] = []
         self._waiting: list[Call] = []
         self._begun: set[int] = set()
         self._put_back: set[int] = set()
@@ -32,19 +32,19 @@ class Stepper:
 
     def step(self, calls: Sequence[Call], cancelled: Sequence[int]) -> list[Outcome]:
         """Let calls join and leave, then take one step."""
-        self._open = [job for job in self._open if job.call.id not in cancelled]
+        self._open = [prepared for prepared in self._open if prepared.call.id not in cancelled]
         waiting = [call for call in (*self._waiting, *calls) if call.id not in cancelled]
-        live = {job.call.id for job in self._open} | {call.id for call in waiting}
+        live = {prepared.call.id for prepared in self._open} | {call.id for call in waiting}
         self._begun &= live
         self._put_back &= live
         self._room = self._room if self._put_back else None
         count = len(waiting) if self._room is None else max(0, self._room - len(self._open))
-        if sum(job.size for job in self._open) >= BATCH_BUDGET:
+        if sum(prepared.size for prepared in self._open) >= BATCH_BUDGET:
             count = 0
         joining, refused = self._pipeline.accept(waiting[:count])
         count = len(joining) + len(refused)
         self._waiting = waiting[count:]
-        running = [*(job.call for job in self._open), *waiting[:count]]
+        running = [*(prepared.call for prepared in self._open), *waiting[:count]]
         stepped, together = self._advance(self._open + joining)
         del joining  # Their memory may be about to be released.
         outcomes = refused + stepped
@@ -63,44 +63,46 @@ class Stepper:
         self._room = max(1, len(running) // 2)
         return [each for each in outcomes if each.id not in may_retry]
 
-    def _advance(self, jobs: list[Job]) -> tuple[list[Outcome], bool]:
+    def _advance(self, batch: list[PreparedCall]) -> tuple[list[Outcome], bool]:
         """The outcomes of one step, and whether they are one failure that several calls share."""
         self._open = []
-        if not jobs:
+        if not batch:
             return [], False
         started = time.perf_counter()
         try:
-            steps = take_step(self._runner, [job.item for job in jobs], [job.context for job in jobs])
+            steps = take_step(
+                self._runner, [prepared.item for prepared in batch], [prepared.context for prepared in batch]
+            )
             self._pipeline.memory.device.synchronize()
         except BaseException as error:
-            _note_step(jobs, started)
-            return [failed(job.outcome, job.call, error) for job in jobs], len(jobs) > 1
-        _note_step(jobs, started)
+            _note_step(batch, started)
+            return [failed(prepared.outcome, prepared.call, error) for prepared in batch], len(batch) > 1
+        _note_step(batch, started)
         outcomes = []
-        for job, step in zip(jobs, steps, strict=True):
-            outcomes += self._follow(job, step)
+        for prepared, step in zip(batch, steps, strict=True):
+            outcomes += self._follow(prepared, step)
         return outcomes, False
 
-    def _follow(self, job: Job, step: Step | BaseException) -> list[Outcome]:
-        """What there is to send for one job's step. The job stays open unless it is done or has failed."""
+    def _follow(self, prepared: PreparedCall, step: Step | BaseException) -> list[Outcome]:
+        """What there is to send for one call's step. The call stays open unless it is done or has failed."""
         if isinstance(step, BaseException):
-            return [failed(job.outcome, job.call, step)]
+            return [failed(prepared.outcome, prepared.call, step)]
         outcomes = []
-        if step.piece is not None and job.call.streamed and self._pipeline.may_stream:
+        if step.piece is not None and prepared.call.streamed and self._pipeline.may_stream:
             try:
-                outcomes.append(Outcome(job.call.id, to_json(step.piece), partial=True))
+                outcomes.append(Outcome(prepared.call.id, to_json(step.piece), partial=True))
             except BaseException as error:
-                return [failed(job.outcome, job.call, error)]
-            self._begun.add(job.call.id)
+                return [failed(prepared.outcome, prepared.call, error)]
+            self._begun.add(prepared.call.id)
         if step.done:
-            outcomes.append(self._pipeline.finish(job, step.output))
+            outcomes.append(self._pipeline.finish(prepared, step.output))
         else:
-            self._open.append(job)
+            self._open.append(prepared)
         return outcomes
 
 
-def _note_step(jobs: Sequence[Job], started: float) -> None:
+def _note_step(batch: Sequence[PreparedCall], started: float) -> None:
     elapsed = time.perf_counter() - started
-    for job in jobs:
-        job.outcome.inference += elapsed
-        job.outcome.batch_size = max(job.outcome.batch_size, len(jobs))
+    for prepared in batch:
+        prepared.outcome.inference += elapsed
+        prepared.outcome.batch_size = max(prepared.outcome.batch_size, len(batch))

@@ -97,7 +97,7 @@ def _decode_id(raw: Raw) -> str | None:
     return id
 
 
-async def _response(http: HttpRequest, job: jobs.Job, status: int = 200) -> Response:
+async def _response(http: HttpRequest, job: jobs.StoredJob, status: int = 200) -> Response:
     splicer = JsonSplicer()
     result: dict[str, Any] = {}
     if job.status == "failed":
