@@ -22,8 +22,8 @@ from storage.disk import OWNER_ONLY, link_or_copy, sync
 from storage.errors import InvalidValue
 from storage.folder import FORMAT, TEMPORARY, locked
 from storage.records import Manifest
-from storage.shelf import MANIFEST
 from storage.staging import CHUNK
+from storage.version_store import MANIFEST
 
 SUMS = "SHA256SUMS"
 DATABASES = ("state.db", "jobs.db")

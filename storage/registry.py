@@ -21,9 +21,9 @@ from storage.errors import Damaged, InUse, InvalidBundle, ModelNotFound, Version
 from storage.folder import StorageFolder
 from storage.names import checked_label, nearest
 from storage.records import Distro, Manifest, Version
-from storage.shelf import Shelf
 from storage.staging import Limits, Readable, Staging
 from storage.vault import Vault
+from storage.version_store import VersionStore
 
 UnlistIfUnused = Callable[[Manifest, Callable[[], None]], str | None]
 """Says how a version is in use, if it is. If not, it calls the function, which takes the version off the
@@ -40,12 +40,12 @@ class Registry:
         self._folder = folder
         self._database = database
         self._vault = vault
-        self._shelf = Shelf(folder)
+        self._store = VersionStore(folder)
         self._writing = threading.RLock()
         # Replaced on every change, never edited, so that readers need no lock. Oldest first.
         self._versions: dict[str, Version] = {}
         distros = database.all("distros")
-        for manifest in sorted(self._shelf.manifests(), key=lambda each: each.sequence):
+        for manifest in sorted(self._store.manifests(), key=lambda each: each.sequence):
             distro = msgspec.convert(distros.get(manifest.ref, {}), Distro)
             self._versions[manifest.ref] = _version(manifest, distro)
 
@@ -74,7 +74,7 @@ class Registry:
         raise ModelNotFound(f"{model} has no version {label[:200]!r}; its latest are: {labels}")
 
     def path(self, manifest: Manifest) -> Path:
-        return self._shelf.path(manifest)
+        return self._store.path(manifest)
 
     @contextmanager
     def workspace(self) -> Iterator[Path]:
@@ -96,7 +96,7 @@ class Registry:
                 yield copy
         finally:
             with self._writing:
-                self._shelf.release_unused()
+                self._store.release_unused()
 
     @contextmanager
     def staged(self, stream: Readable, filename: str, describe: Describe) -> Iterator[StagedBundle]:
@@ -109,7 +109,7 @@ class Registry:
                     yield stage(upload, filename, staging, describe)
         except OSError:
             with self._writing:
-                self._shelf.release_unused()
+                self._store.release_unused()
             raise
 
     def add(
@@ -130,8 +130,8 @@ class Registry:
                 good = msgspec.structs.replace(
                     existing.manifest, files=bundle.files, declared=bundle.declared
                 )
-                self._shelf.repair(good, bundle.tree, [*stored, good])
-                self._shelf.release(existing.manifest)  # Sealing gives other bytes each time.
+                self._store.repair(good, bundle.tree, [*stored, good])
+                self._store.release(existing.manifest)  # Sealing gives other bytes each time.
                 return self._publish(good, existing.distro), False
             manifest = Manifest(
                 name=name,
@@ -149,7 +149,7 @@ class Registry:
                 siblings = self.versions(manifest.implhash)
                 initial = siblings[-1].distro if siblings else Distro()
             self._database.put("distros", manifest.ref, initial)
-            self._shelf.place(manifest, bundle.tree, stored)
+            self._store.place(manifest, bundle.tree, stored)
             return self._publish(manifest, initial), True
 
     def edit_distro(self, address: str, changes: Any) -> Version:
@@ -161,11 +161,11 @@ class Registry:
 
     def problems(self, manifest: Manifest) -> list[str]:
         """Hash a version's files again."""
-        return self._shelf.problems(manifest, {})
+        return self._store.problems(manifest, {})
 
     def verify(self, manifest: Manifest, verified: dict[str, Stamp] | None = None) -> None:
         """Raise if a version is damaged. Pass the same `verified` again to skip unchanged files."""
-        if problems := self._shelf.problems(manifest, {} if verified is None else verified):
+        if problems := self._store.problems(manifest, {} if verified is None else verified):
             raise Damaged(
                 f"{manifest.ref} is damaged: {'; '.join(problems[:10])}. Import a good copy to repair it"
             )
@@ -207,7 +207,7 @@ class Registry:
             manifest = version.manifest
             if use := unlist_if_unused(manifest, lambda: self._unlist(manifest)):
                 raise InUse(f"{manifest.ref} is {use}; switch or stop that backend first")
-            self._shelf.remove(manifest)
+            self._store.remove(manifest)
             self._database.delete("distros", manifest.ref)
             return version
 

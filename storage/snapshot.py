@@ -11,7 +11,7 @@ import msgspec
 from storage.disk import OWNER_ONLY, link_or_copy
 from storage.folder import StorageFolder
 from storage.records import Manifest
-from storage.shelf import MANIFEST
+from storage.version_store import MANIFEST
 
 
 def copy_database(file: Path, folder: Path) -> None:

@@ -145,7 +145,7 @@ def test_a_disk_that_fills_at_the_last_step_leaves_nothing(store, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("storage.shelf.write_synced", full)
+    monkeypatch.setattr("storage.version_store.write_synced", full)
     with pytest.raises(OSError, match="No space"):
         store.add({"w": "1"})
     assert (store.files(), store.registry.versions()) == ([], [])

@@ -23,7 +23,7 @@ _CODE = (".py", ".so")
 log = logging.getLogger("modelbay")
 
 
-class Shelf:
+class VersionStore:
     """The caller makes sure that only one change runs at a time."""
 
     def __init__(self, folder: StorageFolder) -> None:
