@@ -12,7 +12,7 @@ from backends.errors import BundleError, InputError
 from backends.huggingface import models
 from backends.language import padding
 from backends.language.decision.questions import Content, NoulCriteria, Question, text_of
-from backends.language.generation.decoder import Decoder, Memory, Span
+from backends.language.generation.decoder import Chunk, Decoder, KVCache
 from backends.language.generation.prompts import Vocabulary
 from backends.language.generation.runner import PROMPT_TOKENS_PER_STEP
 from backends.plugins.context import Context
@@ -83,11 +83,11 @@ class CausalScorer:
         for (name, _), prompt in zip(asked, prompts, strict=True):
             _check_length(name, len(prompt), self.max_length)
         shared = os.path.commonprefix([prompt[:-1] for prompt in prompts])  # noqa: RUF071
-        memory = Memory(len(shared))
+        memory = KVCache(len(shared))
         for start in range(0, len(shared), PROMPT_TOKENS_PER_STEP):
-            self._decoder.run([Span(shared[start : start + PROMPT_TOKENS_PER_STEP], memory, wanted=0)])
+            self._decoder.run([Chunk(shared[start : start + PROMPT_TOKENS_PER_STEP], memory, wanted=0)])
             yield
-        spans = [Span(prompt[len(shared) :], memory, remember=False) for prompt in prompts]
+        spans = [Chunk(prompt[len(shared) :], memory, remember=False) for prompt in prompts]
         rows: list[torch.Tensor] = []
         at_once = max(1, PROMPT_TOKENS_PER_STEP // max(len(span.tokens) for span in spans))
         for start in range(0, len(spans), at_once):

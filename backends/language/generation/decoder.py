@@ -26,7 +26,7 @@ _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By model, and by 
 
 
 @dataclass(eq=False)
-class Memory:
+class KVCache:
     """What the model remembers of one sequence."""
 
     capacity: int
@@ -40,9 +40,9 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Span:
+class Chunk:
     tokens: Sequence[int]
-    memory: Memory
+    memory: KVCache
     wanted: int = 1
     """For how many of the last tokens to give logits."""
     remember: bool = True
@@ -53,7 +53,7 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         models.avoid_cudnn_attention()
         self._model = model
-        self._spans: Sequence[Span] = ()
+        self._spans: Sequence[Chunk] = ()
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), _CACHE_NAMES[-1])
         self.packed = self._saw_window = False
@@ -68,7 +68,7 @@ class Decoder:
             slowly = "" if self._reach else ", and without a cache"
             print(f"Sequences are run one at a time{slowly}: {reason}.", file=sys.stderr)
 
-    def run(self, spans: Sequence[Span]) -> list[torch.Tensor]:
+    def run(self, spans: Sequence[Chunk]) -> list[torch.Tensor]:
         """Each span's logits, as float32 [wanted, vocabulary] on the CPU."""
         with torch.inference_mode():
             logits = self._together(spans) if self.packed else [*map(self._alone, spans)]
@@ -76,7 +76,7 @@ class Decoder:
             span.memory.tokens += span.tokens if span.remember else ()
         return logits
 
-    def _alone(self, span: Span) -> torch.Tensor:
+    def _alone(self, span: Chunk) -> torch.Tensor:
         memory, settings = span.memory, dict[str, Any](use_cache=self._reach > 0)
         continues = memory.native is not None and len(span.tokens) <= self._reach
         if continues:
@@ -91,7 +91,7 @@ class Decoder:
         logits: torch.Tensor = output.logits[0]
         return logits[len(logits) - span.wanted :].float().cpu()
 
-    def _together(self, spans: Sequence[Span]) -> list[torch.Tensor]:
+    def _together(self, spans: Sequence[Chunk]) -> list[torch.Tensor]:
         ends = accumulate(len(span.tokens) for span in spans)
         wanted = [
             index for span, end in zip(spans, ends, strict=True) for index in range(end - span.wanted, end)
@@ -164,7 +164,7 @@ class Decoder:
         Comparing logits cannot tell: in half precision a recurrent layer's state hides in the rounding, and a
         mixture of experts rounds differently beside other tokens. But NaN spoils all that it reaches.
         """
-        spans = [Span([5, 3, 7], Memory(3), wanted=3) for _ in range(3)]
+        spans = [Chunk([5, 3, 7], KVCache(3), wanted=3) for _ in range(3)]
 
         def spoil(_: Any, __: Any, embedded: torch.Tensor) -> torch.Tensor:
             embedded = embedded.clone()
@@ -180,9 +180,9 @@ class Decoder:
 
     def _trial(self, more: int) -> torch.Tensor:
         """Start two sequences, and continue each by `more` tokens."""
-        first, second = Memory(8), Memory(8)
-        logits = self.run([Span([5, 3, 7, 4], first), Span([6, 4], second)])
-        return torch.cat(logits + self.run([Span([3, 6, 5][:more], first), Span([7, 5, 3][:more], second)]))
+        first, second = KVCache(8), KVCache(8)
+        logits = self.run([Chunk([5, 3, 7, 4], first), Chunk([6, 4], second)])
+        return torch.cat(logits + self.run([Chunk([3, 6, 5][:more], first), Chunk([7, 5, 3][:more], second)]))
 
     def _trial_fault(self, more: int) -> str | None:
         expected = self._expected[more]
@@ -199,7 +199,7 @@ def _has_window(config: Any) -> bool:
     return bool(getattr(config, "sliding_window", None)) and "sliding_attention" in layers
 
 
-def _with_past(span: Span, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Sequence[torch.Tensor]:
+def _with_past(span: Chunk, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Sequence[torch.Tensor]:
     memory = span.memory
     if layer not in memory.layers:
         shapes = ((*each.shape[:2], memory.capacity, each.shape[3]) for each in (keys, values))

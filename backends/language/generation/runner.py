@@ -10,7 +10,7 @@ from backends.errors import InputError
 from backends.huggingface import models
 from backends.language.generation import few_rows
 from backends.language.generation.config import GenerationConfig
-from backends.language.generation.decoder import Decoder, Memory, Span
+from backends.language.generation.decoder import Chunk, Decoder, KVCache
 from backends.language.generation.prompts import Prompt, Vocabulary, read_prompt
 from backends.language.generation.sampling import Sampler, Settings
 from backends.language.generation.text_stream import TextStream
@@ -35,7 +35,7 @@ class Generation:
         config: GenerationConfig,
     ) -> None:
         self.ids, self.prompt_length, self.limit = ids, len(ids), limit
-        self.memory = Memory(len(ids) + limit)
+        self.memory = KVCache(len(ids) + limit)
         self.admitted = False
         self._settings, self._words = settings, words
         self._sampler = Sampler(settings, ids, prompt.choice, config.rules(len(ids), limit), config.cutoffs())
@@ -60,9 +60,9 @@ class Generation:
     def unread(self) -> int:
         return len(self.ids) - self.memory.length
 
-    def span(self, most: int) -> Span:
+    def span(self, most: int) -> Chunk:
         tokens = self.ids[self.memory.length :][:most]
-        return Span(
+        return Chunk(
             tokens, self.memory, len(tokens) if self._scores_prompt else int(len(tokens) == self.unread)
         )
 
@@ -173,7 +173,7 @@ class Generator(StreamingRunner):
                 steps.append(error)
         return steps
 
-    def _plan(self, items: list[Generation]) -> dict[Generation, Span]:
+    def _plan(self, items: list[Generation]) -> dict[Generation, Chunk]:
         """Admit in order of arrival while the cache has room. Short prompts are read before long ones."""
         room = self._room
         for item in items:
@@ -187,7 +187,7 @@ class Generator(StreamingRunner):
                 budget -= len(spans[item].tokens) - 1
         return spans
 
-    def _run(self, spans: Sequence[Span]) -> Sequence[torch.Tensor | Exception]:
+    def _run(self, spans: Sequence[Chunk]) -> Sequence[torch.Tensor | Exception]:
         """A packed pass that fails changes no memory's length, so its spans can be tried again alone."""
         if self._decoder.packed or len(spans) == 1:
             try:
