@@ -10,7 +10,7 @@ from serving import schemas
 from storage.records import Manifest
 from storage.registry import Registry
 
-_MOST_VALUES = 1 << 20
+_MAX_VALUES = 1 << 20
 _TEXT = "I love this product!"
 _INPUTS = {
     "embedding": _TEXT,
@@ -48,7 +48,7 @@ def examples_of(registry: Registry, manifest: Manifest, backend: schemas.Backend
     if own := manifest.declared.examples:
         return Examples([Example(input_of(each), each.get("parameters", {})) for each in own], made_up=False)
     parameters = {"max_tokens": 32} if backend.task == "text-generation" else {}
-    made_up = [] if file_for(backend) else [Example(input_for(backend, _MOST_VALUES), parameters)]
+    made_up = [] if file_for(backend) else [Example(input_for(backend, _MAX_VALUES), parameters)]
     return Examples(made_up, made_up=True)
 
 
@@ -57,18 +57,18 @@ def file_for(backend: schemas.Backend) -> str | None:
     return "picture.jpg" if backend.facts.get("modalities") == ["image"] else _FILES.get(backend.task or "")
 
 
-def input_for(backend: schemas.Backend, most_values: int) -> Any:
+def input_for(backend: schemas.Backend, max_values: int) -> Any:
     needed = [spec for spec in backend.inputs if spec["required"]] or backend.inputs[:1]
     if backend.task in _INPUTS:
         return _INPUTS[backend.task]
     if needed or backend.outputs:
-        return {spec["name"]: _ones(spec, most_values) for spec in needed}
+        return {spec["name"]: _ones(spec, max_values) for spec in needed}
     return _TEXT
 
 
-def _ones(spec: dict[str, Any], most_values: int) -> Any:
+def _ones(spec: dict[str, Any], max_values: int) -> Any:
     sizes = [size if isinstance(size, int) else 1 for size in spec["shape"] or ()]
-    if spec["shape"] is None or math.prod(sizes) > most_values:
+    if spec["shape"] is None or math.prod(sizes) > max_values:
         return "..."
     value: Any = "text" if spec["dtype"] in ("string", "bytes") else 1
     for size in reversed(sizes):

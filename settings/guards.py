@@ -6,7 +6,7 @@ from pydantic import Field, StrictFloat, StrictInt, model_validator
 
 from settings.checking import Record, SettingsError
 
-LONGEST_PROBATION = 30 * 24 * 3600
+MAX_PROBATION = 30 * 24 * 3600
 
 
 class Guards(Record):
@@ -18,7 +18,7 @@ class Guards(Record):
     """Send this percentage of requests to the new version, until promote or rollback."""
     shadow: bool = False
     """Copy requests to the new version, until promote or rollback."""
-    probation: StrictFloat | None = Field(default=None, ge=0, le=LONGEST_PROBATION)
+    probation: StrictFloat | None = Field(default=None, ge=0, le=MAX_PROBATION)
     """Seconds for which the old version stays ready to step in, once the new one is active."""
     max_failures: StrictInt = Field(default=5, ge=1, le=100)
     """Roll back once the new version has failed this many of its last 100 requests, and the old has not."""

@@ -35,9 +35,9 @@ class StoredJob(NamedTuple):
 
 
 class JobStore(Sqlite):
-    def __init__(self, file: Path, most_jobs: int, most_bytes: int, lifetime: float) -> None:
+    def __init__(self, file: Path, max_jobs: int, max_bytes: int, lifetime: float) -> None:
         super().__init__(file, _SCHEMA)
-        self._most_jobs, self._most_bytes, self._lifetime = most_jobs, most_bytes, lifetime
+        self._max_jobs, self._max_bytes, self._lifetime = max_jobs, max_bytes, lifetime
 
     def add(self, id: str, backend: str, request: bytes) -> StoredJob:
         """Gives the job that is there already, if this is a retry."""
@@ -104,8 +104,8 @@ class JobStore(Sqlite):
 
     def _check_room(self, size: int, jobs: int) -> None:
         [(count, held)] = self._run("SELECT count(*), total(size) FROM jobs")
-        if size > self._most_bytes:
-            raise TooLarge(f"the job is larger than max_jobs_size ({self._most_bytes:,} bytes)")
-        if (jobs and count >= self._most_jobs) or (size > 0 and held + size > self._most_bytes):
-            limits = f"max_jobs is {self._most_jobs:,}, max_jobs_size {self._most_bytes:,} bytes"
+        if size > self._max_bytes:
+            raise TooLarge(f"the job is larger than max_jobs_size ({self._max_bytes:,} bytes)")
+        if (jobs and count >= self._max_jobs) or (size > 0 and held + size > self._max_bytes):
+            limits = f"max_jobs is {self._max_jobs:,}, max_jobs_size {self._max_bytes:,} bytes"
             raise StoreFull(f"the job store is full ({limits}); delete the jobs whose results you have")

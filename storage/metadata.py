@@ -14,7 +14,7 @@ from storage.names import checked_label, refuse_unknown_keys, safe_path
 from storage.records import Declared, Distro, Version
 
 FILE_NAMES = ("model.yaml", "model.yml")
-_MOST_BYTES = 4 << 20
+_MAX_BYTES = 4 << 20
 _KEYS = ("name", "version", "threshold", "mapping", "examples_distro", *Declared.__struct_fields__)
 _EXAMPLE_KEYS = ("input", "file", "parameters", "output", "tolerance")
 _SCALARS: dict[str, yaml_values.Scalar] = {
@@ -35,8 +35,8 @@ class Metadata:
 
 
 def read_table(content: bytes) -> dict[str, Any]:
-    if len(content) > _MOST_BYTES:
-        raise InvalidValue(f"larger than {_MOST_BYTES >> 20} MiB; put large examples in files of their own")
+    if len(content) > _MAX_BYTES:
+        raise InvalidValue(f"larger than {_MAX_BYTES >> 20} MiB; put large examples in files of their own")
     return yaml_values.read_table(content, lambda key: _SCALARS.get(key, yaml_values.as_text))
 
 
@@ -85,7 +85,7 @@ def expects_outputs(declared: Declared) -> bool:
 
 def head(file: Path) -> bytes:
     with file.open("rb") as stream:
-        return stream.read(_MOST_BYTES + 1)
+        return stream.read(_MAX_BYTES + 1)
 
 
 def _label(key: str, value: Any) -> str | None:
@@ -95,8 +95,8 @@ def _label(key: str, value: Any) -> str | None:
 def _labels(given: Any, folder: Path) -> Any:
     if isinstance(given, str):
         content = head(_file_in(folder, "labels", given))
-        if len(content) > _MOST_BYTES:
-            raise InvalidValue(f'the labels file "{given}" is larger than {_MOST_BYTES >> 20} MiB')
+        if len(content) > _MAX_BYTES:
+            raise InvalidValue(f'the labels file "{given}" is larger than {_MAX_BYTES >> 20} MiB')
         try:
             text = yaml_values.decode(content).rstrip()
             given = (

@@ -19,7 +19,7 @@ Scalar = Callable[[str], Any]
 
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]{0,400})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
-_MOST_VALUES = 2_000_000  # Aliases can make a small file stand for an endless one.
+_MAX_VALUES = 2_000_000  # Aliases can make a small file stand for an endless one.
 
 
 def as_text(typed: str) -> str | None:
@@ -106,8 +106,8 @@ class _Reader:
 
     def value(self, node: yaml.Node, scalar: Scalar) -> Any:
         self._seen += 1
-        if self._seen > _MOST_VALUES:
-            raise InvalidValue(f"more than {_MOST_VALUES:,} values; put large examples in a file")
+        if self._seen > _MAX_VALUES:
+            raise InvalidValue(f"more than {_MAX_VALUES:,} values; put large examples in a file")
         if isinstance(node, yaml.ScalarNode):
             return _whole(node.value) if node.style else scalar(node.value)
         if isinstance(node, yaml.MappingNode):

@@ -11,7 +11,7 @@ from backends.plugins.bundle_code import defines_model
 WEIGHTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)")
 ADAPTER_CONFIG = "adapter_config.json"
 EMBEDDING_TASKS = ("embedding", "feature-extraction", "sentence-similarity", "image-feature-extraction")
-_MOST_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
 # In the order in which transformers looks for them.
 _WEIGHTS_FILES = (
     "model.safetensors",
@@ -23,7 +23,7 @@ _WEIGHTS_FILES = (
 
 def read_any_json(bundle: Bundle, name: str) -> Any:
     try:
-        return json.loads(bundle.head(name, _MOST_BYTES))
+        return json.loads(bundle.head(name, _MAX_BYTES))
     except (ValueError, RecursionError) as error:
         raise BundleError(f"{name} is not valid JSON: {error}") from None
 
@@ -74,7 +74,7 @@ def is_checkpoint(bundle: Bundle) -> bool:
 
 def has_decision_engine(bundle: Bundle) -> bool:
     return "inference.py" in bundle.files and b"class DecisionEngine" in bundle.head(
-        "inference.py", _MOST_BYTES
+        "inference.py", _MAX_BYTES
     )
 
 

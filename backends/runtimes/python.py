@@ -13,7 +13,7 @@ from backends.plugins.runner import Runner
 
 _IMPORT = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _BUILT_ON_TORCH = {"transformers", "sentence_transformers", "diffusers", "timm", "torchvision", "ultralytics"}
-_MOST_BYTES = 4 << 20
+_MAX_BYTES = 4 << 20
 
 
 class PythonRunner(Runner):
@@ -44,7 +44,7 @@ class Python(Runtime):
         while reached := {file for file in left if file.partition("/")[0].removesuffix(".py") in names}:
             left -= reached
             for line in (
-                b"".join(each) for file in reached for each in _IMPORT.findall(bundle.head(file, _MOST_BYTES))
+                b"".join(each) for file in reached for each in _IMPORT.findall(bundle.head(file, _MAX_BYTES))
             ):
                 names.update(re.findall(r"(?:^|,)\s*(\w+)", line.decode()))
         names |= {"torch"} if names & _BUILT_ON_TORCH else set()

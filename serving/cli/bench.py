@@ -16,7 +16,7 @@ from serving.errors import ModelbayError
 if TYPE_CHECKING:
     from serving.cli.loadgen import Level
 
-_MOST_CLIENTS = 1024
+_MAX_CLIENTS = 1024
 _CLIENT_IS_THE_LIMIT = 0.6
 
 
@@ -72,10 +72,10 @@ def bench(
 def _counts(typed: str) -> list[int]:
     words = typed.replace(",", " ").split()
     if not words or not all(
-        word.isdecimal() and len(word) < 9 and 1 <= int(word) <= _MOST_CLIENTS for word in words
+        word.isdecimal() and len(word) < 9 and 1 <= int(word) <= _MAX_CLIENTS for word in words
     ):
         raise typer.BadParameter(
-            f"give numbers from 1 to {_MOST_CLIENTS}, as in 1,8,32", param_hint="--clients"
+            f"give numbers from 1 to {_MAX_CLIENTS}, as in 1,8,32", param_hint="--clients"
         )
     return [*map(int, words)]
 

@@ -13,7 +13,7 @@ from serving.client.transport import Connection, Json, Progress, reported
 from serving.errors import ModelbayError
 from serving.revisions import Strategy
 
-_LONGEST_RESTART = 60.0
+_MAX_RESTART_SECONDS = 60.0
 
 
 class Client:
@@ -260,7 +260,7 @@ class Client:
                 found, last_answer = read(), time.monotonic()
             except ModelbayError as error:
                 is_down = error.status in (None, 502, 503)
-                if not is_down or time.monotonic() - last_answer > _LONGEST_RESTART:
+                if not is_down or time.monotonic() - last_answer > _MAX_RESTART_SECONDS:
                     raise
         return found
 

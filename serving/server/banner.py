@@ -12,7 +12,7 @@ from serving.load_warnings import load_warnings
 from serving.service import Service
 from settings.server import ServerSettings
 
-_MOST_VALUES = 64
+_MAX_VALUES = 64
 
 log = logging.getLogger("modelbay")
 
@@ -57,5 +57,5 @@ def _curl_line(service: Service, backend: schemas.Backend) -> str:
     file = file_for(backend) or ("FILE" if examples and "file" in examples[0] else None)
     if file and not short:
         return f"{target} -F file=@{file}"
-    sample = short[0] if short else input_for(backend, _MOST_VALUES)
+    sample = short[0] if short else input_for(backend, _MAX_VALUES)
     return f"{target} -d {shlex.quote(json.dumps({'input': sample}))}"

@@ -14,7 +14,7 @@ from serving.revisions import Strategy
 from serving.service import Service
 from settings.backend import BackendId, BackendSettings
 from settings.checking import Record
-from settings.guards import LONGEST_PROBATION, Guards
+from settings.guards import MAX_PROBATION, Guards
 from storage.database import Event
 
 routes = Routes()
@@ -62,7 +62,7 @@ class Switch(_Target, Guards):
 
 
 class Promote(Record):
-    probation: StrictFloat | None = Field(default=None, ge=0, le=LONGEST_PROBATION)
+    probation: StrictFloat | None = Field(default=None, ge=0, le=MAX_PROBATION)
     """Seconds of probation to follow. Default: as the switch said."""
     force: bool = False
     """Promote a shadow that has been failing."""

@@ -21,7 +21,7 @@ from storage import aiserving, metadata
 from storage.errors import InvalidValue
 from storage.names import is_litter, name_from_file
 
-_MOST_VALUES = 64
+_MAX_VALUES = 64
 _PICKLES = (".joblib", ".pkl", ".pickle")
 _NO_STRUCTURE = "model.py must build the module that the weights belong to"
 
@@ -83,7 +83,7 @@ def _try_out(found: Survey, folder: Path, settings: dict[str, Any], config: Path
     with loaded(str(folder.absolute()), settings, config) as (management, status):
         found.status = status
         if not file_for(status) and status.task != "text-generation":  # That one may write for minutes.
-            example = input_for(status, _MOST_VALUES)
+            example = input_for(status, _MAX_VALUES)
             with suppress(ModelbayError):
                 management.predict(status.id, Request("init", [Item(msgspec.json.encode(example), True)]))
                 found.example = example

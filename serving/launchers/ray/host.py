@@ -14,7 +14,7 @@ from serving.worker.protocol import hang_up
 
 CHUNK = 4 << 20
 
-_MOST_WAITING = 256
+_MAX_WAITING = 256
 _NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
 
 News = tuple[Literal["data", "line", "exit"], Any]
@@ -28,7 +28,7 @@ class Host:
         import ray
 
         self._cache = Cache(platformdirs.user_cache_path("modelbay"))
-        self._news: queue.Queue[News] = queue.Queue(_MOST_WAITING)
+        self._news: queue.Queue[News] = queue.Queue(_MAX_WAITING)
         # Ray hides only the cards beyond a share. Without any share, `auto` would take someone else's.
         self._variables = {} if has_gpus else _NO_GPUS
         return str(ray.util.get_node_ip_address())

@@ -13,8 +13,8 @@ from serving.launchers.base import Output, WorkerSpec
 from serving.launchers.ray.host import CHUNK
 from serving.worker.protocol import hang_up
 
-_LONGEST_PLACING = 60.0
-_LONGEST_CALL = 5.0  # For those that must not hang on a node that is gone.
+_MAX_PLACING_SECONDS = 60.0
+_MAX_CALL_SECONDS = 5.0  # For those that must not hang on a node that is gone.
 
 
 class _Ended(Exception):
@@ -65,13 +65,13 @@ class Remote:
 
     def limit_memory(self, limit: int) -> None:
         with suppress(Exception):
-            self.over_limit |= self._await(self._host.limit_memory.remote(limit), _LONGEST_CALL)
+            self.over_limit |= self._await(self._host.limit_memory.remote(limit), _MAX_CALL_SECONDS)
 
     def log_stack(self) -> None:
         if not self.pid:
             return
         try:
-            self._await(self._host.log_stack.remote(), _LONGEST_CALL)
+            self._await(self._host.log_stack.remote(), _MAX_CALL_SECONDS)
         except Exception:  # So it is the node that is silent, and not the model.
             self.stranded = True
 
@@ -79,16 +79,16 @@ class Remote:
         if self.pid and self.alive and not self.stranded:
             with suppress(Exception):
                 self._host.end.remote(grace)
-                self._thread.join(grace + _LONGEST_CALL)
+                self._thread.join(grace + _MAX_CALL_SECONDS)
         self._ending.set()
         hang_up(self.socket)
-        self._thread.join(_LONGEST_CALL)
+        self._thread.join(_MAX_CALL_SECONDS)
         self.socket.close()
         self._relay.close()
         return self._cause
 
     def _start(self, spec: WorkerSpec, needs: Mapping[str, float], python: Path | None) -> None:
-        host, patience = self._host, min(_LONGEST_PLACING, spec.settings.load_timeout / 2)
+        host, patience = self._host, min(_MAX_PLACING_SECONDS, spec.settings.load_timeout / 2)
         try:
             self.node = self._await(host.open.remote(bool(needs.get("GPU"))), patience)
         except TimeoutError:
