@@ -1,20 +1,25 @@
 """The ML libraries on a GPU. Making one proves that it can compute there, or says what to install."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from backends.errors import BundleError, is_out_of_memory
 from backends.plugins.context import OnnxProvider
-
-if TYPE_CHECKING:
-    from backends.devices.gpu import Gpu
 
 _TRIAL_MODEL = bytes.fromhex(  # y = Relu(x), on one float, as an ONNX file.
     "08073a330a0c0a0178120179220452656c751201675a0f0a0178120a0a08080112040a020801620f0a0179120a0a08080112040a"
     "02080142040a00100d"
 )
+
+
+class GpuKind(Protocol):
+    """What checking a build of torch needs to know about the cards. `Gpu` explains the fields."""
+
+    vendor: str
+    torch_build: str
+    torch_advice: str
+
+    def lacks_architecture(self, torch: Any, index: int) -> str | None: ...
 
 
 class Library:
@@ -37,7 +42,7 @@ class Library:
 
 
 class Torch(Library):
-    def __init__(self, gpu: Gpu, count: int) -> None:
+    def __init__(self, gpu: GpuKind, count: int) -> None:
         import torch
 
         self._torch, self._indexes = torch, range(count)
