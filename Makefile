@@ -42,6 +42,7 @@ chaos: .venv/.runtimes
 	$(BIN)/python benchmarks/resilience.py
 
 bench: install
+	$(if $(ARGS),,$(BIN)/python benchmarks/isolation.py)
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 lint: install

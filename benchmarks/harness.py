@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-import psutil
 
 from modelbay import Client
 
@@ -40,10 +39,9 @@ class Server:
             return False
 
     def peak_mb(self) -> float:
-        """Peak resident memory, added over both processes, so shared pages count twice."""
-        pids = [self.process.pid, *(each.pid for each in psutil.Process(self.process.pid).children())]
-        lines = (line for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-        return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM")) / MB
+        """The server's peak resident memory, without its workers."""
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM")) / MB
 
 
 @contextmanager

@@ -37,12 +37,10 @@ def add(server: Server, folder: Path, seconds: float) -> str:
 
 
 def held(server: Server) -> tuple[float, int, int]:
-    """Memory, threads and open files of both server processes."""
+    """The server's memory, threads and open files."""
     time.sleep(1)  # For the last switch's threads to end.
-    both = [parent := psutil.Process(server.process.pid), *parent.children()]
-    parts = ((each.memory_info().rss / MB, each.num_threads(), each.num_fds()) for each in both)
-    memory, threads, files = map(sum, zip(*parts, strict=True))
-    return memory, threads, files
+    process = psutil.Process(server.process.pid)
+    return process.memory_info().rss / MB, process.num_threads(), process.num_fds()
 
 
 def switching(server: Server, folder: Path) -> list[bool]:

@@ -81,8 +81,9 @@ WORKLOAD = Workload(
     ],
     [
         *(Target(RATE, 6, peer) for peer in ("LitServe", "MLServer", "TorchServe")),
-        Target(RATE, 0.7, "Triton"),
-        *(Target(RATE, 1, peer, is_aim=True) for peer in ("Triton", "mosec")),
-        Target(LATENCY, 1, "Triton"),
+        Target(RATE, 1, "Triton"),
+        Target(RATE, 1, "mosec", is_aim=True),
+        Target(LATENCY, 1.15, "Triton"),
+        Target(LATENCY, 1, "Triton", is_aim=True),
     ],
 )

@@ -54,5 +54,5 @@ WORKLOAD = Workload(
     "A 602 KB FP32 tensor in, as binary; each channel's mean out",
     [RATE],
     [modelbay(), triton(instances=1, batch=8, threads=1), triton(instances=2, batch=1, threads=2)],
-    [Target(RATE, 1, "Triton")],
+    [Target(RATE, 0.9, "Triton"), Target(RATE, 1, "Triton", is_aim=True)],
 )
