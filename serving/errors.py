@@ -51,12 +51,15 @@ class ModelbayError(Exception):
         self.status = status or STATUSES.get(code)
 
     def described(self) -> Error:
+        """As the API shows it."""
         status = self.status or 500
         kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        message, param = (
-            text and text.encode(errors="replace").decode() for text in (self.message, self.param)
-        )
-        return Error(message or "", kind, param, self.code)
+        return Error(_encodable(self.message), kind, self.param and _encodable(self.param), self.code)
 
     def __str__(self) -> str:
         return self.message
+
+
+def _encodable(text: str) -> str:
+    """Without lone surrogates, which a request's text may have brought."""
+    return text.encode(errors="replace").decode()

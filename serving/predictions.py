@@ -31,18 +31,18 @@ class Prediction(Struct, kw_only=True):
 
 
 def timing_of(answer: Answer, started: float) -> Timing:
-    before = after = 0.0
+    preprocess = postprocess = 0.0
     batch_size = 1
-    for each in answer.outcomes:
-        before += each.preprocess
-        after += each.postprocess
-        if each.batch_size > batch_size:
-            batch_size = each.batch_size
+    for outcome in answer.outcomes:
+        preprocess += outcome.preprocess
+        postprocess += outcome.postprocess
+        if outcome.batch_size > batch_size:
+            batch_size = outcome.batch_size
     return Timing(  # Whole microseconds; round() takes far longer.
         answer.queued // 1e-6 / 1000,
-        before // 1e-6 / 1000,
+        preprocess // 1e-6 / 1000,
         answer.inference // 1e-6 / 1000,
-        after // 1e-6 / 1000,
+        postprocess // 1e-6 / 1000,
         (time.monotonic() - started) // 1e-6 / 1000,
         batch_size,
         answer.loading // 1e-6 / 1000 if answer.loading else UNSET,

@@ -33,13 +33,13 @@ _DEFAULT_NAMES = {
 }
 
 
-def _no_switch(value: Any) -> Any:
+def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a whole number, not true or false")
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_no_switch)]
+WholeNumber = Annotated[int, BeforeValidator(_refuse_bool)]
 """5.0 is 5, but true is not 1."""
 
 
@@ -47,7 +47,8 @@ class Compatible(Record):
     """A request in another API's shape. What is not honoured is refused, unless it asks for nothing."""
 
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    labels: ClassVar[tuple[str, ...]] = ("user",)
+    """Keys that are not supported, each with the values that ask for nothing, and so are accepted."""
+    ignored: ClassVar[tuple[str, ...]] = ("user",)
     """Keys that only tag a request, and do not bear on its answer."""
 
     model: str | None = None
@@ -59,8 +60,8 @@ class Compatible(Record):
         for key, harmless in cls.neutral.items():
             if given.get(key) not in (None, *harmless):
                 raise SettingsError(f'"{key}" is not supported; leave it out', key)
-        ignored = (*cls.neutral, *cls.labels)
-        return {key: value for key, value in given.items() if value is not None and key not in ignored}
+        dropped = (*cls.neutral, *cls.ignored)
+        return {key: value for key, value in given.items() if value is not None and key not in dropped}
 
     @classmethod
     def parse(cls, given: Any) -> Self:
@@ -75,6 +76,7 @@ class Compatible(Record):
         return {key: key for key in sent} | {name: key for name, key in renamed.items() if key in sent}
 
     def chosen(self, *keys: str) -> dict[str, Any]:
+        """The values of those keys that were sent."""
         return self.model_dump(include=self.model_fields_set & {*keys})
 
 
@@ -92,8 +94,8 @@ async def find(service: Service, http: HttpRequest, name: str | None, task: str)
             raise ModelbayError("invalid_input", message, "model")
         return backend
 
-    able = [each for _, each in sorted(service.backends.items()) if each.task == task]
-    unknown = [each for each in service.backends.values() if not each.task and each.ready]
+    able = [backend for _, backend in sorted(service.backends.items()) if backend.task == task]
+    unknown = [backend for backend in service.backends.values() if not backend.task and backend.ready]
     if not name or name in _DEFAULT_NAMES.get(task, ()):
         if not able and len(unknown) == 1 and await task_of(unknown[0]) == task:
             return unknown[0]
@@ -153,12 +155,12 @@ async def request_for(
     return request
 
 
-def read(outcome: Outcome, kind: type[T]) -> T:
+def decoded(outcome: Outcome, kind: type[T]) -> T:
     return msgspec.json.decode(outcome.output, type=kind)
 
 
 def outputs(answer: Answer, kind: type[T]) -> Iterator[T]:
-    return (read(outcome, kind) for outcome in answer.outcomes)
+    return (decoded(outcome, kind) for outcome in answer.outcomes)
 
 
 class Model(Struct, kw_only=True):

@@ -6,7 +6,14 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 from pydantic import Field
 
-from serving.api.openai.common import Compatible, Whole, find, one_or_several, over_max_queue, request_for
+from serving.api.openai.common import (
+    Compatible,
+    WholeNumber,
+    find,
+    one_or_several,
+    over_max_queue,
+    request_for,
+)
 from serving.api.openai.transcript import ChatTranscript, Text, Transcript
 from serving.api.request import HttpRequest
 from serving.api.response import Response
@@ -34,8 +41,8 @@ class StreamOptions(Record):
 
 class _Generate(Compatible):
     # The model checks ranges: a handler may give a meaning to values that transformers' models refuse.
-    max_tokens: Whole | None = None
-    max_completion_tokens: Whole | None = None
+    max_tokens: WholeNumber | None = None
+    max_completion_tokens: WholeNumber | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -52,13 +59,13 @@ class _Generate(Compatible):
 
 class Complete(_Generate):
     neutral: ClassVar = {"best_of": (1,)}
-    labels: ClassVar = ("user", "extra", "nwo")  # The last two come from editor plugins.
+    ignored: ClassVar = ("user", "extra", "nwo")  # The last two come from editor plugins.
 
     prompt: str | list[Any] = Field(default="", union_mode="left_to_right")
     """A text or its token ids, or a list of those."""
     suffix: str = ""
     echo: bool = False
-    logprobs: Whole | None = None
+    logprobs: WholeNumber | None = None
 
 
 class Chat(_Generate):
@@ -74,7 +81,7 @@ class Chat(_Generate):
         "service_tier": ("auto", "default"),
         "store": (False,),
     }
-    labels: ClassVar = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+    ignored: ClassVar = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 
     messages: list[dict[str, Any]]
     logprobs: bool = False
@@ -128,20 +135,21 @@ async def _generate(
     body: _Generate,
     prompts: list[dict[str, Any]],
     parameters: dict[str, Any],
-    kind: type[Transcript],
+    transcript_type: type[Transcript],
 ) -> Response | None:
     backend = await find(service, http, body.model, "text-generation")
     if body.max_completion_tokens is not None:
         parameters["max_tokens"] = body.max_completion_tokens
     values = (prompt | {"choice": choice} for prompt in prompts for choice in range(body.n))
-    field, listed = next(iter(prompts[0])), len(prompts) > 1 and body.n == 1
+    field = "messages" if isinstance(body, Chat) else "prompt"
+    listed = len(prompts) > 1 and body.n == 1
     if len(prompts) <= backend.settings.max_queue < len(prompts) * body.n:
         raise over_max_queue(backend, "n")
     keys = body.sent_keys(max_tokens="max_completion_tokens", logprobs="top_logprobs")
     request = await request_for(
         http, backend, values, parameters, field, listed=listed, output_type=Text, keys=keys
     )
-    transcript = kind(request.id, backend.id, body.n)
+    transcript = transcript_type(request.id, backend.id, body.n)
     if not body.stream:
         answer = await backend.predict(request)
         request.budget.charge(answer.size)  # For the same text in OpenAI's form.

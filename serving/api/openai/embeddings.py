@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
 
-from serving.api.openai.common import Compatible, Whole, find, one_or_several, outputs, request_for
+from serving.api.openai.common import Compatible, WholeNumber, find, one_or_several, outputs, request_for
 from serving.api.request import HttpRequest
 from serving.api.response import JsonSplicer, Response
 from serving.api.routing import Routes
@@ -35,7 +35,7 @@ class Embed(Compatible):
     input: str | list[Any] = Field(union_mode="left_to_right")
     """A text, a picture as a data: URL, or a list of those."""
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Whole | None = None
+    dimensions: WholeNumber | None = None
     """Cut each vector to this length, and normalise it again."""
     input_type: str | None = None
     """The name of one of the model's own prompts, such as query."""

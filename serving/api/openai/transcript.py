@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from serving.api.openai.common import outputs, read
+from serving.api.openai.common import decoded, outputs
 from serving.api.openapi import Failure
 from serving.api.request import HttpRequest
 from serving.api.response import Response, json_response
@@ -36,13 +36,16 @@ class Text(msgspec.Struct):
 class Transcript:
     """One request's answer, in the completions format. It remembers what a stream has sent so far."""
 
-    _prefix, _object, _chunk_object = "cmpl", "text_completion", "text_completion"
+    _prefix = "cmpl"
+    _object = "text_completion"
+    _chunk_object = "text_completion"
 
     def __init__(self, request_id: str, model: str, choices_per_prompt: int) -> None:
         self._head = {"id": f"{self._prefix}-{request_id}", "created": int(time.time()), "model": model}
         self._choices_per_prompt = choices_per_prompt
         self._offsets: Counter[int] = Counter()
         self._sent: dict[int, tuple[int, int]] = {}
+        """How many characters and logprobs have gone out, by the choice's index."""
 
     def whole(self, answer: Answer) -> Response:
         choices = [
@@ -74,7 +77,7 @@ class Transcript:
         await http.end_response()
 
     def _chunks(self, event: Piece | Answer, with_usage: bool) -> Iterator[dict[str, Any]]:
-        texts = {event.index: read(event.outcome, Text)} if isinstance(event, Piece) else self._rest(event)
+        texts = {event.index: decoded(event.outcome, Text)} if isinstance(event, Piece) else self._rest(event)
         for index, text in texts.items():
             yield self._envelope(
                 self._chunk_object, event.version, [self._choice(index, text, in_stream=True)]
@@ -89,7 +92,8 @@ class Transcript:
         rest = dict(enumerate(outputs(answer, Text)))
         for index, text in rest.items():
             characters, tokens = self._sent.get(index, (0, 0))
-            text.text, text.logprobs = text.text[characters:], (text.logprobs or [])[tokens:] or None
+            text.text = text.text[characters:]
+            text.logprobs = (text.logprobs or [])[tokens:] or None
             text.finish_reason = text.finish_reason or "stop"
         return rest
 
@@ -102,8 +106,9 @@ class Transcript:
         }
 
     def _usage(self, answer: Answer) -> dict[str, int]:
-        read, made = answer.usage["input_tokens"] // self._choices_per_prompt, answer.usage["output_tokens"]
-        return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+        prompt = answer.usage["input_tokens"] // self._choices_per_prompt
+        completion = answer.usage["output_tokens"]
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     def _choice(self, index: int, text: Text, *, in_stream: bool) -> dict[str, Any]:
         return {
@@ -136,7 +141,11 @@ class Transcript:
 
 
 class ChatTranscript(Transcript):
-    _prefix, _object, _chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    """The chat format."""
+
+    _prefix = "chatcmpl"
+    _object = "chat.completion"
+    _chunk_object = "chat.completion.chunk"
 
     def _content(self, index: int, text: str, in_stream: bool) -> dict[str, Any]:
         role = {} if index in self._sent else {"role": "assistant"}

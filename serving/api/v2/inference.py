@@ -25,7 +25,7 @@ from serving.service import Service
 routes = Routes()
 
 # Triton too ignores priority and timeout unless a model is set up for them. The last is MLServer's hint.
-_PROTOCOLS_OWN = ("binary_data_output", "priority", "timeout", "content_type")
+_PROTOCOL_PARAMETERS = ("binary_data_output", "priority", "timeout", "content_type")
 
 
 class ServerMetadata(Struct):
@@ -78,6 +78,8 @@ class ModelConfig(Struct):
 
 
 def _model_route(method: str, path: str, **details: Any) -> Callable[[View], View]:
+    """Declare a view at a model's path, with and without a version."""
+
     def declare(view: View) -> View:
         for version in ("", "/versions/<version>"):
             routes(method, f"/v2/models/<name>{version}{path}", access="predict", **details)(view)
@@ -151,6 +153,7 @@ async def model_config(
 
 
 def _tensors(model: Description) -> list[list[TensorMetadata]]:
+    """The inputs and the outputs, as this protocol's clients have to send and read them."""
     if tensor_forms.takes_tokens(model):
         sides = (tensor_forms.TOKEN_INPUTS, tensor_forms.TOKEN_OUTPUTS)
         return [[TensorMetadata(name, *form) for name, form in side.items()] for side in sides]
@@ -186,7 +189,7 @@ async def infer(service: Service, http: HttpRequest, name: str, version: str | N
     backend = _find(service, name)
     asked, tensors, content = await tensor_messages.read(http, backend.id)
     given = read_parameters(bytes(asked.parameters), service.settings.max_json_depth)
-    parameters = {key: value for key, value in given.items() if key not in _PROTOCOLS_OWN}
+    parameters = {key: value for key, value in given.items() if key not in _PROTOCOL_PARAMETERS}
     request = new_request(http, backend, [], parameters, False, "inputs")
 
     wanted = tuple(output.name for output in asked.outputs or ())

@@ -40,10 +40,14 @@ def repository_index(management: Management, body: Index) -> list[Indexed]:
     """Every backend, and every stored model whose name is not a backend's."""
     stored = (each.manifest for each in management.registry.versions())
     index = {each.name: Indexed(each.name, each.version, "UNAVAILABLE", "not loaded") for each in stored}
-    for each in management.statuses():
-        state = "READY" if each.ready else "UNAVAILABLE" if each.state == "Error" else "LOADING"
-        reason = (each.last_error or "") if state == "UNAVAILABLE" else ""
-        index[each.id] = Indexed(each.id, each.model.version if each.model else "", state, reason)
+    for backend in management.statuses():
+        version = backend.model.version if backend.model else ""
+        if backend.ready:
+            index[backend.id] = Indexed(backend.id, version, "READY")
+        elif backend.state == "Error":
+            index[backend.id] = Indexed(backend.id, version, "UNAVAILABLE", backend.last_error or "")
+        else:
+            index[backend.id] = Indexed(backend.id, version, "LOADING")
     return [each for _, each in sorted(index.items()) if each.state == "READY" or not body.ready]
 
 

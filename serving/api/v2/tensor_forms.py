@@ -149,8 +149,8 @@ class Tokens(Whole):
             ("input", [each.name for each in self._tensors], TOKEN_INPUTS),
             ("output", self._wanted, TOKEN_OUTPUTS),
         ):
-            if strays := [name for name in names if name not in known]:
-                raise invalid(unknown(kind, strays[0][:200], known))
+            if unknown_names := [name for name in names if name not in known]:
+                raise invalid(unknown(kind, unknown_names[0][:200], known))
         given = {
             tensor.name: (tensor, part)
             for tensor, part in datatypes.split(self._tensors, bytes(self._content))
@@ -162,7 +162,8 @@ class Tokens(Whole):
         self._check_count(tensor, rows)
         if rows * width > _MAX_TOKENS:
             raise ModelbayError("too_large", f'input "input_ids" has more than {_MAX_TOKENS:,} tokens')
-        ids, columns = _read(tensor, content), {name: _column(*given[name], rows) for name in given}
+        ids = _read(tensor, content)
+        columns = {name: _column(*given[name], rows) for name in given}
         lengths = columns.pop("input_lengths", [width] * rows)
         if not all(type(each) is int and 0 < each <= width for each in lengths):
             raise invalid(f'input "input_lengths" takes whole numbers from 1 to {width}')
@@ -194,6 +195,7 @@ class Tokens(Whole):
 
 
 async def form_for(backend: Backend, tensors: Sequence[Tensor]) -> type[Whole]:
+    """Which form a request has. A lazy backend loads if its model has to say."""
     if not tensors and not gives_own_tensors(await backend.learn_description()):
         raise invalid("`inputs` is empty; this model needs at least one")
     is_list = len(tensors) == 1 and (tensors[0].name, tensors[0].datatype) == (INPUT, "BYTES")
