@@ -1,6 +1,7 @@
 """Run an AI-Serving bundle's pre_dataprocess.py and post_dataprocess.py around its runtime's runner.
 
-Each impl has its own idea of what the first hands to the model, and of what the second gets as `infers`.
+What pre_dataprocess hands to the model, and what post_dataprocess gets as `infers`, differ by runtime, so
+there is an adapter for each.
 """
 
 import uuid
@@ -26,15 +27,19 @@ def adapt(runner: Runner, context: Context) -> Runner:
 
 
 class _Adapter(Runner):
+    """A runner that wraps the runtime's own in the bundle's two functions. The `Pipeline` owns it."""
+
     batchable = False
 
     def __init__(self, runner: Any, context: Context) -> None:
-        self._runner, self._options = runner, context.options
-        self._pre, self._post = (_function(context, name) for name in ("pre_dataprocess", "post_dataprocess"))
+        self._runner = runner
+        self._options = context.options
+        self._pre = _bundle_function(context, "pre_dataprocess")
+        self._post = _bundle_function(context, "post_dataprocess")
 
     @abstractmethod
     def infer(self, prepared: Mapping[str, Any], context: Context) -> Any:
-        """`infers`, from what pre_dataprocess returned."""
+        """Run the model on what pre_dataprocess returned. The result is post_dataprocess's `infers`."""
 
     def prepare(self, item: Any, context: Context) -> Any:
         content = _content(item)
@@ -45,11 +50,7 @@ class _Adapter(Runner):
         try:
             prepared = self._pre({"uuid": path.name, "path": str(path)})
         except Exception as error:
-            # What Pillow raises for a file that is no picture, and OpenCV once it has read none.
-            no_picture = type(error).__name__ == "UnidentifiedImageError" or ".empty() in function" in str(
-                error
-            )
-            if not (isinstance(error, ValueError) or no_picture):
+            if not (isinstance(error, ValueError) or _is_unreadable_picture(error)):
                 raise
             raise InputError(str(error).replace(str(path), "input") or type(error).__name__) from error
         if prepared is None:
@@ -71,14 +72,14 @@ class _Torch(_Adapter):
         import torch
         from torch.utils import _pytree as pytree
 
-        def moved(value: Any, device: Any) -> Any:
+        def to_device(value: Any, device: Any) -> Any:
             return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
 
         # The handlers were written for one device, so results go back to where the feed was.
         feed = prepared["feed_list"]
-        home = next((each.device for each in pytree.tree_leaves(feed) if torch.is_tensor(each)), "cpu")
+        feed_device = next((leaf.device for leaf in pytree.tree_leaves(feed) if torch.is_tensor(leaf)), "cpu")
         with torch.no_grad():  # Results of inference_mode could not be changed in place.
-            return moved(self._runner.model(moved(feed, context.device)), home)
+            return to_device(self._runner.model(to_device(feed, context.device)), feed_device)
 
 
 class _TensorFlow(_Adapter):
@@ -91,9 +92,9 @@ class _TensorFlow(_Adapter):
         return self.predict([prepared], [context])[0]
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        results = self._runner.run_all([self._feed(each["feed_list"]) for each in items])
+        results = self._runner.run_all([self._feed(item["feed_list"]) for item in items])
         names = [name.removesuffix(":0") for name in self._options["outputs"]]
-        return [[each[name][0] if each[name].ndim else each[name] for name in names] for each in results]
+        return [[_without_batch_axis(result[name]) for name in names] for result in results]
 
     def _feed(self, values: Any) -> dict[str, Any]:
         specs = self._runner.inputs
@@ -103,21 +104,21 @@ class _TensorFlow(_Adapter):
 
     def _array(self, value: Any, spec: TensorSpec) -> Any:
         array = np.asarray(value, dtype=object if spec.dtype == "bytes" else spec.dtype)
-        usual = array.squeeze() if spec.name in self._shared else array.squeeze()[None]
+        squeezed = array.squeeze() if spec.name in self._shared else array.squeeze()[None]
         # Squeezing also takes away axes that the model wants, such as a grey picture's one channel.
-        fitting = (
-            each for each in (usual, array, array[None]) if spec.shape and each.ndim == len(spec.shape)
-        )
-        return next(fitting, usual)
+        for candidate in (squeezed, array, array[None]):
+            if spec.shape and candidate.ndim == len(spec.shape):
+                return candidate
+        return squeezed
 
 
-class _Lite(_Adapter):
+class _TensorFlowLite(_Adapter):
     def infer(self, prepared: Mapping[str, Any], context: Context) -> Any:
         feed = self._runner.prepare({self._runner.inputs[0].name: prepared["passby"]["shape"]}, context)
-        return [each.squeeze() for each in self._runner.run(feed).values()]
+        return [output.squeeze() for output in self._runner.run(feed).values()]
 
 
-class _Serving(_Adapter):
+class _TensorFlowServing(_Adapter):
     def infer(self, prepared: Mapping[str, Any], context: Context) -> Any:
         return self._runner.ask(prepared["feed_list"])
 
@@ -130,13 +131,22 @@ class _Rknn(_Adapter):
 _ADAPTERS: dict[str, Callable[[Runner, Context], Runner]] = {
     "torch": _Torch,
     "tensorflow": _TensorFlow,
-    "tensorflow-lite": _Lite,
-    "tensorflow-serving": _Serving,
+    "tensorflow-lite": _TensorFlowLite,
+    "tensorflow-serving": _TensorFlowServing,
     "rknn": _Rknn,
 }
 
 
-def _function(context: Context, name: str) -> Any:
+def _is_unreadable_picture(error: Exception) -> bool:
+    """Whether Pillow refused a file as not a picture, or OpenCV failed after reading nothing from it."""
+    return type(error).__name__ == "UnidentifiedImageError" or ".empty() in function" in str(error)
+
+
+def _without_batch_axis(array: Any) -> Any:
+    return array[0] if array.ndim else array
+
+
+def _bundle_function(context: Context, name: str) -> Any:
     if not callable(function := getattr(context.module(name), name, None)):
         raise BundleError(f"an AI-Serving bundle needs {name}.py, with a function {name}")
     return function

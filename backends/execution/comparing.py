@@ -6,8 +6,9 @@ from typing import Any
 
 
 def difference(got: Any, expected: Any, tolerance: float, place: str = "output") -> str | None:
-    """Where two JSON values first differ. Floats may be off by `tolerance` times the larger of 1 and the
-    expected value; integers must be equal.
+    """Describe where two JSON values first differ, or return None if they match.
+
+    Floats may be off by `tolerance` times the larger of 1 and the expected value. Integers must be equal.
     """
     if isinstance(got, dict) and isinstance(expected, dict) and got.keys() == expected.keys():
         parts = (difference(got[key], expected[key], tolerance, f"{place}.{key}") for key in expected)
@@ -17,8 +18,10 @@ def difference(got: Any, expected: Any, tolerance: float, place: str = "output")
         return next(filter(None, parts), None)
     kinds = {type(got), type(expected)}
     if kinds in ({float}, {int, float}):
-        fit_floats = max(abs(got), abs(expected)) <= sys.float_info.max
-        same = fit_floats and abs(got - expected) <= tolerance * max(1, abs(expected))
+        in_float_range = max(abs(got), abs(expected)) <= sys.float_info.max
+        same = in_float_range and abs(got - expected) <= tolerance * max(1, abs(expected))
     else:
         same = len(kinds) == 1 and got == expected
-    return None if same else f"{place} is {json.dumps(got)[:200]}, expected {json.dumps(expected)[:200]}"
+    if same:
+        return None
+    return f"{place} is {json.dumps(got)[:200]}, expected {json.dumps(expected)[:200]}"

@@ -10,12 +10,14 @@ from backends.execution.comparing import difference
 from backends.execution.pipeline import Pipeline
 from backends.messages import Call, Item
 
-_USUAL_TOLERANCE = 1e-4
+_DEFAULT_TOLERANCE = 1e-4
 _ROUNDING_HINT = "; if that is rounding, set a `tolerance`, or compute in float32 with strict_math"
 
 
 def run_examples(pipeline: Pipeline, examples: list[dict[str, Any]], tolerance: float | None) -> None:
-    usual = max(_USUAL_TOLERANCE, pipeline.context.rounding) if tolerance is None else tolerance
+    """Raise `BundleError` for the first example that fails, or whose output is not the expected one."""
+    if tolerance is None:
+        tolerance = max(_DEFAULT_TOLERANCE, pipeline.context.rounding)
     hint = _ROUNDING_HINT if pipeline.context.rounding else ""
     for number, example in enumerate(examples, start=1):
         if "file" in example:
@@ -28,5 +30,5 @@ def run_examples(pipeline: Pipeline, examples: list[dict[str, Any]], tolerance: 
             raise BundleError(f"example {number} failed: {outcome.error}")
         if "output" in example:
             answer = json.loads(outcome.output)
-            if wrong := difference(answer, example["output"], example.get("tolerance", usual)):
+            if wrong := difference(answer, example["output"], example.get("tolerance", tolerance)):
                 raise BundleError(f"example {number} gave the wrong output: {wrong}{hint}")

@@ -32,18 +32,19 @@ from backends.plugins.runner import StreamingRunner
 def build(
     assignment: Assignment, catalog: Catalog, scratch: Path, on_placed: Callable[[Placed], None] | None = None
 ) -> Pipeline:
+    """Choose a device and load the model on it. `on_placed` is called between the two."""
     _check_requirements(assignment.requires)
     runtime = catalog.runtime(assignment.impl)
     placing.check(catalog, runtime, assignment.device.partition(":")[0])
     options = checked_options(runtime, msgspec.json.decode(assignment.options))
     bundle = Bundle(path=Path(assignment.path), files=assignment.files, options=options)
-    device, place, placed = _place(assignment, catalog, runtime, bundle, scratch)
+    device, device_name, placed = _prepare_device(assignment, catalog, runtime, bundle, scratch)
     if on_placed:
         on_placed(placed)
     context = Context(
         path=bundle.path,
         scratch=scratch,
-        device=place,
+        device=device_name,
         onnx_providers=list(device.onnx_providers),
         memory_limit=assignment.memory_limit,
         rounding=device.rounding,
@@ -59,7 +60,7 @@ def build(
     )
     apply_distro(context, assignment.distro.threshold, assignment.distro.mapping)
     if assignment.legacy or "handler.py" in bundle.files:
-        pictures.limit_pillow(context.max_image_pixels)  # Their code may open pictures itself.
+        pictures.limit_pillow(context.max_image_pixels)  # The bundle's code may open pictures itself.
     runner = runtime.load(bundle, context)
     if assignment.legacy:
         return Pipeline(aiserving.adapt(runner, context), None, context, MemoryManager(device))
@@ -68,10 +69,10 @@ def build(
     return Pipeline(runner, handler, context, MemoryManager(device))
 
 
-def _place(
+def _prepare_device(
     assignment: Assignment, catalog: Catalog, runtime: Runtime, bundle: Bundle, scratch: Path
 ) -> tuple[Device, str, Placed]:
-    """The prepared device, its name for `context.device`, and what to report of it."""
+    """Choose and set up a device. Returns it, its name for `context.device`, and a report for the server."""
     name, _, index = assignment.device.partition(":")
     placement = Placement(
         index=int(index) if index else None,
@@ -85,13 +86,15 @@ def _place(
         scratch=scratch,
     )
     device, reason = placing.choose(catalog, runtime, name, placement)
-    place = device.prepare(placement)
-    reason = f"{device.hardware}, {reason}" if device.hardware else reason
+    device_name = device.prepare(placement)
+    if device.hardware:
+        reason = f"{device.hardware}, {reason}"
     resident_limit = None if device.own_memory else assignment.memory_limit
-    return device, place, Placed(device.label or place, reason, resident_limit)
+    return device, device_name, Placed(device.label or device_name, reason, resident_limit)
 
 
 def describe(pipeline: Pipeline) -> Description:
+    """Collect the loaded model's metadata for the server."""
     runner = pipeline.runner
     described = {
         "task": runner.task,
@@ -111,7 +114,7 @@ def describe(pipeline: Pipeline) -> Description:
 
 
 def _sendable_facts(facts: Mapping[Any, Any]) -> dict[str, Any]:
-    """Facts are only shown, so one that cannot be is no reason to refuse the model."""
+    """The facts that can be serialised. They are only for display, so a bad one is logged and left out."""
     kept = {}
     for name, value in facts.items():
         try:
@@ -122,7 +125,7 @@ def _sendable_facts(facts: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _sendable(value: Any) -> Any:
-    """The value as the server will get it, and can show it. NumPy's and the like become what JSON has."""
+    """Convert a value to one that both msgpack and JSON can hold. NumPy's types become plain ones."""
     try:
         received = msgspec.msgpack.decode(msgspec.msgpack.encode(value))
         msgspec.json.encode(received)
@@ -132,6 +135,7 @@ def _sendable(value: Any) -> Any:
 
 
 def _check_hooks(handler: ModuleType) -> None:
+    """Refuse a hook with the wrong signature, or a handler whose only hook seems to be misspelt."""
     hooks = [name for name in HOOKS if hasattr(handler, name)]
     for name in hooks:
         try:
@@ -140,9 +144,11 @@ def _check_hooks(handler: ModuleType) -> None:
             raise BundleError(
                 f"{name} in handler.py must take two arguments: a value and the context"
             ) from None
-        except ValueError:  # A builtin, which names no arguments.
+        except ValueError:  # A builtin, which has no signature to inspect.
             continue
-    for name in () if hooks or hasattr(handler, "Model") else vars(handler):
+    if hooks or hasattr(handler, "Model"):
+        return
+    for name in vars(handler):
         if meant := difflib.get_close_matches(name.lower(), HOOKS, n=1, cutoff=0.85):
             raise BundleError(f'nothing would call "{name}" in handler.py; did you mean "{meant[0]}"?')
 

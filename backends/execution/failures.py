@@ -1,4 +1,7 @@
-"""Describe whatever a model's code raises. An exception is that code too, so its methods may fail."""
+"""Describe and classify whatever a model's code raises.
+
+The exception's class may be the model's own, so even `str(error)` can raise. Nothing here lets that escape.
+"""
 
 import sys
 import traceback
@@ -14,14 +17,14 @@ _MAX_LENGTH = 4000
 def explain(error: BaseException) -> str:
     """An exception in one sentence, without a traceback."""
     try:
-        text = "; ".join(map(_text, _leaves(error)))
+        text = "; ".join(map(_message, _leaves(error)))
     except BaseException:
         text = f"{type(error).__name__}, whose message cannot be shown"
     return " ".join(text.split())[:_MAX_LENGTH].encode(errors="replace").decode()
 
 
 def translated(error: BaseException) -> BaseException:
-    """An `InputError` for other errors that are the caller's fault. Anything else as it is.
+    """Convert other errors that are the caller's fault to an `InputError`. Return the rest unchanged.
 
     Those are a group of `InputError`s, as a task group raises them, and Pillow's refusal of a large picture.
     """
@@ -30,7 +33,7 @@ def translated(error: BaseException) -> BaseException:
         if pillow and isinstance(error, pillow.DecompressionBombError):
             return InputError(f"the picture has more pixels than the server's max_image_pixels: {error}")
         leaves = [*_leaves(error)]
-        if all(isinstance(each, InputError) for each in leaves):
+        if all(isinstance(leaf, InputError) for leaf in leaves):
             return leaves[0]
     return error
 
@@ -48,14 +51,15 @@ def log_traceback(request_id: str, error: BaseException) -> None:
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:
+    """The error itself, or those in an exception group, however deeply nested."""
     if isinstance(error, BaseExceptionGroup):
-        for each in error.exceptions:
-            yield from _leaves(each)
+        for inner in error.exceptions:
+            yield from _leaves(inner)
     else:
         yield error
 
 
-def _text(error: BaseException) -> str:
+def _message(error: BaseException) -> str:
     if isinstance(error, InputError | BundleError):
         return str(error)
     if isinstance(error, SystemExit):

@@ -1,4 +1,4 @@
-"""Look after a device's memory and health while a worker serves."""
+"""Trim a device's memory cache, and check the device's health, while a worker serves."""
 
 import gc
 import time
@@ -6,10 +6,10 @@ import time
 from backends.errors import is_out_of_memory
 from backends.plugins.base import Device
 
-SLACK = 256 << 20
-"""How far the cache may stay above its level after preheat."""
+_CACHE_HEADROOM = 256 << 20
+"""How many bytes the cache may hold above its baseline before it is emptied."""
 
-_LOOK_SECONDS = 3.0
+_TRIM_INTERVAL_SECONDS = 3.0
 
 
 class DeviceLost(Exception):
@@ -17,35 +17,49 @@ class DeviceLost(Exception):
 
 
 class MemoryManager:
+    """Frees the device memory that a burst of requests left in the allocator's cache.
+
+    The worker's `Pipeline` owns it, and only the worker's main thread uses it.
+    """
+
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._level = 0
-        self._next_look = 0.0
+        self._baseline_bytes = 0
+        self._next_trim = 0.0
 
-    def note_level(self) -> None:
-        """Call after preheat."""
-        self._level = self.device.cached_bytes()
+    def record_baseline(self) -> None:
+        """Take the cache's current size as its normal size. Call after preheat."""
+        self._baseline_bytes = self.device.cached_bytes()
 
-    def rest(self) -> None:
-        """Call when no request has come for a while."""
-        if self.device.cached_bytes() > self._level + SLACK:
+    def trim_when_idle(self) -> None:
+        """Empty the cache if it is well above the baseline. Call when no request has come for a while."""
+        if self.device.cached_bytes() > self._baseline_bytes + _CACHE_HEADROOM:
             self.release()
 
-    def look(self) -> None:
-        """Call between batches: a burst is also over when the requests have become small."""
-        if time.monotonic() > self._next_look:
-            self._next_look = time.monotonic() + _LOOK_SECONDS
-            # Twice, as a cache in steady use is well above what is in use at any moment.
-            if self.device.cached_bytes() > max(self._level, 2 * self.device.peak_bytes()) + SLACK:
+    def trim_between_batches(self) -> None:
+        """Empty the cache if it is far larger than recent batches needed. Checks every few seconds at most.
+
+        A worker may never go idle: a burst is also over when the requests have become small.
+        """
+        if time.monotonic() > self._next_trim:
+            self._next_trim = time.monotonic() + _TRIM_INTERVAL_SECONDS
+            # Allow twice the peak, as a cache in steady use is well above what is allocated at any moment.
+            if (
+                self.device.cached_bytes()
+                > max(self._baseline_bytes, 2 * self.device.peak_bytes()) + _CACHE_HEADROOM
+            ):
                 self.device.empty_cache()
 
     def release(self) -> None:
-        """An exception and the frames that it passed hold each other, and with them the tensors."""
+        """Collect garbage, then empty the cache.
+
+        An exception and its traceback's frames form a reference cycle, which keeps their tensors alive.
+        """
         gc.collect()
         self.device.empty_cache()
 
-    def check(self) -> None:
-        """Call after a failure, before anyone is blamed for it."""
+    def check_device(self) -> None:
+        """Raise `DeviceLost` if the device is unusable. Call after a failure, before blaming a request."""
         try:
             self.device.check()
         except Exception as error:

@@ -26,11 +26,11 @@ _PLAIN_TYPES = {str, int, bool, type(None)}
 
 def to_json(value: Any) -> bytes:
     try:
-        return orjson.dumps(value, _for_orjson, orjson.OPT_NON_STR_KEYS)
+        return orjson.dumps(value, _orjson_default, orjson.OPT_NON_STR_KEYS)
     except orjson.JSONEncodeError as error:
         first_error = error
-    try:  # orjson asks for help with neither keys nor integers, so try again with those converted.
-        return orjson.dumps(_converted(value), _for_orjson, orjson.OPT_NON_STR_KEYS)
+    try:  # orjson calls `default` for neither keys nor huge integers, so retry with those converted.
+        return orjson.dumps(_with_plain_keys_and_ints(value), _orjson_default, orjson.OPT_NON_STR_KEYS)
     except (TypeError, RecursionError) as error:
         cause = first_error if isinstance(error, RecursionError) else error
         raise BundleError(f"the model's output cannot be written as JSON: {cause}") from None
@@ -61,7 +61,10 @@ def has_non_finite(value: Any) -> bool:
 
 
 def chosen_tensors(answer: Any, wanted: Sequence[str]) -> tuple[dict[str, Any], bool]:
-    """The wanted outputs of a /v2 answer, and whether any is not finite. Empty if it goes as JSON."""
+    """Select a /v2 answer's wanted outputs as tensors, and say whether any holds NaN or an infinity.
+
+    There are none if the answer has no arrays. It is then sent as JSON.
+    """
     written = []
 
     def write(value: Any) -> bytes:
@@ -83,7 +86,7 @@ def _as_tensor(array: Any) -> Any:
         if array.dtype.kind == "f":
             return np.ma.filled(array, np.nan)
     elif array.dtype.kind == "O":
-        if all(isinstance(each, str | bytes) for each in array.flat):
+        if all(isinstance(element, str | bytes) for element in array.flat):
             return array
     elif array.dtype.kind not in "Mm":
         return array
@@ -96,8 +99,8 @@ def _is_finite(number: float | Decimal) -> bool:
     return math.isfinite(number)
 
 
-def _for_orjson(value: Any) -> Any:
-    """`value` as something that orjson writes, at least at its top."""
+def _orjson_default(value: Any) -> Any:
+    """orjson's `default` hook: convert one level of a value whose type orjson does not know."""
     if type(value) in _COMMON_SCALAR_TYPES:  # Fast path: an output may hold thousands.
         return _from_numpy_scalar(value)
     if isinstance(value, np.ndarray | np.generic):
@@ -122,7 +125,10 @@ def _for_orjson(value: Any) -> Any:
 
 
 def _from_numpy(value: NDArray[Any] | np.generic) -> Any:
-    """Only plain numbers are left to orjson's own code for NumPy, which writes NaT as a date."""
+    """Convert an array or a NumPy scalar for orjson.
+
+    Only plain numbers go to orjson's own NumPy support, because that writes NaT as a date.
+    """
     kind = value.dtype.kind
     if kind == "M":
         return value.astype("datetime64[us]").tolist()
@@ -142,19 +148,19 @@ def _from_numpy_scalar(value: np.generic) -> orjson.Fragment:
     return orjson.Fragment(orjson.dumps(value, np.generic.item, orjson.OPT_SERIALIZE_NUMPY))
 
 
-def _converted(value: Any) -> Any:
+def _with_plain_keys_and_ints(value: Any) -> Any:
     """A copy with keys and integers that orjson writes."""
     if isinstance(value, dict):
-        return {_as_key(key): _converted(each) for key, each in value.items()}
+        return {_as_key(key): _with_plain_keys_and_ints(element) for key, element in value.items()}
     if isinstance(value, list):
-        return [_converted(each) for each in value]
+        return [_with_plain_keys_and_ints(element) for element in value]
     if type(value) is int:
         return orjson.Fragment(str(value))
     try:
-        plain = _for_orjson(value)
+        plain = _orjson_default(value)
     except TypeError:  # Either orjson knows it, or it will name the type.
         return value
-    return _converted(plain) if isinstance(plain, dict | list) else plain
+    return _with_plain_keys_and_ints(plain) if isinstance(plain, dict | list) else plain
 
 
 def _as_key(key: Any) -> str:
@@ -162,7 +168,7 @@ def _as_key(key: Any) -> str:
         return key
     if isinstance(key, tuple):  # As the columns of a pandas table with several levels are named.
         return ".".join(_as_key(part) for part in key if part != "")
-    text = orjson.dumps(_converted(key), _for_orjson).decode()
+    text = orjson.dumps(_with_plain_keys_and_ints(key), _orjson_default).decode()
     if text.startswith(("{", "[")):
         raise TypeError(f"a key cannot be {type(key).__name__}")
     return str(orjson.loads(text)) if text.startswith('"') else text

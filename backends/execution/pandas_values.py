@@ -42,12 +42,14 @@ def plain(value: Any) -> Any:
 
 def records(table: Any) -> list[dict[Any, Any]]:
     """One dict per row. An index of labels, such as `groupby` leaves, becomes the first columns."""
-    is_repeated = all(_is_column_too(table, name) for name in table.index.names)
-    if _has_labels(table.index) and not is_repeated:
+    index_is_in_columns = all(_is_column_too(table, name) for name in table.index.names)
+    if _has_labels(table.index) and not index_is_in_columns:
         table = table.reset_index(allow_duplicates=True)
     if not table.columns.is_unique:
-        twice = table.columns[table.columns.duplicated()][0]
-        raise BundleError(f'a table cannot be written as JSON with two columns called "{twice}"; rename one')
+        duplicate = table.columns[table.columns.duplicated()][0]
+        raise BundleError(
+            f'a table cannot be written as JSON with two columns called "{duplicate}"; rename one'
+        )
     columns = {name: _elements(column) for name, column in table.items()}
     return [{name: column[row] for name, column in columns.items()} for row in range(len(table))]
 
@@ -63,7 +65,7 @@ def _pandas() -> Any:
 
 
 def _has_labels(index: Any) -> bool:
-    """Unnamed integers only number the rows, also after a filter or a sort."""
+    """Whether an index carries data. Unnamed integers only number the rows, even after a filter or a sort."""
     return index.name is not None or index.dtype.kind not in "iu"
 
 
@@ -73,5 +75,7 @@ def _elements(values: Any) -> list[Any]:
     if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf":
         array = values.to_numpy()
         is_short_float = array.dtype.kind == "f" and array.dtype.itemsize < 8
-        return list(array) if is_short_float else list(array.tolist())  # As Python floats, they gain digits.
-    return [None if missing else each for each, missing in zip(values, values.isna(), strict=True)]
+        if is_short_float:  # As Python floats, they would print with spurious digits.
+            return list(array)
+        return list(array.tolist())
+    return [None if missing else value for value, missing in zip(values, values.isna(), strict=True)]

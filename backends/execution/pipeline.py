@@ -1,6 +1,6 @@
-"""Take a batch of requests through the handler and the runner, so that none can harm another.
+"""Run a batch of requests through the handler and the runner, so that one's failure fails no other.
 
-Whatever their code raises fails a request and not the worker, `SystemExit` and `CancelledError` included.
+Whatever the model's code raises fails a request, not the worker: `SystemExit` and `CancelledError` too.
 """
 
 import time
@@ -31,6 +31,8 @@ BATCH_BUDGET = 256 << 20
 
 
 class PreparedCall(msgspec.Struct):
+    """A call that is preprocessed and ready for the model, with the outcome that is being filled in."""
+
     call: Call
     outcome: Outcome
     item: Any
@@ -40,6 +42,11 @@ class PreparedCall(msgspec.Struct):
 
 
 class Pipeline:
+    """One loaded model: its handler's hooks, its runner, and the context that each request gets a copy of.
+
+    A worker builds one at start, and only its main thread uses it.
+    """
+
     def __init__(
         self, runner: Runner, handler: ModuleType | None, context: Context, memory: MemoryManager
     ) -> None:
@@ -48,36 +55,41 @@ class Pipeline:
         self.memory = memory
         self.hooks = tuple(name for name in HOOKS if hasattr(handler, name))
         self._gives_tensors = isinstance(runner, TensorRunner) and "postprocess" not in self.hooks
-        self.may_stream = "postprocess" not in self.hooks  # Pieces would get past it.
+        self.may_stream = "postprocess" not in self.hooks  # Streamed pieces would bypass the hook.
         self._preprocess: Callable[..., Any] | None = getattr(handler, "preprocess", None)
         self._postprocess: Callable[..., Any] = getattr(handler, "postprocess", runner.finish)
-        self._parameters = None if handler else runner.parameters
+        self._allowed_parameters = None if handler else runner.parameters
 
     def run(self, calls: Sequence[Call], *, last_try: bool = False) -> Iterator[list[Outcome]]:
-        """Gives one outcome per call, in parts as they become known.
+        """Run the calls, and yield one outcome per call, in groups as they become known.
 
-        Calls that failed together, or for lack of memory, are halved until each is alone. Each try starts
-        from the request's own bytes, because the failed one may have changed its items.
+        Calls whose batch failed as a whole, or that ran out of memory, are retried in halves until each is
+        alone. A retry starts from the request's bytes, as the failed attempt may have changed its items.
         """
-        left, short_of_memory = {call.id: call for call in calls}, False
-        for outcomes, together in self._try(calls):
-            if any(each.error is not None for each in outcomes):
-                self.memory.check()
-                short_of_memory |= any(each.out_of_memory for each in outcomes)
-            if not together and (final := [each for each in outcomes if last_try or not each.out_of_memory]):
-                for each in final:
-                    del left[each.id]
+        pending = {call.id: call for call in calls}
+        out_of_memory = False
+        for outcomes, batch_failed in self._attempt(calls):
+            if any(outcome.error is not None for outcome in outcomes):
+                self.memory.check_device()
+                out_of_memory |= any(outcome.out_of_memory for outcome in outcomes)
+            if batch_failed:
+                continue
+            if final := [outcome for outcome in outcomes if last_try or not outcome.out_of_memory]:
+                for outcome in final:
+                    del pending[outcome.id]
                 yield final
-        if short_of_memory:  # Only now is nothing of the try held any more.
+        if out_of_memory:  # Not sooner: the attempt holds its items until the loop ends.
             self.memory.release()
-        if not left:
+        if not pending:
             return
-        again = [*left.values()]
-        for half in filter(None, (again[: len(again) // 2], again[len(again) // 2 :])):
-            yield from self.run(half, last_try=len(half) == 1)
+        retries = list(pending.values())
+        middle = len(retries) // 2
+        for half in (retries[:middle], retries[middle:]):
+            if half:
+                yield from self.run(half, last_try=len(half) == 1)
 
-    def _try(self, calls: Sequence[Call]) -> Iterator[tuple[list[Outcome], bool]]:
-        """Outcomes, and whether they are one failure that several calls share."""
+    def _attempt(self, calls: Sequence[Call]) -> Iterator[tuple[list[Outcome], bool]]:
+        """Run each call once, in batches within `BATCH_BUDGET`. Yields pairs as `_run_batch` returns them."""
         while calls:
             batch, refused = self.accept(calls)
             calls = calls[len(batch) + len(refused) :]
@@ -85,9 +97,13 @@ class Pipeline:
                 yield refused, False
             if batch:
                 yield self._run_batch(batch)
-            del batch  # Before more are prepared.
+            del batch  # Free its items before more are prepared.
 
     def _run_batch(self, batch: Sequence[PreparedCall]) -> tuple[list[Outcome], bool]:
+        """Predict and postprocess. Returns the outcomes, and whether several calls failed as one batch.
+
+        In that case the one outcome is a placeholder, which only says whether memory ran out.
+        """
         started = time.perf_counter()
         try:
             outputs = self._predict(
@@ -98,46 +114,50 @@ class Pipeline:
             if len(batch) > 1:
                 return [Outcome(call.id, error="", out_of_memory=is_out_of_memory(error))], True
             outcome.inference = time.perf_counter() - started
-            return [failed(outcome, call, error)], False
+            return [record_failure(outcome, call, error)], False
         elapsed = time.perf_counter() - started
         for prepared in batch:
-            prepared.outcome.inference, prepared.outcome.batch_size = elapsed, len(batch)
+            prepared.outcome.inference = elapsed
+            prepared.outcome.batch_size = len(batch)
         return [*map(self.finish, batch, outputs)], False
 
     def accept(self, calls: Sequence[Call]) -> tuple[list[PreparedCall], list[Outcome]]:
-        """The calls that could be prepared, and the outcomes of those that could not.
+        """Preprocess calls in order, until their items reach `BATCH_BUDGET`. The rest are left untouched.
 
-        It takes them in order, and leaves the rest once their bytes reach the budget.
+        Returns the prepared calls, and the outcomes of those that failed.
         """
         batch, refused = [], []
-        held = 0
+        held_bytes = 0
         for call in calls:
-            if held >= BATCH_BUDGET:
+            if held_bytes >= BATCH_BUDGET:
                 break
-            outcome, started = Outcome(call.id), time.perf_counter()
+            outcome = Outcome(call.id)
+            started = time.perf_counter()
             try:
                 item, context = self._prepare(call)
                 size = footprint(item)
                 if context.passby:
                     size += footprint(context.passby)
                 batch.append(PreparedCall(call, outcome, item, context, size))
-                held += size
+                held_bytes += size
             except BaseException as error:
-                refused.append(failed(outcome, call, error))
+                refused.append(record_failure(outcome, call, error))
             outcome.preprocess = time.perf_counter() - started
         return batch, refused
 
     def _prepare(self, call: Call) -> tuple[Any, Context]:
         context = object.__new__(Context)  # copy.copy would take longer than all the rest.
         context.__dict__ = vars(self.context).copy()
-        context.request_id, context.passby, context.usage = call.request_id, {}, {}
-        context.parameters = {} if call.parameters == b"{}" else _parse(call.parameters)
+        context.request_id = call.request_id
+        context.passby = {}
+        context.usage = {}
+        context.parameters = {} if call.parameters == b"{}" else _parse_json(call.parameters)
         for name in context.parameters:
-            if self._parameters is not None and name not in self._parameters:
-                raise InputError(unknown("parameter", name, self._parameters))
+            if self._allowed_parameters is not None and name not in self._allowed_parameters:
+                raise InputError(unknown("parameter", name, self._allowed_parameters))
         if call.item.tensors and not (self._preprocess or self.runner.takes_tensors):
             raise InputError('this model takes one BYTES tensor, called "input"')
-        item = _value(call.item)
+        item = _decode_item(call.item)
         if self._preprocess:
             try:
                 item = self._preprocess(item, context)
@@ -146,7 +166,7 @@ class Pipeline:
                 raise InputError(str(error) or type(error).__name__, param=param) from error
         if not isinstance(item, BaseException):
             item = self.runner.prepare(item, context)
-        if isinstance(item, BaseException):  # Returned, as `predict` may do.
+        if isinstance(item, BaseException):  # A hook may return its error, as `predict` may.
             raise item
         return item, context
 
@@ -159,56 +179,62 @@ class Pipeline:
         return outputs
 
     def finish(self, prepared: PreparedCall, output: Any) -> Outcome:
+        """Postprocess and serialise one call's output. An error becomes the call's outcome."""
         call, outcome, context = prepared.call, prepared.outcome, prepared.context
         if isinstance(output, BaseException):
-            return failed(outcome, call, output)
+            return record_failure(outcome, call, output)
         started = time.perf_counter()
         try:
-            self._answer(call, outcome, output, context)
+            self._write_output(call, outcome, output, context)
         except BaseException as error:
-            failed(outcome, call, error)
+            record_failure(outcome, call, error)
         outcome.postprocess = time.perf_counter() - started
         return outcome
 
-    def _answer(self, call: Call, outcome: Outcome, output: Any, context: Context) -> None:
+    def _write_output(self, call: Call, outcome: Outcome, output: Any, context: Context) -> None:
         wants_tensors = call.outputs is not None
-        as_it_is = wants_tensors and self._gives_tensors and isinstance(output, Mapping)
-        answer = output if as_it_is else self._postprocess(output, context)
+        skips_postprocess = wants_tensors and self._gives_tensors and isinstance(output, Mapping)
+        answer = output if skips_postprocess else self._postprocess(output, context)
         if isinstance(answer, BaseException):
             raise answer
         outcome.usage = checked_usage(context.usage)
-        arrays, non_finite = chosen_tensors(answer, call.outputs or ()) if wants_tensors else ({}, False)
-        if arrays:
-            outcome.tensors, outcome.output = binary.pack(arrays, self.runner.outputs if as_it_is else ())
-            outcome.non_finite = non_finite
-        else:
-            outcome.output = to_json(answer)
-            outcome.non_finite = b"null" in outcome.output and has_non_finite(answer)
+        if wants_tensors:
+            arrays, non_finite = chosen_tensors(answer, call.outputs or ())
+            if arrays:
+                declared = self.runner.outputs if skips_postprocess else ()
+                outcome.tensors, outcome.output = binary.pack(arrays, declared)
+                outcome.non_finite = non_finite
+                return
+        outcome.output = to_json(answer)
+        # NaN and infinity are written as null, so an output without one need not be searched.
+        outcome.non_finite = b"null" in outcome.output and has_non_finite(answer)
 
 
 def _as_list(returned: Any) -> list[Any]:
     if returned is None or isinstance(returned, str | bytes | Mapping):
         raise BundleError(f"predict must return a list of results, not {type(returned).__name__}")
-    # Going through a table would give the names of its columns.
+    # Iterating over a DataFrame would give the names of its columns.
     return pandas_values.records(returned) if pandas_values.is_table(returned) else list(returned)
 
 
-def _value(item: Item) -> Any:
+def _decode_item(item: Item) -> Any:
     if item.tensors:
         return binary.unpack(item)
-    return decoding.unwrap(_parse(item.content)) if item.is_json else item.content
+    return decoding.unwrap(_parse_json(item.content)) if item.is_json else item.content
 
 
-def _parse(content: bytes) -> Any:
+def _parse_json(content: bytes) -> Any:
     try:
         return msgspec.json.decode(content)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InputError(f"the request is not valid UTF-8 JSON: {error}") from None
 
 
-def failed(outcome: Outcome, call: Call, error: BaseException) -> Outcome:
+def record_failure(outcome: Outcome, call: Call, error: BaseException) -> Outcome:
+    """Write the error into the outcome and return that. Logs a traceback unless the caller is at fault."""
     error = translated(error)
-    outcome.error, outcome.callers_fault = explain(error), isinstance(error, InputError)
+    outcome.error = explain(error)
+    outcome.callers_fault = isinstance(error, InputError)
     outcome.out_of_memory = is_out_of_memory(error)
     if isinstance(error, InputError) and isinstance(error.param, str):
         outcome.param = error.param[:200].encode(errors="replace").decode()

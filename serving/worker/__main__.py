@@ -68,7 +68,7 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
         _use_distro(pipeline, assignment.examples_distro)
         run_examples(pipeline, msgspec.json.decode(assignment.examples), assignment.tolerance)
         _use_distro(pipeline, assignment.distro)
-        pipeline.memory.note_level()
+        pipeline.memory.record_baseline()
         report = Report("Running", description=factory.describe(pipeline))
     except BaseException as error:
         if not isinstance(error, BundleError):
@@ -84,13 +84,13 @@ def _serve(channel: Channel, pipeline: Pipeline) -> None:
     reuse_large_buffers()
     stepper = Stepper(pipeline) if isinstance(pipeline.runner, StreamingRunner) else None
     while True:
-        pipeline.memory.look()
+        pipeline.memory.trim_between_batches()
         if stepper and stepper.is_busy and not channel.has_message(timeout=0):
             channel.send(Outcomes(stepper.step((), ())))
             continue
 
         if not channel.has_message(_IDLE_AFTER):
-            pipeline.memory.rest()
+            pipeline.memory.trim_when_idle()
         batch = channel.receive_batch()
         if batch.distro is not None:
             _use_distro(pipeline, batch.distro)
