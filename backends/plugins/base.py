@@ -1,4 +1,7 @@
-"""What a plugin provides. The server imports plugins too, so ML imports go inside the methods for workers."""
+"""The base classes of what a plugin provides: runtimes and devices.
+
+The server imports plugins too, so import ML libraries only inside the methods that run in a worker.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +27,11 @@ class Bundle:
     options: dict[str, Any]
 
     def having(self, *suffixes: str) -> list[str]:
+        """The files whose names, in lower case, end in one of the suffixes."""
         return [file for file in self.files if file.lower().endswith(suffixes)]
 
     def head(self, file: str, size: int = 16) -> bytes:
+        """The first `size` bytes of a file, for recognising its format."""
         with (self.path / file).open("rb") as stream:
             return stream.read(size)
 
@@ -39,8 +44,8 @@ class Bundle:
         found = self.having(*suffixes)
         if not found:
             raise BundleError(f"the bundle has no {' or '.join(suffixes)} file")
-        on_top = [file for file in found if "/" not in file] or found
-        best = [file for file in on_top if Path(file).stem == "model"] or on_top
+        top_level = [file for file in found if "/" not in file] or found
+        best = [file for file in top_level if Path(file).stem == "model"] or top_level
         if len(best) > 1:
             raise BundleError(
                 f"there are several model files ({', '.join(best[:10])}); set options.file to one"
@@ -55,7 +60,7 @@ class Placement:
     index: int | None
     """The N of `device: name:N`."""
     worker: int
-    """Counts the pool's workers from 0."""
+    """The worker's index in its pool, from 0."""
     runtime: str
     by_name: bool = True
     """False under `device: auto`."""
@@ -71,6 +76,8 @@ class Placement:
 
 
 class _Provider:
+    """What runtimes and devices share: a name, and a check that their packages are installed."""
+
     name: str
     modules: Sequence[str] = ()
     """Top-level modules that must be installed."""
@@ -94,9 +101,9 @@ class Runtime(_Provider, ABC):
     options: type[Any] | None = None
     """A dataclass of the valid options and their defaults. None lets any options through."""
     settings: type[Any] | None = None
-    """The same for what the server's `runtimes` setting may say to this runtime."""
+    """Like `options`, for this runtime's entry in the server's `runtimes` setting."""
     priority: int = 0
-    """Of the runtimes that recognise a bundle, only those with the highest count."""
+    """If several runtimes recognise a bundle, the one with the highest priority is chosen."""
     devices: Sequence[str] = ()
     """The only devices that it can use, if it cannot use all."""
 
@@ -124,12 +131,13 @@ class Device(_Provider, ABC):
     """Finds and prepares one kind of hardware. Every method but `unavailable` runs in a worker."""
 
     priority: int = 0
-    """`device: auto` takes the available device with the highest."""
+    """`device: auto` takes the available device with the highest priority."""
     own_memory: bool = False
     """True if `prepare` applies `memory_limit`. Otherwise that bounds the worker's resident memory."""
     label: str = ""
     """What the status calls it once it is prepared. Default: `context.device`."""
     hardware: str = ""
+    """A description of the hardware for the status, such as the card's name and memory."""
     rounding: float = 0.0
     """The relative error to expect of it, if more than float32's."""
     onnx_providers: Sequence[OnnxProvider] = ()
@@ -151,10 +159,11 @@ class Device(_Provider, ABC):
         self.synchronize()
 
     def cached_bytes(self) -> int:
+        """The device memory that the allocator has reserved, in use or not."""
         return 0
 
     def peak_bytes(self) -> int:
-        """The most that was in use since the last call."""
+        """The peak of the device memory in use since the last call."""
         return 0
 
     def empty_cache(self) -> None:

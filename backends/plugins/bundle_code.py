@@ -21,6 +21,7 @@ def defines_model(bundle: Path, files: Collection[str]) -> bool:
 
 
 def make_importable(bundle: Path) -> None:
+    """Put the bundle first on `sys.path`, and let its modules shadow ours where the names clash."""
     if str(bundle) in sys.path:
         return
     sys.path.insert(0, str(bundle))

@@ -16,26 +16,34 @@ from backends.plugins.options import checked_options, checked_settings, unknown
 
 @dataclass(frozen=True)
 class Availability:
+    """Whether a runtime or a device can be used on this machine, and if not, why."""
+
     name: str
     available: bool
     reason: str | None
 
 
 class Catalog:
+    """The runtimes and devices of the installed plugins, by name.
+
+    The server and each worker build their own. Its tables never change, so any thread may read
+    them. A plugin that fails to load is recorded as broken, and does not affect the others.
+    """
+
     def __init__(self, entries: Iterable[EntryPoint] | None = None) -> None:
         self._runtimes: dict[str, Runtime] = {}
         self._devices: dict[str, Device] = {}
         self._broken: dict[str, str] = {}
         found = entry_points(group="modelbay") if entries is None else entries
         # Built-ins first, so that a plugin that reuses a name is the one reported.
-        for entry in sorted(found, key=lambda each: (not each.module.startswith("backends."), each.name)):
+        for entry in sorted(found, key=lambda entry: (not entry.module.startswith("backends."), entry.name)):
             try:
                 self._register(entry)
             except (Exception, SystemExit) as error:
                 self._broken[entry.name] = f"the plugin {entry.value} is broken: {error!r}"
 
     def _register(self, entry: EntryPoint) -> None:
-        # A manager for each, because pluggy stops at the first plugin that raises.
+        # One manager per plugin, because pluggy stops at the first plugin that raises.
         manager = pluggy.PluginManager("modelbay")
         manager.add_hookspecs(hookspecs)
         manager.register(entry.load(), entry.name)
@@ -46,7 +54,7 @@ class Catalog:
         self._devices |= devices
 
     def runtimes(self) -> list[Availability]:
-        """Broken plugins are listed here too: nothing says what they would have provided."""
+        """List the runtimes, and the broken plugins too, as nothing says what those would have provided."""
         broken = [Availability(name, False, reason) for name, reason in self._broken.items()]
         return [*map(_availability, self._runtimes.values()), *broken]
 
@@ -54,6 +62,7 @@ class Catalog:
         return [*map(_availability, self._devices.values())]
 
     def runtime(self, impl: str) -> Runtime:
+        """Find the runtime for `name` or `name.variant`, where the name may be an alias."""
         name, dot, variant = impl.partition(".")
         for runtime in self._runtimes.values():
             if name == runtime.name or name in runtime.aliases:
@@ -71,7 +80,7 @@ class Catalog:
         return self._devices[name]
 
     def checked_settings(self, given: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """The server's `runtimes` setting, by each runtime's own name."""
+        """Validate the server's `runtimes` setting. The result is keyed by runtime name, not by alias."""
         runtimes = {name: self.runtime(name) for name in given}
         return {runtime.name: checked_settings(runtime, given[name]) for name, runtime in runtimes.items()}
 
@@ -86,41 +95,49 @@ class Catalog:
         runtime = self.runtime(impl)
         bundle = Bundle(path=path, files=sorted(files), options=checked_options(runtime, options))
         runtime.check(bundle)
-        return runtime.name + "".join(impl.partition(".")[1:]), tuple(runtime.labels(bundle))
+        _, dot, variant = impl.partition(".")
+        return runtime.name + dot + variant, tuple(runtime.labels(bundle))
 
     def _recognise(self, bundle: Bundle) -> str:
-        claims, faults = [], []
+        """Name the runtime for a bundle without `impl`. Raises if none fits, or if several tie."""
+        matches, notes = [], []
         for name, runtime in self._runtimes.items():
             try:
-                claims += [name] if runtime.recognise(bundle) else []
+                if runtime.recognise(bundle):
+                    matches.append(name)
             except BundleError:
                 raise
             except Exception as error:  # One faulty plugin must not block the others' bundles.
-                faults.append(f" (The {name} plugin failed: {error!r})")
-        highest = max((self._runtimes[name].priority for name in claims), default=0)
-        claims = [name for name in claims if self._runtimes[name].priority == highest]
-        if len(claims) > 1:
-            raise BundleError(f"the files suit {' and '.join(claims)}; choose one with `impl:` in model.yaml")
-        if not claims:
+                notes.append(f" (The {name} plugin failed: {error!r})")
+        highest = max((self._runtimes[name].priority for name in matches), default=0)
+        matches = [name for name in matches if self._runtimes[name].priority == highest]
+        if len(matches) > 1:
+            raise BundleError(
+                f"the files suit {' and '.join(matches)}; choose one with `impl:` in model.yaml"
+            )
+        if not matches:
             if bundle.having("config.pbtxt", "mar-inf/manifest.json"):
-                faults.append(" (docs/porting.md says how a model for Triton or TorchServe is ported.)")
-            listed = ", ".join(bundle.files[:8]) + (", ..." if len(bundle.files) > 8 else "")
+                notes.append(" (docs/porting.md says how a model for Triton or TorchServe is ported.)")
+            listed = ", ".join(bundle.files[:8])
+            if len(bundle.files) > 8:
+                listed += ", ..."
             raise Unrecognised(
                 f"no runtime recognises the files ({listed or 'none'}); send a tar or zip archive, a model "
                 "file such as .onnx or .pt2, a Hugging Face folder with its weights, or a handler.py with "
-                "`class Model`, which `modelbay init` can draft" + "".join(faults)
+                "`class Model`, which `modelbay init` can draft" + "".join(notes)
             )
-        return claims[0]
+        return matches[0]
 
 
 def _by_name(results: list[Iterable[Any]], kind: type[Any], taken: Collection[str]) -> dict[str, Any]:
-    provided = [each for result in results for each in result]
-    for each in provided:
-        if not isinstance(each, kind):
-            raise TypeError(f"{each!r} is not an instance of modelbay.{kind.__name__}")
-        if each.name in taken:
-            raise ValueError(f'another plugin already provides "{each.name}"')
-    return {each.name: each for each in provided}
+    """Index what a plugin's hooks returned by name. Refuses a wrong type, or a name that is taken."""
+    provided = [provider for result in results for provider in result]
+    for provider in provided:
+        if not isinstance(provider, kind):
+            raise TypeError(f"{provider!r} is not an instance of modelbay.{kind.__name__}")
+        if provider.name in taken:
+            raise ValueError(f'another plugin already provides "{provider.name}"')
+    return {provider.name: provider for provider in provided}
 
 
 def why_unavailable(provider: Runtime | Device) -> str | None:

@@ -20,6 +20,12 @@ OnnxProvider = tuple[str, dict[str, str]]
 
 @dataclass(kw_only=True)
 class Context:
+    """The model's settings and the current request's values, as handlers and runners get them.
+
+    A worker makes one to load the model, and each request gets a shallow copy with its own `request_id`,
+    `parameters`, `passby` and `usage`. The worker uses them only on its main thread.
+    """
+
     path: Path
     """The bundle's folder. Read-only."""
     scratch: Path
@@ -37,7 +43,7 @@ class Context:
     backend_options: dict[str, Any] = field(default_factory=dict)
     """Those of the options that the backend set, and not the bundle."""
     runtime_settings: dict[str, Any] = field(default_factory=dict)
-    """What the server's `runtimes` setting says to this runtime."""
+    """This runtime's entry in the server's `runtimes` setting."""
     max_image_pixels: int = MediaLimits().max_image_pixels
     max_audio_seconds: float = MediaLimits().max_audio_seconds
     """The server settings of these names, for code that decodes media itself."""
@@ -54,7 +60,7 @@ class Context:
     """Counts to report with the answer, such as input_tokens."""
 
     def image(self, item: Any) -> Image:
-        """The upright RGB picture in bytes, base64 or a data: URL."""
+        """Decode bytes, base64 or a data: URL into an upright RGB picture."""
         return decoding.decode_image(item, self.max_image_pixels)
 
     def module(self, name: str) -> ModuleType | None:
@@ -65,10 +71,11 @@ class Context:
 def apply_distro(
     context: Context, threshold: Sequence[float] | float | None, mapping: Sequence[str] | None
 ) -> None:
-    if context.labels:
-        context.threshold = (
-            list(threshold) if isinstance(threshold, Sequence) else [threshold or 0.0] * len(context.labels)
-        )
-    else:
+    """Set the context's threshold and label mapping, with defaults for what is not given."""
+    if not context.labels:
         context.threshold = threshold or 0.0
+    elif isinstance(threshold, Sequence):
+        context.threshold = list(threshold)
+    else:
+        context.threshold = [threshold or 0.0] * len(context.labels)
     context.mapping = list(mapping or context.labels)

@@ -1,4 +1,4 @@
-"""Check options against a runtime's dataclass, and refuse names that mean nothing."""
+"""Check options against a runtime's dataclass, and refuse unknown names."""
 
 import dataclasses
 import difflib
@@ -17,19 +17,23 @@ _Dtype = Literal[
 
 
 class InputOption(msgspec.Struct, forbid_unknown_fields=True):
+    """One entry of `options.inputs`, which overrides what the model declares for that input."""
+
     dtype: _Dtype | None = None
     shape: list[int | str] | None = None
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
+    """The error message for an unknown name. It suggests the nearest valid one, or lists them all."""
     names = sorted(valid)
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f'unknown {kind} "{name}"; did you mean "{nearest[0]}"?'
-    return f'unknown {kind} "{name}"; ' + (f"choose from: {', '.join(names)}" if names else "there are none")
+    advice = f"choose from: {', '.join(names)}" if names else "there are none"
+    return f'unknown {kind} "{name}"; {advice}'
 
 
 def checked_options(runtime: Runtime, given: dict[str, Any]) -> dict[str, Any]:
-    """The options with their defaults filled in."""
+    """Validate a bundle's options, and fill in their defaults."""
     return _checked(runtime.options, given, f"{runtime.name} option", "options")
 
 
@@ -38,6 +42,7 @@ def checked_settings(runtime: Runtime, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_input_options(inputs: Sequence[TensorSpec], given: dict[str, Any]) -> list[TensorSpec]:
+    """Override the declared inputs' dtypes and shapes with those in `options.inputs`."""
     specs = {spec.name: spec for spec in inputs}
     for name, wanted in given.items():
         if name not in specs:
@@ -52,25 +57,29 @@ def with_input_options(inputs: Sequence[TensorSpec], given: dict[str, Any]) -> l
 
 
 def chosen_signature(wanted: str | None, offered: Collection[str]) -> str:
-    name = wanted or (next(iter(offered)) if len(offered) == 1 else "serving_default")
-    if not wanted and name not in offered:
+    """The signature to serve: `options.signature`, else the only one, else `serving_default`."""
+    if wanted:
+        if wanted not in offered:
+            raise BundleError(unknown("options.signature", wanted, offered))
+        return wanted
+    if len(offered) == 1:
+        return next(iter(offered))
+    if "serving_default" not in offered:
         raise BundleError(
             f"the model has several signatures; set options.signature to one of: {', '.join(offered)}"
         )
-    if name not in offered:
-        raise BundleError(unknown("options.signature", name, offered))
-    return name
+    return "serving_default"
 
 
-def _checked(form: type[Any] | None, given: dict[str, Any], kind: str, place: str) -> dict[str, Any]:
-    if form is None:
+def _checked(schema: type[Any] | None, given: dict[str, Any], kind: str, place: str) -> dict[str, Any]:
+    if schema is None:
         return dict(given)
-    valid = [field.name for field in dataclasses.fields(form)]
+    valid = [field.name for field in dataclasses.fields(schema)]
     for key in given:
         if key not in valid:
             raise BundleError(unknown(kind, key, valid))
     try:
-        checked = msgspec.convert(given, form)
+        checked = msgspec.convert(given, schema)
     except msgspec.ValidationError as error:
         raise BundleError(str(error).replace("`$", f"`{place}")) from None
     return {key: msgspec.to_builtins(getattr(checked, key)) for key in valid}

@@ -23,6 +23,8 @@ class TensorOptions:
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The name, dtype and shape of one of a model's inputs or outputs."""
+
     name: str
     dtype: str | None = None
     """A NumPy name, "bfloat16", "string", "bytes" (which takes text too), "json", or None if unknown."""
@@ -32,18 +34,22 @@ class TensorSpec:
 
     @classmethod
     def of(cls, name: str, dtype: str, sizes: Iterable[int | None] | None, required: bool = True) -> Self:
-        """From a shape in which None or -1 stands for any size."""
+        """Make a spec from a shape in which None or -1 stands for any size."""
         if sizes is None:
             return cls(name, dtype, None, required)
-        shape = (
-            ("any" if axis else "batch") if size in (None, -1) else int(size or 0)
-            for axis, size in enumerate(sizes)
-        )
+        shape: list[int | str] = []
+        for axis, size in enumerate(sizes):
+            if size is None or size == -1:
+                shape.append("batch" if axis == 0 else "any")
+            else:
+                shape.append(int(size))
         return cls(name, dtype, tuple(shape), required)
 
 
 class Runner(ABC):
-    """An item passes through: the handler's `preprocess`, `prepare`, `predict`, then either the
+    """A loaded model. `Runtime.load` makes one per worker, and the worker calls it only on its main thread.
+
+    An item passes through the handler's `preprocess`, then `prepare` and `predict`, then either the
     handler's `postprocess` or `finish`.
     """
 
@@ -66,7 +72,7 @@ class Runner(ABC):
     """The most items that it can hold, if that may be fewer than max_batch_size."""
 
     def prepare(self, item: Any, context: Context) -> Any:
-        """Check and convert one item. Raise `InputError` if it is no good."""
+        """Check and convert one item. Raise `InputError` if it is invalid."""
         return item
 
     @abstractmethod
@@ -80,7 +86,7 @@ class Runner(ABC):
 
 @dataclass(frozen=True)
 class Step:
-    """What one item gained in one step."""
+    """What one item produced in one step of a `StreamingRunner`."""
 
     piece: Any = None
     """Sent at once to a caller who streams."""
@@ -90,7 +96,10 @@ class Step:
 
 
 class StreamingRunner(Runner):
-    """Works in short steps, between which items join and leave. A prepared item holds its own state."""
+    """A runner for continuous batching: it works in short steps, between which items join and leave.
+
+    A prepared item holds its own state.
+    """
 
     @abstractmethod
     def step(self, items: list[Any], contexts: list[Context]) -> Sequence[Step | Exception]:
@@ -98,9 +107,13 @@ class StreamingRunner(Runner):
 
     def predict(self, items: list[Any], contexts: list[Context]) -> Sequence[Any]:
         results: dict[int, Any] = {}
-        while left := [position for position in range(len(items)) if position not in results]:
-            steps = take_step(self, [items[each] for each in left], [contexts[each] for each in left])
-            for position, step in zip(left, steps, strict=True):
+        while unfinished := [position for position in range(len(items)) if position not in results]:
+            steps = take_step(
+                self,
+                [items[position] for position in unfinished],
+                [contexts[position] for position in unfinished],
+            )
+            for position, step in zip(unfinished, steps, strict=True):
                 if isinstance(step, BaseException):
                     results[position] = step
                 elif step.done:
@@ -116,13 +129,13 @@ def take_step(
     returned: object = runner.step(items, contexts)
     if not isinstance(returned, Iterable) or isinstance(returned, str | bytes | Mapping):
         raise BundleError(f"step must return a list with a Step for each item, not {type(returned).__name__}")
-    steps = [_checked(step) for step in returned]
+    steps = [_checked_step(step) for step in returned]
     if len(steps) != count:
         raise BundleError(f"step returned {len(steps)} results for {count} items")
     return steps
 
 
-def _checked(step: Any) -> Step | BaseException:
+def _checked_step(step: Any) -> Step | BaseException:
     if isinstance(step, BaseException) or (isinstance(step, Step) and type(step.done) is bool):
         return step
     try:
