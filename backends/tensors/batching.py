@@ -14,6 +14,8 @@ from backends.tensors.shapes import next_power_of_two
 
 Run = Callable[[Tensors], dict[str, Any]]
 
+_ALWAYS_CHECKED_MERGES = 8
+
 
 def has_batch_axis(specs: Sequence[TensorSpec]) -> bool:
     """Whether every tensor is declared with a first axis of any size."""
@@ -21,9 +23,13 @@ def has_batch_axis(specs: Sequence[TensorSpec]) -> bool:
 
 
 def groups(feeds: Sequence[Tensors], shared: Collection[str] = ()) -> list[list[int]]:
-    """The positions of feeds that agree in everything but their rows."""
+    """Group the feeds that can be concatenated, and return each group's positions.
 
-    def form(position: int, feed: Tensors) -> Hashable:
+    They must agree in names, dtypes, every axis but the first, and the values of the `shared` inputs.
+    """
+
+    def group_key(position: int, feed: Tensors) -> Hashable:
+        # A feed that cannot be merged gets its position as its key, and so a group of its own.
         if not all(isinstance(value, np.ndarray) for value in feed.values()):
             return position
         rows = {array.shape[0] if array.ndim else 0 for name, array in feed.items() if name not in shared}
@@ -34,13 +40,17 @@ def groups(feeds: Sequence[Tensors], shared: Collection[str] = ()) -> list[list[
             for name, array in feed.items()
         )
 
-    return positions_by(starmap(form, enumerate(feeds)))
+    return positions_by(starmap(group_key, enumerate(feeds)))
 
 
 class Merger:
-    """A free first axis does not prove that rows are independent: the model may normalise over it, or it may
-    be time. So unless the bundle vouches for it, merged answers are compared with separate ones: for the
-    first few batches, then ever more rarely. One difference ends merging.
+    """Concatenates several requests along the first axis, runs the model once, and splits the outputs.
+
+    A dynamic first axis does not prove that rows are independent: the model may normalise over it, or it may
+    be time. So unless the bundle sets `batchable: true`, merged answers are compared with separate ones: for
+    the first few batches, then ever more rarely. One difference disables merging for good.
+
+    A `TensorRunner` owns it, and only the worker's main thread uses it.
     """
 
     def __init__(
@@ -48,59 +58,64 @@ class Merger:
         run: Run,
         *,
         enabled: bool,
-        vouched: bool,
+        trusted: bool,
         shared: Collection[str] = (),
         rounding: float = 0,
-        few_shapes: bool = False,
+        pad_to_power_of_two: bool = False,
     ) -> None:
-        """`few_shapes` fills a merged batch up to a power of two, with copies of its last row."""
+        """`trusted` skips the comparisons. `pad_to_power_of_two` pads a batch with copies of its last row."""
         self.enabled = enabled
         self._run = run
-        self._vouched = vouched
+        self._trusted = trusted
         self._shared = shared
         self._tolerance = max(1e-4, rounding)
         self._merges = 0
-        self._few_shapes = few_shapes
+        self._pad_to_power_of_two = pad_to_power_of_two
 
     def run(self, feeds: list[Tensors]) -> list[dict[str, Any]]:
-        merged = self._together(feeds) if self.enabled and len(feeds) > 1 else None
-        if merged is not None and not self._check_is_due():
+        """Run one of the groups that `groups` found, and return each feed's outputs."""
+        merged = self._run_merged(feeds) if self.enabled and len(feeds) > 1 else None
+        if merged is None:
+            return [self._run(feed) for feed in feeds]
+        if not self._check_is_due():
+            self._merges += 1
             return merged
         separate = [self._run(feed) for feed in feeds]
-        if merged is not None and not all(
-            _alike(*pair, self._tolerance) for pair in zip(merged, separate, strict=True)
-        ):
-            self._give_up("its answers depend on the other rows in the batch")
-        elif merged is not None and not all(_alike(feeds[0], feed, self._tolerance) for feed in feeds[1:]):
-            self._merges += 1  # Copies of one input agree even where rows do mix, so they prove nothing.
+        if not all(_all_close(*pair, self._tolerance) for pair in zip(merged, separate, strict=True)):
+            self._disable("its answers depend on the other rows in the batch")
+        elif not all(_all_close(feeds[0], feed, self._tolerance) for feed in feeds[1:]):
+            # Count the check only if the inputs differ: copies of one input agree even where rows do mix.
+            self._merges += 1
         return separate
 
     def _check_is_due(self) -> bool:
-        due = not self._vouched and (self._merges < 8 or self._merges.bit_count() == 1)
-        self._merges += not due
-        return due
+        """Whether to compare this merge with separate runs: the first few, then at each power of two."""
+        if self._trusted:
+            return False
+        return self._merges < _ALWAYS_CHECKED_MERGES or self._merges.bit_count() == 1
 
-    def _together(self, feeds: list[Tensors]) -> list[dict[str, Any]] | None:
+    def _run_merged(self, feeds: list[Tensors]) -> list[dict[str, Any]] | None:
+        """Run the feeds as one batch. Returns None, and disables merging, if the outputs cannot be split."""
         names = [name for name in feeds[0] if name not in self._shared]
         ends = [0, *accumulate(len(feed[names[0]]) for feed in feeds)]
-        size = next_power_of_two(ends[-1]) if self._few_shapes else ends[-1]
+        size = next_power_of_two(ends[-1]) if self._pad_to_power_of_two else ends[-1]
 
         def joined(name: str) -> Any:
-            filler = [feeds[-1][name][-1:]] * (size - ends[-1])
-            return np.concatenate([*(each[name] for each in feeds), *filler])
+            padding = [feeds[-1][name][-1:]] * (size - ends[-1])
+            return np.concatenate([*(feed[name] for feed in feeds), *padding])
 
         outputs = self._run(feeds[0] | {name: joined(name) for name in names})
-        if not all(isinstance(each, np.ndarray) and each.shape[:1] == (size,) for each in outputs.values()):
-            self._give_up("an output does not have one row per input row")
+        if not all(isinstance(rows, np.ndarray) and rows.shape[:1] == (size,) for rows in outputs.values()):
+            self._disable("an output does not have one row per input row")
             return None
         return [{name: rows[start:end] for name, rows in outputs.items()} for start, end in pairwise(ends)]
 
-    def _give_up(self, reason: str) -> None:
+    def _disable(self, reason: str) -> None:
         self.enabled = False
         print(f"Requests to this model are not merged from now on: {reason}.", file=sys.stderr)
 
 
-def _alike(first: dict[str, Any], second: dict[str, Any], tolerance: float) -> bool:
+def _all_close(first: dict[str, Any], second: dict[str, Any], tolerance: float) -> bool:
     return first.keys() == second.keys() and all(
         _close(first[name], second[name], tolerance) for name in first
     )

@@ -21,9 +21,13 @@ _PLAIN_DATATYPES = {
 
 
 def unpack(item: Item) -> Any:
-    """Arrays by name, or the one called `input`. They are copies, which a model may write to."""
+    """Decode an item's tensors into arrays by name. A lone tensor called `input` is returned bare.
+
+    The arrays are copies, so a model may write to them.
+    """
     arrays = {
-        each.name: _array(each, content) for each, content in datatypes.split(item.tensors, item.content)
+        tensor.name: _array(tensor, content)
+        for tensor, content in datatypes.split(item.tensors, item.content)
     }
     return arrays[INPUT] if [*arrays] == [INPUT] else arrays
 
@@ -42,7 +46,10 @@ def _array(tensor: Tensor, content: memoryview) -> NDArray[Any]:
 
 
 def chosen(answer: Any, wanted: Sequence[str], to_json: Callable[[Any], bytes]) -> dict[str, Any]:
-    """The wanted outputs, with text as a scalar. Empty for an answer without arrays, which goes as JSON."""
+    """Select the wanted outputs, or all if none is named. A value that is not an array becomes a text scalar.
+
+    The result is empty for an answer without arrays, which is sent as JSON.
+    """
     named = answer if isinstance(answer, Mapping) else {OUTPUT: answer}
     has_arrays = any(map(_is_array, named.values())) or isinstance(answer, bytes)
     if isinstance(answer, Outputs) and answer.tensors is not None:
@@ -67,16 +74,20 @@ def _as_array(value: Any, to_json: Callable[[Any], bytes]) -> Any:
 
 
 def pack(arrays: Mapping[str, Any], declared: Sequence[TensorSpec]) -> tuple[tuple[Tensor, ...], bytes]:
-    halves = {spec.name for spec in declared if spec.dtype == "bfloat16"}
+    """Encode arrays as tensor headers and their data. `declared` says which float32 arrays stand for BF16."""
+    bfloat16_names = {spec.name for spec in declared if spec.dtype == "bfloat16"}
     tensors, parts = [], []
     for name, value in arrays.items():
         array = np.asarray(to_numpy(value))
         if array.dtype.kind in "OSUT":
-            datatype, content = "BYTES", datatypes.packed([_as_bytes(name, each) for each in array.flat])
-        elif array is value and name not in halves and array.dtype in _PLAIN_DATATYPES:
-            datatype, content = _PLAIN_DATATYPES[array.dtype], array.tobytes()
-        elif name in halves or "bfloat16" in str(value.dtype):
-            datatype, content = "BF16", to_bfloat16(array).tobytes()
+            datatype = "BYTES"
+            content = datatypes.packed([_as_bytes(name, element) for element in array.flat])
+        elif array is value and name not in bfloat16_names and array.dtype in _PLAIN_DATATYPES:
+            datatype = _PLAIN_DATATYPES[array.dtype]
+            content = array.tobytes()
+        elif name in bfloat16_names or "bfloat16" in str(value.dtype):
+            datatype = "BF16"
+            content = to_bfloat16(array).tobytes()
         elif datatype := DATATYPE_OF.get(array.dtype.name, ""):
             content = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
         else:

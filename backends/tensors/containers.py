@@ -1,4 +1,4 @@
-"""Read the inputs that are no tensors: Python's scalars, and lists, tuples and maps of values.
+"""Read the inputs that are not tensors: Python's scalars, and lists, tuples and maps of values.
 
 A reader takes a request's value and the name to call it by, and gives what the model takes. Readers nest as
 types do.
@@ -46,13 +46,13 @@ def optional(inner: Reader) -> Reader:
 
 def any_of(choices: Sequence[Reader]) -> Reader:
     def read(value: Any, name: str) -> Any:
-        faults = []
+        errors = []
         for choice in choices:
             try:
                 return choice(value, name)
             except InputError as error:
-                faults.append(str(error))
-        raise InputError("; or ".join(faults))
+                errors.append(str(error))
+        raise InputError("; or ".join(errors))
 
     return read
 
@@ -83,7 +83,7 @@ def map_of(key: Reader, element: Reader) -> Reader:
 
 
 def number_key(dtype: str) -> Reader:
-    """JSON writes every key as text."""
+    """Read a map's numeric key. JSON writes every key as text, so text is parsed first."""
 
     def read(value: Any, name: str) -> Any:
         try:
@@ -96,7 +96,7 @@ def number_key(dtype: str) -> Reader:
 
 
 def record(fields: Mapping[str, Reader], required: Collection[str], build: Callable[..., Any]) -> Reader:
-    """From an object, or from a list in the fields' order."""
+    """Read named fields from an object, or from a list in the fields' order."""
 
     def read(value: Any, name: str) -> Any:
         if isinstance(value, list | tuple) and len(value) <= len(fields):
@@ -114,7 +114,7 @@ def record(fields: Mapping[str, Reader], required: Collection[str], build: Calla
 
 
 def from_json_text(value: Any, name: str) -> Any:
-    """The value in a BYTES tensor of one element. Anything else as it is."""
+    """Parse a BYTES tensor of one element as JSON. Return any other value unchanged."""
     if not (isinstance(value, np.ndarray) and value.size == 1 and isinstance(value.item(), bytes)):
         return value
     try:

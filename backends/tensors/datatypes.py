@@ -26,7 +26,7 @@ DATATYPES = {
     "BF16": ("bfloat16", "H"),
     "BYTES": ("bytes", ""),
 }
-"""For each, its name in a `TensorSpec` and its `struct` code."""
+"""For each datatype, its name in a `TensorSpec` and its `struct` code."""
 DATATYPE_OF = {dtype: datatype for datatype, (dtype, _) in DATATYPES.items()}
 DATATYPE_OF |= {"string": "BYTES", "json": "BYTES"}
 
@@ -35,6 +35,7 @@ INPUT, OUTPUT = "input", "output"
 
 
 def split(tensors: Iterable[Tensor], content: bytes | memoryview) -> Iterator[tuple[Tensor, memoryview]]:
+    """Pair each tensor's header with its slice of the content."""
     rest = memoryview(content)
     for tensor in tensors:
         yield tensor, rest[: tensor.size]
@@ -42,7 +43,10 @@ def split(tensors: Iterable[Tensor], content: bytes | memoryview) -> Iterator[tu
 
 
 def read(tensor: Tensor, content: bytes | memoryview) -> list[Any]:
-    """Those of BYTES are bytes. Numbers that came as JSON are not checked against the datatype."""
+    """Decode a tensor's elements into a flat list, and check their count against its shape.
+
+    BYTES elements are `bytes`. Numbers that came as JSON are not checked against the datatype.
+    """
     if tensor.is_json:
         values = _from_json(tensor, content)
     elif tensor.datatype == "BYTES":
@@ -51,37 +55,41 @@ def read(tensor: Tensor, content: bytes | memoryview) -> list[Any]:
         check_size(tensor)
         values = [*struct.unpack(f"<{math.prod(tensor.shape)}{DATATYPES[tensor.datatype][1]}", content)]
         if tensor.datatype == "BF16":  # The upper half of a float32.
-            values = [struct.unpack("<f", (each << 16).to_bytes(4, "little"))[0] for each in values]
+            values = [struct.unpack("<f", (bits << 16).to_bytes(4, "little"))[0] for bits in values]
     if len(values) != math.prod(tensor.shape):
-        raise _misfit(tensor, f"{math.prod(tensor.shape)} elements, but its data has {len(values)}")
+        raise _shape_mismatch(tensor, f"{math.prod(tensor.shape)} elements, but its data has {len(values)}")
     return values
 
 
 def width(datatype: str) -> int:
+    """The size of one element in bytes. 0 for BYTES, whose elements vary."""
     return struct.calcsize(f"<{DATATYPES[datatype][1]}")
 
 
 def check_size(tensor: Tensor) -> None:
     needed = math.prod(tensor.shape) * width(tensor.datatype)
     if tensor.size != needed:
-        raise _misfit(tensor, f"{needed} bytes of {tensor.datatype}, but its data has {tensor.size}")
+        raise _shape_mismatch(tensor, f"{needed} bytes of {tensor.datatype}, but its data has {tensor.size}")
 
 
 def packed(values: Sequence[bytes]) -> bytes:
-    return b"".join(part for each in values for part in (len(each).to_bytes(4, "little"), each))
+    """Encode a BYTES tensor's data: each element as a 4-byte length, then its bytes."""
+    return b"".join(part for value in values for part in (len(value).to_bytes(4, "little"), value))
 
 
 def _unpacked(tensor: Tensor, content: bytes | memoryview) -> Iterator[bytes]:
-    end, most = 0, math.prod(tensor.shape)
+    remaining = math.prod(tensor.shape)
+    end = 0
     while end < len(content):
-        start, most = end + 4, most - 1
+        remaining -= 1
+        start = end + 4
         end = start + int.from_bytes(content[end:start], "little")
         if end > len(content):
             raise InputError(
                 f'input "{tensor.name}" is cut short: each element is a 4-byte length and its bytes'
             )
-        if most < 0:
-            raise _misfit(tensor, f"{math.prod(tensor.shape)} elements, but its data has more")
+        if remaining < 0:
+            raise _shape_mismatch(tensor, f"{math.prod(tensor.shape)} elements, but its data has more")
         yield bytes(content[start:end])
 
 
@@ -90,8 +98,8 @@ def _from_json(tensor: Tensor, content: bytes | memoryview) -> list[Any]:
         values: list[Any] = msgspec.json.decode(content, type=list)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InputError(f'the data of input "{tensor.name}" must be a JSON list: {error}') from None
-    while values and all(isinstance(each, list) and len(each) == len(values[0]) for each in values):
-        values = [each for row in values for each in row]
+    while values and all(isinstance(row, list) and len(row) == len(values[0]) for row in values):
+        values = [value for row in values for value in row]
     kinds = {*map(type, values)}
     if list in kinds:
         raise InputError(f'input "{tensor.name}" is ragged: its rows differ in length')
@@ -99,8 +107,8 @@ def _from_json(tensor: Tensor, content: bytes | memoryview) -> list[Any]:
         return values
     if kinds - {str}:
         raise InputError(f'input "{tensor.name}" is BYTES, so its data must be strings')
-    return [each.encode() for each in values]
+    return [value.encode() for value in values]
 
 
-def _misfit(tensor: Tensor, problem: str) -> InputError:
+def _shape_mismatch(tensor: Tensor, problem: str) -> InputError:
     return InputError(f'input "{tensor.name}" has shape {list(tensor.shape)}, which is {problem}')

@@ -8,6 +8,7 @@ R = TypeVar("R")
 
 
 def positions_by(keys: Iterable[Hashable]) -> list[list[int]]:
+    """Group the positions of equal keys, in the order of their first appearance."""
     groups: dict[Hashable, list[int]] = {}
     for position, key in enumerate(keys):
         groups.setdefault(key, []).append(position)
@@ -17,7 +18,8 @@ def positions_by(keys: Iterable[Hashable]) -> list[list[int]]:
 def run_grouped(
     items: Sequence[T], groups: Iterable[list[int]], run: Callable[[list[T]], Sequence[R]]
 ) -> list[R]:
+    """Call `run` once per group of positions, and return the results in the order of `items`."""
     results: dict[int, R] = {}
     for positions in groups:
-        results.update(zip(positions, run([items[each] for each in positions]), strict=True))
+        results.update(zip(positions, run([items[position] for position in positions]), strict=True))
     return [results[position] for position in range(len(items))]

@@ -41,6 +41,12 @@ _UNWRITABLE = re.compile("complex|variant|resource")
 
 
 class TensorRunner(Runner):
+    """The base for a model that maps named tensors to named tensors. A subclass implements `run`.
+
+    It validates and casts inputs, merges requests into batches, and turns a classifier's scores into labels.
+    Like any runner, it is called only on the worker's main thread.
+    """
+
     probabilities: Collection[str] = ()
     """Outputs that the model has already put through a softmax or a sigmoid."""
     opaque: bool = False
@@ -50,7 +56,7 @@ class TensorRunner(Runner):
     _accepted_inputs: Sequence[TensorSpec] | None = None
     """What requests are checked against, where that is more lenient than `inputs`."""
     _input_readers: Mapping[str, containers.Reader] = {}
-    """For the inputs that are no tensors."""
+    """Readers for the inputs that are not tensors."""
 
     def __init__(
         self,
@@ -61,15 +67,18 @@ class TensorRunner(Runner):
         batchable: bool = True,
         shared: Collection[str] = (),
     ) -> None:
-        """Pass `batchable=False` if the model's answers are known to depend on the other rows. `shared`
-        names the inputs that have no batch axis: requests are merged only where these are equal.
+        """Work out the task, and whether requests can be merged, from the declared inputs and outputs.
+
+        Pass `batchable=False` if the model's answers are known to depend on the other rows. `shared` names
+        the inputs that have no batch axis: requests are merged only where these are equal.
         """
         self._token_inputs = TokenInputs(inputs, context)
         self.inputs = [
             dataclasses.replace(spec, required=False) if spec.name in self._token_inputs.names else spec
             for spec in inputs
         ]
-        self.outputs, self._shared = outputs, shared
+        self.outputs = outputs
+        self._shared = shared
         handler = context.module("handler")
         self._preprocessed = hasattr(handler, "preprocess")
         self._postprocessed = hasattr(handler, "postprocess")
@@ -88,10 +97,10 @@ class TensorRunner(Runner):
         self._merger = batching.Merger(
             self.run,
             enabled=self.batchable,
-            vouched=bool(chosen),
+            trusted=bool(chosen),
             shared=shared,
             rounding=context.rounding,
-            few_shapes=compiles_each_shape(context.onnx_providers),
+            pad_to_power_of_two=compiles_each_shape(context.onnx_providers),
         )
 
     @abstractmethod
@@ -102,7 +111,9 @@ class TensorRunner(Runner):
         try:
             return self._token_inputs.fill(self._to_feed(item))
         except InputError as error:
-            raise InputError(f"after preprocess, {error}") if self._preprocessed else error from None
+            if self._preprocessed:
+                raise InputError(f"after preprocess, {error}") from None
+            raise error from None
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         try:
@@ -118,23 +129,30 @@ class TensorRunner(Runner):
         return results if self._postprocessed else [*map(_with_rows, results, items)]
 
     def run_all(self, feeds: Sequence[Tensors]) -> list[dict[str, Any]]:
+        """Run several feeds, merged into batches where possible. Returns their outputs in order."""
         return run_grouped(feeds, batching.groups(feeds, self._shared), self._merger.run)
 
     def finish(self, output: dict[str, Any], context: Context) -> Any:
         if self.task != "classification":
             return output
         name, rows = self._score_rows(output, context)
-        if reason := _wrong_width(rows.shape[1], context):
+        if reason := _label_count_mismatch(rows.shape[1], context):
             raise BundleError(reason)
         self.opaque = self.opaque and scores.add_up_to_one(rows)  # Logits may do so now and then, by chance.
         activated_already = self.opaque or name in (
             *self.probabilities,
             *getattr(output, "probabilities", ()),
         )
-        usual: Activation = "none" if activated_already else "softmax" if rows.shape[1] > 1 else "sigmoid"
-        activated = [
-            scores.activate(row, context.options.get("activation") or usual).tolist() for row in rows
-        ]
+        activation: Activation
+        if chosen := context.options.get("activation"):
+            activation = chosen
+        elif activated_already:
+            activation = "none"
+        elif rows.shape[1] > 1:
+            activation = "softmax"
+        else:
+            activation = "sigmoid"
+        activated = [scores.activate(row, activation).tolist() for row in rows]
         if rows.shape[1] == 1 and len(context.labels) == 2:  # The one score is the second label's.
             activated = [[1 - score, score] for [score] in activated]
         answers = [self._classify(row, context) for row in activated]
@@ -172,8 +190,8 @@ class TensorRunner(Runner):
 
     def _refuse_unwritable_outputs(self) -> None:
         for spec in self.outputs:
-            is_given = self.task == "tensors" or spec.name == self._scores
-            if is_given and not self._postprocessed and _UNWRITABLE.match(spec.dtype or ""):
+            is_returned = self.task == "tensors" or spec.name == self._scores
+            if is_returned and not self._postprocessed and _UNWRITABLE.match(spec.dtype or ""):
                 raise BundleError(
                     f'the output "{spec.name}" is {spec.dtype}, which JSON cannot hold; convert it in the '
                     "model, or in a `postprocess` in handler.py"
@@ -191,29 +209,38 @@ class TensorRunner(Runner):
 
     def _scores_output(self, context: Context) -> str | None:
         """Which output a classifier reads. None where the model declares none."""
-        specs, chosen = {spec.name: spec for spec in self.outputs}, context.options.get("scores")
+        specs = {spec.name: spec for spec in self.outputs}
+        chosen = context.options.get("scores")
         if not specs:
             return str(chosen) if chosen else None
         if chosen and chosen not in specs:
             raise BundleError(unknown("output in options.scores", chosen, specs))
-        fitting = [name for name, spec in specs.items() if not _why_no_scores(spec, context)] or [*specs][:1]
-        fitting.sort(
-            key=lambda name: specs[name].shape is None and "int" in str(specs[name].dtype)
-        )  # A label?
-        likely = (
-            fitting[:1]
-            if self.ordered
-            else [name for name in fitting if name in self.probabilities] or fitting
-        )
-        name = chosen or ("logits" if "logits" in specs else likely[0] if len(likely) == 1 else None)
+        likely = self._likely_scores_outputs(specs, context)
+        name = None
+        if chosen:
+            name = chosen
+        elif "logits" in specs:
+            name = "logits"
+        elif len(likely) == 1:
+            name = likely[0]
         if not name:
             raise BundleError(f"{' and '.join(likely)} could each be the scores; set options.scores to one")
-        if reason := _why_no_scores(specs[name], context):
+        if reason := _why_not_scores(specs[name], context):
             raise BundleError(reason)
         return str(name)
 
+    def _likely_scores_outputs(self, specs: Mapping[str, TensorSpec], context: Context) -> list[str]:
+        """The best candidates for a classifier's scores. More than one means that the choice is ambiguous."""
+        fitting = [name for name, spec in specs.items() if not _why_not_scores(spec, context)] or [*specs][:1]
+        # Integers of unknown shape go last, as they may be a predicted label.
+        fitting.sort(key=lambda name: specs[name].shape is None and "int" in str(specs[name].dtype))
+        if self.ordered:
+            return fitting[:1]
+        return [name for name in fitting if name in self.probabilities] or fitting
+
 
 def _with_rows(result: Any, feed: Tensors) -> Any:
+    """Record the request's number of rows on its result, for `_score_rows`."""
     if not isinstance(result, dict):
         return result
     outputs = result if isinstance(result, Outputs) else Outputs(result)
@@ -222,12 +249,13 @@ def _with_rows(result: Any, feed: Tensors) -> Any:
 
 
 def _first_with_scores(tensors: Mapping[str, Any]) -> str:
-    """A predicted label may come before the scores."""
+    """The name of the first float output, or else of the first. A predicted label may precede the scores."""
     floats = (name for name, value in tensors.items() if np.asarray(value).dtype.kind == "f")
     return next(floats, next(iter(tensors), "output"))
 
 
-def _why_no_scores(spec: TensorSpec, context: Context) -> str | None:
+def _why_not_scores(spec: TensorSpec, context: Context) -> str | None:
+    """Why this output cannot be a classifier's scores, or None if it can."""
     if spec.dtype in ("string", "bytes", containers.JSON):
         return f'the output "{spec.name}" holds no scores; choose another, or `task: tensors`'
     if (
@@ -237,14 +265,14 @@ def _why_no_scores(spec: TensorSpec, context: Context) -> str | None:
         and spec.shape[-1] != len(context.labels)
     ):
         return f'the output "{spec.name}" is a class index, not scores; choose another, or `task: tensors`'
-    return _wrong_width(spec.shape[1], context) if spec.shape and len(spec.shape) == 2 else None
+    return _label_count_mismatch(spec.shape[1], context) if spec.shape and len(spec.shape) == 2 else None
 
 
-def _wrong_width(width: int | str, context: Context) -> str | None:
+def _label_count_mismatch(width: int | str, context: Context) -> str | None:
     is_binary = (width, len(context.labels)) == (1, 2)
     if context.labels and isinstance(width, int) and width != len(context.labels) and not is_binary:
         return (
             f"the model gives {width} scores but has {len(context.labels)} labels; "
-            "mend `labels`, or set `task: tensors`"
+            "correct `labels`, or set `task: tensors`"
         )
     return None

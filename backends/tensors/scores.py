@@ -22,7 +22,10 @@ def activate(logits: NDArray[Any], activation: Activation) -> NDArray[Any]:
 
 
 def add_up_to_one(rows: NDArray[Any]) -> bool:
-    """Within the rounding of a quantised softmax, which grows with the number of scores."""
+    """Whether every row looks like a softmax's output.
+
+    The tolerance allows for the rounding of a quantised softmax, which grows with the number of scores.
+    """
     width = rows.shape[1]
     return bool(
         width > 1 and np.all((rows >= 0) & (rows <= 1)) and np.all(abs(rows.sum(1) - 1) <= 0.002 * width)
@@ -30,6 +33,7 @@ def add_up_to_one(rows: NDArray[Any]) -> bool:
 
 
 def top_k(context: Context, default: int | None) -> int | None:
+    """The request's validated `top_k` parameter. None means all."""
     count = context.parameters.get("top_k", default)
     if count is None:
         return None
@@ -47,7 +51,15 @@ def name_of(index: int, context: Context) -> str:
 
 
 def classify(scores: Iterable[float], context: Context) -> list[dict[str, Any]]:
-    """Best first. A threshold of 0 keeps everything, negative raw scores included."""
+    """Label the `top_k` best scores that reach their thresholds, best first.
+
+    A threshold of 0 keeps everything, negative raw scores included.
+    """
     ranked = sorted(enumerate(scores), key=lambda pair: -pair[1])
-    kept = [(i, score) for i, score in ranked if not (cut := threshold_of(i, context)) or not score < cut]
-    return [{"label": name_of(i, context), "score": score} for i, score in kept[: top_k(context, 5)]]
+    kept = []
+    for index, score in ranked:
+        threshold = threshold_of(index, context)
+        if threshold and score < threshold:
+            continue
+        kept.append((index, score))
+    return [{"label": name_of(index, context), "score": score} for index, score in kept[: top_k(context, 5)]]

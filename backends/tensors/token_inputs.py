@@ -1,7 +1,7 @@
 """Fill in the inputs of a language model that follow from its `input_ids`, as transformers does.
 
-Exporting a model makes its mask, its positions and its cache required, though a caller has nothing to say
-of them.
+Exporting a model makes its mask, its positions and its cache required, though a caller rarely needs to
+choose them.
 """
 
 import re
@@ -16,7 +16,7 @@ from backends.plugins.runner import TensorSpec
 from backends.tensors.conversion import Tensors, cast, shaped
 
 _CACHE = re.compile(r"past([_.\d].*)?")
-# These count positions from after the padding token, and not from 0.
+# These model types count positions from after the padding token, and not from 0.
 _OFFSET_POSITIONS = re.compile(
     "roberta|camembert|mpnet|longformer|luke|data2vec|esm|xmod|ibert|layoutlmv3|lilt"
 )
@@ -24,7 +24,11 @@ _MODEL_TYPE = re.compile(r'"model_type":\s*"([\w-]+)')
 
 
 class TokenInputs:
-    """`names` are the required inputs that a request may leave out. Empty for any other kind of model."""
+    """Derives a language model's attention mask, token types, positions and empty KV cache from `input_ids`.
+
+    `names` are the required inputs that a request may therefore leave out: none for other kinds of model.
+    A runner owns it, and it does not change once built.
+    """
 
     def __init__(self, inputs: Sequence[TensorSpec], context: Context) -> None:
         self._specs = specs = {spec.name: spec for spec in inputs}
@@ -32,23 +36,25 @@ class TokenInputs:
         self.names: list[str] = []
         if "input_ids" not in specs or not _is_matrix(specs["input_ids"]):
             return
-        following = ["token_type_ids", "attention_mask"]
+        derivable = ["token_type_ids", "attention_mask"]
         if "decoder_input_ids" not in specs:  # Else the cache and the positions are the decoder's.
             self._caches = [name for name in specs if _CACHE.fullmatch(name)]
             is_known = self._caches or _model_types(context)  # A decoder, or an encoder that says its kind.
             if is_known and not counts_positions_from_an_offset(context):
-                following.append("position_ids")
+                derivable.append("position_ids")
         if any(_length_axis(specs[name]) is None for name in self._caches):
-            self._caches, following = [], ["token_type_ids"]
-        following = [name for name in following if name in specs and _is_matrix(specs[name])]
+            self._caches = []
+            derivable = ["token_type_ids"]
+        derivable = [name for name in derivable if name in specs and _is_matrix(specs[name])]
         # Without that switch, a model reads its encoder's states only from the cache.
         if self._caches and "use_cache_branch" in specs:
-            following += [*self._caches, "use_cache_branch"]
+            derivable += [*self._caches, "use_cache_branch"]
         elif not any("encoder" in name for name in self._caches):
-            following += self._caches
-        self.names = [name for name in following if specs[name].required]
+            derivable += self._caches
+        self.names = [name for name in derivable if specs[name].required]
 
     def fill(self, feed: Tensors) -> Tensors:
+        """Return the feed with the derived inputs that it lacks."""
         missing = [name for name in self.names if name not in feed]
         if not missing:
             return feed
@@ -70,8 +76,10 @@ class TokenInputs:
                 value = np.maximum(np.cumsum(mask != 0, axis=1) - 1, 0)[:, mask.shape[1] - length :]
             elif name == "position_ids":
                 value = np.tile(np.arange(cached, cached + length), (rows, 1))
+            elif name == "attention_mask":
+                value = mask
             else:
-                value = mask if name == "attention_mask" else np.zeros((rows, length), np.int64)
+                value = np.zeros((rows, length), np.int64)
             filled[name] = shaped(cast(value, spec), spec)
         return {name: filled[name] for name in (*self._specs, *feed) if name in filled}
 
@@ -87,9 +95,16 @@ def _is_matrix(spec: TensorSpec) -> bool:
 
 
 def _length_axis(spec: TensorSpec) -> int | None:
-    """A cache has one free axis for its length, and may have one before that for the batch."""
-    free = [axis for axis, size in enumerate(spec.shape or ()) if isinstance(size, str)]
-    return free[-1] if len(free) == 2 or (len(free) == 1 and free[0] > 1) else None
+    """The sequence axis of a KV cache input, or None if its shape does not tell.
+
+    A cache has one dynamic axis for its length, and may have one before that for the batch.
+    """
+    dynamic_axes = [axis for axis, size in enumerate(spec.shape or ()) if isinstance(size, str)]
+    return (
+        dynamic_axes[-1]
+        if len(dynamic_axes) == 2 or (len(dynamic_axes) == 1 and dynamic_axes[0] > 1)
+        else None
+    )
 
 
 def _empty_shape(spec: TensorSpec, rows: int) -> list[int]:
