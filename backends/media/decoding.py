@@ -1,7 +1,8 @@
 """Decode the bytes, pictures and sounds that requests bring. Never opens a URL or a path.
 
 NumPy and the codec libraries are imported on first use, so that the server and a worker that needs none stay
-small and start sooner. Our own modules are not: a bundle with a `backends.py` takes that name over.
+small and start sooner. Our own modules are imported at once, because a bundle with a `backends.py` takes that
+name over later.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 
 
 def decode_base64(text: Any) -> bytes:
-    """Either alphabet, with or without padding, line breaks or a data: prefix."""
+    """Decode standard or URL-safe base64, with or without padding, line breaks or a data: prefix."""
     if not isinstance(text, str):
         raise InputError('"b64" must be a string')
     if prefix := _DATA_URL.match(text):
@@ -48,14 +49,13 @@ def data_url(text: str) -> bytes | None:
     """What a data: URL holds; None for other text."""
     if not (prefix := _DATA_URL.match(text)):
         return None
-    return (
-        decode_base64(text)
-        if prefix[1].lower().endswith(";base64")
-        else unquote_to_bytes(text[prefix.end() :])
-    )
+    if prefix[1].lower().endswith(";base64"):
+        return decode_base64(text)
+    return unquote_to_bytes(text[prefix.end() :])
 
 
 def _file_content(item: Any, kind: str) -> bytes:
+    """The bytes of a file that came raw, as `{"b64": ...}`, as a data: URL or as bare base64."""
     item = unwrap(item)
     if isinstance(item, bytes):
         return item
@@ -74,12 +74,12 @@ def decode_image(item: Any, max_pixels: int = _DEFAULTS.max_image_pixels) -> Ima
     import PIL.Image
 
     if isinstance(item, PIL.Image.Image):
-        return pictures.as_seen(item)
+        return pictures.to_srgb(item)
     return pictures.decode(_file_content(item, "a picture"), max_pixels)
 
 
 def decode_audio(item: Any, rate: int, max_seconds: float = _DEFAULTS.max_audio_seconds) -> NDArray[Any]:
-    """Mono float32 samples at `rate`."""
+    """Decode a sound into mono float32 samples at `rate`. An array is returned unchanged."""
     import numpy as np
 
     if isinstance(item, np.ndarray):

@@ -27,7 +27,7 @@ _PQ_WHITE_NITS, _HLG_WHITE_SIGNAL = 203, 0.75  # Where ITU-R BT.2408 puts white 
 
 
 def is_heic(content: bytes) -> bool:
-    """By the brands in its first box. AVIF, which Pillow reads itself, shares the container."""
+    """Whether the file's first box names an HEVC brand. AVIF, which Pillow reads, shares the container."""
     if content[4:8] != b"ftyp":
         return False
     end = min(int.from_bytes(content[:4]), _MAX_BRANDS_BOX)
@@ -50,10 +50,9 @@ def from_colour_codes(picture: Image) -> Callable[[Image], Image] | None:
     primaries, transfer = codes.get("color_primaries"), codes.get("transfer_characteristics")
     if primaries not in _PRIMARIES and transfer not in (_PQ, _HLG):
         return None
-    light = _to_light(np.arange(256) / 255, transfer).astype(np.float32)
-    matrix = np.linalg.solve(_to_xyz(_SRGB), _to_xyz(_PRIMARIES.get(primaries or 0, _SRGB))).astype(
-        np.float32
-    )
+    light = _to_linear(np.arange(256) / 255, transfer).astype(np.float32)
+    source_primaries = _PRIMARIES.get(primaries or 0, _SRGB)
+    matrix = np.linalg.solve(_to_xyz(_SRGB), _to_xyz(source_primaries)).astype(np.float32)
 
     def convert(tile: Image) -> Image:
         linear = (light[np.asarray(tile.convert("RGB"))] @ matrix.T).clip(0, 1)
@@ -73,8 +72,8 @@ def _to_xyz(primaries: tuple[tuple[float, float], ...]) -> Floats:
     return matrix
 
 
-def _to_light(signal: Floats, transfer: int | None) -> Floats:
-    """Linear light, with white at 1."""
+def _to_linear(signal: Floats, transfer: int | None) -> Floats:
+    """Undo the transfer function (PQ, HLG or else sRGB's). The result is linear light, with white at 1."""
     import numpy as np
 
     light: Floats
@@ -83,13 +82,13 @@ def _to_light(signal: Floats, transfer: int | None) -> Floats:
         nits = 10_000 * (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (16384 / 2610)
         light = nits / _PQ_WHITE_NITS
     elif transfer == _HLG:
-        light = _hlg_scene(signal) / _hlg_scene(np.array(_HLG_WHITE_SIGNAL))
+        light = _hlg_inverse_oetf(signal) / _hlg_inverse_oetf(np.array(_HLG_WHITE_SIGNAL))
     else:
         light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
     return light
 
 
-def _hlg_scene(signal: Floats) -> Floats:
+def _hlg_inverse_oetf(signal: Floats) -> Floats:
     import numpy as np
 
     return np.where(

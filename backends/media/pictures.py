@@ -1,7 +1,7 @@
 """Decode a picture with Pillow into what a person would see.
 
-Modes, transparency and colour profiles are converted tile by tile, so that a large picture needs only its
-decoded self and the result.
+Modes, transparency and colour profiles are converted tile by tile, so that a large picture needs memory only
+for the decoded original and the result.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _REDUCED_PIXELS = 16_000_000
 def limit_pillow(max_pixels: int) -> None:
     """Have Pillow refuse larger pictures throughout this process, before it allocates them.
 
-    It applies its limit to crops too, so that stays above any model's input size.
+    Pillow applies its limit to crops too, so the limit is kept above any model's input size.
     """
     import PIL.Image
 
@@ -61,6 +61,7 @@ def check_size(content: bytes, max_pixels: int) -> None:
 
 
 def decode(content: bytes, max_pixels: int) -> Image:
+    """Decode a file into an upright sRGB picture. Raises `InputError` if it is unreadable or too large."""
     import PIL.Image
     import PIL.ImageOps
 
@@ -70,7 +71,7 @@ def decode(content: bytes, max_pixels: int) -> Image:
         picture.load()
         with suppress(Exception):  # Viewers show a picture whose EXIF block is broken as it is stored.
             PIL.ImageOps.exif_transpose(picture, in_place=True)
-        return as_seen(picture)
+        return to_srgb(picture)
     except InputError:
         raise
     except PIL.UnidentifiedImageError:
@@ -107,27 +108,27 @@ def _check_opened(picture: Image, max_pixels: int) -> None:
             raise _too_large(max_pixels)
 
 
-def as_seen(picture: Image) -> Image:
+def to_srgb(picture: Image) -> Image:
     """A new picture in eight-bit sRGB, with white behind whatever is transparent."""
     import PIL.Image
 
     if not (conversions := _conversions(picture)):
         return picture.convert("RGB")
-    seen = PIL.Image.new("RGB", picture.size)
+    result = PIL.Image.new("RGB", picture.size)
     for box in _tiles(picture):
         tile = picture.crop(box)
         for convert in conversions:
             tile = convert(tile)
         tile = tile.convert("RGB")
-        seen.paste(tile, box)
-        seen.info = tile.info
-    return seen
+        result.paste(tile, box)
+        result.info = tile.info
+    return result
 
 
 def reduced(picture: Image) -> Image:
-    """A huge picture averaged down by a whole factor, for a model that scales it to a small size anyway.
+    """Shrink a huge picture by a whole factor, for a model that scales it to a small size anyway.
 
-    transformers copies a picture four times before it does so.
+    This saves memory: transformers copies a picture four times before it scales it.
     """
     pixels = picture.width * picture.height
     if pixels < 4 * _REDUCED_PIXELS:
@@ -144,6 +145,7 @@ def _tiles(picture: Image) -> Iterator[tuple[int, int, int, int]]:
 
 
 def _conversions(picture: Image) -> list[Conversion]:
+    """The steps that bring a tile of this picture to opaque eight-bit sRGB, in order."""
     if picture.mode in ("I", "F") or picture.mode.startswith("I;"):
         return [_to_eight_bit(picture)]
     conversions: list[Conversion] = []
@@ -152,10 +154,10 @@ def _conversions(picture: Image) -> list[Conversion]:
         conversions.append(_on_white)
         mode = "RGB"
     if profile := picture.info.get("icc_profile"):
-        to_srgb = _from_profile(profile, "RGB" if mode == "P" else mode)
+        colour_conversion = _from_profile(profile, "RGB" if mode == "P" else mode)
     else:
-        to_srgb = heif.from_colour_codes(picture)
-    return [*conversions, to_srgb] if to_srgb else conversions
+        colour_conversion = heif.from_colour_codes(picture)
+    return [*conversions, colour_conversion] if colour_conversion else conversions
 
 
 def _on_white(tile: Image) -> Image:
@@ -166,7 +168,7 @@ def _on_white(tile: Image) -> Image:
 
 
 def _to_eight_bit(picture: Image) -> Conversion:
-    """Pillow's own conversion clips deep greys to white."""
+    """The conversion that scales 16-bit, 32-bit or float greys to eight bits. Pillow's own clips them."""
     import numpy as np
     import PIL.Image
 
@@ -177,8 +179,8 @@ def _to_eight_bit(picture: Image) -> Conversion:
         white = 65535.0
     else:  # These modes name no range, so take the usual one that fits.
         peak = max(float(values(picture.crop(box)).max()) for box in _tiles(picture))
-        usual = (1.0, 255.0, 65535.0) if picture.mode == "F" else (255.0, 65535.0)
-        white = next((level for level in usual if peak <= level), peak)
+        ranges = (1.0, 255.0, 65535.0) if picture.mode == "F" else (255.0, 65535.0)
+        white = next((level for level in ranges if peak <= level), peak)
     return lambda tile: PIL.Image.fromarray(
         (values(tile) * (255 / white)).clip(0, 255).round().astype(np.uint8)
     )

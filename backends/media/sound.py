@@ -30,8 +30,10 @@ _FORMATS = (
     *("amr", "ac3", "eac3", "wv", "ape", "tta", "asf", "avi", "flv", "mpeg", "mpegts"),
     *("nistsphere", "ircam", "voc", "avr", "epaf", "iff", "pvf", "sox"),
 )
-_WHAT_IS_READ = "send WAV, FLAC, MP3, AAC, M4A, Ogg, Opus, WebM, AIFF, CAF or AMR, or a video with sound"
-_PART_IS_LOST = "the sound is damaged, and a part of it cannot be read; encode it again"
+_SUPPORTED_FORMATS_HINT = (
+    "send WAV, FLAC, MP3, AAC, M4A, Ogg, Opus, WebM, AIFF, CAF or AMR, or a video with sound"
+)
+_DAMAGED_MESSAGE = "the sound is damaged, and a part of it cannot be read; encode it again"
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _MAX_HEADER_SIZE = 1024
 _MAX_FRAME_SAMPLES = 1 << 24
@@ -39,11 +41,11 @@ _MAX_PACKET_SECONDS = 100
 _MAX_LOST_PACKETS = 10
 _MAX_RATE = 10_000_000
 _MAX_SAMPLES_A_SECOND = 8 * 48_000
-_BLOCK = 1 << 16
+_BLOCK_SAMPLES = 1 << 16
 
 
 def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
-    """All of the sound, as the mean of its channels.
+    """Decode a whole file into samples at `rate`, as the mean of its channels.
 
     It is read three times, so that a sound past the limit is refused before any memory is spent on it, and
     any other needs only its own array: the packets' durations refuse most at once, a first decoding finds
@@ -74,6 +76,7 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
 
 @functools.cache
 def _sound_decoders() -> str:
+    """The names of FFmpeg's audio decoders, as a value for `codec_whitelist`."""
     import av
 
     names = []
@@ -101,12 +104,14 @@ def _opened(file: bytes) -> Iterator[tuple[InputContainer, AudioStream]]:
     forced_format = "mp3" if _MP3_FRAME.match(file) else None  # FFmpeg's probe misses a very short MP3.
     try:
         container = av.open(io.BytesIO(file), "r", forced_format, options=options, metadata_errors="ignore")
-    except (av.error.FFmpegError, OSError, ValueError, OverflowError):  # The last three: seeking astray.
-        raise InputError(f"the data is not a sound, or is damaged or cut off; {_WHAT_IS_READ}") from None
+    except (av.error.FFmpegError, OSError, ValueError, OverflowError):  # The last three: a bad seek.
+        raise InputError(
+            f"the data is not a sound, or is damaged or cut off; {_SUPPORTED_FORMATS_HINT}"
+        ) from None
     with container:
         stream = container.streams.best("audio")
         if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
-            raise InputError(f"the data has no sound track that can be decoded; {_WHAT_IS_READ}")
+            raise InputError(f"the data has no sound track that can be decoded; {_SUPPORTED_FORMATS_HINT}")
         stream.codec_context.options = {"max_samples": str(_MAX_FRAME_SAMPLES)}
         if container.format.name == "caf" and stream.codec_context.name == "alac":
             # FFmpeg would cut the padding from a last packet that has none.
@@ -118,11 +123,11 @@ def _decoder(file: bytes, stream: AudioStream) -> AudioCodecContext:
     """The stream's decoder, except for big-endian WAV, where FFmpeg picks the little-endian one."""
     import av
 
-    own = stream.codec_context
-    if not (file.startswith(b"RIFX") and re.fullmatch(r"pcm_\w+le", own.name)):
-        return own
-    decoder = cast("AudioCodecContext", av.CodecContext.create(own.name.removesuffix("le") + "be", "r"))
-    decoder.sample_rate, decoder.layout = own.sample_rate, own.layout
+    default = stream.codec_context
+    if not (file.startswith(b"RIFX") and re.fullmatch(r"pcm_\w+le", default.name)):
+        return default
+    decoder = cast("AudioCodecContext", av.CodecContext.create(default.name.removesuffix("le") + "be", "r"))
+    decoder.sample_rate, decoder.layout = default.sample_rate, default.layout
     return decoder
 
 
@@ -152,22 +157,24 @@ def _check_packets(files: Sequence[bytes], max_seconds: float) -> None:
     seconds = 0.0
     for file in files:
         with _opened(file) as (container, stream):
-            tick = float(stream.time_base or 0)
+            time_base = float(stream.time_base or 0)
             for packet in container.demux(stream):
-                duration = (packet.duration or 0) * tick
+                duration = (packet.duration or 0) * time_base
                 if 0 < duration < _MAX_PACKET_SECONDS:  # The last one of a short Ogg file can claim days.
                     seconds += duration
                 if seconds > 1.01 * max_seconds + 1:  # Packets include an encoder's padding.
                     raise _too_long(max_seconds)
         with _opened(file) as (container, stream):
             if sound_damage.skips_sound(file, container, stream):
-                raise InputError(_PART_IS_LOST)
+                raise InputError(_DAMAGED_MESSAGE)
 
 
 def _measure(files: Sequence[bytes], max_seconds: float) -> tuple[float, int]:
     """The true length in seconds, and how often the sample rate changes."""
     max_samples = max(max_seconds, MediaLimits().max_audio_seconds) * _MAX_SAMPLES_A_SECOND
-    seconds, samples, changes = 0.0, 0, 0
+    seconds = 0.0
+    samples = 0
+    rate_changes = 0
     for rate, frames in itertools.groupby(_frames(files), lambda frame: frame.sample_rate):
         if not 0 < rate <= _MAX_RATE:
             raise InputError(f"the sound's sample rate is {rate:,} Hz; it must be from 1 to {_MAX_RATE:,}")
@@ -183,8 +190,8 @@ def _measure(files: Sequence[bytes], max_seconds: float) -> tuple[float, int]:
                     "allows; send it in parts, or at a lower rate or with fewer channels"
                 )
         seconds += length / rate
-        changes += 1
-    return seconds, changes
+        rate_changes += 1
+    return seconds, rate_changes
 
 
 def _frames(files: Sequence[bytes], *, check_gaps: bool = True) -> Iterator[AudioFrame]:
@@ -196,7 +203,8 @@ def _frames(files: Sequence[bytes], *, check_gaps: bool = True) -> Iterator[Audi
 
     for file in files:
         with _opened(file) as (container, stream):
-            decoder, gaps = _decoder(file, stream), sound_damage.GapDetector(file, container, stream)
+            decoder = _decoder(file, stream)
+            gaps = sound_damage.GapDetector(file, container, stream)
             packets, lost = 0, 0
             for packet in container.demux(stream):
                 packets += 1
@@ -206,7 +214,7 @@ def _frames(files: Sequence[bytes], *, check_gaps: bool = True) -> Iterator[Audi
                     lost += 1
                     continue
                 if check_gaps and gaps.has_gap_before(packet):
-                    raise InputError(_PART_IS_LOST)
+                    raise InputError(_DAMAGED_MESSAGE)
             if check_gaps and lost and gaps.is_truncated():
                 raise InputError("the sound is cut off before the length that it states; send all of it")
             if lost > min(_MAX_LOST_PACKETS + packets // 100, packets // 2):
@@ -220,13 +228,15 @@ def _resampled(frames: Iterable[AudioFrame], rate: int) -> Iterator[Samples]:
     import numpy as np
     import soxr
 
-    for recorded_at, stretch in itertools.groupby(frames, lambda frame: frame.sample_rate):
+    for source_rate, stretch in itertools.groupby(frames, lambda frame: frame.sample_rate):
         blocks = map(_mono, stretch)
-        if recorded_at == rate:
+        if source_rate == rate:
             yield from blocks
             continue
-        resampler = soxr.ResampleStream(recorded_at, rate, 1, dtype="float32")
-        step = max(1, _BLOCK * recorded_at // rate)  # From a low rate, one frame can become gigabytes.
+        resampler = soxr.ResampleStream(source_rate, rate, 1, dtype="float32")
+        step = max(
+            1, _BLOCK_SAMPLES * source_rate // rate
+        )  # From a low rate, one frame can become gigabytes.
         for block in blocks:
             for start in range(0, len(block), step):
                 yield resampler.resample_chunk(block[start : start + step])

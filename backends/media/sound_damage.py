@@ -1,4 +1,4 @@
-"""Find the damage after which FFmpeg passes over good sound without an error.
+"""Detect damage that makes FFmpeg skip good sound without reporting an error.
 
 In Matroska and WebM it jumps to the next cluster, which may be half a minute on. In a fragmented MP4 it
 stops. Both leave bytes that belong to no packet. In other formats it looks for the next frame, however far.
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 _MAX_GAP_SECONDS = 0.5
 _NO_TIMESTAMPS = ("mp3", "aac", "loas", "ac3", "eac3", "amr")
-_MAX_HEADER = 256
-_MAX_PAUSE = 0.1
+_MAX_HEADER_BYTES = 256
+_MAX_PAUSE_SECONDS = 0.1
 # What may follow the last packet in Matroska: cues, tags, a seek head, attachments, chapters or padding.
 _MATROSKA_END = re.compile(
     rb".{0,64}(?:\x1c\x53\xbb\x6b|\x12\x54\xc3\x67|\x11\x4d\x9b\x74|\x19\x41\xa4\x69|\x10\x43\xa7\x70|\0{64})",
@@ -31,27 +31,27 @@ def skips_sound(file: bytes, container: InputContainer, track: AudioStream) -> b
     is_matroska = container.format.name.startswith("matroska")
     if not is_matroska and not container.format.name.startswith("mov"):
         return False
-    tick = float(track.time_base or 0)
-    position = end = largest = unread = 0
-    heard_until: float | None = None
+    time_base = float(track.time_base or 0)
+    position = end = largest_packet = unread_bytes = 0
+    previous_end_time: float | None = None
     for packet in container.demux():
         if packet.pos is None:
             continue
         if packet.pos != position:  # Else the packets share a block.
-            unread = max(unread, packet.pos - end)
+            unread_bytes = max(unread_bytes, packet.pos - end)
             position, end = packet.pos, max(end, packet.pos)
         end = end + packet.size if is_matroska else max(end, position + packet.size)
-        largest = max(largest, packet.size)
+        largest_packet = max(largest_packet, packet.size)
         if is_matroska and packet.stream.index == track.index and packet.pts is not None:
             # A recorder may pause, and a file may hold other things. Only both at once mean a loss.
             if (
-                heard_until is not None
-                and packet.pts * tick > heard_until + _MAX_PAUSE
-                and unread > _MAX_HEADER
+                previous_end_time is not None
+                and packet.pts * time_base > previous_end_time + _MAX_PAUSE_SECONDS
+                and unread_bytes > _MAX_HEADER_BYTES
             ):
                 return True
-            heard_until, unread = (packet.pts + (packet.duration or 0)) * tick, 0
-    if len(file) - end <= 2 * largest + _MAX_HEADER:  # At most a packet that was cut off.
+            previous_end_time, unread_bytes = (packet.pts + (packet.duration or 0)) * time_base, 0
+    if len(file) - end <= 2 * largest_packet + _MAX_HEADER_BYTES:  # At most a packet that was cut off.
         return False
     if is_matroska:
         return not _MATROSKA_END.match(file, end)
@@ -59,14 +59,20 @@ def skips_sound(file: bytes, container: InputContainer, track: AudioStream) -> b
 
 
 class GapDetector:
-    """Finds sound that is missing between packets. Give it each decoded packet of one file, in order."""
+    """Finds sound that is missing between packets.
+
+    One decoding pass over one file owns it, and gives it each decoded packet in order.
+    """
 
     def __init__(self, file: bytes, container: InputContainer, track: AudioStream) -> None:
-        self._file, self._format = file, container.format.name
+        self._file = file
+        self._format = container.format.name
         self._time_base = float(track.time_base or 0)
         self._stated_seconds = (track.duration or 0) * self._time_base
-        self._decoded_bytes, self._decoded_seconds = 0, 0.0
-        self._end_position, self._end_time = 0, 0.0
+        self._decoded_bytes = 0
+        self._decoded_seconds = 0.0
+        self._end_position = 0
+        self._end_time = 0.0
         self._max_skipped_bytes = 0
 
     def has_gap_before(self, packet: Packet[AudioStream]) -> bool:
@@ -77,9 +83,11 @@ class GapDetector:
             position = self._file.find(bytes(packet), position)
             if position < 0:
                 return True
-        time, duration = packet.pts * self._time_base, (packet.duration or 0) * self._time_base
+        time = packet.pts * self._time_base
+        duration = (packet.duration or 0) * self._time_base
         missing = self._missing_seconds(position - self._end_position, time - self._end_time)
-        self._end_position, self._end_time = position + packet.size, time + duration
+        self._end_position = position + packet.size
+        self._end_time = time + duration
         self._decoded_bytes += packet.size
         self._decoded_seconds += duration
         return missing > _MAX_GAP_SECONDS

@@ -23,7 +23,7 @@ _SIGNATURES = [
         rb"\x00\x00\x00.ftyp[ -~]{4}",  # MP4
     )
 ]
-_OGG_PAGE = re.compile(rb"OggS\x00([\x00-\x07])")
+_OGG_PAGE = re.compile(rb"OggS\x00(?P<type>[\x00-\x07])")
 _OGG_FIRST_PAGE = b"\x02"
 _ID3_TAG = re.compile(rb"ID3[\x02-\x04]\x00[\x00\x40\x80\xc0]([\x00-\x7f]{4})[A-Z\x00][A-Z0-9\x00]{2}")
 _MPEG_START = re.compile(rb"ID3|\xff[\xe0-\xff]")
@@ -55,7 +55,7 @@ _LAYOUTS = {
     b"caff": _Layout(8, b"data", struct.Struct(">Q"), 1),
     b"riff": _Layout(40, b"data", struct.Struct("<Q"), 8, name_length=16, counted_header=24),
 }
-_RF64_SIZE_AT = 28
+_RF64_SIZE_OFFSET = 28
 
 
 class _Chunk(NamedTuple):
@@ -69,15 +69,20 @@ def split(content: bytes) -> list[bytes]:
     """The files that were joined to make `content`, usually one, each with a true length in its header."""
     if _MPEG_START.match(content):
         return [_without_inner_tags(content)]
-    starts = _starts(content)
+    starts = _file_offsets(content)
     return [_repaired(content[start:end]) for start, end in itertools.pairwise([*starts, len(content)])]
 
 
-def _starts(content: bytes) -> list[int]:
+def _file_offsets(content: bytes) -> list[int]:
+    """The offset at which each of the joined files starts."""
     if _OGG_PAGE.match(content):
         # Streams that play together, such as sound and video, have their first pages in a row.
         pages = itertools.pairwise(_OGG_PAGE.finditer(content))
-        return [0, *(page.start() for before, page in pages if before[1] != _OGG_FIRST_PAGE == page[1])]
+        offsets = [0]
+        for previous, page in pages:
+            if page["type"] == _OGG_FIRST_PAGE and previous["type"] != _OGG_FIRST_PAGE:
+                offsets.append(page.start())
+        return offsets
     for signature in _SIGNATURES:
         if signature.match(content):
             return [found.start() for found in signature.finditer(content)]
@@ -86,7 +91,8 @@ def _starts(content: bytes) -> list[int]:
 
 def _without_inner_tags(content: bytes) -> bytes:
     """Joined MP3 or AAC files as one stream. The cover picture in a later file's tag would become noise."""
-    kept, position = [], 0
+    kept = []
+    position = 0
     for tag in _ID3_TAG.finditer(content):
         if tag.start() >= position:
             kept.append(content[position : tag.start()])
@@ -96,6 +102,7 @@ def _without_inner_tags(content: bytes) -> bytes:
 
 
 def _repaired(file: bytes) -> bytes:
+    """Correct a wrong length in the header of a WAV, AIFF or CAF file. Other formats pass unchanged."""
     if not (layout := _LAYOUTS.get(file[:4])):
         return file
     chunks = {}
@@ -105,15 +112,17 @@ def _repaired(file: bytes) -> bytes:
             break
     else:
         return file
-    size, size_at = layout.size, chunk.start - layout.size.size
-    if b"ds64" in chunks and chunk.start > _RF64_SIZE_AT + 8:
-        size, size_at = struct.Struct("<Q"), _RF64_SIZE_AT
-        chunk = chunk._replace(end=chunk.start + size.unpack_from(file, size_at)[0])
+    size = layout.size
+    size_offset = chunk.start - size.size
+    if b"ds64" in chunks and chunk.start > _RF64_SIZE_OFFSET + 8:
+        size = struct.Struct("<Q")  # RF64 keeps a 64-bit size in its ds64 chunk.
+        size_offset = _RF64_SIZE_OFFSET
+        chunk = chunk._replace(end=chunk.start + size.unpack_from(file, size_offset)[0])
     is_padded = chunk.start < chunk.end < len(file) and file.count(0, chunk.end) == len(file) - chunk.end
-    if not is_padded and not _ends_there(file, layout, chunk.end):
+    if not is_padded and not _is_true_end(file, layout, chunk.end):
         chunk = chunk._replace(end=len(file))
         patched = bytearray(file)
-        size.pack_into(patched, size_at, chunk.end - chunk.start + layout.counted_header)
+        size.pack_into(patched, size_offset, chunk.end - chunk.start + layout.counted_header)
         if file.startswith(b"FORM"):  # Only for AIFF does FFmpeg read the size of the whole file.
             size.pack_into(patched, 4, len(file) - 8)
         file = bytes(patched)
@@ -134,7 +143,7 @@ def _chunks(file: bytes, layout: _Layout, position: int) -> Iterator[_Chunk]:
         position = end + -end % layout.alignment
 
 
-def _ends_there(file: bytes, layout: _Layout, end: int) -> bool:
+def _is_true_end(file: bytes, layout: _Layout, end: int) -> bool:
     """Whether the sound ends where its header says: at the end of the file, or before a chunk or a tag."""
     if end > len(file):
         return False
