@@ -17,10 +17,12 @@ class Cuda(Gpu):
     torch_advice = "install a CUDA build of torch that suits the card and its driver"
     onnx_advice = "pip uninstall onnxruntime onnxruntime-gpu, then pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
-    def onnx_choices(self, memory_limit: int | None, strict_math: bool) -> list[OnnxProvider]:
-        # Left to double each time, the arena would reach a limit long before the model does.
-        limit = {"gpu_mem_limit": str(memory_limit), "arena_extend_strategy": "kSameAsRequested"}
-        options = {"use_tf32": "0" if strict_math else "1"} | (limit if memory_limit else {})
+    def onnx_candidates(self, memory_limit: int | None, strict_math: bool) -> list[OnnxProvider]:
+        options = {"use_tf32": "0" if strict_math else "1"}
+        if memory_limit:
+            options["gpu_mem_limit"] = str(memory_limit)
+            # By default the arena doubles as it grows, and would reach the limit long before the model does.
+            options["arena_extend_strategy"] = "kSameAsRequested"
         return [("CUDAExecutionProvider", options)]
 
 

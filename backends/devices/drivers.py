@@ -1,7 +1,7 @@
 """Ask a GPU driver which cards it shows.
 
-A driver reads its visibility variables once, when it starts. So the question is put in a process of its own,
-which runs this file, and the worker can still narrow them to one card.
+A driver reads variables such as CUDA_VISIBLE_DEVICES once, when it is initialised. So the query runs in a
+subprocess, with this file as its script, and the worker can still narrow the variables to one card.
 """
 
 import ctypes
@@ -11,6 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+_ERROR_NO_DEVICE = 100  # The same code in CUDA and in HIP.
+
 
 class Card(NamedTuple):
     name: str
@@ -18,19 +20,22 @@ class Card(NamedTuple):
 
 
 class DriverError(Exception):
-    pass
+    """The driver could not be loaded, or failed to list its cards."""
 
 
 def cards(libraries: Sequence[str], functions: Sequence[str]) -> list[Card]:
-    """`functions` name the driver's calls for: start, count, handle, name and memory."""
+    """List the visible cards, using the first of `libraries` that loads.
+
+    `functions` names the driver's calls, in this order: init, device count, handle, name and total memory.
+    """
     command = [sys.executable, "-I", "-S", __file__, json.dumps([libraries, functions])]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise DriverError(result.stderr.strip().rpartition("\n")[2] or "the driver crashed")
-    return [Card(*each) for each in json.loads(result.stdout.splitlines()[-1])]
+    return [Card(*fields) for fields in json.loads(result.stdout.splitlines()[-1])]
 
 
-def _open(libraries: Sequence[str]) -> ctypes.CDLL:
+def _load_library(libraries: Sequence[str]) -> ctypes.CDLL:
     for library in libraries:
         try:
             return ctypes.CDLL(library)
@@ -39,17 +44,19 @@ def _open(libraries: Sequence[str]) -> ctypes.CDLL:
     sys.exit(f"{libraries[-1]} cannot be loaded")
 
 
-def _ask(libraries: Sequence[str], functions: Sequence[str]) -> list[Card]:
-    driver = _open(libraries)
+def _query_driver(libraries: Sequence[str], functions: Sequence[str]) -> list[Card]:
+    driver = _load_library(libraries)
 
     def call(function: str, *arguments: object) -> None:
         if code := getattr(driver, function)(*arguments):
-            sys.exit(f"{function} gave error {code}" + (", no device" if code == 100 else ""))
+            meaning = ", no device" if code == _ERROR_NO_DEVICE else ""
+            sys.exit(f"{function} gave error {code}{meaning}")
 
-    start, get_count, get_handle, get_name, get_memory = functions
+    init, get_count, get_handle, get_name, get_memory = functions
     count, handle, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
-    name, found = ctypes.create_string_buffer(256), []
-    call(start, 0)
+    name = ctypes.create_string_buffer(256)
+    found = []
+    call(init, 0)
     call(get_count, ctypes.byref(count))
     for index in range(count.value):
         call(get_handle, ctypes.byref(handle), index)
@@ -60,4 +67,4 @@ def _ask(libraries: Sequence[str], functions: Sequence[str]) -> list[Card]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_ask(*json.loads(sys.argv[1]))))
+    print(json.dumps(_query_driver(*json.loads(sys.argv[1]))))

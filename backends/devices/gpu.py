@@ -17,14 +17,19 @@ _TF32_ROUNDING = 0.01
 
 
 class Gpu(Device):
+    """The base of the GPU devices. A subclass gives one vendor's details in the class attributes.
+
+    The `Catalog` owns the instance. In a worker, it holds the chosen cards and only the main thread uses it.
+    """
+
     own_memory = True
     vendor: str
     nodes: Sequence[str]
-    """Files of which one exists wherever the kernel has the driver."""
+    """Device nodes and similar files. At least one exists wherever the kernel has the driver."""
     driver_libraries: Sequence[str]
     driver_functions: Sequence[str]
     variables: Sequence[str]
-    """Those that say which cards are visible. The first that is set counts."""
+    """The environment variables that say which cards are visible. The first that is set counts."""
     torch_build: str
     """The attribute of `torch.version` that a build for these cards sets."""
     torch_advice: str
@@ -36,14 +41,14 @@ class Gpu(Device):
         self._libraries: list[Library] = []
 
     @abstractmethod
-    def onnx_choices(self, memory_limit: int | None, strict_math: bool) -> list[OnnxProvider]:
+    def onnx_candidates(self, memory_limit: int | None, strict_math: bool) -> list[OnnxProvider]:
         """ONNX Runtime's providers for these cards, best first."""
 
     def cards(self) -> list[Card]:
         return drivers.cards(self.driver_libraries, self.driver_functions)
 
-    def lacks_architecture(self, torch: Any, index: int) -> str | None:
-        """The card's architecture, if it is plain before any trial that torch has no code for it."""
+    def unsupported_architecture(self, torch: Any, index: int) -> str | None:
+        """The card's architecture, if torch is known to have no kernels for it without running one."""
         return None
 
     def unavailable(self) -> str | None:
@@ -57,30 +62,34 @@ class Gpu(Device):
     def try_out(self, placement: Placement) -> str | None:
         if not placement.by_name and not {"torch", "onnxruntime"} & {*placement.libraries}:
             return "the model uses neither torch nor onnxruntime"
-        given = {name: os.environ[name] for name in self.variables if name in os.environ}
+        saved_variables = {name: os.environ[name] for name in self.variables if name in os.environ}
         try:
-            self._take_cards(placement)
+            self._select_cards(placement)
             self._libraries = self._open_libraries(placement)
         except Exception as error:
             if is_out_of_memory(error):  # A full card is no reason to move a model to the CPU.
                 raise
-            for name in self.variables:  # The next device would take them for the operator's.
+            # Restore the variables, or the next device would mistake ours for the operator's.
+            for name in self.variables:
                 os.environ.pop(name, None)
-            os.environ.update(given)
+            os.environ.update(saved_variables)
             return str(error)
         return None
 
     def prepare(self, placement: Placement) -> str:
         if limit := placement.memory_limit:
-            if limit > (card := min(self._cards.values(), key=lambda each: each.memory)).memory:
-                raise BundleError(f"memory_limit is {_size(limit)}, but the {_show(card)} has less; lower it")
+            smallest = min(self._cards.values(), key=lambda card: card.memory)
+            if limit > smallest.memory:
+                raise BundleError(
+                    f"memory_limit is {_format_size(limit)}, but the {_describe(smallest)} has less; lower it"
+                )
             if not self._libraries:
                 raise BundleError("on a GPU, memory_limit works only for models on torch or onnxruntime")
         for library in self._libraries:
             library.set_up(limit, self._is_strict(placement))
         self.rounding = 0.0 if self._is_strict(placement) else _TF32_ROUNDING
         self.label = f"{self.name}:{','.join(map(str, self._cards))}"
-        self.hardware = ", ".join(dict.fromkeys(map(_show, self._cards.values())))
+        self.hardware = ", ".join(dict.fromkeys(map(_describe, self._cards.values())))
         return "cuda:0"  # torch's name for the first card that it sees, AMD's too.
 
     def synchronize(self) -> None:
@@ -101,23 +110,28 @@ class Gpu(Device):
         for library in self._libraries:
             library.empty_cache()
 
-    def _take_cards(self, placement: Placement) -> None:
-        """Indexes count the cards that the operator's own variables leave visible."""
+    def _select_cards(self, placement: Placement) -> None:
+        """Choose this worker's card and hide the others. With `device_map` and no index, it gets them all.
+
+        An index counts within the cards that the operator's own variables leave visible.
+        """
         variable = next((name for name in self.variables if name in os.environ), None)
-        listed = os.environ[variable] if variable else ""
-        given = f" with {variable}={listed!r}" if variable else ""
+        visible = os.environ[variable] if variable else ""
+        with_variable = f" with {variable}={visible!r}" if variable else ""
         try:
             cards = self.cards()
         except drivers.DriverError as error:
-            raise BundleError(f"the {self.vendor} driver shows no GPU{given} ({error})") from None
+            raise BundleError(f"the {self.vendor} driver shows no GPU{with_variable} ({error})") from None
         if (placement.index or 0) >= len(cards):
-            raise BundleError(f"there is no GPU {placement.index or 0}; the driver shows {len(cards)}{given}")
+            raise BundleError(
+                f"there is no GPU {placement.index or 0}; the driver shows {len(cards)}{with_variable}"
+            )
         if placement.index is None and placement.options.get("device_map"):
             self._cards = dict(enumerate(cards))
             return
         index = placement.worker % len(cards) if placement.index is None else placement.index
         self._cards = {index: cards[index]}
-        entry = listed.split(",")[index].strip() if listed else str(index)
+        entry = visible.split(",")[index].strip() if visible else str(index)
         os.environ.update(dict.fromkeys(self.variables, entry))
 
     def _open_libraries(self, placement: Placement) -> list[Library]:
@@ -125,8 +139,9 @@ class Gpu(Device):
         if "torch" in placement.libraries:
             opened.append(Torch(self, len(self._cards)))
         if "onnxruntime" in placement.libraries:
-            choices = self.onnx_choices(placement.memory_limit, self._is_strict(placement))
-            opened.append(onnx := OnnxRuntime(choices, self.onnx_advice))
+            candidates = self.onnx_candidates(placement.memory_limit, self._is_strict(placement))
+            onnx = OnnxRuntime(candidates, self.onnx_advice)
+            opened.append(onnx)
             self.onnx_providers = onnx.providers
         return opened
 
@@ -134,9 +149,9 @@ class Gpu(Device):
         return self.strict_by_default if placement.strict_math is None else placement.strict_math
 
 
-def _size(count: int) -> str:
+def _format_size(count: int) -> str:
     return f"{count / (1 << 30):.4g} GiB"
 
 
-def _show(card: Card) -> str:
-    return f"{card.name} ({_size(card.memory)})"
+def _describe(card: Card) -> str:
+    return f"{card.name} ({_format_size(card.memory)})"

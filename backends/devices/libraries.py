@@ -1,4 +1,7 @@
-"""The ML libraries on a GPU. Making one proves that it can compute there, or says what to install."""
+"""The ML libraries on a GPU.
+
+Each constructor runs a small computation on the card. If that fails, its error says what to install.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -19,18 +22,18 @@ class GpuKind(Protocol):
     torch_build: str
     torch_advice: str
 
-    def lacks_architecture(self, torch: Any, index: int) -> str | None: ...
+    def unsupported_architecture(self, torch: Any, index: int) -> str | None: ...
 
 
 class Library:
-    """The methods mean what `Device`'s do."""
+    """One ML library's use of a worker's cards. `Gpu` owns it, and forwards `Device`'s methods to it."""
 
     def set_up(self, memory_limit: int | None, strict_math: bool) -> None: ...
 
     def synchronize(self) -> None: ...
 
     def check(self) -> None:
-        self.synchronize()  # Once a context is spoilt, every call on it fails.
+        self.synchronize()  # Once a GPU context is corrupted, every call on it fails.
 
     def cached_bytes(self) -> int:
         return 0
@@ -42,32 +45,38 @@ class Library:
 
 
 class Torch(Library):
+    """torch's CUDA or ROCm backend, on the first `count` visible cards."""
+
     def __init__(self, gpu: GpuKind, count: int) -> None:
         import torch
 
-        self._torch, self._indexes = torch, range(count)
-        this = f"torch {torch.__version__}"
+        self._torch = torch
+        self._indexes = range(count)
+        release = f"torch {torch.__version__}"
         if not getattr(torch.version, gpu.torch_build, None):
-            raise BundleError(f"{this} is not built for {gpu.vendor} GPUs; {gpu.torch_advice}")
+            raise BundleError(f"{release} is not built for {gpu.vendor} GPUs; {gpu.torch_advice}")
         for index in self._indexes:
+            fault = None
             try:
-                lacking = gpu.lacks_architecture(torch, index)
-                fault = lacking and f"it has no code for {lacking}"
-                if not fault:
+                if architecture := gpu.unsupported_architecture(torch, index):
+                    fault = f"it has no code for {architecture}"
+                else:
                     (torch.ones(1, device=f"cuda:{index}") + 1).item()
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 fault = str(error).strip().partition("\n")[0]
             if fault:
-                built = f", built for {' '.join(kinds)}," if (kinds := torch.cuda.get_arch_list()) else ""
-                raise BundleError(f"{this}{built} cannot use this GPU ({fault}); {gpu.torch_advice}")
+                targets = torch.cuda.get_arch_list()
+                built = f", built for {' '.join(targets)}," if targets else ""
+                raise BundleError(f"{release}{built} cannot use this GPU ({fault}); {gpu.torch_advice}")
 
     def set_up(self, memory_limit: int | None, strict_math: bool) -> None:
         cuda, backends = self._torch.cuda, self._torch.backends
-        for index in self._indexes if memory_limit else ():
-            share = (memory_limit or 0) / cuda.get_device_properties(index).total_memory
-            cuda.set_per_process_memory_fraction(min(share, 1.0), index)
+        if memory_limit:
+            for index in self._indexes:
+                share = memory_limit / cuda.get_device_properties(index).total_memory
+                cuda.set_per_process_memory_fraction(min(share, 1.0), index)
         if strict_math:
             backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = False
             backends.mha.set_fastpath_enabled(False)
@@ -90,16 +99,20 @@ class Torch(Library):
 
 
 class OnnxRuntime(Library):
-    """Its runs return when they are done, and it takes its settings with each session."""
+    """ONNX Runtime, on the first of the candidate providers that its build has.
 
-    def __init__(self, choices: Sequence[OnnxProvider], advice: str) -> None:
+    Its runs are synchronous and its settings are per session, so there is nothing to wait for or set up.
+    """
+
+    def __init__(self, candidates: Sequence[OnnxProvider], advice: str) -> None:
         import onnxruntime
 
         from backends.onnx_sessions import open_session
 
-        self.providers = [each for each in choices if each[0] in onnxruntime.get_available_providers()][:1]
+        available = onnxruntime.get_available_providers()
+        self.providers = [(name, options) for name, options in candidates if name in available][:1]
         if not self.providers:
-            raise BundleError(f"this build of ONNX Runtime has no {choices[0][0]}; {advice}")
+            raise BundleError(f"this build of ONNX Runtime has no {candidates[0][0]}; {advice}")
         if self.providers[0][0] == "CUDAExecutionProvider" and hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()  # Finds the CUDA libraries that pip installed.
         try:  # A provider is listed even where it cannot load.

@@ -11,7 +11,7 @@ from backends.plugins.base import Device, Placement
 from backends.plugins.context import OnnxProvider
 from backends.plugins.hookspecs import hookimpl
 
-_IN_WHEELS = ("torch/lib/libamdhip64.so*", "_rocm_sdk_core/lib/libamdhip64.so*")
+_LIBRARIES_IN_WHEELS = ("torch/lib/libamdhip64.so*", "_rocm_sdk_core/lib/libamdhip64.so*")
 
 
 class Rocm(Gpu):
@@ -26,7 +26,7 @@ class Rocm(Gpu):
         "hipDeviceGetName",
         "hipDeviceTotalMem",
     )
-    # These count within what ROCR_VISIBLE_DEVICES leaves, so that one stays as it is.
+    # These index the cards that ROCR_VISIBLE_DEVICES leaves visible, so that variable is never changed.
     variables = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
     torch_build = "hip"
     torch_advice = "install a ROCm build of torch that suits the card"
@@ -34,27 +34,35 @@ class Rocm(Gpu):
     strict_by_default = True
 
     def cards(self) -> list[drivers.Card]:
-        """torch brings its own copy of the library, and the system may have none."""
-        own = [str(file) for folder in sys.path for name in _IN_WHEELS for file in Path(folder).glob(name)]
-        return drivers.cards([*own, *self.driver_libraries], self.driver_functions)
+        """List the cards, trying torch's own copy of the HIP library first: the system may have none."""
+        bundled = [
+            str(file)
+            for folder in sys.path
+            for pattern in _LIBRARIES_IN_WHEELS
+            for file in Path(folder).glob(pattern)
+        ]
+        return drivers.cards([*bundled, *self.driver_libraries], self.driver_functions)
 
     def prepare(self, placement: Placement) -> str:
-        """Without a cache, MIGraphX compiles again at every change of shape.
+        """Also give MIGraphX a compilation cache, without which it compiles again at every change of shape.
 
-        Each worker has its own, as versions share a graph, and a sealed one must leave nothing on disk.
+        The cache is per worker: versions may share a graph, and a sealed one must leave nothing on disk.
         """
         if placement.scratch and "onnxruntime" in placement.libraries:
-            (cache := placement.scratch / "migraphx").mkdir(exist_ok=True)
+            cache = placement.scratch / "migraphx"
+            cache.mkdir(exist_ok=True)
             os.environ["ORT_MIGRAPHX_MODEL_CACHE_PATH"] = str(cache)
         return super().prepare(placement)
 
-    def lacks_architecture(self, torch: Any, index: int) -> str | None:
-        """Asked before the trial, which on such a card can end the process."""
-        own = str(torch.cuda.get_device_properties(index).gcnArchName).partition(":")[0]
-        built = [each.partition(":")[0] for each in torch.cuda.get_arch_list()]
-        return None if not built or own in built or any("generic" in each for each in built) else own
+    def unsupported_architecture(self, torch: Any, index: int) -> str | None:
+        """Compare the card with torch's build targets. A test kernel on the wrong card can crash torch."""
+        architecture = str(torch.cuda.get_device_properties(index).gcnArchName).partition(":")[0]
+        targets = [target.partition(":")[0] for target in torch.cuda.get_arch_list()]
+        if not targets or architecture in targets or any("generic" in target for target in targets):
+            return None
+        return architecture
 
-    def onnx_choices(self, memory_limit: int | None, strict_math: bool) -> list[OnnxProvider]:
+    def onnx_candidates(self, memory_limit: int | None, strict_math: bool) -> list[OnnxProvider]:
         keys = {"MIGraphXExecutionProvider": "migraphx_mem_limit", "ROCMExecutionProvider": "gpu_mem_limit"}
         return [(name, {key: str(memory_limit)} if memory_limit else {}) for name, key in keys.items()]
 
