@@ -2,8 +2,8 @@
 
 import re
 
-_ERRORS = ("MemoryError", "OutOfMemoryError", "ResourceExhaustedError")
-_WORDS = re.compile(
+_OUT_OF_MEMORY_TYPES = ("MemoryError", "OutOfMemoryError", "ResourceExhaustedError")
+_OUT_OF_MEMORY_TEXT = re.compile(
     r"out of memory|OutOfMemory|ALLOC(ATION)?[_ ]?FAILED|(failed to|can't|cannot) allocate|bad_alloc"
     r"|cudaErrorMemoryAllocation|rocblas_status_memory_error|available memory of \d+ is smaller",
     re.IGNORECASE,
@@ -13,8 +13,8 @@ _WORDS = re.compile(
 class InputError(ValueError):
     """The request is at fault. The caller gets 400 with this message.
 
-    `param` names the request parameter at fault, if one is. The /v1 routes report it under the key that their
-    caller sent, which also takes the name's place in the message.
+    `param` names the request parameter at fault, if there is one. Where the caller of a /v1 route sent it
+    under another key, that key is reported instead, in the message too.
     """
 
     param: str | None = None  # For a subclass that does not call this constructor.
@@ -29,15 +29,19 @@ class BundleError(Exception):
 
 
 class Unrecognised(BundleError):
-    """No runtime claims the files."""
+    """No runtime recognises the bundle's files."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only the libraries' errors count by their words, as others may quote a request."""
-    for each in filter(None, (error, error.__cause__)):
-        is_native = isinstance(each, RuntimeError) or type(each).__module__.startswith("onnxruntime")
-        if any(kind.__name__ in _ERRORS for kind in type(each).__mro__) or (
-            is_native and _WORDS.search(str(each))
-        ):
+    """Whether an error, or its direct cause, means that host or device memory ran out.
+
+    The message is searched only for the types that ML libraries raise, as others may quote a request.
+    """
+    for candidate in filter(None, (error, error.__cause__)):
+        kind = type(candidate)
+        from_library = isinstance(candidate, RuntimeError) or kind.__module__.startswith("onnxruntime")
+        if any(base.__name__ in _OUT_OF_MEMORY_TYPES for base in kind.__mro__):
+            return True
+        if from_library and _OUT_OF_MEMORY_TEXT.search(str(candidate)):
             return True
     return False

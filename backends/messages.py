@@ -20,7 +20,7 @@ class MediaLimits(Struct, frozen=True):
 
 
 class Assignment(Struct, frozen=True):
-    """What to load, and where."""
+    """A worker's spec: which model to load, on which device, and with which settings."""
 
     path: str
     files: tuple[str, ...]
@@ -44,12 +44,12 @@ class Assignment(Struct, frozen=True):
     legacy: bool = False
     """Whether the bundle came from AI-Serving."""
     sealed: bool = False
-    """Then `path` is in a private folder in memory, and nothing of the worker's may go to disk."""
+    """Whether the bundle is sealed: `path` is in a private folder in memory, and nothing may go to disk."""
     media_limits: MediaLimits = MediaLimits()
 
 
 class Placed(Struct, frozen=True):
-    """Where a worker runs, and why."""
+    """The device that a worker chose, and why."""
 
     device: str
     reason: str
@@ -58,7 +58,7 @@ class Placed(Struct, frozen=True):
 
 
 class Description(Struct, frozen=True):
-    """What a loaded model says of itself."""
+    """A loaded model's metadata. `Runner` explains the fields of the same names."""
 
     task: str
     batchable: bool
@@ -69,11 +69,11 @@ class Description(Struct, frozen=True):
     batch_seconds: float | None
     most_at_once: int | None
     hooks: tuple[str, ...]
-    """Which of preprocess and postprocess stand between the caller and the declared tensors."""
+    """Which of preprocess and postprocess the handler has. With one, callers see other inputs or outputs."""
 
 
 class Tensor(Struct, frozen=True, array_like=True):
-    """Says what the next `size` bytes of some content are."""
+    """A tensor's header. Its data is the next `size` bytes of `Item.content` or `Outcome.output`."""
 
     name: str
     datatype: str
@@ -92,6 +92,8 @@ class Item(Struct, frozen=True, array_like=True):
 
 
 class Call(Struct, frozen=True, array_like=True):
+    """One item for the worker to run, with its request's parameters. The `Outcome` has the same `id`."""
+
     id: int
     request_id: str
     item: Item

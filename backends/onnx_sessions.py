@@ -18,11 +18,15 @@ def open_session(
     threads: int,
     weights: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Left alone, ONNX Runtime moves to the CPU when a provider fails, at load or in a later run."""
+    """Open a session with fallback disabled, and raise if the first provider did not load.
+
+    By default, ONNX Runtime moves to the CPU when a provider fails, at load or in a later run.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # The server needs the cores too.
-    if weights:  # It copies them.
+    # Idle threads must not spin between runs: the server needs the cores too.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if weights:  # The session copies them, so `values` need not outlive this function.
         values = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, weights.values())]
         options.add_external_initializers([*weights], values)
     session = onnxruntime.InferenceSession(model, options, [*providers, (_CPU, {})], enable_fallback=0)
