@@ -12,7 +12,7 @@ from serving.errors import ModelbayError
 from serving.lifecycle.journal import Journal, Stored
 from serving.lifecycle.operations import ROLLOUT_KINDS, Operation
 from serving.lifecycle.planner import PoolView, Situation, Step, next_step
-from serving.lifecycle.states import advance
+from serving.lifecycle.states import TRANSITIONS, advance
 from serving.pool.pool import Dependencies, Pool, PoolState, same_workers, unavailable
 from serving.pool.worker_log import WorkerLog
 from serving.revisions import Revision
@@ -61,6 +61,8 @@ class Controller:
         self._dependencies = dependencies
         self._journal = journal
         self._operations: deque[Operation] = deque()
+        self._current: Operation | None = None
+        """The operation that the present step is for."""
         self._pools: list[Pool] = []
         self._loading: Pool | None = None
         self._is_loading_active = False
@@ -113,7 +115,7 @@ class Controller:
         self._operations.append(operation)
         for pool in self.pools():
             if pool.state is PoolState.DRAINING:
-                self._hurry_drain(pool)
+                self._cut_streams_if_awaited(pool)
         self._wake_task()
         return operation
 
@@ -155,22 +157,20 @@ class Controller:
         }
         while self.state is not State.EXITED or self._operations:
             self._changed.clear()
-            step = next_step(self._situation())
-            if not step:
-                self._settled.set()
-                await wait_for_event(self._changed, self._seconds_until_due())
-                continue
-            self._settled.clear()
-            operation = self._operations[0] if self._operations else None
+            self._current = operation = self._operations[0] if self._operations else None
             try:
-                await steps[step]()
-            except Exception as cause:
+                if step := next_step(self._situation()):
+                    self._settled.clear()
+                    await steps[step]()
+                else:
+                    self._settled.set()
+                    await wait_for_event(self._changed, self._seconds_until_due())
+            except Exception as cause:  # A full disk, an operation that was called off, or a bug.
                 error = translate(cause)
                 if operation and not operation.error:
                     operation.error = error
-                    operation.applied = True
-                else:  # Only a bug gets here. It must not take the whole loop.
-                    await asyncio.sleep(0 if operation and operation.cancelled else 1)
+                elif not (operation and operation.cancelled and error is operation.error):
+                    await asyncio.sleep(1)  # A bug must not take the whole loop.
         self._settled.set()
 
     def _wake_task(self) -> None:
@@ -415,12 +415,14 @@ class Controller:
         reason = self.active.fault if self.active.state is PoolState.CRASHED else None
         self.last_error = reason = reason or self.last_error or self.active.fault
         await self._retire(self.active, unavailable(self._backend_id))
-        await self._unload_other()
+        self.trial = None
         self._tries_left = 0
         self._on_demand = self._demanded = False
         # A revision that has run before is tried again, at growing intervals.
         self._retry_at = time.monotonic() + self._retry_delay if self.history[-1].ran else None
         self._enter(State.ERROR, reason, "failed")
+        for pool in self.pools():
+            await self._retire(pool)
 
     # Parts of steps
 
@@ -552,22 +554,24 @@ class Controller:
         self._retry_delay = _FIRST_RETRY_DELAY
 
     async def _clean(self, pools: list[Pool], kind: str) -> None:
+        """Retire pools. After a failed load there is no Cleaning state for that."""
         models = " and ".join(pool.revision.model for pool in pools if pool.serving)
-        if models:
+        is_announced = models and State.CLEANING in TRANSITIONS[self.state]
+        if is_announced:
             self._enter(State.CLEANING, f"draining {models}", kind)
         for pool in pools:
             await self._retire(pool)
-        if models:
+        if is_announced:
             self._enter(State.CLEANED, f"the workers of {models} are gone", kind)
 
     async def _retire(self, pool: Pool, error: ModelbayError | None = None) -> None:
-        self._hurry_drain(pool)
+        self._cut_streams_if_awaited(pool)
         await pool.retire(error)
 
-    def _hurry_drain(self, pool: Pool) -> None:
-        """A rollback or a stop that waits its turn must not wait for the longest stream as well."""
-        for waiting in list(self._operations)[1:]:
-            if waiting.kind in ("rollback", "stop"):
+    def _cut_streams_if_awaited(self, pool: Pool) -> None:
+        """Limit a drain to `drain_timeout` if a rollback or a stop is queued, which no stream may hold up."""
+        for waiting in self._operations:
+            if waiting is not self._current and waiting.kind in ("rollback", "stop"):
                 error = ModelbayError("not_ready", f"the stream was ended by a {waiting.kind}")
                 pool.queue.cut_streams_short(error)
 

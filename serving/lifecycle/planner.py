@@ -76,13 +76,15 @@ def next_step(now: Situation) -> Step | None:
     operation = now.operation
     if not operation:
         return _upkeep(now)
-    if operation.kind == "stop" and not operation.applied:
-        return Step.EXIT
+    if operation.kind == "stop":
+        return Step.FINISH if operation.applied or operation.error else Step.EXIT
     if not (operation.applied or operation.error):
         return _towards(operation, now)
     if (
         operation.error and not now.superseded
     ):  # Its caller hears of the failure once the old version is back.
+        if now.has_verdict:
+            return Step.END_TRIAL
         return _repair_active(now) or Step.FINISH
     return Step.FINISH
 

@@ -353,7 +353,10 @@ class Pool:
         for replica in self.replicas:
             await replica.task
         if self._bundle:
-            await run_blocking(self._open_bundle.close)
+            try:
+                await run_blocking(self._open_bundle.close)
+            except OSError as error:
+                self._log(logging.ERROR, f"a sealed bundle's files were not removed: {error}")
         self.state = PoolState.CLOSED
 
     # These block, so they run in a thread. They change nothing that the loop reads.

@@ -8,6 +8,7 @@ import pytest
 
 from serving.lifecycle.controller import Controller
 from serving.lifecycle.journal import Journal
+from serving.pool.pool import PoolState
 from serving.pool.request import Answer
 from settings.guards import Guards
 from tests.chaos.threaded import ThreadedServer
@@ -192,3 +193,31 @@ def test_a_change_that_is_being_stored_is_neither_lost_nor_brought_back(threaded
     threaded.open()
     running = [each.model.version for each in threaded.management.statuses()]
     assert running == ([] if kind == "stop" else ["good1"])
+
+
+@pytest.mark.parametrize("how", ["fails", "rolled back"])
+def test_a_version_on_probation_that_crashes_while_a_switch_loads_gives_way_to_the_old(threaded, gate, how):
+    threaded.call(switch(threaded, "good2", probation=600).wait)
+    gate.kind = "switch"
+    operation = switch(threaded, "good3")
+    gate.reached.wait()
+    threaded.crash_loop("good2")
+    wait_until(lambda: threaded.controller.active.state is PoolState.CRASHED)
+    if how == "fails":
+        threaded.call(operation.cancel, "it failed")
+    else:
+        rollback(threaded)
+    gate.opened.set()
+    threaded.call(threaded.backend.settled)
+    assert threaded.status().state == "Running"
+    assert_rolled_back_to(threaded, "good1")
+
+
+def test_a_stop_does_not_wait_for_the_stream_of_a_canary_whose_backend_has_failed(threaded):
+    threaded.call(switch(threaded, "good2", canary=100).wait)
+    next(stream := threaded.stream())
+    threaded.crash_loop("good1")
+    wait_until(lambda: threaded.status().state == "Error")
+    threaded.management.stop("b")
+    with refused("not_ready", "ended by a stop"):
+        list(stream)

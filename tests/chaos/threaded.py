@@ -29,22 +29,25 @@ class Worker:
 
     shared_descriptor = None
 
-    def __init__(self, open_streams):
+    def __init__(self, open_streams, faults):
         self.socket, theirs = socket.socketpair()
         self.pid, self.alive = next(self.pids), True
-        self._open_streams = open_streams
+        self._open_streams, self._faults = open_streams, faults
+        self.kind = None
         self._thread = threading.Thread(target=self._run, args=(Channel(theirs),))
         self._thread.start()
 
     def _run(self, channel):
         with suppress(EOFError):
             channel.send(channel.receive(Hello))
-            kind = json.loads(channel.receive(Assignment).options)["kind"]
+            kind = self.kind = json.loads(channel.receive(Assignment).options)["kind"]
             channel.send(Report("Preheating"))
             time.sleep(0.01)
             described = Description("custom", True, [], [], {}, kind != "good3", None, None, ())
             channel.send(
-                Report("Error", "no") if kind == "unloadable" else Report("Running", description=described)
+                Report("Error", "no")
+                if kind == "unloadable" or self._faults.get(kind) == "unloadable"
+                else Report("Running", description=described)
             )
             self._answer(channel, kind, described.streams)
         channel.close()
@@ -57,6 +60,9 @@ class Worker:
             if has_batch := not calls or channel.has_message(timeout=0.002):
                 batch = channel.receive_batch()
                 calls = [each for each in (*calls, *batch.calls) if each.id not in batch.cancelled]
+            while self._faults.get(kind) == "hang":
+                if channel.has_message(timeout=0.01):
+                    channel.receive_batch()
             going_on = [
                 each
                 for each in calls
@@ -132,6 +138,8 @@ class ThreadedServer(Embedded):
 
     def __init__(self, folder):
         self.folder, self.workers, self.open_streams = folder, [], set()
+        self.faults = {}
+        """What a version does from now on, by its label: "hang", or "unloadable"."""
         self._numbers = itertools.count()
         self.open()
         for kind in KINDS:
@@ -166,6 +174,13 @@ class ThreadedServer(Embedded):
         self.open_streams.add(request.id)
         return super().stream(request)
 
+    def crash_loop(self, kind):
+        """Kill a version's workers, and let no replacement load."""
+        self.faults[kind] = "unloadable"
+        for worker in self.workers:
+            if worker.kind == kind and worker.alive:
+                hang_up(worker.socket)
+
     def submit_job(self):
         return self.call(self.service.jobs.submit, self.backend, None, self.request()).id
 
@@ -173,5 +188,5 @@ class ThreadedServer(Embedded):
         return self.call(self.service.jobs.get, id)
 
     def _launch(self, spec, output):
-        self.workers.append(worker := Worker(self.open_streams))
+        self.workers.append(worker := Worker(self.open_streams, self.faults))
         return worker
