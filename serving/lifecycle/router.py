@@ -1,9 +1,11 @@
 """Take a request to the pool that should answer it. In a trial, the old version makes up for the new."""
 
+import asyncio
 import time
 
 from msgspec.structs import replace
 
+from serving.concurrency import spawn
 from serving.errors import ModelbayError
 from serving.lifecycle.controller import Controller
 from serving.pool.pool import Pool
@@ -14,14 +16,12 @@ from serving.rollout.trial import Trial
 
 
 async def route(controller: Controller, request: Request) -> Answer:
-    """Raises ModelbayError if the request fails."""
+    """Get a request answered, by as many pools as it takes. Raises ModelbayError if it fails."""
     result: Result = None
     while result is None:  # The pool was retired first, so ask its successor.
         pool = controller.pool_for_request()
         if trial := controller.trial:
-            with trial.watching(request):
-                pool = trial.route(request)
-                pool, result = await _review(controller, trial, pool, request, await submit(pool, request))
+            pool, result = await _route_in_trial(controller, trial, request)
         else:
             result = await submit(pool, request)
             if trial := controller.trial:  # It began while the request waited.
@@ -55,6 +55,29 @@ def check_version(backend_id: str, active: str, version: str) -> None:
             f'"{backend_id}" serves the version {label}, not {version[:200]!r}; ask for that, or for none'
         )
         raise ModelbayError("model_not_found", message)
+
+
+async def _route_in_trial(controller: Controller, trial: Trial, request: Request) -> tuple[Pool, Result]:
+    pool = trial.route(request)
+    trial.open_request(request)
+    try:
+        return await _review(controller, trial, pool, request, await submit(pool, request))
+    except asyncio.CancelledError:
+        if pool is trial.new and trial.wants_probe(request):
+            probe = request.copy("client")
+            trial.open_probe(probe, since=request.arrived)
+            spawn(_run_probe(controller, trial, probe))
+        raise
+    finally:
+        trial.close_request(request)
+
+
+async def _run_probe(controller: Controller, trial: Trial, probe: Request) -> None:
+    """Finish judging a request whose client has left. Or a version that hangs would never be seen to fail."""
+    try:
+        await _review(controller, trial, trial.new, probe, await submit(trial.new, probe))
+    finally:
+        trial.close_request(probe)
 
 
 async def _review(

@@ -4,8 +4,7 @@ import random
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -20,6 +19,7 @@ from serving.rollout import agreement, verdicts
 from serving.rollout.verdicts import Evidence, Verdict
 
 _LATENCIES_KEPT = 1000
+_MAX_PROBE_BYTES = 8 << 20
 _MAX_WAITING_COPIES = 32
 _MAX_WAITING_COPY_BYTES = 16 << 20
 
@@ -66,6 +66,8 @@ class Trial:
         self._recent_faults: deque[str | None] = deque(maxlen=verdicts.WINDOW)
         self._rollback: Verdict | None = None
         self._open_requests: dict[int, float] = {}
+        self._probes: set[int] = set()
+        self._last_success_at = 0.0
         self._copies: list[tuple[Request, Answer]] = []
         self._is_sending_copies = False
         self._failures = 0
@@ -108,15 +110,24 @@ class Trial:
         is_chosen = self.new.serving and verdicts.in_canary(key, self.new.revision.digest, self.plan.percent)
         return self.new if is_chosen else self.old
 
-    @contextmanager
-    def watching(self, request: Request) -> Iterator[None]:
+    def open_request(self, request: Request) -> None:
         """A probation does not end while a client's request from before its end is open."""
         if request.purpose == "client":
             self._open_requests[id(request)] = time.monotonic()
-        try:
-            yield
-        finally:
-            self._open_requests.pop(id(request), None)
+
+    def close_request(self, request: Request) -> None:
+        self._open_requests.pop(id(request), None)
+        self._probes.discard(id(request))
+
+    def wants_probe(self, abandoned: Request) -> bool:
+        """Whether to run a request again whose client has left: only if the new version may be hanging."""
+        is_silent = not abandoned.streaming and self._last_success_at < abandoned.arrived
+        has_room = len(self._probes) < self.plan.max_failures and abandoned.size <= _MAX_PROBE_BYTES
+        return abandoned.purpose == "client" and is_silent and has_room
+
+    def open_probe(self, probe: Request, since: float) -> None:
+        self._probes.add(id(probe))
+        self._open_requests[id(probe)] = since
 
     def count(self, pool: Pool, result: Answer | ModelbayError) -> None:
         if tally := self._tallies.get(pool):
@@ -126,6 +137,7 @@ class Trial:
         """The new version has answered a request, or has failed one that the old version answers."""
         self._recent_faults.append(fault)
         if not fault:
+            self._last_success_at = time.monotonic()
             return
         self._failures += 1
         verdict = self.verdict()
@@ -143,7 +155,9 @@ class Trial:
             return
 
         is_busy = self.active.queue.waiting > self.active.size * self.active.settings.max_batch_size
-        waiting_bytes = sum(request.size + answer.size for request, answer in self._copies)
+        waiting_bytes = sum(
+            request.size + answer.size for request, answer in [*self._copies, (request, answer)]
+        )
         if is_busy or len(self._copies) >= _MAX_WAITING_COPIES or waiting_bytes > _MAX_WAITING_COPY_BYTES:
             self._dropped += 1
             return

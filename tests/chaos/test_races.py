@@ -221,3 +221,19 @@ def test_a_stop_does_not_wait_for_the_stream_of_a_canary_whose_backend_has_faile
     threaded.management.stop("b")
     with refused("not_ready", "ended by a stop"):
         list(stream)
+
+
+@pytest.mark.parametrize("guards", [{"probation": 0.3}, {"canary": 100}], ids=str)
+def test_a_version_that_hangs_is_rolled_back_though_every_client_leaves_first(threaded, guards):
+    threaded.management.change("b", {"timeout": 0.5}, None, wait=True)
+    threaded.faults["good2"] = "hang"
+    threaded.call(switch(threaded, "good2", force=True, **guards).wait)
+
+    def ask_and_leave():
+        asked = threaded.begin(threaded.backend.predict, threaded.request())
+        threaded.call(asyncio.sleep, 0.02)
+        asked.cancel()
+        return threaded.status().rollout.status in ("rolled_back", "succeeded")
+
+    wait_until(ask_and_leave)
+    assert_rolled_back_to(threaded, "good1")
