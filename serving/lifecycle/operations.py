@@ -69,6 +69,8 @@ class Operation:
         if not (self.committed or self.error):
             self.cancelled = True
             self.error = ModelbayError("load_failed", f"{self.target.model} did not load: {reason}")
+            if self.replay:
+                self.replay.cancel()
 
     def raise_if_cancelled(self) -> None:
         if self.cancelled and self.error:

@@ -181,7 +181,6 @@ class Pool:
     def cancel_load(self, reason: str) -> None:
         if self.state in (PoolState.PENDING, PoolState.LOADING):
             self._fail_load(reason)
-        self.queue.drop_copies()  # A replay is part of the load.
 
     def _fail_load(self, fault: str) -> None:
         self.state = PoolState.LOAD_FAILED

@@ -193,15 +193,12 @@ class Queue:
         if self.closed and not self._unfinished:
             self._drained.set()
 
-    def drop_copies(self) -> None:
-        self._end_all(None, lambda ticket: ticket.request.purpose == "copy")
-
     def close(self, refusal: ModelbayError | None) -> None:
         """Take no more requests, and let go of those that no client waits for."""
         if not self.closed:
             self.closed = True
             self.refusal = refusal
-        self.drop_copies()
+        self._end_all(None, lambda ticket: ticket.request.purpose == "copy")
         self._end_all(self.refusal, lambda ticket: ticket.request.purpose == "job" and not ticket.started_at)
 
     def end_remaining(self) -> None:

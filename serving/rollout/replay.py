@@ -1,5 +1,6 @@
 """Try a loaded candidate on requests that the active version has answered, before any client meets it."""
 
+import asyncio
 import dataclasses
 import statistics
 import time
@@ -36,6 +37,7 @@ class Replay:
         self._min_agreement = min_agreement
         self._recorded: list[Recorded] = []
         self._old_model: Description | None = None
+        self._asking: asyncio.Task[tuple[list[_Pair], str | None]] | None = None
 
     @property
     def summary(self) -> str:
@@ -72,7 +74,11 @@ class Replay:
             self.report = schemas.Replay("skipped", "force was given")
             return
         is_enabled = candidate.settings.sample_size > 0
-        pairs, fault = await self._ask(candidate, raise_if_cancelled) if is_enabled else ([], None)
+        raise_if_cancelled()
+        self._asking = asyncio.create_task(self._ask(candidate, self._recorded if is_enabled else []))
+        await asyncio.wait([self._asking])
+        raise_if_cancelled()
+        pairs, fault = self._asking.result()
         size = sum(old.answer.size + new.size for old, new in pairs)
         found = await compute(size, _findings, pairs, fault, self._old_model, candidate.description)
         raise_if_cancelled()
@@ -93,16 +99,17 @@ class Replay:
             way_out = 'To switch anyway, use --force ("force": true)'
             raise ModelbayError("replay_refused", f"{refusal.rstrip('.')}. {way_out}")
 
-    async def _ask(
-        self, candidate: Pool, raise_if_cancelled: Callable[[], None]
-    ) -> tuple[list[_Pair], str | None]:
+    def cancel(self) -> None:
+        """Withdraw the requests that are out. `run` then raises by its `raise_if_cancelled`."""
+        if self._asking:
+            self._asking.cancel()
+
+    async def _ask(self, candidate: Pool, left: list[Recorded]) -> tuple[list[_Pair], str | None]:
         """The candidate's answers up to its first fault. They go in batches like the old, for fair times."""
         pairs: list[_Pair] = []
         purpose: Purpose = "client" if candidate.serving else "copy"  # A busy canary has no spare time.
-        left = self._recorded
         deadline = time.monotonic() + _MAX_SECONDS
         while left and time.monotonic() < deadline:
-            raise_if_cancelled()
             count = max(1, left[0].answer.outcomes[0].batch_size // len(left[0].request.items))
             batch, left = left[:count], left[count:]
             requests = [each.request.copy(purpose) for each in batch]

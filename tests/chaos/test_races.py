@@ -237,3 +237,13 @@ def test_a_version_that_hangs_is_rolled_back_though_every_client_leaves_first(th
 
     wait_until(ask_and_leave)
     assert_rolled_back_to(threaded, "good1")
+
+
+def test_a_rollback_interrupts_a_replay_on_a_canary_that_hangs(threaded):
+    threaded.answering()
+    threaded.call(switch(threaded, "good2", canary=0.001).wait)
+    threaded.faults["good2"] = "hang"
+    switch(threaded, "good2", canary=50)
+    wait_until(lambda: threaded.controller.trial.other.queue.request_count)
+    threaded.call(rollback(threaded, "m:good2").wait)
+    assert_rolled_back_to(threaded, "good1")
