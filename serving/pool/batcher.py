@@ -39,8 +39,7 @@ class Batcher:
         self.batch_sizes: Counter[int] = Counter()
         self.last_progress = 0.0
         """When the worker last got work while idle, or sent something."""
-        self.longest_wait = 0.0
-        """The longest that it has taken to send something."""
+        self._longest_wait = 0.0
         self._queue = queue
         self._settings = settings
         self._meter = meter
@@ -68,6 +67,13 @@ class Batcher:
         """A model that streams takes new items between its steps."""
         is_running = self._channel is not None and bool(self.held)
         return is_running and self._model.streams and not (self._unacknowledged or self._holds_suspect)
+
+    @property
+    def stalled_for(self) -> float:
+        """How long the worker has been silent, if that is far longer than it has ever needed. Else 0."""
+        silence = time.monotonic() - self.last_progress
+        usual = min(2 * self._longest_wait, self._settings().stall_limit * 3 / 4)
+        return silence if self.held and silence > usual else 0
 
     async def run(self, channel: Channel, model: Description, on_progress: Callable[[], None]) -> None:
         """Receive a loaded worker's outcomes, until the channel raises."""
@@ -196,8 +202,8 @@ class Batcher:
         if message.acknowledges:
             self._unacknowledged = None
         now = time.monotonic()
-        if now - self.last_progress > self.longest_wait:
-            self.longest_wait = now - self.last_progress
+        if now - self.last_progress > self._longest_wait:
+            self._longest_wait = now - self.last_progress
         self.last_progress = now
         if not self.held and not self._unacknowledged:
             channel.pause_timeout()

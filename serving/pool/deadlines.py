@@ -15,12 +15,16 @@ class Deadlines:
     """One timer for all of a queue's tickets. Owned by the queue, on the event loop.
 
     It keeps a running total of lost time: batches that hung or crashed, and spells without any worker. A
-    ticket's deadline moves by as much as that total has grown since the ticket was made.
+    ticket's deadline moves by as much as that total has grown since the ticket was made. A batch that seems
+    to hang counts too, for as long as it does.
     """
 
-    def __init__(self, tickets: Iterable[Ticket], on_expiry: Callable[[Ticket], None]) -> None:
+    def __init__(
+        self, tickets: Iterable[Ticket], on_expiry: Callable[[Ticket], None], stalled_for: Callable[[], float]
+    ) -> None:
         self._tickets = tickets
         self._on_expiry = on_expiry
+        self._stalled_for = stalled_for
         self._lost_time = 0.0
         self._outage_began: float | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -40,8 +44,11 @@ class Deadlines:
         self._lost_time = self.lost_time
         self._outage_began = time.monotonic() if is_out else None
 
-    def deadline_of(self, ticket: Ticket) -> float:
-        extension = self.lost_time - ticket.lost_time_at_start
+    def lost_by(self, ticket: Ticket) -> float:
+        return self.lost_time - ticket.lost_time_at_start
+
+    def deadline_of(self, ticket: Ticket, stalled_for: float = 0) -> float:
+        extension = self.lost_by(ticket) + stalled_for
         return ticket.deadline + min(extension, _MAX_EXTENSION * ticket.timeout)
 
     def check_at(self, moment: float) -> None:
@@ -62,8 +69,9 @@ class Deadlines:
         self.stop()
         now = time.monotonic()
         earliest = math.inf
+        stalled_for = self._stalled_for()
         for ticket in list(self._tickets):
-            deadline = ticket.deadline if ticket.deadline > now else self.deadline_of(ticket)
+            deadline = ticket.deadline if ticket.deadline > now else self.deadline_of(ticket, stalled_for)
             if deadline <= now:
                 self._on_expiry(ticket)
             else:

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import logging
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -85,7 +84,7 @@ class Pool:
         self.state = PoolState.PENDING
         self.fault = ""
         """Why it could not load, or has crashed."""
-        self.queue = Queue(self._schedule_dispatch)
+        self.queue = Queue(self._schedule_dispatch, self._stalled_for)
         self.meter = dependencies.metrics.meter(backend_id, revision.model)
         self.replicas: list[Replica] = []
         self.size = self.settings.worker_range.initial
@@ -133,12 +132,13 @@ class Pool:
         batchers = [replica.batcher for replica in self.running()]
         if not batchers:
             return "no worker is running"
-        if not self.queue.waiting or not all(batcher.held for batcher in batchers):
-            return None
-        silence = time.monotonic() - max(batcher.last_progress for batcher in batchers)
-        if silence < max(_MIN_STALL_SECONDS, 2 * max(batcher.longest_wait for batcher in batchers)):
+        silence = min(batcher.stalled_for for batcher in batchers)
+        if not self.queue.waiting or silence < _MIN_STALL_SECONDS:
             return None
         return f"no worker has answered for {silence:.0f} s, and {self.queue.waiting} item(s) are waiting"
+
+    def _stalled_for(self) -> float:
+        return max((replica.batcher.stalled_for for replica in self.replicas), default=0)
 
     def would_answer_alike(self, version: Version, options: dict[str, Any]) -> bool:
         """Whether an answer from that version and distro, under those options, is this pool's answer too."""

@@ -24,7 +24,7 @@ class Queue:
     Suspects, the items that may have killed a worker, go before all lanes, one at a time.
     """
 
-    def __init__(self, on_work: Callable[[], None]) -> None:
+    def __init__(self, on_work: Callable[[], None], stalled_for: Callable[[], float] = lambda: 0) -> None:
         self.opened_at = 0.0
         """When the pool began to serve. Until then only copies are run."""
         self.closed = False
@@ -38,7 +38,7 @@ class Queue:
         self._item_counts = dict.fromkeys(self._lanes, 0)
         self._suspects: deque[Entry] = deque()
         self._unfinished: dict[Ticket, None] = {}
-        self.deadlines = Deadlines(self._unfinished, self._time_out)
+        self.deadlines = Deadlines(self._unfinished, self._time_out, stalled_for)
         self._last_ended_at = 0.0
         self._drained = asyncio.Event()
         self._stream_error: ModelbayError | None = None
@@ -102,7 +102,15 @@ class Queue:
         request.started = False
         deadlines = self.deadlines
         deadline = request.arrived + timeout
-        ticket = Ticket(request, version, timeout, deadline, deadlines.lost_time, count, self._new_future())
+        ticket = Ticket(
+            request,
+            version,
+            timeout,
+            deadline,
+            deadlines.lost_time - request.lost_time,
+            count,
+            self._new_future(),
+        )
         if self.closed:
             ticket.end(self.refusal, time.monotonic())
             return ticket
@@ -120,12 +128,14 @@ class Queue:
         """A batch for one distro. It takes one item from each request in turn, so no list holds others up."""
         batch: list[Entry] = []
         lane = self._lanes[purpose]
+        disthash = None
         bytes_left = _MAX_BATCH_BYTES
         now = time.monotonic()
         while lane and len(batch) < max_items and bytes_left > 0:
             ticket = next(iter(lane))
-            if batch and ticket.version.disthash != batch[0][0].version.disthash:
+            if batch and ticket.version.disthash != disthash:
                 break
+            disthash = ticket.version.disthash
             index = ticket.take_item(now)
             batch.append((ticket, index))
             bytes_left -= len(ticket.request.items[index].content) + len(ticket.request.parameters)
@@ -203,6 +213,8 @@ class Queue:
 
     def end_remaining(self) -> None:
         """After `close`: refuse or move on what is left. An open stream cannot move, so it may stay."""
+        for ticket in self._unfinished:
+            ticket.request.lost_time = self.deadlines.lost_by(ticket)
         self._end_all(self.refusal, lambda ticket: bool(self.refusal) or not ticket.request.streaming)
         self._only_streams_left = True
         if self._stream_error:

@@ -52,7 +52,7 @@ def _default_budget() -> Budget:
 
 
 class Request(Struct):
-    """Belongs to the task that asks. The queue keeps `admitted`, `started` and `streaming` up to date."""
+    """Belongs to the task that asks. The queue keeps the fields from `admitted` on up to date."""
 
     id: str
     items: Sequence[Item]
@@ -81,6 +81,8 @@ class Request(Struct):
     """Whether a worker has taken one of its items."""
     streaming: bool = False
     """Whether a piece has been made for the caller, after which the request cannot start again."""
+    lost_time: float = 0.0
+    """Seconds that it lost to faults in earlier pools, which do not count against its timeout."""
 
     @property
     def size(self) -> int:
@@ -100,6 +102,7 @@ class Request(Struct):
             on_pieces=None,
             admitted=True,
             streaming=False,
+            lost_time=0.0,
         )
 
     def check_outputs(self, outcomes: Sequence[Outcome]) -> None:

@@ -247,3 +247,13 @@ def test_a_rollback_interrupts_a_replay_on_a_canary_that_hangs(threaded):
     wait_until(lambda: threaded.controller.trial.other.queue.request_count)
     threaded.call(rollback(threaded, "m:good2").wait)
     assert_rolled_back_to(threaded, "good1")
+
+
+def test_a_request_that_waited_on_a_hung_version_has_its_time_left_in_the_next(threaded):
+    threaded.management.change(
+        "b", {"timeout": 1, "drain_timeout": 1.2, "max_batch_size": 1}, None, wait=True
+    )
+    threaded.faults["good1"] = "hang"
+    asked = [threaded.begin(threaded.backend.predict, threaded.request()) for _ in range(6)]
+    threaded.management.switch("b", "m:good2", None, {}, "replace", Guards(force=True), wait=True)
+    assert asked[-1].result().version.manifest.version == "good2"

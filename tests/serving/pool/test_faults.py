@@ -267,6 +267,19 @@ def test_two_hanging_inputs_in_a_batch_fail_no_other_request(server, puppet, tmp
 
 
 @pytest.mark.slow
+def test_a_request_whose_timeout_passes_during_anothers_hang_is_answered(server, puppet, tmp_path):
+    server.client.start(
+        "b", server.add(puppet(item_delay=0.5)), timeout=3, worker_timeout=2.5, max_batch_size=1
+    )
+    with busy(server, tmp_path) as pool:
+        futures = []
+        for item in (1, 2, "hang", 3):
+            futures.append(pool.submit(server.output, "b", item))
+            wait_until(lambda: server.client.backend("b")["queue"] == len(futures))
+    assert (futures[2].exception().code, futures[3].result()["echo"]) == ("deadline_exceeded", 3)
+
+
+@pytest.mark.slow
 def test_a_request_waits_at_most_three_timeouts_for_a_worker_to_be_replaced(server, puppet, tmp_path):
     (tmp_path / "gate").touch()
     server.client.start("b", server.add(puppet(gate=str(tmp_path / "gate"))), timeout=0.5)
