@@ -191,7 +191,11 @@ class Batcher:
             if attached_size is None:
                 self._queue.reserve_output(ticket, len(outcome.output))
             elif self._queue.reserve_output(ticket, attached_size):
-                output: Any = await channel.receive_attachment(attached_size)
+                try:
+                    output: Any = await channel.receive_attachment(attached_size)
+                except Exception:  # The item will run again, and be charged again.
+                    ticket.refund(attached_size)
+                    raise
                 outcome.output = output
             else:
                 await channel.skip_attachment(attached_size)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import mmap
 import socket
 import time
 from collections import deque
@@ -100,16 +101,18 @@ class Channel:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ProtocolError(f"an invalid {kind.__name__} message ({error})") from None
 
-    async def receive_attachment(self, size: int) -> bytearray:
+    async def receive_attachment(self, size: int) -> memoryview:
         """Read the bytes that follow a frame, straight into their final buffer."""
-        content = bytearray(size)
+        # Zeroing a large bytearray would hold up the loop. A mapping gets its pages as they are filled.
+        content = memoryview(
+            bytearray(size) if size <= SOCKET_BUFFER_BYTES else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        )
         filled = min(size, len(self._received))
         content[:filled] = self._received[:filled]
         del self._received[:filled]
-        with memoryview(content) as view:
-            while filled < size:
-                await self._readable()
-                filled += self._read_into(view[filled:])
+        while filled < size:
+            await self._readable()
+            filled += self._read_into(content[filled:])
         return content
 
     async def skip_attachment(self, size: int) -> None:

@@ -105,15 +105,16 @@ class Replica:
         self.placed = None
         process, assignment = await self._context.launch(self.index)
         self.process = process
-        self._channel = channel = Channel(process.socket, process.shared_descriptor)
         loaded_at = None
         try:
+            self._channel = channel = Channel(process.socket, process.shared_descriptor)
             model = await self._load(process, channel, assignment)
             loaded_at = time.monotonic()
             await self.batcher.run(channel, model, self._on_progress)
         except Exception as error:
+            if self._channel:
+                self._channel.detach()
             self._channel = None
-            channel.detach()
             await self._end_worker(process, error, loaded_at)
 
     async def _load(self, process: Process, channel: Channel, assignment: Assignment) -> Description:
@@ -179,9 +180,12 @@ class Replica:
         grace = _OUTPUT_GRACE if isinstance(error, TimeoutError | ProtocolError) else _EXIT_GRACE
         if self._closed.is_set() and (self.batcher.held or not loaded_at):
             grace = 0
-        if isinstance(error, TimeoutError):
-            await run_blocking(process.log_stack)
-        exit_cause = await run_blocking(process.end, grace)
+        try:
+            if isinstance(error, TimeoutError):
+                await run_blocking(process.log_stack)
+            exit_cause = await run_blocking(process.end, grace)
+        except Exception as failure:  # What it held must run again all the same.
+            exit_cause = f"could not be ended: {translate(failure)}"
         self.process = None
         if self._closed.is_set() and not self.batcher.held:
             return

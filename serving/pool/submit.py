@@ -26,12 +26,16 @@ async def submit(pool: Pool, request: Request) -> Result:
         return None
 
     try:
-        await (_stream(ticket) if request.on_pieces else ticket.changed)
+        if request.on_pieces:
+            await _stream(ticket)
+        else:
+            await ticket.changed
         result = ticket.result(pool.queue.opened_at)
         if request.output_type:
             result = await _checked(request, result)
     except BaseException:
         pool.queue.end(ticket, _CANCELLED)
+        ticket.refund_all()
         pool.meter.failed("cancelled")
         raise
 
@@ -67,6 +71,7 @@ async def _checked(request: Request, result: Result) -> Result:
         try:
             await compute(result.size, request.check_outputs, result.outcomes)
         except ModelbayError as error:
+            request.budget.refund(result.size)
             return error.with_traceback(None)
     return result
 

@@ -91,9 +91,13 @@ class Ticket(Struct, eq=False):
         return pieces
 
     def refund(self, size: int) -> None:
-        """Give back the memory of pieces that the caller has taken."""
+        """Give back memory, such as that of pieces which the caller has taken."""
+        size = min(size, self._charged_bytes)  # A ticket that has failed has given back everything.
         self.request.budget.refund(size)
         self._charged_bytes -= size
+
+    def refund_all(self) -> None:
+        self.refund(self._charged_bytes)
 
     def end(self, error: ModelbayError | None, now: float) -> None:
         self.ended = True
@@ -107,7 +111,7 @@ class Ticket(Struct, eq=False):
         count = len(self._outcomes)
         if self.error or count < len(self.request.items):
             self._outcomes.clear()
-            self.refund(self._charged_bytes)
+            self.refund_all()
             return self.error
 
         arrived = self.request.arrived
