@@ -72,6 +72,9 @@ class Worker:
             channel.send(Outcomes(outcomes, acknowledges=streams and has_batch))
             calls = going_on
 
+    def log_stack(self):
+        pass
+
     def end(self, grace):
         hang_up(self.socket)
         self._thread.join()
