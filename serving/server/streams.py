@@ -44,7 +44,9 @@ class AsgiStream(Stream):
     async def receive(self) -> tuple[bytes, bool]:
         message = await self._cycle.receive()
         if message["type"] != "http.request":
-            raise EOFError
+            if self._cycle.more_body:
+                raise EOFError
+            return bytes(self._cycle.body), True  # The client has left, but its request is whole.
         if not message["more_body"]:
             self._on_body_end()
         return message["body"], not message["more_body"]

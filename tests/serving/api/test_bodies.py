@@ -203,3 +203,8 @@ def test_head_and_options_are_answered(running):
     for path in ("/health", "/api/v1/models"):
         assert (running.http.head(path).status_code, running.http.head(path).content) == (200, b"")
     assert running.http.options(PREDICT).headers["Allow"] == "OPTIONS, POST"
+
+
+def test_an_import_that_arrived_whole_is_stored_though_its_client_has_left(running, clients):
+    clients.send(post("/api/v1/models?name=left", bundles.tar({"handler.py": "class Model: ..."}))).close()
+    wait_until(lambda: running.http.get("/api/v1/models/left").status_code == 200, 30)
