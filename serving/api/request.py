@@ -187,7 +187,7 @@ class HttpRequest(Struct, eq=False):
             return
 
         body_will_not_come = not stream.has_whole_body and (response.status == 408 or stream.expects_continue)
-        if body_will_not_come:
+        if body_will_not_come and not stream.expects_continue:
             headers.append((b"connection", b"close"))
         await self.start_response(response.status, headers)
         for chunk in _in_chunks(response.body):
@@ -199,6 +199,8 @@ class HttpRequest(Struct, eq=False):
     async def start_response(self, status: int, headers: Headers) -> None:
         """Begin an answer in parts. `write` and `end_response` follow."""
         self.has_responded = True
+        if self.stream.expects_continue and not self.stream.has_whole_body:  # It may send it now, or not.
+            headers = [*headers, (b"connection", b"close")]
         await self.stream.send_head(status, [*headers, *self._common_headers()])
 
     async def write(self, chunk: bytes) -> None:

@@ -4,8 +4,10 @@ import asyncio
 import functools
 import math
 import re
+import string
 import time
 from typing import Any
+from urllib.parse import quote_from_bytes
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
@@ -241,7 +243,7 @@ class Connection(HttpToolsProtocol):
 
     def _give_to_uvicorn(self, headers: dict[bytes, bytes]) -> None:
         HttpToolsProtocol.on_message_begin(self)
-        self.url = self._url
+        self.url = quote_from_bytes(self._url, string.punctuation).encode()  # curl sends UTF-8 as it is.
         self.scope["state"]["headers"] = headers
         self.headers.extend(headers.items())
         self.expect_100_continue = headers.get(b"expect", b"").lower() == b"100-continue"

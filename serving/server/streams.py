@@ -22,11 +22,12 @@ _header_line = b"%b: %b\r\n".__mod__
 
 
 class AsgiStream(Stream):
-    """Any request, as uvicorn handles it."""
+    """Any request, as uvicorn handles it. Its connection owns it, on the event loop."""
 
     def __init__(self, cycle: RequestResponseCycle, on_body_end: Callable[[], None]) -> None:
         self._cycle = cycle
         self._on_body_end = on_body_end
+        self._ends_by_closing = False
         self._task_to_cancel: asyncio.Task[Any] | None = None
 
     @property
@@ -52,9 +53,16 @@ class AsgiStream(Stream):
         return message["body"], not message["more_body"]
 
     async def send_head(self, status: int, headers: Headers) -> None:
+        # HTTP/1.0 has no chunks, and ends a body of unknown length by closing. uvicorn does not know that.
+        has_length = any(name.lower() == b"content-length" for name, _ in headers)
+        self._ends_by_closing = self._cycle.scope["http_version"] == "1.0" and not has_length
+        if self._ends_by_closing:
+            self._cycle.chunked_encoding = False
         await self._cycle.send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def send_body(self, chunk: bytes, *, is_last: bool) -> None:
+        if self._ends_by_closing:
+            self._cycle.expected_content_length = len(chunk)
         await self._cycle.send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
 
     def cancel_on_disconnect(self) -> None:

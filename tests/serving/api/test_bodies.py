@@ -208,3 +208,17 @@ def test_head_and_options_are_answered(running):
 def test_an_import_that_arrived_whole_is_stored_though_its_client_has_left(running, clients):
     clients.send(post("/api/v1/models?name=left", bundles.tar({"handler.py": "class Model: ..."}))).close()
     wait_until(lambda: running.http.get("/api/v1/models/left").status_code == 200, 30)
+
+
+def test_a_query_may_hold_text_that_is_not_encoded(clients):
+    """As curl sends it."""
+    status, _, body = read_response(clients.send(head("/api/v1/models/x?keep=français", method="DELETE")))
+    assert (status, b"keep" in body) == (400, True)
+    assert read_response(clients.send(post(f"{PREDICT}?lang=français", {"input": 1})))[0] == 200
+
+
+def test_a_client_of_http_1_0_gets_no_chunks(running, clients):
+    path = "/api/v1/models/b/1/export?format=tar.gz"
+    _, headers, body = read_response(clients.send(f"GET {path} HTTP/1.0\r\n\r\n".encode()))
+    assert "transfer-encoding" not in headers
+    assert gzip.decompress(body) == gzip.decompress(running.http.get(path).content)
