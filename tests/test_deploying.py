@@ -16,6 +16,7 @@ from settings.loading import load_settings
 from tests import bundles
 from tests.fakes import ticker
 from tests.proxies import DEPLOY, nginx
+from tests.raw_http import Clients
 from tests.servers import COMMAND, program, refused, run
 
 pytestmark = pytest.mark.slow
@@ -54,6 +55,18 @@ def test_it_speaks_tls_with_a_key_in_any_usual_form(launch, tmp_path, how):
     older = ssl.create_default_context(cafile=certificate)
     older.maximum_version = ssl.TLSVersion.TLSv1_2
     assert httpx.get(f"{server.url}/health", verify=older, trust_env=False).json()["status"] == "ok"
+
+
+def test_clients_that_never_shake_hands_are_dropped(launch, tmp_path):
+    certificate, key = certify(tmp_path)
+    flags = ("--tls-certificate", certificate, "--tls-key", key)
+    server = launch(*flags, MODELBAY_CA_FILE=str(certificate), MODELBAY_CLIENT_TIMEOUT="1")
+    with Clients(server) as clients:
+        silent, plain = clients.send(b""), clients.send(b"GET / HTTP/1.1\r\n\r\n")
+        silent.settimeout(20)  # The loop's own timeout is a minute.
+        assert is_closed(silent)
+        assert is_closed(plain)
+    assert server.client.health()["status"] == "ok"
 
 
 def test_clients_trust_only_what_they_are_told_to(launch, puppet, tmp_path):

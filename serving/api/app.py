@@ -96,6 +96,9 @@ class App:
                 await http.respond(result)
         except asyncio.CancelledError:
             _log(http, logging.DEBUG, _CLIENT_LEFT)
+        except Exception:
+            log.exception("unexpected error")
+            stream.abort()
         finally:
             http.release()
 

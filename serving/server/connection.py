@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 import re
+import ssl
 import string
 import time
 from typing import Any
@@ -18,6 +19,7 @@ from serving.server.streams import AsgiStream, DirectStream, Outbox
 
 _KEEP_ALIVE = 90.0  # Longer than clients' and proxies' pools keep a connection, so that they close it first.
 _MAX_HEAD_BYTES = 128 << 10
+_MAX_PIPELINED = 32
 _MAX_PARSED_BODY = 32 << 10
 _HEAD = re.compile(rb"(?:[^\r]{1,500}\r\n){1,50}\r\n")
 _NOT_DIRECT = frozenset((b"expect", b"transfer-encoding", b"upgrade"))
@@ -34,12 +36,14 @@ class Connections:
         self.outbox = Outbox()
         self.client_timeout = client_timeout
         self._max_count = max_count
-        self._open: set[Connection] = set()
+        self._open: set[Connection | Handshake] = set()
         self._timer: asyncio.TimerHandle | None = None
 
-    def protocol_class(self) -> Any:
+    def protocol_class(self, tls_context: ssl.SSLContext | None) -> Any:
         """For uvicorn's `http` setting."""
-        return functools.partial(Connection, self)
+        if not tls_context:
+            return functools.partial(Connection, self)
+        return lambda **arguments: Handshake(self, tls_context, Connection(self, **arguments))
 
     async def asgi_app(self, scope: dict[str, Any], *_: Any) -> None:
         """For uvicorn to call. The request's stream stands for ASGI's `receive` and `send`."""
@@ -48,38 +52,80 @@ class Connections:
             scope["method"], scope["path"], scope["query_string"], headers, scope["state"]["stream"]
         )
 
-    def add(self, connection: "Connection") -> None:
-        """At the limit, the connection that has been idle longest makes room. That may be the new one."""
+    def add(self, connection: "Connection | Handshake") -> None:
+        """At the limit, the client that has been silent longest makes room. That may be the new one."""
         self._open.add(connection)
         if len(self._open) > self._max_count:
-            evicted = min(self._open, key=lambda each: each.idle_since)
+            evicted = min(self._open, key=lambda each: each.waiting_since)
             self._open.discard(evicted)
             evicted.abort()
         if not self._timer:
             self._close_overdue()
 
-    def remove(self, connection: "Connection") -> None:
+    def remove(self, connection: "Connection | Handshake") -> None:
         self._open.discard(connection)
 
     def _close_overdue(self) -> None:
-        """One timer for all is cheaper than one for each request."""
+        """Drop the clients whose time is up. One timer for all is cheaper than one for each request."""
         now = time.monotonic()
-        for connection in [each for each in self._open if each.gives_up_at < now]:
+        for connection in [each for each in self._open if each.drop_at < now]:
             connection.abort()
         interval = min(1.0, self.client_timeout / 4)
         self._timer = asyncio.get_running_loop().call_later(interval, self._close_overdue)
 
 
+class Handshake(asyncio.Protocol):
+    """A TLS client until its handshake is done. The loop's own would hold a descriptor outside every limit."""
+
+    def __init__(self, owner: Connections, context: ssl.SSLContext, connection: "Connection") -> None:
+        self.waiting_since = time.monotonic()
+        self.drop_at = self.waiting_since + owner.client_timeout
+        self._owner = owner
+        self._context = context
+        self._connection = connection
+        self._early_data: list[bytes] = []
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._transport = transport
+        self._task = spawn(self._shake_hands())
+        self._owner.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._early_data.append(data)
+
+    def abort(self) -> None:
+        self._owner.remove(self)
+        self._task.cancel()
+        self._transport.abort()
+
+    async def _shake_hands(self) -> None:
+        try:
+            secure = await asyncio.get_running_loop().start_tls(
+                self._transport, self, self._context, server_side=True
+            )
+        except OSError:
+            return
+        finally:
+            self._owner.remove(self)
+        if secure and not secure.is_closing():
+            secure.set_protocol(self._connection)
+            self._connection.connection_made(secure)
+            for data in self._early_data:
+                self._connection.data_received(data)
+
+
 class Connection(HttpToolsProtocol):
     """One client's connection, on the event loop. It collects each request's head, and then chooses its path.
 
-    uvicorn runs most requests, each in a new task. Those on the direct path share one task of this class.
+    uvicorn runs most requests, each as a `cycle` in a new task. Those for a direct route share one task of
+    this class, and uvicorn never hears of them. Either way one request is answered at a time, `_answering`.
+    Any that arrive meanwhile wait in uvicorn's `pipeline`.
     """
 
     def __init__(self, owner: Connections, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
-        self.idle_since = time.monotonic()
-        """Infinite while a request is being answered."""
+        self._heard_at = time.monotonic()
+        """When the last answer ended, or the last part of an unfinished body came."""
         self._owner = owner
         self._head_deadline = math.inf
         self._write_deadline = math.inf
@@ -91,17 +137,24 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         self._direct: DirectStream | None = None
         self._direct_bytes_left = 0
+        self._is_in_body = False
 
         self._direct_task: asyncio.Task[None] | None = None
         self._next_direct: asyncio.Future[_DirectRequest] = self.loop.create_future()
         self._closes_after_answer = False
+        self._ignores_input = False
 
     @property
-    def gives_up_at(self) -> float:
+    def waiting_since(self) -> float:
+        """Since when the server has been waiting for this client. Infinite if the client waits for it."""
+        return math.inf if self._answering and self._answering.has_whole_body else self._heard_at
+
+    @property
+    def drop_at(self) -> float:
         """When to drop a client that neither sends its next request nor reads its answer."""
         if self._answering:
             return self._write_deadline
-        return min(self.idle_since + _KEEP_ALIVE, self._head_deadline, self._write_deadline)
+        return min(self._heard_at + _KEEP_ALIVE, self._head_deadline, self._write_deadline)
 
     def abort(self) -> None:
         if self._answering:
@@ -128,6 +181,8 @@ class Connection(HttpToolsProtocol):
         self.pipeline.clear()
 
     def data_received(self, data: bytes | memoryview) -> None:
+        if self._ignores_input:
+            return
         if len(data) > _MAX_PARSED_BODY and not self._answering and (head := _HEAD.match(data)):
             self.data_received(data[: head.end()])  # So that a direct body can go around the parser.
             data = memoryview(data)[head.end() :]
@@ -139,9 +194,11 @@ class Connection(HttpToolsProtocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._ignore_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
-            self.send_400_response("The request is not valid HTTP.")
+            self._refuse("The request is not valid HTTP.")
         if self._head_bytes:
             self._limit_head()
+        if self._answering and not self._answering.has_whole_body:
+            self._heard_at = time.monotonic()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -153,6 +210,7 @@ class Connection(HttpToolsProtocol):
 
     # Called by the parser
 
+    # Saves a call. `_give_to_uvicorn` makes it for the requests that need it.
     on_message_begin = None  # type: ignore[assignment]
 
     def on_url(self, url: bytes) -> None:
@@ -168,13 +226,10 @@ class Connection(HttpToolsProtocol):
         self._headers = {}
         self._head_bytes = 0
         self._head_deadline = math.inf
-        target = (
-            not self._answering
-            and _NOT_DIRECT.isdisjoint(headers)
-            and parser.should_keep_alive()
-            and parser.get_http_version() == "1.1"
-            and self._owner.app.direct_target(parser.get_method(), self._url)
-        )
+        target = None
+        stays_open = parser.should_keep_alive() and parser.get_http_version() == "1.1"
+        if stays_open and not self._answering and _NOT_DIRECT.isdisjoint(headers):
+            target = self._owner.app.direct_target(parser.get_method(), self._url)
         self._direct_bytes_left = int(headers.get(b"content-length", 0))
         if not (target and self._direct_bytes_left):
             self._give_to_uvicorn(headers)
@@ -183,7 +238,6 @@ class Connection(HttpToolsProtocol):
         self._answering = self._direct = DirectStream(
             self.transport, self.flow, self.server_state, self._owner.outbox
         )
-        self.idle_since = math.inf
         self._next_direct.set_result(("POST", *target, headers, self._direct))
         if not self._direct_task:
             self._direct_task = spawn(self._answer_direct_requests())
@@ -203,15 +257,16 @@ class Connection(HttpToolsProtocol):
         else:
             self._headers = {}  # A chunked body may end with trailers.
             self._head_bytes = 0
+            self._is_in_body = False
             super().on_message_complete()
 
     # Called by uvicorn
 
     def on_response_complete(self) -> None:
-        """Like uvicorn's, with `gives_up_at` in place of a timer."""
+        """Like uvicorn's, with `drop_at` in place of a timer."""
         self._answering = None
-        self.idle_since = time.monotonic()
-        if self._closes_after_answer:
+        self._heard_at = time.monotonic()
+        if self._closes_after_answer or (self._ignores_input and not self.pipeline):
             self._owner.outbox.flush()
             self.transport.close()
         elif self.flow.read_paused and not self.transport.is_closing():
@@ -221,33 +276,36 @@ class Connection(HttpToolsProtocol):
 
     def shutdown(self) -> None:
         self._closes_after_answer = True
-        if not self._answering:
+        if not (self._answering and self._answering.has_whole_body):
             self._owner.outbox.flush()
             self.transport.close()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         if self._answering:  # It is pipelined behind a direct request, of which uvicorn knows nothing.
-            self.flow.pause_reading()
             self.pipeline.appendleft((cycle, app))
             return
-        self._answering = AsgiStream(cycle, self._notice_disconnects)
-        self.idle_since = math.inf
+        self._answering = AsgiStream(cycle, self._resume_reading)
         cycle.scope["state"]["stream"] = self._answering
         super()._start_asgi_task(cycle, app)
 
     def _should_upgrade(self) -> bool:
-        """This makes uvicorn leave any request for an upgrade to `_ignore_upgrade`."""
+        """True makes uvicorn keep its hands off a request for an upgrade, which `_ignore_upgrade` takes."""
         return True
 
     # Helpers
 
     def _give_to_uvicorn(self, headers: dict[bytes, bytes]) -> None:
+        if len(self.pipeline) >= _MAX_PIPELINED:
+            raise OverflowError  # The parser stops, and reports an error.
         HttpToolsProtocol.on_message_begin(self)
         self.url = quote_from_bytes(self._url, string.punctuation).encode()  # curl sends UTF-8 as it is.
         self.scope["state"]["headers"] = headers
         self.headers.extend(headers.items())
         self.expect_100_continue = headers.get(b"expect", b"").lower() == b"100-continue"
         super().on_headers_complete()
+        if self.pipeline:
+            self.flow.resume_reading()  # uvicorn has paused it, and would not see the client leave.
+        self._is_in_body = not self.parser.should_upgrade()
 
     def _take_direct_body(self, data: bytes | memoryview) -> bytes:
         """Pass on the rest of a body without the parser, which would copy it. Returns what follows it."""
@@ -276,17 +334,26 @@ class Connection(HttpToolsProtocol):
             del request  # An idle connection holds nothing of its last request.
             self.on_response_complete()
 
-    def _notice_disconnects(self) -> None:
+    def _resume_reading(self) -> None:
         """uvicorn may have stopped reading at the end of a large body, and would not see the client leave."""
-        if not self.pipeline and not self.transport.is_closing():
+        if not self.transport.is_closing():
             self.flow.resume_reading()
 
+    def _refuse(self, reason: str) -> None:
+        """Take nothing more from this client. The whole requests that came before are still answered."""
+        self._head_bytes = 0
+        if self._answering and not self._is_in_body:
+            self._ignores_input = True
+        else:
+            self._owner.outbox.flush()
+            self.send_400_response(reason)
+
     def _limit_head(self) -> None:
-        """A head has begun to arrive, and is not complete."""
+        """Bound the time and the size of a head that has begun to arrive."""
         if self._head_deadline == math.inf and not self._answering:
             self._head_deadline = time.monotonic() + self._owner.client_timeout
         if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's headers are larger than {_MAX_HEAD_BYTES:,} bytes.")
+            self._refuse(f"The request's headers are larger than {_MAX_HEAD_BYTES:,} bytes.")
 
     def _ignore_upgrade(self, rest: bytes | memoryview) -> None:
         """Parse the request again as a plain one.
@@ -296,7 +363,7 @@ class Connection(HttpToolsProtocol):
         """
         headers = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         if len(headers) == len(self.headers):  # CONNECT is an upgrade too.
-            self.send_400_response("This server is not a proxy.")
+            self._refuse("This server is not a proxy.")
             return
         request_line = b"%b %b HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
         self._reset_parser()

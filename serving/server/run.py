@@ -4,6 +4,7 @@ import asyncio
 import errno
 import gc
 import logging
+import math
 import os
 import signal
 import socket
@@ -27,7 +28,7 @@ from serving.service import Service
 from settings.server import ServerSettings
 
 _BACKLOG = 4096
-_LAST_ANSWERS_TIMEOUT = 5
+_MAX_UNSENT_BYTES = 128 << 10
 
 log = logging.getLogger("modelbay")
 
@@ -36,6 +37,8 @@ def serve(settings: ServerSettings, sources: Sequence[str]) -> NoReturn:
     """Serve until a signal comes, then drain and end the process. Raises if the server cannot start."""
     tls_context = tls.context_for(settings)
     with _listen(settings.host, settings.port) as listener:
+        # Or the kernel would take megabytes at once, and a slow reader would look like one that has stalled.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
         logs.configure(settings.log_format, settings.log_level, background=True)
         try:
@@ -110,6 +113,8 @@ async def _first_signal() -> None:
 
 
 class _HttpServer(uvicorn.Server):
+    """uvicorn, set up with this server's app and connections. Runs as a task on the event loop."""
+
     def __init__(self, service: Service, max_connections: int, tls_context: ssl.SSLContext | None) -> None:
         # Requests that wait must leave connections for health checks and management.
         max_requests = min(service.settings.max_requests, max_connections * 3 // 4)
@@ -120,7 +125,7 @@ class _HttpServer(uvicorn.Server):
         )
         config = uvicorn.Config(
             connections.asgi_app,
-            http=connections.protocol_class(),
+            http=connections.protocol_class(tls_context),
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -130,8 +135,7 @@ class _HttpServer(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             backlog=_BACKLOG,
-            timeout_graceful_shutdown=_LAST_ANSWERS_TIMEOUT,
-            ssl_context_factory=(lambda *_: tls_context) if tls_context else None,
+            timeout_graceful_shutdown=math.ceil(service.settings.client_timeout),
         )
         super().__init__(config)
 

@@ -222,3 +222,14 @@ def test_a_client_of_http_1_0_gets_no_chunks(running, clients):
     _, headers, body = read_response(clients.send(f"GET {path} HTTP/1.0\r\n\r\n".encode()))
     assert "transfer-encoding" not in headers
     assert gzip.decompress(body) == gzip.decompress(running.http.get(path).content)
+
+
+def test_requests_that_were_whole_are_answered_whatever_follows_them(clients):
+    connection = clients.send(post(PREDICT, {"input": 1}) + b"\0")
+    assert json.loads(read_response(connection)[2])["output"] == 1
+    assert is_closed(connection)
+
+
+def test_only_so_many_requests_are_read_ahead(clients):
+    connection = clients.send(post(PREDICT, {"input": 1}) + head("/health/live", method="GET") * 100)
+    assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 33

@@ -194,12 +194,13 @@ def with_file_limit(tmp_path, soft, hard):
     return str(script)
 
 
-def test_the_server_raises_its_limit_on_open_files_and_keeps_some_for_workers(launch, puppet, tmp_path):
+@pytest.mark.parametrize("sent", [b"", head("/v1/embeddings", 9) + b"{"], ids=["idle", "stalled"])
+def test_the_server_raises_its_limit_on_open_files_and_keeps_some_for_workers(launch, puppet, tmp_path, sent):
     server = launch(command=with_file_limit(tmp_path, 64, 256))
     assert psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE) == (256, 256)
     assert "only 144 requests can wait" in server.log
     with Clients(server) as clients:
-        idle = [clients.send(b"") for _ in range(400)]
+        idle = [clients.send(sent) for _ in range(400)]
         assert is_closed(idle[0])
         with Client(server.url) as client:
             client.start("b", client.import_model(puppet())["name"], workers=2)
