@@ -114,7 +114,7 @@ async def _parse_records(http: HttpRequest, route: Route) -> dict[str, Any]:
             {key: value for key, value in http.query().items() if value}
         )
     if route.body_type:
-        records["body"] = route.body_type.parse(await bodies.read_object(http))
+        records["body"] = await bodies.read_record(http, route.body_type)
     return records
 
 

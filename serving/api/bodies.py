@@ -1,7 +1,8 @@
 """Read request bodies within their limits, and to their end."""
 
+import asyncio
 from collections.abc import Callable, Sequence
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.exceptions import RequestEntityTooLarge
@@ -9,19 +10,25 @@ from werkzeug.formparser import FormDataParser
 from werkzeug.http import parse_options_header
 
 from serving.api.decompression import ENCODINGS, Decompressor
-from serving.api.json_text import parse_json
+from serving.api.json_text import count_values, parse_json
 from serving.api.request import HttpRequest
-from serving.concurrency import LARGE, compute
+from serving.concurrency import compute
 from serving.errors import ModelbayError
 from serving.worker.chunks import Buffer
+from settings.checking import Record
+
+R = TypeVar("R", bound=Record)
 
 _MIN_PART_BYTES = 32 << 10
 _JOIN_SPEED = 32  # Times that of parsing.
+_MAX_VALUES = 4_000_000
+_BYTES_PER_VALUE = 48
+_MAX_UNCOUNTED_BYTES = 2048
 _MAX_FORM_PARTS = 10_000
 
 
 class BodyReader:
-    """One request's body, decompressed. The limit holds for it both as it was sent and as it is read."""
+    """Reads one request's body on the event loop, and decompresses it. The limit holds for both sizes."""
 
     def __init__(self, http: HttpRequest, limit: int, setting: str) -> None:
         self._http = http
@@ -39,7 +46,8 @@ class BodyReader:
         chunk = b""
         while not chunk:
             if decompressor and decompressor.has_input:
-                chunk = await compute(LARGE, decompressor.read)  # Few bytes may make many.
+                chunk = decompressor.read()
+                await asyncio.sleep(0)  # Few bytes may make many, so let other requests run.
             elif self._http.body_ended:
                 if decompressor:
                     decompressor.check_complete()
@@ -61,7 +69,9 @@ class BodyReader:
 
 
 def _too_large(limit: int, setting: str) -> ModelbayError:
-    return ModelbayError("too_large", f"the body is larger than {setting} ({limit:,} bytes)")
+    return ModelbayError(
+        "too_large", f"the body is larger than {setting} ({limit:,} bytes); send less, or raise that"
+    )
 
 
 async def read_body(http: HttpRequest, backend_id: str | None = None) -> bytes:
@@ -73,7 +83,7 @@ async def read_body(http: HttpRequest, backend_id: str | None = None) -> bytes:
 
 
 async def read_parts(http: HttpRequest, backend_id: str | None) -> Sequence[Buffer]:
-    """The same, without joining it."""
+    """Read a body as `read_body` does, but leave it in parts."""
     if arrived := _take_arrived(http, backend_id):
         return arrived
     encoding = _encoding_of(http)
@@ -94,7 +104,7 @@ async def read_parts(http: HttpRequest, backend_id: str | None) -> Sequence[Buff
 
 
 def _take_arrived(http: HttpRequest, backend_id: str | None) -> list[bytes] | None:
-    """Most bodies are plain, and have arrived by the time that they are wanted."""
+    """Take the body without waiting, if it is plain and has all arrived, as most have."""
     parts = None if b"content-encoding" in http.headers else http.stream.take_whole_body()
     if parts:
         size = sum(map(len, parts))
@@ -104,12 +114,25 @@ def _take_arrived(http: HttpRequest, backend_id: str | None) -> list[bytes] | No
     return parts
 
 
-async def read_object(http: HttpRequest) -> dict[str, Any]:
-    """The JSON object in the body, whatever the content type says. No body is an empty object."""
+async def read_record(http: HttpRequest, kind: type[R]) -> R:
+    """The JSON object in the body, whatever the content type says. No body is an empty object.
+
+    It is parsed here in the server, so the objects that this makes are charged to the request too.
+    """
     content = await read_body(http)
+    if len(content) > _MAX_UNCOUNTED_BYTES:
+        values = await compute(len(content), count_values, content)
+        if values > _MAX_VALUES:
+            message = f"the body has more than {_MAX_VALUES:,} JSON values; send fewer inputs at once"
+            raise ModelbayError("too_large", message)
+        http.permit().charge(values * _BYTES_PER_VALUE)
+    return await compute(len(content), _parse_record, content, kind, http.settings.max_json_depth)
+
+
+def _parse_record(content: bytes, kind: type[R], max_depth: int) -> R:
     if not content or content.isspace():
-        return {}
-    return await compute(len(content), parse_json, content, dict[str, Any], http.settings.max_json_depth)
+        return kind.parse({})
+    return kind.parse(parse_json(content, dict[str, Any], max_depth))
 
 
 def parse_multipart(

@@ -9,7 +9,7 @@ import zstandard
 from serving.errors import ModelbayError
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_OUTPUT_BYTES = 1 << 20
+_OUTPUT_BYTES = 256 << 10
 
 _FORMATS: dict[str, tuple[Callable[[], Any], int]] = {
     "gzip": (lambda: zlib.decompressobj(_GZIP_OR_ZLIB), 8192),
@@ -23,7 +23,7 @@ ENCODINGS = _FORMATS.keys()
 
 
 class Decompressor:
-    """For one body. It may move between threads, but only one uses it at a time."""
+    """For one body, on the event loop. Each `read` takes a few milliseconds at most."""
 
     def __init__(self, encoding: str) -> None:
         self._encoding = encoding

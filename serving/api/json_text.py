@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import msgspec
@@ -10,6 +11,7 @@ from serving.errors import ModelbayError
 
 T = TypeVar("T")
 
+_SLICE = 64 << 10
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}",'))
 
@@ -39,35 +41,61 @@ def parse_json(content: bytes, kind: type[T], max_depth: int, what: str = "the b
 
 
 def deeper_than(json: bytes, limit: int) -> bool:
-    """Measures nesting without parsing: strip all but brackets, then peel off one level at a time."""
-    if len(json) <= limit or json.count(b"[") + json.count(b"{") <= limit:
+    """Measure nesting without parsing: strip all but brackets, then peel off one level at a time."""
+    if len(json) <= limit or (len(json) <= _SLICE and json.count(b"[") + json.count(b"{") <= limit):
         return False
-    brackets = _structure(json, without=b",")
-    if b"[" * (limit + 1) in brackets:
-        return True
-    for _ in range(limit):
-        if b"[]" not in brackets:
-            break
-        brackets = brackets.replace(b"[]", b"")
-    return b"[]" in brackets
+    for brackets in _balanced(_structure(json, without=b",")):
+        if b"[" * (limit + 1) in brackets:
+            return True
+        for _ in range(limit):
+            if b"[]" not in brackets:
+                break
+            brackets = brackets.replace(b"[]", b"")
+        if b"[]" in brackets:
+            return True
+    return False
 
 
 def longer_than(json_list: bytes, limit: int) -> bool:
-    """Counts a valid list's items without making an object of each."""
-    if json_list.count(b",") < limit:
+    """Count a valid list's items without making an object of each."""
+    if len(json_list) < 2 * limit:
         return False
-    inside = _structure(json_list)[1:-1]
-    while b"[" in inside:
-        inside = re.sub(rb"\[,*+\]", b"", inside)
-    return len(inside) >= limit
+    commas = 0
+    for marks in _balanced(_structure(json_list[1:-1])):
+        while b"[" in marks:
+            marks = re.sub(rb"\[,*+\]", b"", marks)
+        commas += len(marks)
+        if commas >= limit:
+            return True
+    return False
 
 
-def marks_in(json: bytes) -> int:
-    """Its brackets and commas, which bound the objects that parsing it would make."""
-    return len(_structure(json))
+def count_values(json: bytes) -> int:
+    """An upper bound for the values that parsing would make: the number of brackets and commas."""
+    return sum(map(len, _structure(json)))
 
 
-def _structure(json: bytes, without: bytes = b"") -> bytes:
-    """The brackets and commas outside strings, with braces as brackets."""
-    marks = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACKETS, _NOT_STRUCTURE + without)
-    return b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+def _structure(json: bytes, without: bytes = b"") -> Iterator[bytes]:
+    """The brackets and commas outside strings, with braces as brackets.
+
+    It works a slice at a time, because each step holds the GIL, and with it the event loop.
+    """
+    in_string = False
+    escape = b""
+    for start in range(0, len(json), _SLICE):
+        text = (escape + json[start : start + _SLICE]).replace(b"\\\\", b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        marks = text.replace(b'\\"', b"").translate(_BRACKETS, _NOT_STRUCTURE + without)
+        parts = marks.replace(b'""', b"").split(b'"')
+        yield b"".join(parts[1::2] if in_string else parts[::2])
+        if len(parts) % 2 == 0:
+            in_string = not in_string
+
+
+def _balanced(slices: Iterable[bytes]) -> Iterator[bytes]:
+    """Each slice with the brackets that are open at its start, and those that close it."""
+    depth = 0
+    for marks in slices:
+        depth_after = max(0, depth + marks.count(b"[") - marks.count(b"]"))
+        yield b"[" * depth + marks + b"]" * depth_after
+        depth = depth_after

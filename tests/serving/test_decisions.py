@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -29,14 +30,19 @@ def depth(value):
     return 1 + max(map(depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
-@given(JSON, st.integers(0, 6))
-def test_depth_is_measured_without_parsing(value, limit):
-    assert deeper_than(json.dumps(value).encode(), limit) == (depth(value) > limit)
+SLICES = st.sampled_from([1, 2, 7, 1 << 16])
 
 
-@given(st.lists(JSON, max_size=6), st.integers(1, 6))
-def test_length_is_measured_without_parsing(values, limit):
-    assert longer_than(json.dumps(values).encode(), limit) == (len(values) > limit)
+@given(JSON, st.integers(0, 6), SLICES)
+def test_depth_is_measured_without_parsing(value, limit, size):
+    with patch("serving.api.json_text._SLICE", size):
+        assert deeper_than(json.dumps(value).encode(), limit) == (depth(value) > limit)
+
+
+@given(st.lists(JSON, max_size=6), st.integers(1, 6), SLICES)
+def test_length_is_measured_without_parsing(values, limit, size):
+    with patch("serving.api.json_text._SLICE", size):
+        assert longer_than(json.dumps(values, separators=(",", ":")).encode(), limit) == (len(values) > limit)
 
 
 @given(

@@ -83,7 +83,7 @@ class Chat(_Generate):
     }
     ignored: ClassVar = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 
-    messages: list[dict[str, Any]]
+    messages: list[dict[str, Any]] = Field(fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = 0
 

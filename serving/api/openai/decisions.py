@@ -21,12 +21,12 @@ _DECIDES: dict[str, Any] = {"access": "predict", "invalid_status": 422}
 State = str | dict[str, Any] | list[Any]
 
 
-class _Asking(Compatible):
+class _WithQuestions(Compatible):
     questions: dict[str, dict[str, Any]] = Field(min_length=1)
     """By name. Each has a `type` (choice, noul or score), `instructions` and `criteria`."""
 
 
-class Decide(_Asking):
+class Decide(_WithQuestions):
     state: State
 
 
@@ -35,8 +35,8 @@ class NamedState(Record):
     state: State
 
 
-class DecideMany(_Asking):
-    states: list[NamedState] = Field(min_length=1)
+class DecideMany(_WithQuestions):
+    states: list[NamedState] = Field(min_length=1, fail_fast=True)
 
 
 class _Output(Struct):

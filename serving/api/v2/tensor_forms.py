@@ -209,8 +209,8 @@ async def form_for(backend: Backend, tensors: Sequence[Tensor]) -> type[Whole]:
 
 def _read(tensor: Tensor, content: Any) -> list[Any]:
     """This parses in the server, so first see that there is no more than the shape has room for."""
-    max_marks = (1 + math.prod(tensor.shape)) * (1 + 2 * len(tensor.shape))
-    if tensor.is_json and json_text.marks_in(bytes(content)) > max_marks:
+    max_values = (1 + math.prod(tensor.shape)) * (1 + 2 * len(tensor.shape))
+    if tensor.is_json and json_text.count_values(bytes(content)) > max_values:
         raise invalid(f'input "{tensor.name}" has more data than its shape, {list(tensor.shape)}')
     return datatypes.read(tensor, content)
 

@@ -233,3 +233,8 @@ def test_requests_that_were_whole_are_answered_whatever_follows_them(clients):
 def test_only_so_many_requests_are_read_ahead(clients):
     connection = clients.send(post(PREDICT, {"input": 1}) + head("/health/live", method="GET") * 100)
     assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 33
+
+
+def test_a_body_that_the_server_parses_may_have_only_so_many_values(running):
+    reply = running.http.post("/v1/embeddings", content=b'{"input": [%b1]}' % (b"1," * 4_000_000))
+    assert (reply.status_code, "JSON values" in reply.text) == (413, True)
