@@ -118,10 +118,8 @@ class Jobs:
             raise ModelbayError("not_found", message)
         return self._with_status(job)
 
-    async def delete(self, id: str) -> StoredJob:
-        job = await self.get(id)
+    async def delete(self, job: StoredJob) -> None:
         await _uninterrupted(self._delete(job))
-        return job
 
     async def _submit(self, backend: Backend, id: str, request: Request) -> StoredJob:
         items = [(item.content, item.is_json) for item in request.items]
@@ -260,7 +258,7 @@ class Jobs:
 
 
 def _uninterrupted(coroutine: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
-    """A thread goes on when its caller is cancelled, so what follows its work must go on too."""
+    """Run to the end even if the caller is cancelled: the store's thread would go on in any case."""
     return asyncio.shield(asyncio.create_task(coroutine))
 
 

@@ -10,7 +10,7 @@ from serving.errors import ModelbayError
 _ALWAYS_READ_BYTES = 64 << 10  # The connection has buffered this much anyway.
 
 
-class Usage(Struct, eq=False):
+class Holdings(Struct, eq=False):
     """What some requests hold. Their permits keep it up to date."""
 
     permits: int = 0
@@ -29,8 +29,8 @@ class Limiter:
     def __init__(
         self, max_requests: int, max_bytes: int, max_request_bytes: int, backends: Collection[str]
     ) -> None:
-        self.total = Usage()
-        self.by_backend: defaultdict[str | None, Usage] = defaultdict(Usage)
+        self.total = Holdings()
+        self.by_backend: defaultdict[str | None, Holdings] = defaultdict(Holdings)
         """Under None are the requests whose bodies have yet to name their backend."""
         self.shared_requests = max_requests // 2
         self.shared_bytes = max_bytes // 2
@@ -40,13 +40,13 @@ class Limiter:
         self._max_request_bytes = max_request_bytes
         self._backends = backends
 
-    def check_request(self, own: Usage) -> None:
+    def check_request(self, own: Holdings) -> None:
         """Raise unless a backend may have one more request."""
         others = [usage.requests for usage in self._other_backends(own)]
         if own.requests and not _fits(self._max_requests, self.total.requests + 1, own.requests + 1, others):
             raise _full(f"max_requests ({self._max_requests})")
 
-    def check_bytes(self, own: Usage, size: int, held_by_request: int) -> None:
+    def check_bytes(self, own: Holdings, size: int, held_by_request: int) -> None:
         """Raise unless a request may hold `size` more bytes."""
         if held_by_request + size > self._max_request_bytes:
             message = (
@@ -56,14 +56,15 @@ class Limiter:
             raise ModelbayError("too_large", message)
         total = self.total.bytes + size
         if own is self.by_backend[None]:  # It may turn out to be for any backend.
-            fits = total <= self._max_bytes or held_by_request + size <= _ALWAYS_READ_BYTES
-        else:
-            others = [usage.bytes for usage in self._other_backends(own)]
-            fits = _fits(self._max_bytes, total, own.bytes + size, others)
-        if own.permits > 1 and not fits:
+            if own.permits > 1 and total > self._max_bytes and held_by_request + size > _ALWAYS_READ_BYTES:
+                message = f"the server is at its max_queue_size ({self._max_bytes:,} bytes); try again soon"
+                raise ModelbayError("queue_full", message)
+            return
+        others = [usage.bytes for usage in self._other_backends(own)]
+        if own.permits > 1 and not _fits(self._max_bytes, total, own.bytes + size, others):
             raise _full(f"max_queue_size ({self._max_bytes:,} bytes)")
 
-    def _other_backends(self, own: Usage) -> list[Usage]:
+    def _other_backends(self, own: Holdings) -> list[Holdings]:
         return [usage for id in self._backends if (usage := self.by_backend[id]) is not own]
 
 
@@ -125,7 +126,7 @@ class Permit:
             self._is_admitted = True
 
     def release(self) -> None:
-        """Call once, when the request is over."""
+        """Give everything back. The permit is of no use afterwards, unless `admit` is moving it."""
         total, usage = self._limiter.total, self._usage
         total.bytes -= self._bytes
         usage.bytes -= self._bytes

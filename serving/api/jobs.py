@@ -85,7 +85,10 @@ async def read_job(service: Service, http: HttpRequest, job: str) -> Response:
 @routes("DELETE", _JOB, access="predict", described={"gives": _GIVES})
 async def delete_job(service: Service, http: HttpRequest, job: str) -> Response:
     """Cancel a job, or drop its result."""
-    return await _response(http, await service.jobs.delete(job))
+    stored = await service.jobs.get(job)
+    response = await _response(http, stored)  # First, as there may be no room for it.
+    await service.jobs.delete(stored)
+    return response
 
 
 def _decode_id(raw: Raw) -> str | None:

@@ -187,6 +187,18 @@ def test_answers_count_against_the_memory_bound(server, folder, name):
     assert answer == ["x" * size for size in sizes]
 
 
+def test_a_job_is_not_deleted_when_there_is_no_room_for_its_result(server, folder, name):
+    server.client.start("b", server.add(folder({"handler.py": LARGE_OUTPUTS}), name))
+    job = (
+        f"/api/v1/jobs/{server.http.post('/api/v1/backends/b/jobs', json={'input': 25_000_000}).json()['id']}"
+    )
+    wait_until(lambda: server.http.get(job).json()["status"] == "done")
+    with Clients(server) as clients:
+        assert clients.send(post(PREDICT, {"input": 30_000_000})).recv(12) == b"HTTP/1.1 200"
+        assert server.http.delete(job).status_code == 429
+    assert len(wait_until(lambda: server.http.delete(job).json().get("output"))) == 25_000_000
+
+
 def with_file_limit(tmp_path, soft, hard):
     script = tmp_path / "limited"
     script.write_text(f'#!/bin/sh\nulimit -Sn {soft}; ulimit -Hn {hard}\nexec {shlex.quote(COMMAND)} "$@"')
