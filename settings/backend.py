@@ -20,20 +20,21 @@ from pydantic import (
 from settings.checking import Record, SettingsError
 
 
-def _no_switch(value: Any) -> Any:
+def _refuse_boolean(value: Any) -> Any:
+    """Refuse true and false, which pydantic would otherwise read as 1 and 0."""
     if isinstance(value, bool):
         raise ValueError(f"{str(value).lower()} is not a valid value here")
     return value
 
 
 BackendId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
-Amount = Annotated[float, Field(ge=0, le=1e15), BeforeValidator(_no_switch)]
+Amount = Annotated[float, Field(ge=0, le=1e15), BeforeValidator(_refuse_boolean)]
 
 WORKER_KEYS = (
     *("workers", "min_workers", "max_workers", "threads", "device", "memory_limit", "strict_math"),
     *("environment", "options", "cpus", "gpus", "resources"),
 )
-"""The settings that a running worker cannot take up."""
+"""The settings that need new workers to take effect."""
 
 _WEEK = 7 * 24 * 3600
 
@@ -48,41 +49,41 @@ class WorkerRange(NamedTuple):
 
 class BackendSettings(Record):
     workers: int = Field(default=1, ge=1, le=256)
-    """Inference subprocesses, each with its own copy of the model."""
+    """Number of worker processes, each with its own copy of the model."""
     min_workers: int | None = Field(default=None, ge=1, le=256)
-    """The fewest to shrink to. Default: workers."""
+    """Minimum number of workers when scaling down. Default: workers."""
     max_workers: int | None = Field(default=None, ge=1, le=256)
-    """The most to grow to while requests wait. Default: no more than it starts with."""
+    """Maximum number of workers when scaling up under load. Default: the initial number."""
     scale_up_wait: float = Field(default=0.1, gt=0, le=_WEEK)
-    """Seconds that the next request in the queue may have waited, on average, before workers are added."""
+    """Add workers when the request at the head of the queue has waited this many seconds on average."""
     scale_down_after: float = Field(default=60, gt=0, le=3600)
-    """Seconds for which fewer workers would have done, before one is ended."""
+    """Stop a worker once fewer workers would have been enough for this many seconds."""
     threads: int | None = Field(default=None, ge=1, le=1024)
-    """Threads per worker. Default: usable cores / the most workers; on a cluster, cpus."""
+    """Threads per worker. Default: usable cores / the maximum number of workers; on a cluster, cpus."""
     cpus: Amount | None = None
-    """On a cluster: what each worker reserves. Default: threads, or 1."""
+    """CPUs that each worker reserves on a cluster. Default: threads, or 1."""
     gpus: Amount | None = None
-    """On a cluster: what each worker reserves. Default: 1 if device is cuda or rocm, else 0."""
+    """GPUs that each worker reserves on a cluster. Default: 1 if device is cuda or rocm, else 0."""
     resources: dict[Annotated[str, Field(pattern=r"^[!-~]{1,200}$")], Amount] = Field(default_factory=dict)
-    """On a cluster: the custom resources that each worker reserves."""
+    """Custom Ray resources that each worker reserves on a cluster."""
     device: str = Field(default="auto", pattern=r"^[a-z][a-z0-9_-]*(:[0-9]{1,4})?$")
-    """auto, cpu, cuda, rocm or another device plugin's name, with an optional :INDEX."""
+    """Device to run on: auto, cpu, cuda, rocm or another device plugin's name, with an optional :INDEX."""
     memory_limit: ByteSize | None = None
-    """For each worker, in bytes or as 8GiB: of its GPU's memory, or on the CPU its resident memory."""
+    """Memory limit per worker, in bytes or as 8GiB. It limits GPU memory, or resident memory on the CPU."""
     strict_math: bool | None = None
-    """On a GPU, do without TF32 and the attention fast path. Default: true on rocm."""
+    """Disable TF32 and the attention fast path on a GPU. Default: true on rocm."""
     environment: BackendId | None = None
     """Which of the server's `environments` the workers run in. Default: the server's own Python."""
     lazy: bool = False
-    """Load on the first request."""
+    """Load the model on the first request instead of at start."""
     idle_timeout: float | None = Field(default=None, gt=0, le=_WEEK)
-    """Seconds without a request before the workers end. The next request brings them back."""
+    """Seconds without a request before the workers are stopped. The next request starts them again."""
     max_batch_size: int = Field(default=32, ge=1, le=65_536)
-    """Most items that a worker takes at once."""
+    """Maximum number of items in one batch."""
     max_queue: int = Field(default=8192, ge=1, le=1_000_000)
-    """Most items that may wait; beyond that, requests get 429."""
+    """Maximum number of queued items; beyond that, requests get 429."""
     timeout: float = Field(default=120, gt=0, le=_WEEK)
-    """Seconds that a request may take, waiting included."""
+    """Seconds that a request may take, including its time in the queue."""
     worker_timeout: float | None = Field(default=None, gt=0, le=_WEEK)
     """Seconds without progress before a worker is replaced. Default: 3/8 of timeout."""
     load_timeout: float = Field(default=600, gt=0, le=_WEEK)
@@ -90,13 +91,13 @@ class BackendSettings(Record):
     drain_timeout: float = Field(default=30, ge=0, le=_WEEK)
     """Seconds that outgoing workers get to finish their requests."""
     sample_size: int = Field(default=32, ge=0, le=1024)
-    """Recent requests kept in memory, to replay on a new version. 0 for private data or side effects."""
+    """Number of recent requests kept to replay on a new version. Use 0 for private data or side effects."""
     aliases: list[Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]] = Field(
         default_factory=list, max_length=100
     )
-    """More names for the backend, as `model` on the /v1 routes."""
+    """Other names that select this backend as `model` on the /v1 routes."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    """Runtime options, laid over the bundle's."""
+    """Runtime options. They override those in the bundle."""
 
     _resets: frozenset[str] = PrivateAttr(frozenset())
 
@@ -112,28 +113,28 @@ class BackendSettings(Record):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_switches(cls, value: Any, info: ValidationInfo) -> Any:
-        is_switch = cls.model_fields[str(info.field_name)].annotation in (bool, bool | None)
-        return value if is_switch else _no_switch(value)
+    def _refuse_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        is_boolean = cls.model_fields[str(info.field_name)].annotation in (bool, bool | None)
+        return value if is_boolean else _refuse_boolean(value)
 
     @field_validator("memory_limit", mode="wrap")
     @classmethod
-    def _plausible(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    def _check_memory_limit(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         with suppress(ValueError, OverflowError):
             if (limit := validate(given)) is None or 1 << 20 <= limit < 1 << 60:
                 return limit
         raise ValueError("give a size from 1 MiB up, such as 8GiB")
 
     def given(self) -> dict[str, Any]:
-        """The backend settings that were spelt out, without a subclass's own fields."""
+        """Return the backend settings that were set explicitly, without a subclass's own fields."""
         return self.model_dump(include=self.model_fields_set & BackendSettings.model_fields.keys())
 
     def changes(self) -> dict[str, Any]:
-        """The same, with None for each that was reset to its default."""
+        """Return `given()`, plus None for each setting that was reset to its default."""
         return self.given() | dict.fromkeys(self._resets)
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
-        """These settings with `changes` laid over them, checked as a whole."""
+        """Return a copy with `changes` applied, after checking the settings against each other."""
         merged = self.parse({**self.given(), **changes})
         if merged.stall_limit >= merged.timeout:
             raise SettingsError(
@@ -153,9 +154,13 @@ class BackendSettings(Record):
 
     @property
     def stall_limit(self) -> float:
-        """By default an item can hang twice, in a batch and alone, and its batch mates still have time."""
+        """The effective `worker_timeout`, in seconds.
+
+        The default lets an item hang twice, in a batch and then alone, and still leaves time for the rest of
+        its batch.
+        """
         return self.worker_timeout or 0.375 * self.timeout
 
     def same_workers(self, other: "BackendSettings") -> bool:
-        """Whether workers started under these settings can carry on under the other."""
+        """Whether workers started under these settings can keep running under `other`."""
         return all(getattr(self, key) == getattr(other, key) for key in WORKER_KEYS)

@@ -1,4 +1,4 @@
-"""Strict records, and their validation errors in words that a person can act on."""
+"""The base class for settings, which turns validation errors into messages that a user can act on."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -8,12 +8,15 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 
 class SettingsError(ValueError):
+    """An invalid setting. `key` names the setting at fault, if it is known."""
+
     def __init__(self, message: str, key: str | None = None) -> None:
         super().__init__(message)
         self.key = key
 
 
 def unknown_key(key: str, valid: Iterable[str]) -> str:
+    """Return the error message for an unknown key, with the closest valid key if there is one."""
     names = sorted(valid)
     if nearest := difflib.get_close_matches(key, names, n=1):
         return f'unknown key "{key}"; did you mean "{nearest[0]}"?'
@@ -35,13 +38,16 @@ class Record(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, Mapping) else ():
+        if not isinstance(given, Mapping):
+            return given
+        for key in given:
             if key not in cls.model_fields:
                 raise SettingsError(unknown_key(str(key), cls.model_fields), str(key))
         return given
 
     @classmethod
     def parse(cls, given: Any) -> Self:
+        """Validate `given`, and raise the first error as a `SettingsError`."""
         try:
             return cls.model_validate(given)
         except ValidationError as error:

@@ -1,4 +1,4 @@
-"""How carefully a switch lets a new version in."""
+"""The checks that a new version must pass during a switch: replay, canary, shadow and probation."""
 
 from typing import Self
 
@@ -11,20 +11,20 @@ MAX_PROBATION = 30 * 24 * 3600
 
 class Guards(Record):
     force: bool = False
-    """Skip the replay of recent requests."""
+    """Switch without first replaying recent requests on the new version."""
     min_agreement: StrictFloat | None = Field(default=None, ge=0, le=1)
-    """The share of replayed outputs that must agree with the active version's."""
+    """Minimum share of replayed outputs that must match the active version."""
     canary: StrictFloat | None = Field(default=None, gt=0, le=100)
     """Send this percentage of requests to the new version, until promote or rollback."""
     shadow: bool = False
-    """Copy requests to the new version, until promote or rollback."""
+    """Send copies of requests to the new version while the old one answers, until promote or rollback."""
     probation: StrictFloat | None = Field(default=None, ge=0, le=MAX_PROBATION)
-    """Seconds for which the old version stays ready to step in, once the new one is active."""
+    """Seconds to keep the old version loaded after the switch, to roll back to if the new one fails."""
     max_failures: StrictInt = Field(default=5, ge=1, le=100)
     """Roll back once the new version has failed this many of its last 100 requests, and the old has not."""
 
     @model_validator(mode="after")
-    def _one_way(self) -> Self:
+    def _check_combination(self) -> Self:
         if self.canary and self.shadow:
             raise SettingsError("give canary or shadow, not both", "shadow")
         if self.force and self.min_agreement:
@@ -35,4 +35,5 @@ class Guards(Record):
 
     @property
     def needs_both(self) -> bool:
+        """Whether the old and the new version must stay loaded side by side."""
         return bool(self.canary or self.shadow or self.probation)

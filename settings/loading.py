@@ -36,12 +36,12 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
             raise SettingsError(f"environment: {unknown_key(name, [*_VARIABLES, *_READ_ELSEWHERE])}")
         if value.strip():
             key = _VARIABLES[name]
-            given[key] = _parsed(value, name) if key in _TABLES else value.strip()
+            given[key] = _parse_yaml(value, name) if key in _TABLES else value.strip()
     return given
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and keeps `id: no` or `token: 0123` as the text that was typed."""
+    """A YAML loader that refuses repeated keys, and keeps `id: no` or `token: 0123` as text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -64,7 +64,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _parsed(text: str | bytes, origin: object) -> Any:
+def _parse_yaml(text: str | bytes, origin: object) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
@@ -73,7 +73,7 @@ def _parsed(text: str | bytes, origin: object) -> Any:
 
 def _from_file(file: Path) -> dict[str, Any]:
     try:
-        content = _parsed(file.read_bytes(), file) or {}
+        content = _parse_yaml(file.read_bytes(), file) or {}
     except OSError as error:
         raise SettingsError(f"cannot read {file}: {error.strerror}") from None
     if not isinstance(content, dict):
@@ -82,17 +82,17 @@ def _from_file(file: Path) -> dict[str, Any]:
         if key not in ServerSettings.model_fields:
             raise SettingsError(f"{file}: {unknown_key(str(key), ServerSettings.model_fields)}")
     for key in PATHS:
-        _anchor(content, key, file)
+        _resolve_path(content, key, file)
     if isinstance(environments := content.get("environments"), dict):
         for name in environments:
-            _anchor(environments, name, file)
+            _resolve_path(environments, name, file)
     if isinstance(content.get("backends"), list):
         for backend in content["backends"]:
-            _anchor(backend, "source", file)
+            _resolve_path(backend, "source", file)
     return {key: value for key, value in content.items() if value is not None}
 
 
-def _anchor(section: Any, key: str, file: Path) -> None:
+def _resolve_path(section: Any, key: str, file: Path) -> None:
     """Make a path relative to the file that names it, not to wherever the server was started."""
     path = section.get(key) if isinstance(section, dict) else None
     if isinstance(path, str) and not path.startswith("hf:"):

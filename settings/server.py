@@ -17,8 +17,10 @@ Size = Annotated[ByteSize, Field(gt=0)]
 PATHS = ("storage", "identity", "memory_folder", "tls_certificate", "tls_key")
 
 _PREFIX = re.compile(r"(/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*")
-# A path is taken with or without the prefix, so no route may start with it.
-_ROUTES_OWN = re.compile(r"/api|/(api/v1|v1|v2|health|metrics|console|copilot_internal|openapi\.json)(/.*)?")
+# Requests are accepted with or without the prefix, so no route may start with it.
+_RESERVED_PREFIX = re.compile(
+    r"/api|/(api/v1|v1|v2|health|metrics|console|copilot_internal|openapi\.json)(/.*)?"
+)
 
 
 def is_loopback(host: str) -> bool:
@@ -29,11 +31,11 @@ def is_loopback(host: str) -> bool:
 
 
 class Declaration(BackendSettings):
-    """A backend that the settings file asks for."""
+    """A backend declared in the settings file."""
 
     id: BackendId
     model: str | None = None
-    """name[:version] in the registry."""
+    """The model to serve, as name[:version] in the registry."""
     source: str | None = None
     """A folder, archive, model file or hf:org/name to import."""
 
@@ -46,6 +48,8 @@ class Declaration(BackendSettings):
 
 
 class ServerSettings(Record):
+    """The settings of one server. docs/settings.md describes each key."""
+
     host: str = Field(default="127.0.0.1", min_length=1)
     port: int = Field(default=8080, ge=0, le=65535)
     tls_certificate: Path | None = None
@@ -84,39 +88,44 @@ class ServerSettings(Record):
 
     @field_validator("max_image_pixels", "max_audio_seconds", "client_timeout", mode="before")
     @classmethod
-    def _number(cls, given: Any) -> Any:
-        """`max_image_pixels: yes` would otherwise be a limit of one pixel."""
+    def _refuse_boolean(cls, given: Any) -> Any:
+        """Refuse true and false: `max_image_pixels: yes` would otherwise be a limit of one pixel."""
         if isinstance(given, bool):
             raise ValueError(f"give a number, not {str(given).lower()}")
         return given
 
     @field_validator("cluster")
     @classmethod
-    def _ray_client(cls, address: str | None) -> str | None:
-        """With any other form, Ray would start a cluster of its own, or end the server with its head node."""
+    def _check_cluster_address(cls, address: str | None) -> str | None:
+        """Accept only a Ray client address.
+
+        With any other form, Ray would start a cluster of its own, or end the server with its head node.
+        """
         if address is not None and not re.fullmatch(r"ray://[\w.:\[\]-]+:\d{1,5}", address):
             raise ValueError("give the address of Ray's client server, such as ray://head:10001")
         return address
 
     @field_validator("path_prefix")
     @classmethod
-    def _plain_prefix(cls, given: str) -> str:
+    def _normalize_prefix(cls, given: str) -> str:
         prefix = f"/{given.strip('/')}".rstrip("/")
         if not _PREFIX.fullmatch(prefix):
             raise ValueError("give a path of letters, digits and ._~-, such as /models")
-        if _ROUTES_OWN.fullmatch(prefix):
-            raise ValueError(f"routes start with {prefix} too; choose another, or have the proxy take it off")
+        if _RESERVED_PREFIX.fullmatch(prefix):
+            raise ValueError(
+                f"{prefix} clashes with the server's own routes; choose another, or have the proxy strip it"
+            )
         return prefix
 
     @field_validator("environments")
     @classmethod
     def _all_absolute(cls, paths: dict[str, Path]) -> dict[str, Path]:
-        """Links stay: a virtual environment's interpreter is one."""
+        """Make the paths absolute without resolving links: a virtual environment's interpreter is one."""
         return {name: path.expanduser().absolute() for name, path in paths.items()}
 
     @field_validator("log_format", "log_level", mode="before")
     @classmethod
-    def _any_case(cls, word: Any) -> Any:
+    def _lowercase(cls, word: Any) -> Any:
         return word.lower() if isinstance(word, str) else word
 
     @field_validator("allowed_hosts", mode="before")
@@ -136,6 +145,7 @@ class ServerSettings(Record):
         if self.tls_key and not self.tls_certificate:
             raise ValueError("tls_key needs a tls_certificate")
         ids = [backend.id for backend in self.backends]
-        if twice := next((each for each in ids if ids.count(each) > 1), None):
-            raise ValueError(f'backends: the id "{twice}" is declared twice')
+        for id in ids:
+            if ids.count(id) > 1:
+                raise ValueError(f'backends: the id "{id}" is declared twice')
         return self
