@@ -1,4 +1,4 @@
-"""Encrypt and decrypt age files. pyrage holds the GIL, so it works in a subprocess that runs this file."""
+"""Encrypt and decrypt age files, in a subprocess that runs this file, because pyrage holds the GIL."""
 
 import os
 import subprocess
@@ -12,17 +12,20 @@ from typing import IO, Any
 from storage.disk import sync
 from storage.errors import InvalidBundle, InvalidValue
 
-_OPENINGS = (b"age-encryption.org/", b"-----BEGIN AGE ENCRYPTED FILE-----")
+_MAGIC_PREFIXES = (b"age-encryption.org/", b"-----BEGIN AGE ENCRYPTED FILE-----")
 _CHUNK = 1 << 20
-_NOT_FOR_US = "No matching keys"
+_WRONG_KEY_MESSAGE = "No matching keys"
 
 
 def is_encrypted(head: bytes) -> bool:
-    return head.lstrip().startswith(_OPENINGS)
+    return head.lstrip().startswith(_MAGIC_PREFIXES)
 
 
 def create_identity(file: Path) -> bool:
-    """False if there is one already: replacing it would lock every sealed bundle away."""
+    """Write a new secret key to `file`, and return whether it did.
+
+    An existing key is kept: replacing it would make every sealed bundle unreadable.
+    """
     import pyrage
 
     if file.exists():
@@ -37,21 +40,21 @@ def create_identity(file: Path) -> bool:
 
 
 def public_keys(file: Path) -> list[str]:
-    return [str(each.to_public()) for each in _identities(file)]
+    return [str(identity.to_public()) for identity in _identities(file)]
 
 
 def encrypt(chunks: Iterable[bytes], keys: Sequence[str]) -> Iterator[bytes]:
-    _recipients(keys)  # Now, while the caller can still be told.
+    _recipients(keys)  # Validate the keys now, before the caller starts streaming.
 
     def feed(process: subprocess.Popen[bytes], into: IO[bytes]) -> None:
         try:
             into.writelines(chunks)
             into.close()
         except (OSError, ValueError):
-            process.kill()  # Or it would seal half an archive.
+            process.kill()  # Otherwise it would encrypt a truncated archive.
 
     def encrypted() -> Iterator[bytes]:
-        with _running(["encrypt", *keys], subprocess.PIPE) as (process, output):
+        with _age_process(["encrypt", *keys], subprocess.PIPE) as (process, output):
             threading.Thread(target=feed, args=(process, process.stdin), daemon=True).start()
             yield from output
             if process.wait():
@@ -61,27 +64,32 @@ def encrypt(chunks: Iterable[bytes], keys: Sequence[str]) -> Iterator[bytes]:
 
 
 def decrypt(sealed: Path, identity: Path, plain: Path) -> None:
-    """pyrage writes plaintext before it notices damage, so use `plain` only once this has returned."""
+    """Decrypt `sealed` into the new file `plain`.
+
+    pyrage writes plaintext before it notices damage, so use `plain` only once this has returned.
+    """
     keys = public_keys(identity)
-    with sealed.open("rb") as source, _running(["decrypt", str(identity)], source) as (process, output):
+    with sealed.open("rb") as source, _age_process(["decrypt", str(identity)], source) as (process, output):
         with plain.open("xb") as target:
             target.writelines(output)
-        complaint = process.stderr.read().decode(errors="replace").strip() if process.stderr else ""
+        stderr = process.stderr.read().decode(errors="replace").strip() if process.stderr else ""
         if not process.wait():
             return
-    if _NOT_FOR_US in complaint:
+    if _WRONG_KEY_MESSAGE in stderr:
         raise InvalidBundle(
             "the bundle is sealed for another key, or its header is damaged; export it with --encrypt-to "
             + keys[0]
         )
-    raise InvalidBundle(f"the sealed bundle is damaged or cut short ({complaint[-200:]}); copy it again")
+    raise InvalidBundle(f"the sealed bundle is damaged or cut short ({stderr[-200:]}); copy it again")
 
 
 @contextmanager
-def _running(arguments: list[str], source: Any) -> Iterator[tuple[subprocess.Popen[bytes], Iterator[bytes]]]:
+def _age_process(
+    arguments: list[str], source: Any
+) -> Iterator[tuple[subprocess.Popen[bytes], Iterator[bytes]]]:
     # Its output is a pipe, so it ends when the server does.
-    command, pipe = [sys.executable, "-P", "-m", "storage.age", *arguments], subprocess.PIPE
-    process = subprocess.Popen(command, stdin=source, stdout=pipe, stderr=pipe)
+    command = [sys.executable, "-P", "-m", "storage.age", *arguments]
+    process = subprocess.Popen(command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     output = process.stdout
     assert output
     try:

@@ -17,12 +17,12 @@ from storage.names import label_from_text
 from storage.records import Declared
 
 FILE_NAMES = ("distros.json", "configs.json")
-"""If both are there, the first counts."""
+"""If a bundle has both, the first is used."""
 
 _HANDLERS = ("pre_dataprocess.py", "post_dataprocess.py")
 _WEIGHTS = ("model_dore", "model_core")
 _TORCH, _PROTOBUF = rb"PK|\x80", rb"[\x08\x0a\x12\x22]"
-_OPENINGS = {
+_WEIGHTS_MAGIC = {
     "pytorch.structureSplit": _TORCH,
     "pytorch.structureEmbed": _TORCH,
     "tensorflow.frozen": _PROTOBUF,
@@ -31,7 +31,7 @@ _OPENINGS = {
     "tensorflow-serving": b"",
     "rknn": rb"(?![0-9]{16})",  # An encrypted file opens with its length, in 16 digits.
 }
-"""How each impl's weights begin."""
+"""For each impl, a pattern for the first bytes of its weights file."""
 
 
 class _Config(msgspec.Struct):
@@ -54,7 +54,10 @@ class _Tensors(msgspec.Struct):
 
 
 def is_bundle(tree: Path, files: Collection[str]) -> bool:
-    """Other bundles have a configs.json of their own."""
+    """Whether these files are an AI-Serving bundle.
+
+    The file name is not enough: other bundles may have an unrelated configs.json.
+    """
     found = next((name for name in FILE_NAMES if name in files), None)
     with suppress(InvalidValue):
         return bool(found) and (
@@ -65,10 +68,10 @@ def is_bundle(tree: Path, files: Collection[str]) -> bool:
 
 def read(file: Path) -> Metadata:
     config = _convert(_table(file), _Config)
-    if config.impl not in _OPENINGS:
-        raise InvalidValue(f'unknown impl "{config.impl[:200]}"; choose from: {", ".join(_OPENINGS)}')
-    words = "".join((*config.labels, config.head, config.bone, config.impl))
-    implhash = hashlib.md5(words.encode(), usedforsecurity=False).hexdigest()
+    if config.impl not in _WEIGHTS_MAGIC:
+        raise InvalidValue(f'unknown impl "{config.impl[:200]}"; choose from: {", ".join(_WEIGHTS_MAGIC)}')
+    identity = "".join((*config.labels, config.head, config.bone, config.impl))
+    implhash = hashlib.md5(identity.encode(), usedforsecurity=False).hexdigest()
     if config.implhash.lower() != implhash:
         raise InvalidValue(
             f"implhash is {config.implhash[:100]}, but the labels, head, bone and impl give {implhash}; "
@@ -80,7 +83,7 @@ def read(file: Path) -> Metadata:
     declared = Declared(
         impl=config.impl,
         labels=config.labels,
-        task="tensors",  # Labels would make a classifier of it, and post_dataprocess decides what it is.
+        task="tensors",  # Not a classifier, despite its labels: post_dataprocess shapes the output.
         head=config.head or None,
         bone=config.bone or None,
         options=_options(config, file.parent),
@@ -92,7 +95,7 @@ def read(file: Path) -> Metadata:
 
 
 def _name(given: str) -> str | None:
-    """Names in other scripts lose most of their characters, and must still differ."""
+    """Make a valid model name. A non-ASCII name loses characters, so a hash keeps it unique."""
     if given.isascii():
         return label_from_text(given)
     return f"{(label_from_text(given) or 'model')[:100]}-{hashlib.sha256(given.encode()).hexdigest()[:8]}"
@@ -102,11 +105,12 @@ def _options(config: _Config, folder: Path) -> dict[str, Any]:
     if config.impl == "tensorflow-serving":
         return {"model": config.name, "signature": "predict"}
     is_split = config.impl == "pytorch.structureSplit"
-    options: dict[str, Any] = {"file": _weights(config.impl, folder, ("param.pth",) * is_split + _WEIGHTS)}
+    candidates = ("param.pth", *_WEIGHTS) if is_split else _WEIGHTS
+    options: dict[str, Any] = {"file": _weights(config.impl, folder, candidates)}
     if is_split:
         options["weights_key"] = "state_dict"
     elif config.impl == "pytorch.structureEmbed":
-        options["allow_pickle"] = True  # That is what this impl is.
+        options["allow_pickle"] = True  # This impl is a pickled module by definition.
     elif config.impl == "tensorflow-lite":
         options["raw_integers"] = True
     elif config.impl.startswith("tensorflow."):
@@ -119,7 +123,7 @@ def _weights(impl: str, folder: Path, names: tuple[str, ...]) -> str:
     if name is None:
         raise InvalidValue(f"the bundle has no weights: {' or '.join(names)}")
     with (folder / name).open("rb") as file:
-        if not re.match(_OPENINGS[impl], file.read(16), re.DOTALL):
+        if not re.match(_WEIGHTS_MAGIC[impl], file.read(16), re.DOTALL):
             raise InvalidValue(
                 f'"{name}" is encrypted, or is not a {impl} model. AI-Serving\'s encryption is not read; '
                 "put the plain weights in the bundle as model_dore"
@@ -147,7 +151,7 @@ def _table(file: Path) -> dict[str, Any]:
 def _parse(text: str) -> dict[str, Any]:
     try:
         table = json.loads(text, parse_float=str)  # Version 1.10 is not 1.1.
-        json.dumps(table, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
+        json.dumps(table, ensure_ascii=False).encode()  # Raises on a lone surrogate.
     except (ValueError, RecursionError) as error:
         raise InvalidValue(f"not valid JSON: {error}") from None
     if not isinstance(table, dict):

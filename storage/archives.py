@@ -1,4 +1,4 @@
-"""Unpack an upload into staging. Its first bytes say what it is, whatever it is called."""
+"""Unpack an upload into staging. Its format is detected from its first bytes, not from its name."""
 
 import bz2
 import errno
@@ -25,14 +25,14 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 }
 _UNSUPPORTED = {b"7z\xbc\xaf": "7z", b"Rar!": "RAR", b"\x28\xb5\x2f\xfd": "zstd"}
 # Every ONNX file opens with its IR version, and every frozen graph with a node, which opens with its name.
-_MODELS = {
+_MODEL_MAGIC = {
     rb"....TFL3": "model.tflite",
     rb"RKNN": "model.rknn",
     rb"\x08": "model.onnx",
     rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n[\x01-\x7f][\w.]": "model.pb",
 }
 _ARCHIVE_NAME = re.compile(r".*\.(tar|tgz|gz|bz2|xz|zip)", re.IGNORECASE)
-_DAMAGE = (
+_CORRUPTION_ERRORS = (
     tarfile.TarError,
     zipfile.BadZipFile,
     zlib.error,
@@ -46,9 +46,10 @@ _HEADER_EXTENSIONS = {tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME
 
 def unpack(stream: Readable, filename: str, staging: Staging) -> None:
     try:
-        _unpack(Peeked(stream), filename, staging)
-    except (*_DAMAGE, OSError) as error:
-        # Otherwise it is the disk's fault. gzip and bz2 give no errno, and a zip can ask to seek below 0.
+        _unpack(PeekableStream(stream), filename, staging)
+    except (*_CORRUPTION_ERRORS, OSError) as error:
+        # A corrupt gzip or bz2 gives no errno, and a corrupt zip can seek below 0 (EINVAL).
+        # Any other errno is the disk's fault.
         if isinstance(error, OSError) and error.errno not in (None, 0, errno.EINVAL):
             raise
         raise _damaged(error) from None
@@ -58,8 +59,11 @@ def _damaged(cause: object) -> InvalidBundle:
     return InvalidBundle(f"the archive is cut short or damaged ({cause}); pack and send it again")
 
 
-class Peeked:
-    """A stream whose first bytes can be looked at, and whose reads are short only at its end."""
+class PeekableStream:
+    """A stream whose first bytes are in `head`, and whose reads are short only at its end.
+
+    It belongs to the thread that runs the import.
+    """
 
     def __init__(self, stream: Readable) -> None:
         self._stream = stream
@@ -74,7 +78,7 @@ class Peeked:
         return data
 
 
-def _unpack(stream: Peeked, filename: str, staging: Staging) -> None:
+def _unpack(stream: PeekableStream, filename: str, staging: Staging) -> None:
     if not stream.head:
         raise InvalidBundle("the upload is empty; send an archive or a model file as the body")
     if stream.head[257:262] == b"ustar" or not stream.head.strip(b"\0"):
@@ -84,9 +88,13 @@ def _unpack(stream: Peeked, filename: str, staging: Staging) -> None:
             return _untar(decompress(stream), staging)
     for magic, kind in _UNSUPPORTED.items():
         if stream.head.startswith(magic):
-            raise InvalidBundle(f"{kind} archives are not read; send tar, tar.gz or zip")
+            raise InvalidBundle(f"{kind} archives are not supported; send tar, tar.gz or zip")
     content = staging.write(stream)
-    name = _name_in_zip(content.location) if stream.head.startswith(b"PK") else _name(stream.head, filename)
+    name = (
+        _pytorch_file_name(content.location)
+        if stream.head.startswith(b"PK")
+        else _lone_file_name(stream.head, filename)
+    )
     if name is None:
         _unzip(content.location, staging)
         content.location.unlink()
@@ -95,20 +103,20 @@ def _unpack(stream: Peeked, filename: str, staging: Staging) -> None:
     return None
 
 
-def _name(head: bytes, filename: str) -> str:
-    """What to call a lone file that is no zip."""
+def _lone_file_name(head: bytes, filename: str) -> str:
+    """Choose the name to store a single uploaded file under, when it is not a zip."""
     name = base_name(filename)
     if not Path(name).suffix or _ARCHIVE_NAME.fullmatch(name) or name.endswith(".bin"):
-        for opening, standard_name in _MODELS.items():
-            if re.match(opening, head, re.DOTALL):
+        for magic, standard_name in _MODEL_MAGIC.items():
+            if re.match(magic, head, re.DOTALL):
                 return standard_name
     if _ARCHIVE_NAME.fullmatch(name):
         raise _damaged("it does not start like a tar, tar.gz or zip file")
     return name or "model"
 
 
-def _name_in_zip(location: Path) -> str | None:
-    """What to call a zip that is a PyTorch file; None for a zip that is an archive."""
+def _pytorch_file_name(location: Path) -> str | None:
+    """Return the name to store a zip under if it is a PyTorch model, or None if it is an archive."""
     with zipfile.ZipFile(location) as archive:
         inside = {name.partition("/")[2] for name in archive.namelist()} | set(archive.namelist())
     if inside & {"archive_format", "serialized_exported_program.json"}:
@@ -140,7 +148,7 @@ def _unzip(location: Path, staging: Staging) -> None:
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """macOS and Info-ZIP write UTF-8 names without setting the flag that says so."""
+    """Decode an entry's name. macOS and Info-ZIP write UTF-8 without setting the flag that says so."""
     try:
         return entry.filename if entry.flag_bits & 0x800 else entry.filename.encode("cp437").decode()
     except UnicodeError:
@@ -148,7 +156,11 @@ def _zip_name(entry: zipfile.ZipInfo) -> str:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or broken header for the archive's end, and reads any extension into memory."""
+    """A tar header that refuses damage.
+
+    By default, tarfile takes a missing or broken header for the end of the archive, and reads a header
+    extension of any size into memory.
+    """
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:

@@ -28,9 +28,9 @@ from storage.version_store import MANIFEST
 SUMS = "SHA256SUMS"
 DATABASES = ("state.db", "jobs.db")
 
-# In the order of restoring. A server refuses blobs without a format, so it never opens half a folder.
+# Restored in this order. A server refuses blobs without a format file, so it never opens a partial restore.
 _PARTS = ("blobs", "models", *DATABASES, "format")
-_HARMLESS = {"lock", TEMPORARY, "lost+found"}
+_IGNORED_IN_TARGET = {"lock", TEMPORARY, "lost+found"}
 
 
 @dataclass(frozen=True)
@@ -41,25 +41,27 @@ class Report:
 
 
 def written_sums(sums: Mapping[str, str]) -> bytes:
-    def line(path: str, sha256: str) -> str:
+    """Format hashes by path as `sha256sum` does, which marks a line with escapes by a leading backslash."""
+    lines = []
+    for path, sha256 in sums.items():
         escaped = path.replace("\\", "\\\\").replace("\n", "\\n")
-        return "\\" * (escaped != path) + f"{sha256}  {escaped}\n"
-
-    return os.fsencode("".join(map(line, sums, sums.values())))
+        marker = "\\" if escaped != path else ""
+        lines.append(f"{marker}{sha256}  {escaped}\n")
+    return os.fsencode("".join(lines))
 
 
 def check(backup: Path) -> Report:
-    """Read it to its end, as a restore would."""
+    """Read and verify a whole backup as a restore would, without writing anything."""
     return _read(backup, None)
 
 
 def restore(backup: Path, root: Path) -> Report:
-    """Nothing appears in `root` until the whole backup has been read and checked."""
-    with backup.open("rb"):  # Before any folder is made.
+    """Restore a backup into the empty folder `root`. Nothing appears there until all of it is verified."""
+    with backup.open("rb"):  # Fail on an unreadable backup before any folder is made.
         lock = locked(root)
     draft = root / TEMPORARY
     try:
-        if found := sorted({path.name for path in root.iterdir()} - _HARMLESS):
+        if found := sorted({path.name for path in root.iterdir()} - _IGNORED_IN_TARGET):
             raise InvalidValue(f'{root} already holds "{found[0]}"; move it away, or give another --storage')
         try:
             shutil.rmtree(draft, ignore_errors=True)
@@ -78,6 +80,7 @@ def restore(backup: Path, root: Path) -> Report:
 
 
 def _read(backup: Path, into: Path | None) -> Report:
+    """Verify a backup, and extract it to `into` if that is given."""
     sums: dict[str, str] = {}
     links: dict[str, str] = {}
     kept: dict[str, bytes] = {}
@@ -106,8 +109,8 @@ def _read(backup: Path, into: Path | None) -> Report:
     if (found := kept.get("format", b"").decode(errors="replace").strip()) != str(FORMAT):
         raise InvalidValue(f"{backup} has storage format {found[:20]!r}; upgrade modelbay")
     sums |= {path: sums[original] for path, original in links.items()}
-    damage = [_damage(path, content, sums) for path, content in kept.items() if _is_manifest(path)]
-    return Report(len(damage), [each for each in damage if each])
+    damage = [_damaged_version(path, content, sums) for path, content in kept.items() if _is_manifest(path)]
+    return Report(len(damage), [version for version in damage if version])
 
 
 def _checked_path(entry: tarfile.TarInfo, backup: Path) -> str:
@@ -118,8 +121,9 @@ def _checked_path(entry: tarfile.TarInfo, backup: Path) -> str:
 
 
 def _store(member: IO[bytes], into: Path | None, path: str) -> str:
-    """Gives its hash."""
-    sha256, target = hashlib.sha256(), into / path if into else Path(os.devnull)
+    """Copy one member to `into / path`, or discard it if `into` is None. Return its SHA-256."""
+    sha256 = hashlib.sha256()
+    target = into / path if into else Path(os.devnull)
     target.parent.mkdir(parents=True, exist_ok=True)
     mode = OWNER_ONLY if path in DATABASES else 0o666
     with open(target, "xb" if into else "wb", opener=partial(os.open, mode=mode)) as file:
@@ -135,8 +139,8 @@ def _is_manifest(path: str) -> bool:
     return PurePosixPath("/", path).match(f"/models/*/*/{MANIFEST}")
 
 
-def _damage(path: str, content: bytes, sums: Mapping[str, str]) -> str | None:
-    """What to call the version with this manifest, if it is damaged."""
+def _damaged_version(path: str, content: bytes, sums: Mapping[str, str]) -> str | None:
+    """Return the name:version of this manifest if its files are damaged, or its folder if it is itself."""
     folder = path.removesuffix(MANIFEST)
     try:
         manifest = msgspec.json.decode(content, type=Manifest)
@@ -146,7 +150,7 @@ def _damage(path: str, content: bytes, sums: Mapping[str, str]) -> str | None:
 
 
 def _damaged(backup: Path, cause: str) -> InvalidValue:
-    return InvalidValue(f"{backup} is cut short, damaged or no backup ({cause})")
+    return InvalidValue(f"{backup} is cut short, damaged or not a backup ({cause})")
 
 
 def _not_a_backup(backup: Path, path: str) -> InvalidValue:

@@ -15,7 +15,7 @@ Stamp = tuple[int, int, int, int]
 """A file's inode, size and change times. Any write changes it."""
 
 
-def stamp_of(location: Path) -> Stamp | None:
+def file_stamp(location: Path) -> Stamp | None:
     try:
         found = location.stat()
     except OSError:
@@ -23,8 +23,8 @@ def stamp_of(location: Path) -> Stamp | None:
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def fault(location: Path, file: File) -> str | None:
-    """What is wrong with a stored copy of `file`, if anything."""
+def check_file(location: Path, file: File) -> str | None:
+    """Hash a stored copy of `file`. Return what is wrong with it, or None if it is intact."""
     try:
         with location.open("rb") as stream:
             intact = hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
@@ -36,17 +36,19 @@ def fault(location: Path, file: File) -> str | None:
 
 
 class Blobs:
+    """The blobs folder. `VersionStore` owns it, and calls it only under the registry's write lock."""
+
     def __init__(self, folder: StorageFolder) -> None:
         self._folder = folder
 
     def adopt(self, good_copy: Path, file: File) -> None:
-        """Make sure that the blob exists and is intact."""
+        """Create the blob for `file` from `good_copy`, unless an intact one exists."""
         blob = self._folder.blobs / file.sha256
-        if fault(blob, file):
+        if check_file(blob, file):
             self._replace(blob, good_copy)
 
     def link(self, file: File, location: Path) -> bool:
-        """Make `location` the blob itself. False if it already was."""
+        """Make `location` a hard link to the blob. Return False if it already was one."""
         blob = self._folder.blobs / file.sha256
         with suppress(FileNotFoundError):
             if location.samefile(blob):

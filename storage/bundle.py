@@ -16,13 +16,21 @@ from storage.staging import Readable, Staging
 Describe = Callable[[Path, Collection[str], Declared], Declared]
 """Checks the files as their runtime would, and fills in `impl` and `labels`."""
 
-_LONE_MODELS = {".onnx": ".onnx", ".pt2": ".pt2", ".pt": ".pt", ".pth": ".pt"} | {
-    each: each for each in (".pb", ".tflite", ".rknn")
+_STANDARD_SUFFIXES = {
+    ".onnx": ".onnx",
+    ".pt2": ".pt2",
+    ".pt": ".pt",
+    ".pth": ".pt",
+    ".pb": ".pb",
+    ".tflite": ".tflite",
+    ".rknn": ".rknn",
 }
 
 
 @dataclass(frozen=True)
 class StagedBundle:
+    """A checked bundle whose files are in the folder `tree`, ready to be stored or loaded."""
+
     tree: Path
     files: tuple[File, ...]
     declared: Declared
@@ -35,6 +43,7 @@ class StagedBundle:
 
 
 def stage(stream: Readable, filename: str, staging: Staging, describe: Describe) -> StagedBundle:
+    """Unpack an upload, read its metadata, and check it with `describe`."""
     archives.unpack(stream, filename, staging)
     tree = staging.folder / "tree"
     files, wrapper = staging.lay_out(tree)
@@ -45,7 +54,8 @@ def stage(stream: Readable, filename: str, staging: Staging, describe: Describe)
         raise InvalidBundle(f"the bundle has both {' and '.join(found)}; keep one")
     read = metadata.read
     if not found and aiserving.is_bundle(tree, files):
-        read, found = aiserving.read, [name for name in aiserving.FILE_NAMES if files.pop(name, None)]
+        read = aiserving.read
+        found = [name for name in aiserving.FILE_NAMES if files.pop(name, None)]
     try:
         meta = read(tree / found[0]) if found else metadata.Metadata()
         for name in found:
@@ -69,8 +79,8 @@ def stage(stream: Readable, filename: str, staging: Staging, describe: Describe)
 
 
 def _under_standard_name(tree: Path, file: File) -> dict[str, File]:
-    """A model file on its own is the same content whatever it is called."""
-    if suffix := _LONE_MODELS.get(PurePosixPath(file.path).suffix.lower()):
+    """Rename a lone model file to model.SUFFIX, so that its digest does not depend on its name."""
+    if suffix := _STANDARD_SUFFIXES.get(PurePosixPath(file.path).suffix.lower()):
         (tree / file.path).rename(tree / f"model{suffix}")
         file = msgspec.structs.replace(file, path=f"model{suffix}")
     return {file.path: file}

@@ -40,7 +40,7 @@ class Event(msgspec.Struct, frozen=True):
 
 
 class Database(Sqlite):
-    """JSON values by key in each `Table`, and each backend's events."""
+    """JSON values by key in each `Table`, and backends' events. One per server; any thread may use it."""
 
     def __init__(self, file: Path) -> None:
         super().__init__(file, _SCHEMA)

@@ -19,6 +19,7 @@ def sync(path: Path) -> None:
 
 
 def write_synced(path: Path, content: bytes) -> None:
+    """Replace `path` atomically with fsynced content. The caller syncs the folder."""
     draft = path.with_name(path.name + ".new")
     draft.write_bytes(content)
     sync(draft)

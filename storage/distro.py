@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def edited(distro: Distro, changes: Any, labels: Sequence[str]) -> Distro:
-    """`distro` with the given keys changed. Null clears a key; a by-label table leaves other labels alone."""
+    """Return `distro` with `changes` applied. Null clears a key; a table changes only the labels it names."""
     if not isinstance(changes, Mapping):
         raise InvalidValue('a distro is an object with "threshold" and "mapping"')
     refuse_unknown_keys(changes, ("threshold", "mapping"))
@@ -20,7 +20,7 @@ def edited(distro: Distro, changes: Any, labels: Sequence[str]) -> Distro:
     if "threshold" in changes:
         threshold = _threshold(changes["threshold"], threshold, labels)
     if "mapping" in changes:
-        mapping = _per_label("mapping", changes["mapping"], mapping or labels, labels, _text)
+        mapping = _per_label("mapping", changes["mapping"], mapping or labels, labels, _parse_name)
     return Distro(threshold, mapping)
 
 
@@ -28,14 +28,16 @@ def _threshold(
     given: Any, current: tuple[float, ...] | float | None, labels: Sequence[str]
 ) -> tuple[float, ...] | float | None:
     if isinstance(given, str | int | float):
-        return (_number(given),) * len(labels) or _number(given)
+        number = _parse_number(given)
+        return (number,) * len(labels) if labels else number
     base = current if isinstance(current, tuple) else (0.0,) * len(labels)
-    return _per_label("threshold", given, base, labels, _number)
+    return _per_label("threshold", given, base, labels, _parse_number)
 
 
 def _per_label(
     key: str, given: Any, base: Sequence[T], labels: Sequence[str], convert: Callable[[Any], T]
 ) -> tuple[T, ...] | None:
+    """Turn a list, or a table by label, into one value per label. `base` fills in what a table omits."""
     if given is None or given in ([], {}):
         return None
     if not labels:
@@ -55,7 +57,7 @@ def _per_label(
     return tuple(map(convert, given))
 
 
-def _number(value: Any) -> float:
+def _parse_number(value: Any) -> float:
     try:
         if not isinstance(value, bool) and math.isfinite(number := float(value)):
             return number
@@ -64,7 +66,7 @@ def _number(value: Any) -> float:
     raise InvalidValue(f'"threshold" takes numbers such as 0.5, not {value!r}')
 
 
-def _text(value: Any) -> str:
+def _parse_name(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise InvalidValue(f'"mapping" takes names, not {value!r}')
     return str(value)

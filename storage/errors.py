@@ -1,4 +1,4 @@
-"""What the registry can refuse. `code` is the one that the API reports."""
+"""The errors that storage raises. `code` is the error code that the API reports."""
 
 
 class StorageError(Exception):

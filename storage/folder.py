@@ -13,16 +13,22 @@ TEMPORARY = ".modelbay-tmp"
 
 
 def locked(root: Path) -> filelock.BaseFileLock:
+    """Create `root` if needed, and take the lock that keeps other servers out. The caller releases it."""
     root.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(root / "lock", thread_local=False)
     try:
-        lock.acquire(timeout=2)  # A server that was just killed takes a moment to go.
+        lock.acquire(timeout=2)  # A server that was just killed takes a moment to exit.
     except filelock.Timeout:
         raise StorageError(f"another server is using {root}; stop it, or give --storage") from None
     return lock
 
 
 class StorageFolder:
+    """The paths in a storage folder, and its lock, which the server holds until `close`.
+
+    The paths never change, so any thread may read them.
+    """
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.models = root / "models"
@@ -47,7 +53,7 @@ class StorageFolder:
     def _check_format(self) -> None:
         marker = self.root / "format"
         if not marker.exists():
-            if any(self.blobs.glob("*")):  # Unused blobs are deleted, so they had better be ours.
+            if any(self.blobs.glob("*")):  # They may be someone else's, and unused blobs get deleted.
                 raise StorageError(
                     f"{self.root} has a blobs folder but no format file; give another --storage"
                 )

@@ -26,6 +26,8 @@ _SCALARS: dict[str, yaml_values.Scalar] = {
 
 @dataclass(frozen=True)
 class Metadata:
+    """The content of a model.yaml: what is declared about the model, plus its name, version and distro."""
+
     name: str | None = None
     version: str | None = None
     declared: Declared = field(default_factory=Declared)
@@ -44,11 +46,11 @@ def read(file: Path) -> Metadata:
     table = read_table(head(file))
     refuse_unknown_keys(table, _KEYS)
     given = {key: value for key, value in table.items() if value is not None}
-    name, version = (_label(key, given.pop(key, None)) for key in ("name", "version"))
+    name, version = (_optional_label(key, given.pop(key, None)) for key in ("name", "version"))
     distro: dict[str, Any] = {key: given.pop(key) for key in ("threshold", "mapping") if key in given}
     examples_distro = given.pop("examples_distro", None)
     if "labels" in given:
-        given["labels"] = _labels(given["labels"], file.parent)
+        given["labels"] = _read_labels(given["labels"], file.parent)
     if isinstance(given.get("requires"), str):
         given["requires"] = [given["requires"]]
     try:
@@ -68,6 +70,7 @@ def read(file: Path) -> Metadata:
 
 
 def write(version: Version, *, with_distro: bool) -> bytes:
+    """Return the model.yaml for an export of `version`."""
     manifest = version.manifest
     distro = version.distro if with_distro else Distro()
     table: dict[str, Any] = {"name": manifest.name, "version": manifest.version}
@@ -84,36 +87,44 @@ def expects_outputs(declared: Declared) -> bool:
 
 
 def head(file: Path) -> bytes:
+    """Read a file up to one byte past the size limit, so that the caller can tell if it is too large."""
     with file.open("rb") as stream:
         return stream.read(_MAX_BYTES + 1)
 
 
-def _label(key: str, value: Any) -> str | None:
+def _optional_label(key: str, value: Any) -> str | None:
     return None if value is None else checked_label(key, str(value))
 
 
-def _labels(given: Any, folder: Path) -> Any:
+def _read_labels(given: Any, folder: Path) -> Any:
+    """Turn the `labels` value, which is a list, a table by index or a file name, into a list."""
     if isinstance(given, str):
         content = head(_file_in(folder, "labels", given))
         if len(content) > _MAX_BYTES:
             raise InvalidValue(f'the labels file "{given}" is larger than {_MAX_BYTES >> 20} MiB')
         try:
             text = yaml_values.decode(content).rstrip()
-            given = (
-                _json_labels(text) if given.lower().endswith(".json") else [*map(str.strip, text.split("\n"))]
-            )
+            if given.lower().endswith(".json"):
+                given = _json_labels(text)
+            else:
+                given = [line.strip() for line in text.split("\n")]
         except InvalidValue as error:
             raise InvalidValue(f'the labels file "{given}": {error}') from None
     if isinstance(given, dict) and given.keys() == {str(index) for index in range(len(given))}:
         given = [given[str(index)] for index in range(len(given))]
-    for number, label in enumerate(given if isinstance(given, list) else (), start=1):
+    if not isinstance(given, list):
+        return given  # The conversion to `Declared` reports the wrong type.
+    for number, label in enumerate(given, start=1):
         if not label:  # Skipping it would shift every later label onto the wrong score.
             raise InvalidValue(f'"labels": entry {number} is empty or null; name it, in quotes, or remove it')
     return given
 
 
 def _json_labels(text: str) -> Any:
-    """A list, or a table from index to label or from label to index. ImageNet's has [id, label] pairs."""
+    """Parse a JSON labels file.
+
+    It holds a list, or a table from index to label or from label to index. ImageNet's has [id, label] pairs.
+    """
     try:
         labels = msgspec.json.decode(text, type=list[str] | dict[str, str | int | tuple[str, str]])
     except msgspec.DecodeError as error:

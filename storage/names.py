@@ -9,8 +9,8 @@ from typing import Any
 from storage.errors import InvalidBundle, InvalidValue
 
 _LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
-_PACKAGING = re.compile(r"(\.tar)?\.[A-Za-z][A-Za-z0-9]*$")
-_LITTER = re.compile(
+_EXTENSION = re.compile(r"(\.tar)?\.[A-Za-z][A-Za-z0-9]*$")
+_JUNK = re.compile(
     r"""__MACOSX | \._.* | \.DS_Store | \.AppleDouble | \.Spotlight-V100 | \.Trashes | \.fseventsd | Icon\r
       | Thumbs\.db | ehthumbs\.db | desktop\.ini | \$RECYCLE\.BIN | .*:Zone\.Identifier
       | \.git | \.git(attributes|ignore|keep|modules|hub)
@@ -18,10 +18,11 @@ _LITTER = re.compile(
       | \.manifest\.json(\.new)?""",
     re.VERBOSE | re.IGNORECASE,
 )
-_HUB_DOWNLOAD_NOTES = re.compile(r"(^|/)\.cache/huggingface/(?!hub/)")
+_HUB_DOWNLOAD_METADATA = re.compile(r"(^|/)\.cache/huggingface/(?!hub/)")
 
 
 def checked_label(kind: str, text: str) -> str:
+    """Return `text` if it is a valid model name or version. `kind` says which, for the error."""
     if not _LABEL.fullmatch(text):
         raise InvalidValue(
             f"{kind} {text[:200]!r} is not allowed: use up to 128 letters, digits, dots, dashes and "
@@ -31,6 +32,7 @@ def checked_label(kind: str, text: str) -> str:
 
 
 def nearest(word: str, valid: Sequence[str]) -> str:
+    """Return the hint for an error about an unknown `word`: the closest valid one, or else a list of them."""
     close = difflib.get_close_matches(word, valid, n=1)
     listed = ", ".join(valid[:20]) + (", ..." if len(valid) > 20 else "")
     return f'did you mean "{close[0]}"?' if close else f"choose from: {listed}"
@@ -47,8 +49,8 @@ def base_name(filename: str) -> str:
 
 
 def name_from_file(filename: str) -> str | None:
-    """A valid model name from whatever a file is called. A final slash marks a folder: its dots all stay."""
-    stem = base_name(filename[:-1]) if filename.endswith("/") else _PACKAGING.sub("", base_name(filename))
+    """Make a valid model name from a file name. A final slash marks a folder, which has no extension."""
+    stem = base_name(filename[:-1]) if filename.endswith("/") else _EXTENSION.sub("", base_name(filename))
     return label_from_text(stem)
 
 
@@ -58,7 +60,7 @@ def label_from_text(text: str) -> str | None:
 
 
 def safe_path(entry: str) -> str:
-    """An archive entry's name as a plain relative path; empty for the archive's own root."""
+    """Return an archive entry's name as a safe relative path, or raise. The archive's root gives ""."""
     path = unicodedata.normalize("NFC", entry.replace("\\", "/"))
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if path.startswith("/") or re.match(r"[A-Za-z]:/", path) or ".." in parts:
@@ -70,5 +72,6 @@ def safe_path(entry: str) -> str:
     return "/".join(parts)
 
 
-def is_litter(path: str) -> bool:
-    return any(map(_LITTER.fullmatch, path.split("/"))) or bool(_HUB_DOWNLOAD_NOTES.search(path))
+def is_junk(path: str) -> bool:
+    """Whether this is a file that an OS or a tool leaves behind, which an import skips."""
+    return any(map(_JUNK.fullmatch, path.split("/"))) or bool(_HUB_DOWNLOAD_METADATA.search(path))

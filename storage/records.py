@@ -19,7 +19,10 @@ class File(msgspec.Struct, frozen=True, array_like=True, order=True):
 
 
 class Distro(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A site's tuning, one entry per label. The threshold is one number only where there are no labels."""
+    """A deployment's score thresholds and label mapping, one entry per label.
+
+    The threshold is a single number only for a model without labels.
+    """
 
     threshold: tuple[float, ...] | float | None = None
     mapping: tuple[str, ...] | None = None
@@ -42,6 +45,8 @@ class Declared(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Everything recorded about a version at import. It is stored beside the version's files."""
+
     name: str
     version: str
     implhash: str
@@ -52,9 +57,9 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     declared: Declared
     files: tuple[File, ...]
     examples_distro: Distro = Distro()
-    """The distro that the examples' outputs were written for, so that a site's edits cannot fail a load."""
+    """The distro that the examples' outputs were written for, so that later edits cannot fail a load."""
     sealed: bool = False
-    """Then `files` lists the encrypted file, `declared` is only a part, and `digest` is the plaintext's."""
+    """If true, `files` lists the encrypted file, `declared` is partial, and `digest` is the plaintext's."""
 
     @property
     def ref(self) -> str:
@@ -62,6 +67,8 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Version(msgspec.Struct, frozen=True):
+    """A stored version: its manifest, which is fixed, and its current distro, which can be edited."""
+
     manifest: Manifest
     distro: Distro
     disthash: str
@@ -73,9 +80,11 @@ def canonical_hash(value: Any) -> str:
 
 
 def implhash(name: str, declared: Declared) -> str:
+    """Hash what identifies a model across its versions: its name, impl, head, bone and labels."""
     identity = {key: getattr(declared, key) for key in ("impl", "head", "bone", "labels")}
     return canonical_hash({"name": name, **identity})[:32]
 
 
 def digest(files: Iterable[File], declared: Declared) -> str:
+    """Hash a version's content: its files and what is declared about them."""
     return "sha256:" + canonical_hash({"files": sorted(files), "declared": declared})

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from storage import age, metadata, records, sealed, snapshot
-from storage.archives import Peeked
+from storage.archives import PeekableStream
 from storage.blobs import Stamp
 from storage.bundle import Describe, StagedBundle, stage
 from storage.database import Database
@@ -26,12 +26,15 @@ from storage.vault import Vault
 from storage.version_store import VersionStore
 
 UnlistIfUnused = Callable[[Manifest, Callable[[], None]], str | None]
-"""Says how a version is in use, if it is. If not, it calls the function, which takes the version off the
+"""Returns how a version is in use, if it is. If not, it calls the function, which takes the version off the
 list. It must do both as one step, so that nothing can begin to use the version in between."""
 
 
 class Registry:
-    """Any thread may use it. Finding versions never waits; all else does, and writers take turns."""
+    """The stored versions and their distros. One per server; any thread may use it.
+
+    Looking up versions never blocks. Other methods block on the disk, and writers take turns under a lock.
+    """
 
     def __init__(
         self, folder: StorageFolder, database: Database, limits: Limits, vault: Vault | None = None
@@ -41,19 +44,28 @@ class Registry:
         self._database = database
         self._vault = vault
         self._store = VersionStore(folder)
-        self._writing = threading.RLock()
+        self._write_lock = threading.RLock()
         # Replaced on every change, never edited, so that readers need no lock. Oldest first.
         self._versions: dict[str, Version] = {}
         distros = database.all("distros")
-        for manifest in sorted(self._store.manifests(), key=lambda each: each.sequence):
+        for manifest in sorted(self._store.manifests(), key=lambda manifest: manifest.sequence):
             distro = msgspec.convert(distros.get(manifest.ref, {}), Distro)
             self._versions[manifest.ref] = _version(manifest, distro)
 
     def versions(self, model: str | None = None) -> list[Version]:
-        """All versions, or those with this name or implhash, or else this legacy implhash, oldest first."""
-        every = self._versions.values()
-        own = [each for each in every if model in (None, each.manifest.name, each.manifest.implhash)]
-        return own or [each for each in every if model == each.manifest.declared.legacy_implhash]
+        """Return the versions whose name or implhash is `model`, or all of them, oldest first.
+
+        If none match, `model` is tried as a legacy implhash.
+        """
+        all_versions = self._versions.values()
+        own = [
+            version
+            for version in all_versions
+            if model in (None, version.manifest.name, version.manifest.implhash)
+        ]
+        return own or [
+            version for version in all_versions if model == version.manifest.declared.legacy_implhash
+        ]
 
     def get(self, ref: str) -> Version | None:
         return self._versions.get(ref)
@@ -63,14 +75,14 @@ class Registry:
         model, colon, label = address.partition(":")
         known = self.versions(model)
         if not known:
-            names = sorted({each.manifest.name for each in self.versions()})
+            names = sorted({version.manifest.name for version in self.versions()})
             way_out = f"import it, or {nearest(model[:200], names)}" if names else "import it first"
             raise ModelNotFound(f"there is no model {model[:200]!r}; {way_out}")
-        if wanted := [each for each in known if not colon or each.manifest.version == label]:
-            if len(names := sorted({each.manifest.name for each in wanted})) > 1:
+        if wanted := [version for version in known if not colon or version.manifest.version == label]:
+            if len(names := sorted({version.manifest.name for version in wanted})) > 1:
                 raise ModelNotFound(f"{address} could be {' or '.join(names)}; use the name")
             return wanted[-1]
-        labels = ", ".join(each.manifest.version for each in known[-10:])
+        labels = ", ".join(version.manifest.version for version in known[-10:])
         raise ModelNotFound(f"{model} has no version {label[:200]!r}; its latest are: {labels}")
 
     def path(self, manifest: Manifest) -> Path:
@@ -84,48 +96,54 @@ class Registry:
 
     @contextmanager
     def snapshot(self) -> Iterator[Path]:
-        """A copy of the storage folder as it is now. Its files are hard links, so deletes can go on."""
+        """Yield a point-in-time copy of the storage folder, made of hard links so that deletes can go on."""
         try:
             with self.workspace() as copy:
                 # Jobs first: they may be large, and nothing else depends on them.
                 snapshot.copy_database(self._folder.jobs, copy)
-                with self._writing:
-                    versions = {self.path(each.manifest): each.manifest for each in self.versions()}
+                with self._write_lock:
+                    versions = {self.path(version.manifest): version.manifest for version in self.versions()}
                     snapshot.copy_versions(self._folder, versions, copy)
                     snapshot.copy_database(self._folder.database, copy)
                 yield copy
         finally:
-            with self._writing:
+            with self._write_lock:
                 self._store.release_unused()
 
     @contextmanager
     def staged(self, stream: Readable, filename: str, describe: Describe) -> Iterator[StagedBundle]:
+        """Unpack and check an upload in a temporary folder, which lasts until the context exits."""
         try:
             with self.workspace() as folder:
-                upload, staging = Peeked(stream), Staging(folder, self.limits)
+                upload = PeekableStream(stream)
+                staging = Staging(folder, self.limits)
                 if self._vault and age.is_encrypted(upload.head):
                     yield sealed.stage_sealed(upload, filename, staging, describe, self._vault)
                 else:
                     yield stage(upload, filename, staging, describe)
         except OSError:
-            with self._writing:
+            with self._write_lock:
                 self._store.release_unused()
             raise
 
     def add(
         self, bundle: StagedBundle, name: str | None = None, label: str | None = None, distro: Any = None
     ) -> tuple[Version, bool]:
-        """Store a staged bundle. Also says whether the version is new."""
-        name, label = name or bundle.name, label or bundle.version
+        """Store a staged bundle, and return the version and whether it is new.
+
+        Importing content that is already stored repairs that version's files.
+        """
+        name = name or bundle.name
+        label = label or bundle.version
         if not name:
             raise InvalidBundle("the bundle has no name; add ?name=NAME, or `name:` in model.yaml")
         checked_label("name", name)
         checked_label("version", label or "1")
         initial = bundle.distro if distro is None else edited(Distro(), distro, bundle.declared.labels)
-        with self._writing:
-            stored = [each.manifest for each in self._versions.values()]
-            if existing := self._same(bundle, name, label):
-                if existing.manifest.sealed != bundle.sealed:  # Neither can mend the other.
+        with self._write_lock:
+            stored = [version.manifest for version in self._versions.values()]
+            if existing := self._find_duplicate(bundle, name, label):
+                if existing.manifest.sealed != bundle.sealed:  # Neither can repair the other.
                     return existing, False
                 good = msgspec.structs.replace(
                     existing.manifest, files=bundle.files, declared=bundle.declared
@@ -153,14 +171,14 @@ class Registry:
             return self._publish(manifest, initial), True
 
     def edit_distro(self, address: str, changes: Any) -> Version:
-        with self._writing:
+        with self._write_lock:
             version = self.resolve(address)
             distro = edited(version.distro, changes, version.manifest.declared.labels)
             self._database.put("distros", version.manifest.ref, distro)
             return self._publish(version.manifest, distro)
 
     def problems(self, manifest: Manifest) -> list[str]:
-        """Hash a version's files again."""
+        """Hash all of a version's files, and describe version fault found."""
         return self._store.problems(manifest, {})
 
     def verify(self, manifest: Manifest, verified: dict[str, Stamp] | None = None) -> None:
@@ -172,22 +190,22 @@ class Registry:
 
     @contextmanager
     def contents(self, manifest: Manifest) -> Iterator[StagedBundle]:
-        """What a worker loads. A sealed version's files last only as long as this."""
+        """Yield the files that a worker loads. A sealed version is decrypted until the context exits."""
         folder = self.path(manifest)
         if manifest.sealed:
             assert self._vault
             with sealed.opened(folder, manifest, self.limits, self._vault) as bundle:
                 yield dataclasses.replace(bundle, sealed=True)
         else:
-            names = (manifest.name, manifest.version)
             yield StagedBundle(
-                folder,
-                manifest.files,
-                manifest.declared,
-                manifest.digest,
-                *names,
-                None,
-                manifest.examples_distro,
+                tree=folder,
+                files=manifest.files,
+                declared=manifest.declared,
+                digest=manifest.digest,
+                name=manifest.name,
+                version=manifest.version,
+                distro=None,
+                examples_distro=manifest.examples_distro,
             )
 
     def export_sealed(self, manifest: Manifest) -> Path:
@@ -202,7 +220,7 @@ class Registry:
         return files | {file.path: folder / file.path for file in version.manifest.files}
 
     def delete(self, address: str, unlist_if_unused: UnlistIfUnused) -> Version:
-        with self._writing:
+        with self._write_lock:
             version = self.resolve(address)
             manifest = version.manifest
             if use := unlist_if_unused(manifest, lambda: self._unlist(manifest)):
@@ -214,10 +232,11 @@ class Registry:
     def prune(
         self, model: str, keep: int, unlist_if_unused: UnlistIfUnused
     ) -> tuple[list[Version], list[Version]]:
-        """Delete all but the last `keep` versions and those in use. Gives the deleted and the kept."""
-        with self._writing:
+        """Delete all but the last `keep` versions and those in use. Return (deleted, kept)."""
+        with self._write_lock:
             self.resolve(model)
-            versions, deleted = self.versions(model), []
+            versions = self.versions(model)
+            deleted = []
             for version in versions[: max(0, len(versions) - keep)]:
                 try:
                     deleted.append(self.delete(version.manifest.ref, unlist_if_unused))
@@ -225,10 +244,13 @@ class Registry:
                     continue
             return deleted, self.versions(model)
 
-    def _same(self, bundle: StagedBundle, name: str, label: str | None) -> Version | None:
+    def _find_duplicate(self, bundle: StagedBundle, name: str, label: str | None) -> Version | None:
+        """Return the version that already has this content. Raise if `label` is taken by other content."""
         if label is None:
-            twins = (each for each in self.versions(name)[::-1] if each.manifest.digest == bundle.digest)
-            return next((each for each in twins if each.manifest.name == name), None)
+            same_content = (
+                version for version in self.versions(name)[::-1] if version.manifest.digest == bundle.digest
+            )
+            return next((version for version in same_content if version.manifest.name == name), None)
         existing = self.get(f"{name}:{label}")
         if existing and existing.manifest.digest != bundle.digest:
             raise VersionConflict(
@@ -238,17 +260,20 @@ class Registry:
         return existing
 
     def _claim_label(self, name: str, label: str | None) -> str:
-        """Numbers are counted apart from the versions, so that a deleted one is never given out again."""
-        labels = [each.manifest.version for each in self.versions(name)]
+        """Return `label`, or else the next version number.
+
+        The counter is stored apart from the versions, so that a deleted version's number is never reused.
+        """
+        labels = [version.manifest.version for version in self.versions(name)]
         counted = int(self._database.get("counters", name) or 0)
-        highest = max([counted, *(int(each) for each in labels if each.isdigit())])
+        highest = max([counted, *(int(taken) for taken in labels if taken.isdigit())])
         label = label or checked_label("version", str(highest + 1))
         if label.isdigit() and int(label) > counted:
             self._database.put("counters", name, label)
         return label
 
     def _unlist(self, manifest: Manifest) -> None:
-        self._versions = {ref: each for ref, each in self._versions.items() if ref != manifest.ref}
+        self._versions = {ref: version for ref, version in self._versions.items() if ref != manifest.ref}
 
     def _publish(self, manifest: Manifest, distro: Distro) -> Version:
         version = _version(manifest, distro)

@@ -1,4 +1,4 @@
-"""A sealed bundle is stored as it came, as one age file. Its manifest says only what a listing shows."""
+"""Sealed (encrypted) bundles. Each is stored as uploaded, as one age file, with only a partial manifest."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -20,7 +20,12 @@ FILE_NAME = "sealed.age"
 def stage_sealed(
     stream: Readable, filename: str, staging: Staging, describe: Describe, vault: Vault
 ) -> StagedBundle:
-    content, tree = staging.write(stream), staging.folder / "tree"
+    """Check a sealed upload by decrypting it in memory, and stage the encrypted file.
+
+    The result declares only what a listing shows, so that the rest stays secret.
+    """
+    content = staging.write(stream)
+    tree = staging.folder / "tree"
     with _unpacked(content.location, staging.limits, describe, vault) as inner:
         whole = inner.declared
     tree.mkdir()
@@ -37,14 +42,14 @@ def stage_sealed(
 
 @contextmanager
 def opened(folder: Path, manifest: Manifest, limits: Limits, vault: Vault) -> Iterator[StagedBundle]:
+    """Decrypt a stored version in memory, check its digest, and yield its files."""
+
     def as_at_import(_: Path, __: object, declared: Declared) -> Declared:
         return msgspec.structs.replace(declared, impl=manifest.declared.impl, labels=manifest.declared.labels)
 
     with _unpacked(folder / FILE_NAME, limits, as_at_import, vault) as bundle:
         if bundle.digest != manifest.digest:
-            raise Damaged(
-                f"{manifest.ref} does not hold what its digest says. Import a good copy to repair it"
-            )
+            raise Damaged(f"{manifest.ref} does not match its digest. Import a good copy to repair it")
         yield bundle
 
 

@@ -15,7 +15,7 @@ from storage.version_store import MANIFEST
 
 
 def copy_database(file: Path, folder: Path) -> None:
-    """On a connection of its own, so that the server's writes do not wait."""
+    """Copy a database into `folder`, on a new connection so that the server's writes do not wait."""
     (folder / file.name).touch(OWNER_ONLY)
     try:
         with closing(sqlite3.connect(file)) as source, closing(sqlite3.connect(folder / file.name)) as copy:
@@ -26,11 +26,14 @@ def copy_database(file: Path, folder: Path) -> None:
 
 
 def copy_versions(folder: StorageFolder, versions: Mapping[Path, Manifest], copy: Path) -> None:
-    """By their manifests, not by what lies there: a handler may be writing a file of its own."""
+    """Hard-link the versions and the blobs into `copy`.
+
+    Only files in a manifest are taken, as a handler may be writing a file of its own in the version's folder.
+    """
     files = [folder.root / "format", *folder.blobs.iterdir()]
-    for place, manifest in versions.items():
-        files += [place / file.path for file in manifest.files]
-        (target := copy / place.relative_to(folder.root)).mkdir(parents=True)
+    for version_folder, manifest in versions.items():
+        files += [version_folder / file.path for file in manifest.files]
+        (target := copy / version_folder.relative_to(folder.root)).mkdir(parents=True)
         (target / MANIFEST).write_bytes(msgspec.json.encode(manifest))
     for file in filter(Path.is_file, files):  # Reading the backup shows which are missing.
         target = copy / file.relative_to(folder.root)
@@ -39,11 +42,13 @@ def copy_versions(folder: StorageFolder, versions: Mapping[Path, Manifest], copy
 
 
 def contents(copy: Path) -> tuple[dict[str, Path], dict[str, str]]:
-    """The files by their relative paths, and the paths that are hard links to one of those."""
-    files, links, first = {}, {}, dict[int, str]()
+    """List a snapshot as (files by relative path, the original's path for each further hard link)."""
+    files: dict[str, Path] = {}
+    links: dict[str, str] = {}
+    first_by_inode: dict[int, str] = {}
     for file in sorted(filter(Path.is_file, copy.rglob("*"))):
         path = file.relative_to(copy).as_posix()
-        if (original := first.setdefault(file.stat().st_ino, path)) == path:
+        if (original := first_by_inode.setdefault(file.stat().st_ino, path)) == path:
             files[path] = file
         else:
             links[path] = original

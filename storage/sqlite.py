@@ -16,8 +16,11 @@ log = logging.getLogger("modelbay")
 
 
 class Sqlite:
+    """The base of the two databases: one connection, which any thread may use, behind a lock."""
+
     def __init__(self, file: Path, schema: str) -> None:
-        self._lock, self._name = threading.RLock(), file.name
+        self._lock = threading.RLock()
+        self._name = file.name
         try:
             _make_private(file.resolve())
             self._connection = sqlite3.connect(file, check_same_thread=False)

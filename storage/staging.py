@@ -14,12 +14,12 @@ from typing import Protocol
 
 from storage.disk import link_or_copy
 from storage.errors import InvalidBundle, TooLarge
-from storage.names import is_litter, safe_path
+from storage.names import is_junk, safe_path
 from storage.records import File
 
 CHUNK = 1 << 20
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_ENTRIES_PER_FILE = 10  # Folders and litter are not stored, but they must end too.
+_ENTRIES_PER_FILE = 10  # Folders and junk are not stored, but their number is limited too.
 
 
 class Readable(Protocol):
@@ -28,18 +28,24 @@ class Readable(Protocol):
 
 @dataclass(frozen=True)
 class Limits:
+    """The maximum bytes and the maximum number of files in one bundle."""
+
     size: int
     files: int
 
 
 @dataclass(frozen=True)
 class Content:
+    """One file's bytes, written under a serial number in the staging folder."""
+
     location: Path
     size: int
     sha256: str
 
 
 class Staging:
+    """The files and links of one upload so far. It belongs to the thread that runs the import."""
+
     def __init__(self, folder: Path, limits: Limits) -> None:
         self.folder = folder
         self.limits = limits
@@ -50,13 +56,13 @@ class Staging:
         self._size = 0
 
     def admit(self, entry: str, size: int) -> str | None:
-        """Count an archive entry against the limits. Gives its path, or None if it is left out."""
+        """Count an archive entry against the limits. Return its path, or None if it is skipped."""
         self._entries += 1
         self._size += size
         self.check_size(self._size)
         self._check_count(self._entries // _ENTRIES_PER_FILE)
         path = safe_path(entry)
-        return None if not path or is_litter(path) else path
+        return None if not path or is_junk(path) else path
 
     def check_size(self, size: int) -> None:
         if size > self.limits.size:
@@ -67,7 +73,9 @@ class Staging:
             raise TooLarge(f"the bundle has more files than max_bundle_files ({self.limits.files:,})")
 
     def write(self, stream: Readable) -> Content:
-        location, sha256, size = self.folder / str(next(self._serial)), hashlib.sha256(), 0
+        location = self.folder / str(next(self._serial))
+        sha256 = hashlib.sha256()
+        size = 0
         with location.open("xb") as file:
             while chunk := stream.read(CHUNK):
                 size += len(chunk)
@@ -98,9 +106,10 @@ class Staging:
         self._links[path] = safe_path(resolved)
 
     def lay_out(self, tree: Path) -> tuple[dict[str, File], str | None]:
-        """Build the bundle in `tree`. Gives its files, and the name of the folder that wrapped them."""
+        """Build the bundle in `tree`. Return its files, and the name of any folder that wrapped them."""
         self._resolve_links()
-        contents, wrapper = self._contents, None
+        contents = self._contents
+        wrapper = None
         if not contents:
             raise InvalidBundle("the bundle holds no files")
         while all("/" in path for path in contents) and len({path.split("/")[0] for path in contents}) == 1:
@@ -112,7 +121,7 @@ class Staging:
                 link_or_copy(content.location, tree / path)
             except (FileExistsError, NotADirectoryError):
                 raise InvalidBundle(f'"{path}" clashes with another file or folder in the bundle') from None
-        return {path: File(path, each.size, each.sha256) for path, each in contents.items()}, wrapper
+        return {path: File(path, content.size, content.sha256) for path, content in contents.items()}, wrapper
 
     def _resolve_links(self) -> None:
         for _ in range(16):  # Each round resolves one step of a chain of links.
@@ -120,15 +129,17 @@ class Staging:
             for path, target in list(self._links.items()):
                 if target not in unresolved and self._copy(target, path):
                     del self._links[path]
-        for path, target in self._links.items():
+        if self._links:
+            path, target = next(iter(self._links.items()))
             raise _bad_link(path, target)
 
     def _copy(self, source: str, path: str) -> bool:
+        """Copy the file or folder `source` to `path`. Return False if there is no such source."""
         if source in self._contents:
             copies = {path: self._contents[source]}
         else:
-            inside = (each for each in self._contents if each.startswith(source + "/"))
-            copies = {path + each[len(source) :]: self._contents[each] for each in inside}
+            inside = (file for file in self._contents if file.startswith(source + "/"))
+            copies = {path + file[len(source) :]: self._contents[file] for file in inside}
         for copy, content in copies.items():
             self.admit(copy, content.size)
             self._contents[copy] = content

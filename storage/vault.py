@@ -1,4 +1,4 @@
-"""Where sealed bundles are opened: private folders in memory, which do not outlive the server."""
+"""Decrypt sealed bundles into private in-memory folders, which do not outlive the server."""
 
 import errno
 import hashlib
@@ -13,21 +13,24 @@ from storage import age
 from storage.errors import InvalidBundle
 
 _IN_MEMORY = ("tmpfs", "ramfs")
-# The server holds the other end of its input and never writes, so `read` returns when the server is gone.
-_JANITOR = 'trap "" INT TERM HUP; read _; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
+# Deletes the folder once its stdin closes. The server holds that pipe, so this works even if it is killed.
+_CLEANUP_SCRIPT = 'trap "" INT TERM HUP; read _; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
 
 
 class Vault:
+    """Decrypts sealed bundles with the server's key. The registry holds it; any thread may use it."""
+
     def __init__(self, identity: Path, memory: Path, storage: Path) -> None:
-        """Clears what an earlier server on this storage folder left, if it was killed with its janitors."""
-        self._identity, self._memory = identity, memory
+        """Also delete any plaintext left by an earlier server that was killed with its cleanup scripts."""
+        self._identity = identity
+        self._memory = memory
         self._prefix = f"modelbay-{hashlib.sha256(bytes(storage.resolve())).hexdigest()[:16]}-"
         for folder in memory.glob(f"{self._prefix}*"):
             shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
     def opened(self, sealed: Path) -> Iterator[Path]:
-        """The whole plaintext, as a file in a folder of its own."""
+        """Decrypt `sealed`, and yield the plaintext file. Its folder is deleted when the context exits."""
         if not _is_in_memory(self._memory):
             raise InvalidBundle(
                 f"sealed bundles are opened only in memory, and memory_folder ({self._memory}) is no tmpfs"
@@ -36,7 +39,7 @@ class Vault:
             with (
                 tempfile.TemporaryDirectory(prefix=self._prefix, dir=self._memory) as folder,
                 subprocess.Popen(
-                    ["/bin/sh", "-c", _JANITOR, folder], stdin=subprocess.PIPE, start_new_session=True
+                    ["/bin/sh", "-c", _CLEANUP_SCRIPT, folder], stdin=subprocess.PIPE, start_new_session=True
                 ),
             ):
                 age.decrypt(sealed, self._identity, plain := Path(folder) / "plain")
@@ -50,6 +53,14 @@ class Vault:
 
 
 def _is_in_memory(folder: Path) -> bool:
-    mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
-    around = [each for each in mounts if folder.resolve().is_relative_to(each[1].replace(r"\040", " "))]
-    return folder.is_dir() and max(reversed(around), key=lambda each: len(each[1]))[2] in _IN_MEMORY
+    """Whether the innermost mount that holds `folder` is a memory file system."""
+    enclosing = []
+    for line in Path("/proc/self/mounts").read_text().splitlines():
+        mount_point, file_system = line.split()[1:3]
+        if folder.resolve().is_relative_to(mount_point.replace(r"\040", " ")):
+            enclosing.append((mount_point, file_system))
+    if not folder.is_dir():
+        return False
+    # Reversed, because a later mount hides an earlier one at the same place.
+    _, file_system = max(reversed(enclosing), key=lambda mount: len(mount[0]))
+    return file_system in _IN_MEMORY

@@ -11,20 +11,20 @@ from pathlib import Path
 import msgspec
 
 from storage import records
-from storage.blobs import Blobs, Stamp, fault, stamp_of
+from storage.blobs import Blobs, Stamp, check_file, file_stamp
 from storage.disk import sync, write_synced
 from storage.folder import StorageFolder
 from storage.records import Manifest
 
 MANIFEST = ".manifest.json"
 
-_CODE = (".py", ".so")
+_CODE_SUFFIXES = (".py", ".so")
 
 log = logging.getLogger("modelbay")
 
 
 class VersionStore:
-    """The caller makes sure that only one change runs at a time."""
+    """The version folders and their blobs. `Registry` owns it, and makes one change at a time."""
 
     def __init__(self, folder: StorageFolder) -> None:
         self._folder = folder
@@ -63,7 +63,7 @@ class VersionStore:
         sync(self._folder.models)
 
     def repair(self, good: Manifest, tree: Path, stored: Iterable[Manifest]) -> None:
-        """Mend every stored copy of the files in `tree`."""
+        """Repair every stored copy of the files in `tree`."""
         unique = {file.sha256: file for file in good.files}
         for file in unique.values():
             self._blobs.adopt(tree / file.path, file)
@@ -94,14 +94,18 @@ class VersionStore:
         self._blobs.release_all()
 
     def problems(self, manifest: Manifest, verified: dict[str, Stamp]) -> list[str]:
-        """Hash the files that have changed since `verified` was filled in, and add the good ones to it."""
-        folder, found = self.path(manifest), []
+        """Describe each fault in a version's files.
+
+        Files unchanged since they were recorded in `verified` are skipped, and intact ones are added to it.
+        """
+        folder = self.path(manifest)
+        found = []
         for file in manifest.files:
-            stamp = stamp_of(folder / file.path)
+            stamp = file_stamp(folder / file.path)
             if stamp and stamp == verified.get(file.path):
                 continue
-            if why := fault(folder / file.path, file):
-                found.append(f'"{file.path}" {why}')
+            if problem := check_file(folder / file.path, file):
+                found.append(f'"{file.path}" {problem}')
             elif stamp:
                 verified[file.path] = stamp
         found += [f'"{path}" is code that was not imported' for path in self._stray_code(manifest)]
@@ -110,15 +114,20 @@ class VersionStore:
         return found
 
     def _stray_code(self, manifest: Manifest) -> list[str]:
-        """Added files that a worker might run. Others, such as a cache that a handler wrote, do no harm."""
+        """List code files that are not in the manifest, since a worker might run them.
+
+        Other added files, such as a cache that a handler wrote, do no harm.
+        """
         folder = self.path(manifest)
-        code = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.suffix in _CODE}
+        code = {
+            path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.suffix in _CODE_SUFFIXES
+        }
         return sorted(path for path in code - {f.path for f in manifest.files} if (folder / path).is_file())
 
     def _discard(self, folder: Path) -> None:
-        doomed = folder.rename(self._folder.temporary / uuid.uuid4().hex)
+        discarded = folder.rename(self._folder.temporary / uuid.uuid4().hex)
         sync(folder.parent)
-        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(discarded, ignore_errors=True)
 
 
 def _write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -18,8 +18,8 @@ from storage.errors import InvalidValue
 Scalar = Callable[[str], Any]
 
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]{0,400})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
-_MAX_VALUES = 2_000_000  # Aliases can make a small file stand for an endless one.
+_BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_MAX_VALUES = 2_000_000  # Aliases can expand a small file without limit.
 
 
 def as_text(typed: str) -> str | None:
@@ -37,7 +37,7 @@ def as_json(typed: str) -> Any:
 
 def as_option(typed: str) -> Any:
     """Like JSON, but `no` switches an option off; as text it would count as true."""
-    return _SWITCHES.get(typed.lower(), as_json(typed))
+    return _BOOLEAN_WORDS.get(typed.lower(), as_json(typed))
 
 
 def decode(content: bytes) -> str:
@@ -81,7 +81,7 @@ def _compose(text: str) -> yaml.Node | None:
     return root
 
 
-def _whole(text: str) -> str:
+def _join_surrogates(text: str) -> str:
     """Join the surrogate pairs that JSON writers escape emoji as."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
@@ -95,12 +95,14 @@ def _pairs(node: yaml.MappingNode) -> dict[str, yaml.Node]:
             raise InvalidValue(f"line {line}: a key must be plain text")
         if key.value == "<<" and not key.style and isinstance(value, yaml.MappingNode):
             merged |= _pairs(value)
-        elif own.setdefault(_whole(key.value), value) is not value:
+        elif own.setdefault(_join_surrogates(key.value), value) is not value:
             raise InvalidValue(f'line {line}: "{key.value}" is given twice')
     return merged | own
 
 
 class _Reader:
+    """Converts one document's nodes to Python values, and counts them. One `read_table` call owns it."""
+
     def __init__(self) -> None:
         self._seen = 0
 
@@ -109,7 +111,7 @@ class _Reader:
         if self._seen > _MAX_VALUES:
             raise InvalidValue(f"more than {_MAX_VALUES:,} values; put large examples in a file")
         if isinstance(node, yaml.ScalarNode):
-            return _whole(node.value) if node.style else scalar(node.value)
+            return _join_surrogates(node.value) if node.style else scalar(node.value)
         if isinstance(node, yaml.MappingNode):
             return {key: self.value(child, scalar) for key, child in _pairs(node).items()}
         return [self.value(child, scalar) for child in node.value]

@@ -19,7 +19,7 @@ from serving.examples import file_for, input_for
 from serving.pool.request import Request
 from storage import aiserving, metadata
 from storage.errors import InvalidValue
-from storage.names import is_litter, name_from_file
+from storage.names import is_junk, name_from_file
 
 _MAX_VALUES = 64
 _PICKLES = (".joblib", ".pkl", ".pickle")
@@ -28,6 +28,8 @@ _NO_STRUCTURE = "model.py must build the module that the weights belong to"
 
 @dataclass
 class Survey:
+    """What `modelbay init` found out about a folder. `survey` fills it in, and `drafts` reads it."""
+
     name: str
     files: list[str]
     impl: str = ""
@@ -44,8 +46,9 @@ class Survey:
 
 
 def survey(folder: Path, settings: dict[str, Any], config: Path | None) -> Survey:
-    files = [file for file in files_in(folder) if not is_litter(file)]
-    found, catalog = Survey(name_from_file(f"{folder.resolve().name}/") or "model", files), Catalog()
+    files = [file for file in files_in(folder) if not is_junk(file)]
+    found = Survey(name_from_file(f"{folder.resolve().name}/") or "model", files)
+    catalog = Catalog()
     try:
         own = next((metadata.read(folder / name) for name in metadata.FILE_NAMES if name in files), None)
     except InvalidValue as error:
@@ -59,30 +62,33 @@ def survey(folder: Path, settings: dict[str, Any], config: Path | None) -> Surve
         if isinstance(error, Unrecognised) and any(file.endswith(".safetensors") for file in files):
             return dataclasses.replace(found, impl="torch", needs_structure=True, problem=_NO_STRUCTURE)
         if (isinstance(error, Unrecognised) or declared.impl == "python") and "handler.py" not in files:
-            return dataclasses.replace(found, impl="python", needs_model=True, pickle=_pickle(folder, files))
+            return dataclasses.replace(
+                found, impl="python", needs_model=True, pickle=_likeliest_pickle(folder, files)
+            )
         return dataclasses.replace(found, problem=str(error))
     if options := catalog.runtime(found.impl).options:
         found.options = tuple(field.name for field in dataclasses.fields(options))
     try:
-        _try_out(found, folder, settings, config)
+        _try_loading(found, folder, settings, config)
     except ModelbayError as error:
         found.problem = error.message
         found.needs_structure = "build_structure()" in error.message and "model.py" not in files
     return found
 
 
-def _pickle(folder: Path, files: list[str]) -> str | None:
-    """Encoders and scalers often lie beside the model."""
+def _likeliest_pickle(folder: Path, files: list[str]) -> str | None:
+    """Pick the pickle most likely to be the model: encoders and scalers are often saved beside it."""
     pickles = [file for file in files if file.lower().endswith(_PICKLES)]
     return max(
         pickles, key=lambda file: ("model" in file.lower(), (folder / file).stat().st_size), default=None
     )
 
 
-def _try_out(found: Survey, folder: Path, settings: dict[str, Any], config: Path | None) -> None:
+def _try_loading(found: Survey, folder: Path, settings: dict[str, Any], config: Path | None) -> None:
+    """Load the folder and send it a made-up input, recording in `found` what worked."""
     with loaded(str(folder.absolute()), settings, config) as (management, status):
         found.status = status
-        if not file_for(status) and status.task != "text-generation":  # That one may write for minutes.
+        if not file_for(status) and status.task != "text-generation":  # Generation may take minutes.
             example = input_for(status, _MAX_VALUES)
             with suppress(ModelbayError):
                 management.predict(status.id, Request("init", [Item(msgspec.json.encode(example), True)]))
