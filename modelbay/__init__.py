@@ -35,7 +35,7 @@ __all__ = [
     "hookimpl",
 ]
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "backends.plugins.context": ("Context",),
     "backends.errors": ("BundleError", "InputError"),
     "backends.plugins.hookspecs": ("hookimpl",),
@@ -48,7 +48,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return globals().setdefault(name, getattr(importlib.import_module(module), name))
     raise AttributeError(f"module 'modelbay' has no attribute {name!r}")

@@ -10,19 +10,19 @@ from typing import Annotated, Any
 import typer
 
 from serving.cli import completing, output
-from serving.cli.models import already_there, upload
+from serving.cli.models import already_imported_message, upload
 from serving.cli.options import (
     Command,
     Id,
     Probation,
     Remote,
-    pairs,
-    value_of,
+    parse_pairs,
+    parse_value,
     with_guards,
     with_remote,
     with_settings,
 )
-from serving.cli.status import replay_in_words, trial_in_words
+from serving.cli.status import describe_replay, describe_trial
 from serving.client.sources import is_source
 from serving.errors import ModelbayError
 from serving.load_warnings import load_warnings
@@ -31,35 +31,44 @@ from serving.revisions import Strategy
 Target = Annotated[
     str,
     typer.Argument(
-        help="name[:version] in the registry, or a SOURCE to import first.",
+        help="name[:version] in the registry, or a SOURCE (path or hf:org/name) to import first.",
         autocompletion=completing.versions,
     ),
 ]
 Name = Annotated[str | None, typer.Option(help="The name to import a SOURCE under.")]
 Version = Annotated[str | None, typer.Option(help="The version to import a SOURCE as.")]
-Digest = Annotated[str | None, typer.Option(help="Refuse other content.")]
-Wait = Annotated[bool, typer.Option(help="Wait until it is done.")]
-How = Annotated[Strategy | None, typer.Option(help="replace unloads first, for when two copies do not fit.")]
+Digest = Annotated[str | None, typer.Option(help="Fail unless the version has this digest (sha256:...).")]
+Wait = Annotated[bool, typer.Option(help="Wait for the operation to finish.")]
+StrategyOption = Annotated[
+    Strategy | None,
+    typer.Option(
+        help="overlap loads the new workers before it stops the old. "
+        "replace stops the old first, for when two copies do not fit in memory."
+    ),
+]
 
 
-def _model(remote: Remote, target: str, name: str | None, version: str | None) -> str:
-    """A word that is both a stored model and a path is the path: the user has just typed or completed it."""
+def _resolve_model(remote: Remote, target: str, name: str | None, version: str | None) -> str:
+    """Return the model to ask the server for, importing `target` first if it is a SOURCE.
+
+    A word that is both a stored model and a path means the path: the user has just typed or completed it.
+    """
     if is_source(target):
         found, is_new = upload(remote, target, name, version)
         if found["labels"] and not is_new:
-            output.note(already_there(found))
+            output.note(already_imported_message(found))
         return output.ref(found)
     if name or version:
         raise ModelbayError(
             "invalid_input", f"--name and --version are for a SOURCE, and there is no file {target}"
         )
-    with suppress(ModelbayError):  # The operation itself says best what is wrong.
+    with suppress(ModelbayError):  # The operation that follows gives a better error.
         output.warn(remote.client.model(target).get("warnings", ()))
     return target
 
 
-def _operate(remote: Remote, id: str, operation: Callable[[], dict[str, Any]]) -> None:
-    """Run an operation, showing the workers' progress meanwhile."""
+def _run_with_progress(remote: Remote, id: str, operation: Callable[[], dict[str, Any]]) -> None:
+    """Run an operation while showing the workers' progress, then print its outcome."""
     finished = threading.Event()
 
     def watch(update: Callable[..., None]) -> None:
@@ -79,21 +88,26 @@ def _operate(remote: Remote, id: str, operation: Callable[[], dict[str, Any]]) -
             finished.set()
             if watcher.is_alive():
                 watcher.join(2)
-    model = output.ref(status["candidate"] or status["model"])
-    settled = status["state"] == "Running" and not status["candidate"]
-    text = f"{id} is running {model}" if settled else f"{id} is {status['state']}: {model}"
-    if status["rollout"]["status"] == "in_progress":
-        text = f"{id} has begun to change to {model}; `modelbay status {id}` shows how that goes"
-    if status["state"] == "Cleaned" and status["ready"] and not status["candidate"]:
-        text = f"{id} will load {model} for the next request"
-    if status["rollout"]["status"] in ("canary", "shadow", "probation"):
-        text = f"{id} is running {output.ref(status['model'])}, {trial_in_words(status)}"
+    text = _describe_outcome(id, status)
     if not status["candidate"] and status["rollout"]["status"] != "in_progress":  # Else the facts are stale.
         output.warn(load_warnings(status["facts"]))
     remote.show(status, text)
 
 
-def _guarded(
+def _describe_outcome(id: str, status: dict[str, Any]) -> str:
+    model = output.ref(status["candidate"] or status["model"])
+    if status["rollout"]["status"] in ("canary", "shadow", "probation"):
+        return f"{id} is running {output.ref(status['model'])}, {describe_trial(status)}"
+    if status["state"] == "Cleaned" and status["ready"] and not status["candidate"]:
+        return f"{id} will load {model} for the next request"
+    if status["rollout"]["status"] == "in_progress":
+        return f"{id} has begun to change to {model}; `modelbay status {id}` shows how that goes"
+    if status["state"] == "Running" and not status["candidate"]:
+        return f"{id} is running {model}"
+    return f"{id} is {status['state']}: {model}"
+
+
+def _run_rollout(
     remote: Remote,
     id: str,
     operation: Callable[[], dict[str, Any]],
@@ -101,15 +115,15 @@ def _guarded(
     *,
     verbose: bool = False,
 ) -> dict[str, Any]:
-    """Report the replay, and wait until it is known whether the `expected` version stays."""
+    """Run a switch or promotion and report its replay. With `expected`, wait to see if that version stays."""
     status = operation()
     replay = status["rollout"]["replay"]
-    # A script that runs a plain switch hears only of warnings.
+    # For a plain switch run by a script, report the replay only if it has warnings.
     if replay and (verbose or replay["warnings"] or sys.stderr.isatty()):
-        output.note(f"replay {replay_in_words(replay)}")
+        output.note(f"replay {describe_replay(replay)}")
     if expected and status["rollout"]["status"] == "probation":
-        output.note(f"{output.ref(status['model'])} is {trial_in_words(status)}")
-    # Even where it is over already: the verdict may have come before the answer did.
+        output.note(f"{output.ref(status['model'])} is {describe_trial(status)}")
+    # Ask even if the probation is over: it may have ended in a rollback before the server replied.
     if expected:
         status = remote.client.await_verdict(id, expected)
         output.note(status["rollout"]["reason"])
@@ -129,8 +143,8 @@ def start(
     wait: Wait = True,
 ) -> None:
     """Serve a model under a new backend id."""
-    ref = _model(remote, model, name, version)
-    _operate(remote, id, lambda: remote.client.start(id, ref, digest=digest, wait=wait, **settings))
+    ref = _resolve_model(remote, model, name, version)
+    _run_with_progress(remote, id, lambda: remote.client.start(id, ref, digest=digest, wait=wait, **settings))
 
 
 @with_remote
@@ -142,28 +156,30 @@ def switch(
     settings: dict[str, Any],
     id: Id,
     model: Target,
-    strategy: How = None,
+    strategy: StrategyOption = None,
     name: Name = None,
     version: Version = None,
     digest: Digest = None,
     wait: Wait = True,
 ) -> None:
-    """Change a backend's version without losing a request. With --probation, wait for the verdict."""
-    remote.client.backend(id)  # Before an upload, which may be long.
-    ref, how = _model(remote, model, name, version), strategy or "overlap"
+    """Change a backend's version without losing a request. With --probation, wait until that ends."""
+    remote.client.backend(id)  # Fail on an unknown id before a long upload.
+    ref = _resolve_model(remote, model, name, version)
 
-    def ask() -> dict[str, Any]:
-        return remote.client.switch(id, ref, strategy=how, digest=digest, wait=wait, **guards, **settings)
+    def request() -> dict[str, Any]:
+        return remote.client.switch(
+            id, ref, strategy=strategy or "overlap", digest=digest, wait=wait, **guards, **settings
+        )
 
-    waits = wait and bool(guards.get("probation")) and not guards.keys() & {"canary", "shadow"}
-    _operate(
+    awaits_verdict = wait and bool(guards.get("probation")) and not guards.keys() & {"canary", "shadow"}
+    _run_with_progress(
         remote,
         id,
-        lambda: _guarded(
+        lambda: _run_rollout(
             remote,
             id,
-            ask,
-            expected=output.ref(remote.client.model(ref)) if waits else None,
+            request,
+            expected=output.ref(remote.client.model(ref)) if awaits_verdict else None,
             verbose=bool(guards),
         ),
     )
@@ -174,26 +190,30 @@ def promote(
     remote: Remote,
     id: Id,
     probation: Probation = None,
-    force: Annotated[bool, typer.Option("--force", help="Even a shadow that has been failing.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Promote a shadow even if it has been failing.")
+    ] = False,
     wait: Wait = True,
 ) -> None:
     """Make the canary or the shadow active, or end probation early."""
     before = remote.client.backend(id)
     expected = output.ref(before["candidate"] or before["model"]) if wait else None
-    ask = functools.partial(remote.client.promote, id, probation=probation, force=force, wait=wait)
-    _operate(remote, id, lambda: _guarded(remote, id, ask, expected))
+    request = functools.partial(remote.client.promote, id, probation=probation, force=force, wait=wait)
+    _run_with_progress(remote, id, lambda: _run_rollout(remote, id, request, expected))
 
 
 @with_remote
 def rollback(
     remote: Remote,
     id: Id,
-    if_current: Annotated[str | None, typer.Option(help="Only from this name:version.")] = None,
-    strategy: How = None,
+    if_current: Annotated[
+        str | None, typer.Option(help="Roll back only if the backend is on this name:version.")
+    ] = None,
+    strategy: StrategyOption = None,
     wait: Wait = True,
 ) -> None:
-    """Drop the version that is loading or on trial, or else step back one revision."""
-    _operate(
+    """Cancel a switch, canary, shadow or probation, or else go back to the previous revision."""
+    _run_with_progress(
         remote, id, lambda: remote.client.rollback(id, if_current=if_current, strategy=strategy, wait=wait)
     )
 
@@ -205,23 +225,26 @@ def set_(
     settings: dict[str, Any],
     id: Id,
     changes: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The flags' other form.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="Settings to change, such as workers=2. The flags do the same."
+        ),
     ] = None,
-    strategy: How = None,
+    strategy: StrategyOption = None,
     wait: Wait = True,
 ) -> None:
     """Change a backend's settings without dropping requests."""
-    typed = pairs(changes, lambda text: None if text == "default" else value_of(text))
+    typed = parse_pairs(changes, lambda text: None if text == "default" else parse_value(text))
     settings |= {key.replace("-", "_"): value for key, value in typed.items()}
     if not settings or settings.keys() & {"id", "strategy", "wait"}:
         raise ModelbayError("invalid_input", "name the settings to change, such as --workers 2")
-    _operate(remote, id, lambda: remote.client.set(id, strategy=strategy, wait=wait, **settings))
+    _run_with_progress(remote, id, lambda: remote.client.set(id, strategy=strategy, wait=wait, **settings))
 
 
 @with_remote
-def restart(remote: Remote, id: Id, strategy: How = None, wait: Wait = True) -> None:
+def restart(remote: Remote, id: Id, strategy: StrategyOption = None, wait: Wait = True) -> None:
     """Replace a backend's workers without dropping requests."""
-    _operate(remote, id, lambda: remote.client.restart(id, strategy=strategy, wait=wait))
+    _run_with_progress(remote, id, lambda: remote.client.restart(id, strategy=strategy, wait=wait))
 
 
 @with_remote

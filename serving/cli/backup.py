@@ -15,7 +15,7 @@ from serving.errors import ModelbayError
 
 @with_remote
 def backup(
-    remote: Remote, file: Annotated[Path, typer.Option("--output", "-o", help="A .tar file.")]
+    remote: Remote, file: Annotated[Path, typer.Option("--output", "-o", help="The .tar file to write.")]
 ) -> None:
     """Download a running server's whole storage folder: models, backends and jobs."""
     from storage.backup import check
@@ -26,13 +26,14 @@ def backup(
         report = check(remote.client.backup(draft, progress=update))
     written = f"Backed up {report.versions} version(s) to {file} ({output.size(file.stat().st_size)})"
     remote.show({"file": str(file), **dataclasses.asdict(report)}, written)
-    _refuse_damage(report.damaged)
+    _raise_if_damaged(report.damaged)
 
 
 def restore(
-    file: Annotated[Path, typer.Argument(help="What `modelbay backup` wrote.")],
+    file: Annotated[Path, typer.Argument(help="A file written by `modelbay backup`.")],
     storage: Annotated[
-        Path | None, typer.Option(help="A new or empty folder. Default: as for serve.")
+        Path | None,
+        typer.Option(help="The new or empty folder to restore into. Default: the one that serve uses."),
     ] = None,
     config: Config = None,
     json: JsonFlag = False,
@@ -48,13 +49,13 @@ def restore(
         output.as_json({"storage": str(root), **dataclasses.asdict(report)})
     else:
         output.say(f"Restored {report.versions} version(s) to {root}")
-    _refuse_damage(report.damaged)
+    _raise_if_damaged(report.damaged)
 
 
-def _refuse_damage(damaged: list[str]) -> None:
+def _raise_if_damaged(damaged: list[str]) -> None:
     if damaged:
         message = (
-            f"the server's copy of {', '.join(damaged)} was damaged; import a good one. The rest is whole"
+            f"the server's copy of {', '.join(damaged)} was damaged; import a good one. The rest is intact"
         )
         raise ModelbayError("digest_mismatch", message)
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from serving.cli import output
-from serving.cli.options import Command, Id, Remote, pairs, with_remote
-from serving.cli.predicting import AsText, Parameters, ask, item_of, request_of
+from serving.cli.options import Command, Id, Remote, parse_pairs, with_remote
+from serving.cli.predicting import AsText, Parameters, read_input, request_of, send_request
 from serving.errors import ModelbayError
 
 if TYPE_CHECKING:
     from serving.cli.loadgen import Level
 
 _MAX_CLIENTS = 1024
-_CLIENT_IS_THE_LIMIT = 0.6
+_CLIENT_CPU_WARNING = 0.6  # Share of one core above which this command may be the bottleneck.
 
 
 @with_remote
@@ -26,10 +26,17 @@ def bench(
     id: Id,
     inputs: Annotated[
         list[str] | None,
-        typer.Argument(help="As for predict, or a .jsonl file with one on each line. Default: the examples."),
+        typer.Argument(
+            help="Inputs to send, as for predict, or a .jsonl file with one per line. "
+            "Default: the bundle's examples."
+        ),
     ] = None,
-    clients: Annotated[str, typer.Option("--clients", "-c", help="The concurrencies to try.")] = "1,8,32",
-    seconds: Annotated[float, typer.Option("--seconds", "-s", help="For each concurrency.")] = 5,
+    clients: Annotated[
+        str, typer.Option("--clients", "-c", help="Numbers of concurrent clients to try, comma-separated.")
+    ] = "1,8,32",
+    seconds: Annotated[
+        float, typer.Option("--seconds", "-s", help="How long to run each number of clients.")
+    ] = 5,
     parameter: Parameters = None,
     text: AsText = False,
 ) -> None:
@@ -37,40 +44,42 @@ def bench(
     from serving.cli import loadgen
     from serving.client import client, transport
 
-    counts = _counts(clients)
+    counts = _parse_concurrencies(clients)
     if not 0 < seconds <= 86_400:
         raise typer.BadParameter("give a time above 0, and up to a day", param_hint="--seconds")
-    given = (
-        [item for typed in inputs for item in ([typed] if text else _items(typed))]
-        if inputs
-        else _examples(remote, id)
-    )
-    requests = [request_of(item, pairs(parameter)) for item in given]
-    _warm_up(remote, id, requests[0], is_own=bool(inputs))
-    url, bodies = (
-        remote.client.url + client.api_path("backends", id, "predict"),
-        [*map(transport.encode, requests)],
-    )
+    given: list[Any]
+    if not inputs:
+        given = _examples(remote, id)
+    elif text:
+        given = inputs
+    else:
+        given = [item for argument in inputs for item in _read_inputs(argument)]
+    requests = [request_of(item, parse_pairs(parameter)) for item in given]
+    _warm_up(remote, id, requests[0], from_user=bool(inputs))
+    url = remote.client.url + client.api_path("backends", id, "predict")
+    bodies = [transport.encode(request) for request in requests]
     levels: list[Level] = []
-    trusted = transport.trusting(remote.ca_file)
+    tls_context = transport.ssl_context(remote.ca_file)
     try:
         with output.bar("", in_bytes=False) as progress:
             for count in counts:
                 progress(len(levels), len(counts), f"{count} client(s)")
-                levels.append(loadgen.run(url, remote.token, bodies, count, seconds, trusted))
+                levels.append(loadgen.run(url, remote.token, bodies, count, seconds, tls_context))
     finally:  # Also after Ctrl-C.
-        remote.show({"backend": id, "levels": [*map(dataclasses.asdict, levels)]}, lambda: _table(levels))
-    if any(each.client_cpu > _CLIENT_IS_THE_LIMIT for each in levels):
+        remote.show(
+            {"backend": id, "levels": [*map(dataclasses.asdict, levels)]}, lambda: _print_table(levels)
+        )
+    if any(level.client_cpu > _CLIENT_CPU_WARNING for level in levels):
         output.note("This command was busy for most of a core, so the server can likely do more.")
-    if failed := sum(count for each in levels for count in each.errors.values()):
-        first = next(filter(None, (each.first_error for each in levels)))
+    if failed := sum(count for level in levels for count in level.errors.values()):
+        first = next(filter(None, (level.first_error for level in levels)))
         raise ModelbayError(
             "model_error", f"{failed} request(s) failed, and are not in the figures. First, {first}"
         )
 
 
-def _counts(typed: str) -> list[int]:
-    words = typed.replace(",", " ").split()
+def _parse_concurrencies(argument: str) -> list[int]:
+    words = argument.replace(",", " ").split()
     if not words or not all(
         word.isdecimal() and len(word) < 9 and 1 <= int(word) <= _MAX_CLIENTS for word in words
     ):
@@ -80,12 +89,12 @@ def _counts(typed: str) -> list[int]:
     return [*map(int, words)]
 
 
-def _items(typed: str) -> list[Any]:
-    file = Path(typed.removeprefix("@"))
-    if "/" in typed and os.path.isdir(file):  # noqa: PTH112 (Path's raises on a long text)
+def _read_inputs(argument: str) -> list[Any]:
+    file = Path(argument.removeprefix("@"))
+    if "/" in argument and os.path.isdir(file):  # noqa: PTH112 (Path's raises on a long text)
         raise ModelbayError("invalid_input", f"{file} is a folder; name the files in it")
     if file.suffix.lower() not in (".jsonl", ".ndjson"):
-        return [item_of(typed)]
+        return [read_input(argument)]
     try:
         content = file.read_bytes()
         text = content.decode(json.detect_encoding(content))
@@ -94,8 +103,10 @@ def _items(typed: str) -> list[Any]:
         raise ModelbayError("invalid_input", f"cannot read {file}: {cause}") from None
     items = []
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1):
+        if not line.strip():
+            continue
         try:
-            items += [json.loads(line)] if line.strip() else []
+            items.append(json.loads(line))
         except (ValueError, RecursionError):
             message = f'line {number} of {file} is not one JSON value, such as "a text" or {{"input": ...}}'
             raise ModelbayError("invalid_input", message) from None
@@ -112,26 +123,26 @@ def _examples(remote: Remote, id: str) -> list[Any]:
         )
     if found["made_up"]:
         output.note(
-            "The bundle has no examples, so the input is made up. Give your own for figures that hold."
+            "The bundle has no examples, so the input is made up. Give your own for realistic figures."
         )
     return list(found["examples"])
 
 
-def _warm_up(remote: Remote, id: str, request: dict[str, Any], *, is_own: bool) -> None:
-    """Also wakes a backend that sleeps, and shows an error in full."""
+def _warm_up(remote: Remote, id: str, request: dict[str, Any], *, from_user: bool) -> None:
+    """Send one request before measuring. It wakes an idle backend, and shows any error in full."""
     try:
-        ask(remote, id, request)
+        send_request(remote, id, request)
     except ModelbayError as error:
-        if is_own or error.code not in ("invalid_input", "model_error"):
+        if from_user or error.code not in ("invalid_input", "model_error"):
             raise
         raise ModelbayError(error.code, f"{error}; give an input: modelbay bench {id} INPUT") from None
 
 
-def _table(levels: "list[Level]") -> None:
+def _print_table(levels: "list[Level]") -> None:
     def row(level: "Level") -> list[object]:
         times = (level.p50_ms, level.p90_ms, level.p99_ms, level.max_ms)
         errors = ", ".join(f"{count} {code}" for code, count in level.errors.items())
-        shown = ("-" if each is None else f"{each:,.1f}" for each in times)
+        shown = ("-" if milliseconds is None else f"{milliseconds:,.1f}" for milliseconds in times)
         return [level.clients, level.requests, f"{level.requests_per_second:,.1f}", *shown, errors or 0]
 
     columns = ("CLIENTS", "REQUESTS", "PER SECOND", "P50 MS", "P90 MS", "P99 MS", "MAX MS", "ERRORS")

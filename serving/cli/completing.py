@@ -1,4 +1,4 @@
-"""What the shell offers after Tab: the server's backends and models, if it answers at once."""
+"""Shell completion of backend ids and model names, if the server answers within a second."""
 
 import io
 import os
@@ -17,19 +17,22 @@ if TYPE_CHECKING:
 
 
 def backends(context: typer.Context) -> list[str]:
-    return _ask(context, lambda client: [each["id"] for each in client.backends()])
+    return _query_server(context, lambda client: [backend["id"] for backend in client.backends()])
 
 
 def names(context: typer.Context) -> list[str]:
-    return _ask(context, lambda client: sorted({each["name"] for each in client.models()}))
+    return _query_server(context, lambda client: sorted({version["name"] for version in client.models()}))
 
 
 def versions(context: typer.Context) -> list[str]:
-    return _ask(context, lambda client: [*map(output.ref, client.models())])
+    return _query_server(context, lambda client: [*map(output.ref, client.models())])
 
 
 def for_bash(complete: Callable[[], object]) -> None:
-    """Bash splits name:version and a URL into words, and replaces only what follows the last colon."""
+    """Run `complete` with Bash's word splitting undone.
+
+    Bash splits name:version and a URL into words, and replaces only what follows the last colon.
+    """
     typed = os.environ["COMP_WORDS"].split("\n")[: int(os.environ["COMP_CWORD"]) + 1]
     words = re.sub(r"\n([:=])(\n|$)", r"\1", "\n".join(typed)).split("\n")
     os.environ.update(COMP_WORDS="\n".join(words), COMP_CWORD=str(len(words) - 1))
@@ -38,7 +41,7 @@ def for_bash(complete: Callable[[], object]) -> None:
     print(*(word[words[-1].rfind(":") + 1 :] for word in offered.getvalue().split()), sep="\n")
 
 
-def _ask(context: typer.Context, read: "Callable[[Client], list[str]]") -> list[str]:
+def _query_server(context: typer.Context, read: "Callable[[Client], list[str]]") -> list[str]:
     from serving.client.client import Client
 
     url, token, ca_file = map(context.params.get, ("url", "token", "ca_file"))

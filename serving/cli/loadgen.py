@@ -1,4 +1,4 @@
-"""Keep some clients sending to one route, and time the answers."""
+"""A closed-loop load generator: concurrent clients send to one route and time the responses."""
 
 import functools
 import http.client
@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 @dataclass(frozen=True)
 class Level:
-    """One concurrency. Figures are of the requests that were answered; times are in milliseconds."""
+    """The results at one concurrency. Counts and latencies cover successful requests only."""
 
     clients: int
     requests: int
@@ -30,10 +30,11 @@ class Level:
     """How many requests failed, by error code."""
     first_error: str | None
     client_cpu: float
-    """The share of one core that the clients took. Near 1, they were the limit."""
+    """The share of one core that the clients used. Near 1, they were the bottleneck."""
 
 
 def percentile(ordered: Sequence[float], share: float) -> float | None:
+    """Return a percentile, in milliseconds, of sorted latencies in seconds. None if there are none."""
     return round(1000 * ordered[math.ceil(share * len(ordered)) - 1], 3) if ordered else None
 
 
@@ -45,54 +46,59 @@ def run(
     seconds: float,
     trusted: ssl.SSLContext | None = None,
 ) -> Level:
-    """Each client sends its next request when it has its answer. The last answers are waited for.
+    """Send `bodies` in turn from `clients` threads for `seconds`, then wait for the last responses.
 
-    This is http.client, because httpx takes longer over a request than a small model does.
+    Each client sends its next request as soon as it has a response. This uses http.client, because httpx
+    spends more time on a request than a small model does.
     """
     address = urlsplit(url)
     secure = functools.partial(http.client.HTTPSConnection, context=trusted)
     connect = secure if address.scheme == "https" else http.client.HTTPConnection
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
-    turns, times, errors = itertools.cycle(enumerate(bodies, start=1)), list[float](), list[tuple[str, str]]()
+    numbered_bodies = itertools.cycle(enumerate(bodies, start=1))
+    latencies: list[float] = []
+    errors: list[tuple[str, str]] = []
 
     def send() -> None:
         with closing(connect(address.hostname or "", address.port)) as connection:
             while (sent := time.perf_counter()) < started + seconds:
-                number, body = next(turns)
-                if error := _ask(connection, address.path, body, headers):
-                    errors.append((error[0], f"input {number}: {error[1]}"))
+                number, body = next(numbered_bodies)
+                if error := _post(connection, address.path, body, headers):
+                    code, message = error
+                    errors.append((code, f"input {number}: {message}"))
                     time.sleep(0.01)  # A refusal is quick, and a flood of them would starve the others.
                 else:
-                    times.append(time.perf_counter() - sent)
+                    latencies.append(time.perf_counter() - sent)
 
     threads = [threading.Thread(target=send, daemon=True) for _ in range(clients)]
-    started, cpu = time.perf_counter(), time.process_time()
+    started = time.perf_counter()
+    cpu_at_start = time.process_time()
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
     elapsed = time.perf_counter() - started
-    times.sort()
-    p50, p90, p99, worst = (percentile(times, share) for share in (0.5, 0.9, 0.99, 1))
-    busy = round((time.process_time() - cpu) / elapsed, 2)
+    latencies.sort()
+    p50, p90, p99, worst = (percentile(latencies, share) for share in (0.5, 0.9, 0.99, 1))
+    busy = round((time.process_time() - cpu_at_start) / elapsed, 2)
     return Level(
-        clients,
-        len(times),
-        round(len(times) / elapsed, 2),
-        p50,
-        p90,
-        p99,
-        worst,
-        {**Counter(code for code, _ in errors)},
-        errors[0][1] if errors else None,
-        busy,
+        clients=clients,
+        requests=len(latencies),
+        requests_per_second=round(len(latencies) / elapsed, 2),
+        p50_ms=p50,
+        p90_ms=p90,
+        p99_ms=p99,
+        max_ms=worst,
+        errors=dict(Counter(code for code, _ in errors)),
+        first_error=next((message for _, message in errors), None),
+        client_cpu=busy,
     )
 
 
-def _ask(
+def _post(
     connection: http.client.HTTPConnection, path: str, body: bytes, headers: dict[str, str]
 ) -> tuple[str, str] | None:
-    """The error's code and message, if there is one."""
+    """Send one request. Return the error's code and message, or None on success."""
     try:
         connection.request("POST", path, body, headers)
         reply = connection.getresponse()

@@ -14,22 +14,37 @@ from serving.memory_tuning import collecting_seldom
 
 SOURCE_HELP = "A folder, an archive, a model file or hf:org/name\\[@revision]."
 
-Identity = Annotated[Path | None, typer.Option(help="The file with the secret key for sealed bundles.")]
+Identity = Annotated[Path | None, typer.Option(help="File with the secret key that decrypts sealed bundles.")]
 
 
 def serve(
     sources: Annotated[list[str] | None, typer.Argument(metavar="[SOURCE]...", help=SOURCE_HELP)] = None,
-    host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1. Any other needs a token.")] = None,
-    port: Annotated[int | None, typer.Option(help="Default: 8080. 0 takes a free one.")] = None,
-    storage: Annotated[Path | None, typer.Option(help="Default: the user's data folder.")] = None,
+    host: Annotated[
+        str | None,
+        typer.Option(help="Address to listen on. Default: 127.0.0.1. Any but loopback needs MODELBAY_TOKEN."),
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(help="Port to listen on; 0 picks a free one. Default: 8080.")
+    ] = None,
+    storage: Annotated[
+        Path | None, typer.Option(help="Folder for models and state. Default: in the user's data folder.")
+    ] = None,
     config: Config = None,
-    tls_certificate: Annotated[Path | None, typer.Option(help="Speak HTTPS, with this PEM chain.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="Its key, unless that is in the same file.")] = None,
-    path_prefix: Annotated[str | None, typer.Option(help="Also answer under this, such as /models.")] = None,
-    cluster: Annotated[str | None, typer.Option(help="Run workers there, as in ray://head:10001.")] = None,
+    tls_certificate: Annotated[
+        Path | None, typer.Option(help="Serve HTTPS with this PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(help="The certificate's private key, if it is in a separate file.")
+    ] = None,
+    path_prefix: Annotated[
+        str | None, typer.Option(help="Also serve every route under this URL prefix, such as /models.")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(help="Run the workers on this Ray cluster, such as ray://head:10001.")
+    ] = None,
     identity: Identity = None,
-    log_format: Annotated[str | None, typer.Option(help="text or json.")] = None,
-    log_level: Annotated[str | None, typer.Option(help="debug, info, warning or error.")] = None,
+    log_format: Annotated[str | None, typer.Option(help="Log format: text or json.")] = None,
+    log_level: Annotated[str | None, typer.Option(help="Log level: debug, info, warning or error.")] = None,
 ) -> None:
     """Run the server. Each SOURCE is imported, and served under its name."""
     flags = {key: value for key, value in locals().items() if key not in ("sources", "config")}
@@ -66,14 +81,19 @@ def check(
             for key in ("model", "task", "device", "device_reason", "inputs", "outputs")
         }
         return output.as_json(msgspec.to_builtins({"ok": True, "examples": count, **described}))
-    examples = f"{count} example{'s' * (count > 1)} passed" if count else "it has no examples"
+    if count == 0:
+        examples = "it has no examples"
+    elif count == 1:
+        examples = "1 example passed"
+    else:
+        examples = f"{count} examples passed"
     return output.say(
         f"{manifest.name} loads ({manifest.declared.impl}, {status.task}, {status.device}); {examples}"
     )
 
 
 def keygen(config: Config = None, identity: Identity = None, json: JsonFlag = False) -> None:
-    """Give the server an identity for sealed bundles, unless it has one, and print its public key."""
+    """Create the server's key for sealed (encrypted) bundles if it has none, and print the public key."""
     from storage import age
 
     with plain_errors():

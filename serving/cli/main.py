@@ -37,8 +37,9 @@ def build() -> typer.Typer:
         "Backups": [backup],
     }
     for panel, modules in panels.items():
-        for name, command in (each for module in modules for each in module.COMMANDS.items()):
-            app.command(name, rich_help_panel=panel)(command)
+        for module in modules:
+            for name, command in module.COMMANDS.items():
+                app.command(name, rich_help_panel=panel)(command)
     return app
 
 

@@ -8,7 +8,7 @@ import typer
 
 from serving.cli import completing, output
 from serving.cli.local import SOURCE_HELP
-from serving.cli.options import Command, Remote, pairs, value_of, with_remote
+from serving.cli.options import Command, Remote, parse_pairs, parse_value, with_remote
 from serving.errors import ModelbayError
 
 Model = Annotated[
@@ -20,7 +20,7 @@ Model = Annotated[
 
 
 def upload(remote: Remote, source: str, name: str | None, version: str | None) -> tuple[dict[str, Any], bool]:
-    """Also says whether the version is new."""
+    """Import a SOURCE with a progress bar. Return the version, and whether it is new."""
     known = [*map(output.ref, remote.client.models())]
     with output.bar(f"Importing {source}", in_bytes=True) as update:
         found = remote.client.import_model(source, name=name, version=version, progress=update)
@@ -30,7 +30,7 @@ def upload(remote: Remote, source: str, name: str | None, version: str | None) -
     return found, output.ref(found) not in known
 
 
-def already_there(found: dict[str, Any]) -> str:
+def already_imported_message(found: dict[str, Any]) -> str:
     there = f"{output.ref(found)} is already there{', sealed' if found['sealed'] else ''}"
     return f"{there}. Its threshold and mapping stay; see `modelbay distro`"
 
@@ -39,27 +39,33 @@ def already_there(found: dict[str, Any]) -> str:
 def import_(
     remote: Remote,
     source: Annotated[str, typer.Argument(help=SOURCE_HELP)],
-    name: Annotated[str | None, typer.Option(help="Default: the bundle's own, else the source's.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="Model name. Default: the one in model.yaml, else the source's name.")
+    ] = None,
     version: Annotated[
-        str | None, typer.Option(help="Default: the bundle's own, else the next number.")
+        str | None, typer.Option(help="Version label. Default: the one in model.yaml, else the next number.")
     ] = None,
 ) -> None:
     """Upload a model to the registry."""
     found, is_new = upload(remote, source, name, version)
-    details = [found["impl"], output.size(found["size"]), *(["sealed"] if found["sealed"] else ())]
+    details = [found["impl"], output.size(found["size"])]
+    if found["sealed"]:
+        details.append("sealed")
     imported = f"Imported {output.ref(found)} ({', '.join(details)})"
-    remote.show(found, imported if is_new else already_there(found))
+    remote.show(found, imported if is_new else already_imported_message(found))
 
 
 @with_remote
 def export(
     remote: Remote,
     model: Model,
-    file: Annotated[Path, typer.Option("--output", "-o", help="A .tar, .tar.gz or .zip file.")],
+    file: Annotated[Path, typer.Option("--output", "-o", help="The .tar, .tar.gz or .zip file to write.")],
     image: Annotated[bool, typer.Option("--image", help="Leave the threshold and the mapping out.")] = False,
     encrypt_to: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY", help="Seal it for the server with this public key; repeatable."),
+        typer.Option(
+            metavar="KEY", help="Encrypt (seal) it to this public key from `modelbay keygen`; repeatable."
+        ),
     ] = None,
 ) -> None:
     """Download a version as an archive."""
@@ -68,7 +74,7 @@ def export(
         remote.client.export_model(
             output.ref(found), file, image=image, encrypt_to=encrypt_to or None, progress=update
         )
-    sealed = ", sealed" * bool(encrypt_to or found["sealed"])
+    sealed = ", sealed" if encrypt_to or found["sealed"] else ""
     remote.show(found | {"file": str(file)}, f"Exported {output.ref(found)} to {file}{sealed}")
 
 
@@ -76,21 +82,21 @@ def export(
 def models(
     remote: Remote,
     name: Annotated[
-        str | None, typer.Argument(help="Only this model.", autocompletion=completing.names)
+        str | None, typer.Argument(help="List only this model's versions.", autocompletion=completing.names)
     ] = None,
 ) -> None:
     """List the versions in the registry."""
     found = remote.client.models(name)
     rows = [
         (
-            each["name"],
-            each["version"],
-            each["impl"] + " (sealed)" * each["sealed"],
-            output.size(each["size"]),
-            each["created"][:19],
-            each["digest"][:19],
+            version["name"],
+            version["version"],
+            version["impl"] + (" (sealed)" if version["sealed"] else ""),
+            output.size(version["size"]),
+            version["created"][:19],
+            version["digest"][:19],
         )
-        for each in found
+        for version in found
     ]
     remote.show(
         {"models": found},
@@ -102,19 +108,22 @@ def models(
 def verify(
     remote: Remote,
     model: Annotated[
-        str | None, typer.Argument(help="Default: every version.", autocompletion=completing.versions)
+        str | None,
+        typer.Argument(
+            help="The name[:version] to check. Default: every version.", autocompletion=completing.versions
+        ),
     ] = None,
 ) -> None:
-    """Hash stored files again."""
+    """Check stored files against the hashes recorded at import."""
     found = [remote.client.model(model)] if model else remote.client.models()
-    results = [{"model": ref, "error": _damage(remote, ref)} for ref in map(output.ref, found)]
-    rows = [(each["model"], each["error"] or "ok") for each in results]
+    results = [{"model": ref, "error": _verification_error(remote, ref)} for ref in map(output.ref, found)]
+    rows = [(result["model"], result["error"] or "ok") for result in results]
     remote.show({"results": results}, lambda: output.table(("MODEL", "RESULT"), rows))
-    if damaged := [str(each["model"]) for each in results if each["error"]]:
+    if damaged := [str(result["model"]) for result in results if result["error"]]:
         raise ModelbayError("digest_mismatch", f"damaged: {', '.join(damaged)}")
 
 
-def _damage(remote: Remote, ref: str) -> str | None:
+def _verification_error(remote: Remote, ref: str) -> str | None:
     try:
         remote.client.verify(ref)
     except ModelbayError as error:
@@ -135,12 +144,12 @@ def rm(remote: Remote, model: Model) -> None:
 def prune(
     remote: Remote,
     name: Annotated[str, typer.Argument(help="A model's name.", autocompletion=completing.names)],
-    keep: Annotated[int, typer.Option(help="How many of the last added versions stay.")],
+    keep: Annotated[int, typer.Option(help="Number of most recently added versions to keep.")],
 ) -> None:
     """Delete a model's older versions, except those that backends need."""
     result = remote.client.prune(name, keep=keep)
     deleted, kept = (
-        ", ".join(each["version"] for each in result[key]) or "none" for key in ("deleted", "kept")
+        ", ".join(version["version"] for version in result[key]) or "none" for key in ("deleted", "kept")
     )
     remote.show(result, f"Deleted: {deleted}. Kept: {kept}.")
 
@@ -150,40 +159,45 @@ def distro(
     remote: Remote,
     model: Model,
     threshold: Annotated[
-        list[str] | None, typer.Option(help="A number, one per label (0.5,0.8), LABEL=NUMBER or null.")
+        list[str] | None,
+        typer.Option(
+            help="Minimum score: a number, one per label (0.5,0.8), LABEL=NUMBER, or null to clear."
+        ),
     ] = None,
     mapping: Annotated[
-        list[str] | None, typer.Option(help="One per label (bad,good), LABEL=NAME or null.")
+        list[str] | None,
+        typer.Option(
+            help="New names for the labels: one per label (bad,good), LABEL=NAME, or null to clear."
+        ),
     ] = None,
 ) -> None:
-    """Show or set a version's threshold and mapping. Running backends follow at once."""
+    """Show or set a version's score threshold and label mapping. Running backends apply them at once."""
     changes = {
-        key: _per_label(texts) for key, texts in (("threshold", threshold), ("mapping", mapping)) if texts
+        key: _parse_per_label(texts)
+        for key, texts in (("threshold", threshold), ("mapping", mapping))
+        if texts
     }
     found = remote.client.set_distro(model, **changes) if changes else remote.client.model(model)
     labels = found["labels"]
-    rows = (
-        zip(labels, found["threshold"] or "-" * len(labels), found["mapping"] or labels, strict=True)
-        if labels
-        else ()
-    )
-    remote.show(
-        {key: found[key] for key in ("name", "version", "disthash", "labels", "threshold", "mapping")},
-        (lambda: output.table(("LABEL", "THRESHOLD", "MAPPING"), rows))
-        if labels
-        else f"{output.ref(found)} has no labels; its threshold is {found['threshold'] or 'not set'}",
-    )
+    content = {key: found[key] for key in ("name", "version", "disthash", "labels", "threshold", "mapping")}
+    if labels:
+        rows = zip(labels, found["threshold"] or ["-"] * len(labels), found["mapping"] or labels, strict=True)
+        remote.show(content, lambda: output.table(("LABEL", "THRESHOLD", "MAPPING"), rows))
+    else:
+        text = f"{output.ref(found)} has no labels; its threshold is {found['threshold'] or 'not set'}"
+        remote.show(content, text)
 
 
-def _per_label(texts: list[str]) -> Any:
-    if len(texts) == 1 and not isinstance(value := value_of(texts[0]), str):
+def _parse_per_label(texts: list[str]) -> Any:
+    """Parse --threshold or --mapping into one value, a list in label order, or a dict by label."""
+    if len(texts) == 1 and not isinstance(value := parse_value(texts[0]), str):
         return value
     parts = [part.strip() for text in texts for part in text.split(",")]
     if len(parts) == 1 and re.fullmatch(r"\.\d+", parts[0]):
         return float(parts[0])
     if all("=" in part for part in parts):
-        return pairs(parts, str)
-    return pairs(texts, str) if any("=" in text for text in texts) else parts  # Labels may hold commas.
+        return parse_pairs(parts, str)
+    return parse_pairs(texts, str) if any("=" in text for text in texts) else parts  # Labels may hold commas.
 
 
 @with_remote
@@ -191,9 +205,9 @@ def plugins(remote: Remote) -> None:
     """List the server's runtimes and devices."""
     found = remote.client.plugins()
     rows = [
-        (kind[:-1], each["name"], "yes" if each["available"] else f"no: {each['reason']}")
+        (kind.removesuffix("s"), plugin["name"], "yes" if plugin["available"] else f"no: {plugin['reason']}")
         for kind in ("runtimes", "devices")
-        for each in found[kind]
+        for plugin in found[kind]
     ]
     remote.show(found, lambda: output.table(("KIND", "NAME", "AVAILABLE"), rows))
 

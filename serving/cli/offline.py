@@ -1,4 +1,4 @@
-"""What the commands that need no server share. They import its code late, which keeps the others quick."""
+"""Helpers for commands that need no server. They import its code late, which keeps other commands quick."""
 
 import os
 import secrets
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from settings.server import ServerSettings
 
 
-_CHECK_READS = (
+_OFFLINE_VARIABLES = (
     "MODELBAY_ENVIRONMENTS",
     "MODELBAY_RUNTIMES",
     "MODELBAY_IDENTITY",
@@ -35,6 +35,7 @@ Config = Annotated[Path | None, typer.Option(envvar="MODELBAY_CONFIG", help="A Y
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    """Turn any exception into a `ModelbayError`, which the command prints without a traceback."""
     from serving.translation import translate
 
     try:
@@ -45,7 +46,7 @@ def plain_errors() -> Iterator[None]:
 
 @contextmanager
 def file_errors() -> Iterator[None]:
-    """For work on the user's own files, where the system's errors are no fault of ours."""
+    """Like `plain_errors`, but report an OSError as invalid input: the files are the user's own."""
     with plain_errors():
         try:
             yield
@@ -55,7 +56,10 @@ def file_errors() -> Iterator[None]:
 
 
 def server_settings(config: Path | None, *variables: str, **flags: Any) -> "ServerSettings":
-    """For a command that does not listen, and so needs no token, whatever the file says."""
+    """Load the settings from `config`, the named environment variables and `flags`.
+
+    The command does not listen, so a random token stands in for the one that the file's host may require.
+    """
     from settings.loading import load_settings
 
     given = {name: os.environ.get(name, "") for name in variables}
@@ -66,14 +70,16 @@ def server_settings(config: Path | None, *variables: str, **flags: Any) -> "Serv
 def loaded(
     source: str, settings: dict[str, Any], config: Path | None
 ) -> "Iterator[tuple[Management, schemas.Backend]]":
-    """Run the source as a backend, in a storage folder of its own. Gives the service and the status."""
+    """Run `source` as a backend in a temporary storage folder. Yield the service and the backend's status."""
     from serving import importer, logs
     from serving.management import embedded
 
     logs.configure("text", "critical")
     with plain_errors(), tempfile.TemporaryDirectory(prefix="modelbay-") as folder:
-        here = server_settings(config, *_CHECK_READS, storage=folder).model_copy(update={"cluster": None})
-        with embedded(here) as management:
+        local_settings = server_settings(config, *_OFFLINE_VARIABLES, storage=folder).model_copy(
+            update={"cluster": None}
+        )
+        with embedded(local_settings) as management:
             with management.staged(source) as bundle:
                 output.warn(importer.warnings_of(bundle))
                 version, _ = management.registry.add(bundle, bundle.name or "model")

@@ -28,7 +28,7 @@ def error(message: str) -> None:
 
 
 def note(text: str) -> None:
-    """Stays out of the output that a script reads."""
+    """Print to standard error, so that it stays out of the output that a script reads."""
     print(printable(text), file=sys.stderr)
 
 
@@ -42,12 +42,13 @@ def say(text: str) -> None:
 
 
 def as_json(content: Any) -> None:
-    """People get their own script. A pipe gets ASCII, which every locale can write."""
+    """Print JSON: Unicode on a terminal, and ASCII in a pipe, which every locale can write."""
     text = json.dumps(content, indent=2, ensure_ascii=not sys.stdout.isatty())
     print(re.sub(r"[\x7f-\x9f]", lambda control: f"\\u{ord(control[0]):04x}", text))
 
 
 def ref(version: dict[str, Any] | None) -> str:
+    """Format a version as name:version, or "-" for None."""
     return f"{version['name']}:{version['version']}" if version else "-"
 
 
@@ -71,7 +72,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 @contextmanager
 def bar(label: str, *, in_bytes: bool) -> Iterator[Any]:
-    """Gives a function of (done, total). Nothing is drawn unless a person is watching."""
+    """Show a progress bar, on a terminal only. Yield a function `update(done, total, text=label)`."""
     console = Console(stderr=True)
     measures = (DownloadColumn(), TransferSpeedColumn()) if in_bytes else ()
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), *measures, TimeElapsedColumn())

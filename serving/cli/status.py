@@ -15,61 +15,66 @@ from serving.load_warnings import load_warnings
 def status(
     remote: Remote,
     id: Annotated[
-        str | None, typer.Argument(help="Default: all.", autocompletion=completing.backends)
+        str | None,
+        typer.Argument(
+            help="The backend to show in detail. Default: list them all.", autocompletion=completing.backends
+        ),
     ] = None,
 ) -> None:
     """Show the backends, or one in detail."""
     if id is not None:
         found = remote.client.backend(id)
         output.warn(load_warnings(found["facts"]))
-        return remote.show(found, lambda: _details(found, remote.client.events(id)))
-    every = remote.client.backends()
-    for backend in every:
+        return remote.show(found, lambda: _print_details(found, remote.client.events(id)))
+    statuses = remote.client.backends()
+    for backend in statuses:
         output.warn(f"{backend['id']}: {warning}" for warning in load_warnings(backend["facts"]))
     rows = [
         (
-            each["id"],
-            each["state"],
-            output.ref(each["model"]),
-            len(each["workers"]),
-            each["device"] or "-",
-            each["queue"],
+            backend["id"],
+            backend["state"],
+            output.ref(backend["model"]),
+            len(backend["workers"]),
+            backend["device"] or "-",
+            backend["queue"],
         )
-        for each in every
+        for backend in statuses
     ]
     columns = ("ID", "STATE", "MODEL", "WORKERS", "DEVICE", "QUEUE")
-    return remote.show({"backends": every}, lambda: output.table(columns, rows))
+    return remote.show({"backends": statuses}, lambda: output.table(columns, rows))
 
 
-def _details(backend: dict[str, Any], events: list[dict[str, Any]]) -> None:
+def _print_details(backend: dict[str, Any], events: list[dict[str, Any]]) -> None:
     facts = {
         key: backend[key] for key in ("id", "state", "task", "device", "device_reason", "queue", "last_error")
     }
     facts |= {key: backend[key] and output.ref(backend[key]) for key in ("model", "candidate", "previous")}
-    facts["workers"] = ", ".join(map(_worker, backend["workers"]))
+    facts["workers"] = ", ".join(map(_describe_worker, backend["workers"]))
     facts |= {key: backend["facts"].get(key) for key in ("engine", "engine_reason")}
     rollout = backend["rollout"]
     facts["rollout"] = rollout["reason"] and f"{rollout['status']}: {rollout['reason']}"
-    facts["replay"] = rollout["replay"] and replay_in_words(rollout["replay"])
+    facts["replay"] = rollout["replay"] and describe_replay(rollout["replay"])
     if trial := rollout["trial"]:
         agreement = (
             f"agreement {trial['agreement']:.0%} on {trial['compared']} outputs" if trial["compared"] else ""
         )
-        parts = (trial_in_words(backend), f"{trial['failures']} failure(s)", agreement)
+        parts = (describe_trial(backend), f"{trial['failures']} failure(s)", agreement)
         facts["trial"] = ", ".join(filter(None, parts))
         for side in ("old", "new"):
-            times = ", median {median_ms:g} ms, p95 {p95_ms:g} ms" * bool(trial[side]["median_ms"])
-            facts[side] = ("{model}: {requests} requests, {errors} errors" + times).format(**trial[side])
+            template = "{model}: {requests} requests, {errors} errors"
+            if trial[side]["median_ms"]:
+                template += ", median {median_ms:g} ms, p95 {p95_ms:g} ms"
+            facts[side] = template.format(**trial[side])
     facts["settings"] = " ".join(f"{key}={json.dumps(value)}" for key, value in backend["settings"].items())
     output.table(("", ""), [(key, value) for key, value in facts.items() if value not in (None, "")])
     print()
     output.table(
         ("TIME", "STATE", "REASON"),
-        [(each["time"][:19], each["state"], each["reason"]) for each in events[-10:]],
+        [(event["time"][:19], event["state"], event["reason"]) for event in events[-10:]],
     )
 
 
-def _worker(worker: dict[str, Any]) -> str:
+def _describe_worker(worker: dict[str, Any]) -> str:
     node = f" on {worker['node']}" if worker.get("node") else ""
     return f"{worker['pid']}{node} ({worker['state']})"
 
@@ -78,9 +83,11 @@ def _worker(worker: dict[str, Any]) -> str:
 def logs(
     remote: Remote,
     id: Id,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing new lines as they arrive.")
+    ] = False,
 ) -> None:
-    """Print what a backend's workers wrote."""
+    """Print the output of a backend's workers."""
     lines = remote.client.logs(id)
     if remote.json and not follow:
         return output.as_json({"lines": lines})
@@ -97,17 +104,18 @@ def logs(
         lines = remote.client.logs(id, after=seen)
 
 
-def replay_in_words(replay: dict[str, Any]) -> str:
+def describe_replay(replay: dict[str, Any]) -> str:
     if replay["status"] != "passed":
         return f"{replay['status']}: {replay['reason']}"
     agreement = "not measured" if replay["agreement"] is None else f"{replay['agreement']:.0%}"
-    warnings = "".join(f"; WARNING: {each}" for each in replay["warnings"])
+    warnings = "".join(f"; WARNING: {warning}" for warning in replay["warnings"])
     latency = f"{replay['latency_ratio']:.2f} times the latency"
     return f"passed on {replay['requests']} request(s): agreement {agreement}, {latency}{warnings}"
 
 
-def trial_in_words(status: dict[str, Any]) -> str:
-    mode, trial = status["rollout"]["status"], status["rollout"]["trial"] or {}
+def describe_trial(status: dict[str, Any]) -> str:
+    mode = status["rollout"]["status"]
+    trial = status["rollout"]["trial"] or {}
     if mode == "probation":
         return "on probation" + (f" for {trial['seconds_left']:.0f} s more" if trial else "")
     share = f" at {trial['percent']:g}%" if trial.get("percent") else ""

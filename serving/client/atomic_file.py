@@ -1,4 +1,4 @@
-"""Write a user's file so that it appears only when whole: it may take the place of the only other copy."""
+"""Write a user's file atomically: it may replace the only other copy, so it must never be partial."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from serving.errors import ModelbayError
 
 @contextmanager
 def replacing(target: Path, mode: int = 0o666) -> Iterator[Path]:
-    """Gives the file to write."""
+    """Yield a temporary file to write, which replaces `target` if the block succeeds."""
     draft = target.parent / f".{target.name[:100]}.{os.getpid()}.part"
     try:
         if target.exists() and not target.is_file():

@@ -9,7 +9,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from serving.client.sources import open_source
-from serving.client.transport import Connection, Json, Progress, reported
+from serving.client.transport import Connection, Json, Progress, with_progress
 from serving.errors import ModelbayError
 from serving.revisions import Strategy
 
@@ -32,10 +32,11 @@ class Client:
     ) -> None:
         """Defaults come from MODELBAY_URL, MODELBAY_TOKEN and MODELBAY_CA_FILE.
 
-        Without a `timeout`, the server's own apply. `ca_file` holds the certificates to trust for HTTPS.
+        Without a `timeout`, only the server's apply. `ca_file` holds the certificates to trust for HTTPS.
         """
         self._server = Connection(url, token, timeout, ca_file)
-        self.url, self._call = self._server.url, self._server.call
+        self.url = self._server.url
+        self._call = self._server.call
 
     def close(self) -> None:
         self._server.close()
@@ -50,6 +51,7 @@ class Client:
         return self._call("GET", "/health")
 
     def plugins(self) -> Json:
+        """List the server's runtimes and devices, and whether each is available."""
         return self._call("GET", "/api/v1/plugins")
 
     def import_model(
@@ -66,9 +68,9 @@ class Client:
         return self._call(
             "POST",
             "/api/v1/models",
-            params=_given(name=name, version=version, filename=filename),
+            params=_without_none(name=name, version=version, filename=filename),
             headers={"Content-Type": "application/octet-stream", "Content-Length": str(upload.size)},
-            content=reported(upload.chunks, upload.size, progress),
+            content=with_progress(upload.chunks, upload.size, progress),
         )
 
     def export_model(
@@ -80,14 +82,20 @@ class Client:
         encrypt_to: str | Iterable[str] | None = None,
         progress: Progress | None = None,
     ) -> Path:
-        """Download a version as tar, or tar.gz or zip if `file` is so named. It appears only when whole.
+        """Download a version as tar, or as tar.gz or zip if `file` is so named.
 
-        With `encrypt_to`, one public key or several, it is sealed for those servers.
+        The file appears only once it is complete. `image` leaves the threshold and the mapping out. With
+        `encrypt_to`, one public key or several, it is sealed (encrypted) for those servers.
         """
         target = Path(file)
         name = target.name.lower().removesuffix(".age")
-        form = "zip" if name.endswith(".zip") else "tar.gz" if name.endswith((".gz", ".tgz")) else "tar"
-        query = {"format": form, "kind": "image" if image else "distro"}
+        if name.endswith(".zip"):
+            archive_format = "zip"
+        elif name.endswith((".gz", ".tgz")):
+            archive_format = "tar.gz"
+        else:
+            archive_format = "tar"
+        query = {"format": archive_format, "kind": "image" if image else "distro"}
         if encrypt_to is not None:
             query["encrypt_to"] = encrypt_to if isinstance(encrypt_to, str) else ",".join(encrypt_to)
         elif target.suffix.lower() == ".age" and not self.model(model)["sealed"]:
@@ -101,23 +109,26 @@ class Client:
         return self._server.download(api_path("backup"), {}, Path(file), progress, mode=0o600)
 
     def models(self, name: str | None = None) -> list[Json]:
-        """Every version, or those of one model, oldest first."""
+        """List every version, or those of one model, oldest first."""
         return list(self._call("GET", api_path("models", name) if name else api_path("models"))["models"])
 
     def model(self, model: str) -> Json:
+        """Describe one version in the registry."""
         return self._call("GET", self._version_path(model))
 
     def set_distro(self, model: str, **changes: Any) -> Json:
-        """Set `threshold` or `mapping`. None clears one."""
+        """Set a version's score `threshold` or label `mapping`. None clears one."""
         return self._call("PATCH", self._version_path(model), body=changes)
 
     def verify(self, model: str) -> Json:
+        """Check a version's stored files against their hashes. Raises `digest_mismatch` on damage."""
         return self._call("POST", f"{self._version_path(model)}/verify")
 
     def delete_model(self, model: str) -> Json:
         return self._call("DELETE", self._version_path(model))
 
     def prune(self, name: str, *, keep: int) -> Json:
+        """Delete all but a model's last `keep` versions, except those that backends need."""
         return self._call("DELETE", api_path("models", name), params={"keep": keep})
 
     def backends(self) -> list[Json]:
@@ -129,7 +140,8 @@ class Client:
     def start(
         self, id: str, model: str, *, digest: str | None = None, wait: bool = True, **settings: Any
     ) -> Json:
-        body = _given(id=id, model=model, digest=digest) | settings
+        """Serve `model` under the new backend id `id`. With `digest`, refuse any other content."""
+        body = _without_none(id=id, model=model, digest=digest) | settings
         return self._call("POST", api_path("backends"), body=body, params={"wait": wait})
 
     def switch(
@@ -142,57 +154,66 @@ class Client:
         wait: bool = True,
         **settings: Any,
     ) -> Json:
-        """Beside settings, it takes force, min_agreement, canary, shadow, probation and max_failures."""
-        body = _given(model=model, strategy=strategy, digest=digest) | settings
+        """Change a backend's version without losing a request.
+
+        Besides backend settings, it takes force, min_agreement, canary, shadow, probation and max_failures.
+        """
+        body = _without_none(model=model, strategy=strategy, digest=digest) | settings
         return self._call("POST", api_path("backends", id, "switch"), body=body, params={"wait": wait})
 
     def promote(
         self, id: str, *, probation: float | None = None, force: bool = False, wait: bool = True
     ) -> Json:
-        body = _given(probation=probation, force=force)
+        """Make the canary or the shadow active, or end probation early."""
+        body = _without_none(probation=probation, force=force)
         return self._call("POST", api_path("backends", id, "promote"), body=body, params={"wait": wait})
 
     def await_verdict(self, id: str, model: str) -> Json:
-        """Wait out the probation of `model`, a name:version. Raises `rolled_back` unless it stays."""
+        """Wait until the probation of `model`, a name:version, ends. Raises `rolled_back` if it failed."""
 
-        def is_on_it(status: Json) -> bool:
+        def is_serving_model(status: Json) -> bool:
             return bool(status["model"]) and "{name}:{version}".format(**status["model"]) == model
 
         def is_settled(status: Json) -> bool:
             rollout = status["rollout"]["status"]
-            return rollout != "in_progress" and not (rollout == "probation" and is_on_it(status))
+            return rollout != "in_progress" and not (rollout == "probation" and is_serving_model(status))
 
         status = self._poll(lambda: self.backend(id), is_settled)
-        if status["rollout"]["status"] != "succeeded" or not is_on_it(status):
+        if status["rollout"]["status"] != "succeeded" or not is_serving_model(status):
             raise ModelbayError("rolled_back", f"{model} did not pass: {status['rollout']['reason']}")
         return status
 
     def rollback(
         self, id: str, *, if_current: str | None = None, strategy: Strategy | None = None, wait: bool = True
     ) -> Json:
-        body = _given(if_current=if_current, strategy=strategy)
+        """Cancel a switch, canary, shadow or probation, or else go back to the previous revision."""
+        body = _without_none(if_current=if_current, strategy=strategy)
         return self._call("POST", api_path("backends", id, "rollback"), body=body, params={"wait": wait})
 
     def set(self, id: str, *, strategy: Strategy | None = None, wait: bool = True, **settings: Any) -> Json:
-        """Change a backend's settings. None brings a default back."""
-        body = _given(strategy=strategy) | settings
+        """Change a backend's settings. None resets one to its default."""
+        body = _without_none(strategy=strategy) | settings
         return self._call("PATCH", api_path("backends", id), body=body, params={"wait": wait})
 
     def restart(self, id: str, *, strategy: Strategy | None = None, wait: bool = True) -> Json:
-        body = _given(strategy=strategy)
+        """Replace a backend's workers without dropping requests."""
+        body = _without_none(strategy=strategy)
         return self._call("POST", api_path("backends", id, "restart"), body=body, params={"wait": wait})
 
     def stop(self, id: str) -> Json:
+        """Drain and stop a backend."""
         return self._call("DELETE", api_path("backends", id))
 
     def examples(self, id: str) -> Json:
-        """`examples` are bodies for predict. They are `made_up` if the bundle has none."""
+        """Get example bodies for predict, under `examples`. `made_up` is true if the bundle has none."""
         return self._call("GET", api_path("backends", id, "examples"))
 
     def events(self, id: str) -> list[Json]:
+        """List a backend's changes of state, oldest first."""
         return list(self._call("GET", api_path("backends", id, "events"))["events"])
 
     def logs(self, id: str, *, after: int = 0) -> list[Json]:
+        """List the lines that a backend's workers wrote, from those whose `seq` is above `after`."""
         return list(self._call("GET", api_path("backends", id, "logs"), params={"after": after})["lines"])
 
     def predict(
@@ -203,13 +224,14 @@ class Client:
         parameters: Mapping[str, Any] | None = None,
         routing_key: str | None = None,
     ) -> Json:
-        """`input` is any JSON value, arrays included, or bytes, or a `Path` whose content is sent.
+        """Run one input through a backend.
 
-        In a canary, requests with one `routing_key` go to one version.
+        `input` is any JSON value, arrays included, or bytes, or a `Path` whose content is sent. During a
+        canary, requests with the same `routing_key` go to the same version.
         """
-        body = {"input": input, **_given(parameters=parameters)}
+        body = {"input": input, **_without_none(parameters=parameters)}
         return self._call(
-            "POST", api_path("backends", id, "predict"), body=body, headers=_routing(routing_key)
+            "POST", api_path("backends", id, "predict"), body=body, headers=_routing_headers(routing_key)
         )
 
     def predict_many(
@@ -220,16 +242,17 @@ class Client:
         parameters: Mapping[str, Any] | None = None,
         routing_key: str | None = None,
     ) -> Json:
-        body = {"inputs": list(inputs), **_given(parameters=parameters)}
+        """Like `predict`, for several inputs in one request."""
+        body = {"inputs": list(inputs), **_without_none(parameters=parameters)}
         return self._call(
-            "POST", api_path("backends", id, "predict"), body=body, headers=_routing(routing_key)
+            "POST", api_path("backends", id, "predict"), body=body, headers=_routing_headers(routing_key)
         )
 
     def submit(
         self, id: str, input: Any, *, parameters: Mapping[str, Any] | None = None, job: str | None = None
     ) -> Json:
-        """Store a request to run later. With a `job` id of your own, a retry does not run it twice."""
-        body = {"input": input, **_given(parameters=parameters, id=job)}
+        """Queue a request as a job. With a `job` id of your own, a retry does not run it twice."""
+        body = {"input": input, **_without_none(parameters=parameters, id=job)}
         return self._call("POST", api_path("backends", id, "jobs"), body=body)
 
     def submit_many(
@@ -240,24 +263,30 @@ class Client:
         parameters: Mapping[str, Any] | None = None,
         job: str | None = None,
     ) -> Json:
-        body = {"inputs": list(inputs), **_given(parameters=parameters, id=job)}
+        """Like `submit`, for several inputs in one job."""
+        body = {"inputs": list(inputs), **_without_none(parameters=parameters, id=job)}
         return self._call("POST", api_path("backends", id, "jobs"), body=body)
 
     def job(self, job: str, *, wait: bool = False) -> Json:
-        """With `wait`, it returns once the job is done or has failed."""
+        """Get a job's status, and its result if it has one. With `wait`, block until it is done or failed."""
         read = functools.partial(self._call, "GET", api_path("jobs", job))
         return self._poll(read, lambda found: found["status"] in ("done", "failed")) if wait else read()
 
     def delete_job(self, job: str) -> Json:
+        """Cancel a job, or delete its result."""
         return self._call("DELETE", api_path("jobs", job))
 
     def _poll(self, read: Callable[[], Json], is_final: Callable[[Json], bool]) -> Json:
-        """Carries on through a restart of the server, once it has had an answer."""
-        found, last_answer, pause = read(), time.monotonic(), 0.02
+        """Call `read` until `is_final`. After the first response, keep trying through a server restart."""
+        found = read()
+        last_answer = time.monotonic()
+        pause = 0.02
         while not is_final(found):
-            time.sleep(pause := min(1.5 * pause, 1))
+            pause = min(1.5 * pause, 1)
+            time.sleep(pause)
             try:
-                found, last_answer = read(), time.monotonic()
+                found = read()
+                last_answer = time.monotonic()
             except ModelbayError as error:
                 is_down = error.status in (None, 502, 503)
                 if not is_down or time.monotonic() - last_answer > _MAX_RESTART_SECONDS:
@@ -272,16 +301,16 @@ class Client:
 
 
 def api_path(*segments: str) -> str:
-    """Text that would change the route, such as `..`, names nothing."""
+    """Join `segments` into a path under /api/v1. Refuse any, such as `..`, that would change the route."""
     for segment in segments:
         if not segment.strip(".") or "/" in segment:
             raise ModelbayError("invalid_input", f"{segment!r} is not a name, a version or a backend id")
     return "/api/v1/" + "/".join(quote(segment, safe="", errors="replace") for segment in segments)
 
 
-def _routing(key: str | None) -> dict[str, str]:
+def _routing_headers(key: str | None) -> dict[str, str]:
     return {"X-Routing-Key": quote(key, errors="replace")} if key else {}
 
 
-def _given(**values: Any) -> Json:
+def _without_none(**values: Any) -> Json:
     return {key: value for key, value in values.items() if value is not None}

@@ -12,7 +12,7 @@ _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|onnx|onnx_data|onnx\.data|h5|msgpack|ot|pt|pth|pt2|ckpt|gguf|tflite|nemo|mlmodel)"
     r"(\.index\.json)?"
 )
-# Best first.
+# Weight formats, in order of preference.
 _FORMATS = (
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
     r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?",
@@ -26,18 +26,22 @@ _CHAT_TEMPLATES = "additional_chat_templates/"
 
 
 def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) -> list[str]:
-    """`fetch` puts files in a folder. The configuration is read first, as it names more files."""
-    if {"model.yaml", "model.yml"} & set(files):  # Made for modelbay, so every file is meant.
+    """Choose which of a repository's files to download.
+
+    `fetch` downloads files and returns their folder. It is used for the configuration, which names more
+    files.
+    """
+    if {"model.yaml", "model.yml"} & set(files):  # Made for modelbay, so every file is needed.
         return sorted(files)
     for pattern in _FORMATS:
         if weights := [file for file in files if re.fullmatch(pattern, file)]:
             break
     else:
         return sorted(files)
-    naming = [
+    index_files = [
         file for file in files if file in ("config.json", "modules.json") or file.endswith(".index.json")
     ]
-    bundle = Bundle(path=fetch(naming), files=sorted(files), options={})
+    bundle = Bundle(path=fetch(index_files), files=sorted(files), options={})
     named = {huggingface.weights_file(bundle), *huggingface.shards(bundle)}
     folders = (_CHAT_TEMPLATES, *_module_folders(bundle))
 
@@ -45,7 +49,7 @@ def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) ->
         if file in weights or file in named:
             return True
         if _ADAPTER.fullmatch(file) or _MODULE.match(file) or file.startswith(folders):
-            return not _has_better(file, files)
+            return not _has_safetensors_copy(file, files)
         return "/" not in file and not _WEIGHTS.fullmatch(file)
 
     return sorted(filter(is_wanted, files))
@@ -56,13 +60,13 @@ def _module_folders(bundle: Bundle) -> list[str]:
     return [f"{module['path']}/" for module in modules if module.get("path")]
 
 
-def _has_better(file: str, files: Collection[str]) -> bool:
+def _has_safetensors_copy(file: str, files: Collection[str]) -> bool:
     safe = re.sub(r"(pytorch_)?model\.bin$", "model.safetensors", file)
     return safe != file and safe in files
 
 
 def download(address: str) -> tuple[str, dict[str, Path]]:
-    """Gives the repository's name, and its files in the local cache."""
+    """Download org/name[@revision]. Return the repository's name, and its files in the local cache."""
     import huggingface_hub as hub
 
     repository, _, revision = address.partition("@")
@@ -74,10 +78,10 @@ def download(address: str) -> tuple[str, dict[str, Path]]:
     try:
         try:
             listing = hub.HfApi().model_info(repository, revision=revision or None)
-        except Exception as unreachable:  # Offline, an earlier download still serves.
+        except Exception as unreachable:  # When offline, fall back on an earlier download.
             folder, files = _cached(repository, revision or "main", unreachable)
         else:
-            files = _wanted_files([each.rfilename for each in listing.siblings or ()], fetch)
+            files = _wanted_files([sibling.rfilename for sibling in listing.siblings or ()], fetch)
             folder = fetch(files)
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
@@ -85,12 +89,12 @@ def download(address: str) -> tuple[str, dict[str, Path]]:
     return repository.rpartition("/")[2], {file: folder / file for file in files}
 
 
-def _cached(repository: str, revision: str, otherwise: Exception) -> tuple[Path, list[str]]:
+def _cached(repository: str, revision: str, error_if_missing: Exception) -> tuple[Path, list[str]]:
     import huggingface_hub as hub
 
     config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
     if not isinstance(config, str):
-        raise otherwise
+        raise error_if_missing
     folder = Path(config).parent
     files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     return folder, _wanted_files(files, lambda _: folder)

@@ -10,7 +10,7 @@ from backends.runtimes.onnx import graph
 from serving import packing
 from serving.errors import ModelbayError
 
-# The server leaves litter out too. Skipping the large kinds here saves sending them.
+# The server ignores these too. They can be large, so skipping them here saves sending them.
 _SKIPPED = {
     ".git",
     ".venv",
@@ -47,7 +47,7 @@ def open_source(source: str) -> Upload:
             return _open_folder(path)
         if len(files := _with_external_data(path)) > 1:
             return _packed(path.name, files)
-        return Upload(path.name, packing.size_of(path), _reading(packing.chunks_of(path)))
+        return Upload(path.name, packing.size_of(path), _with_read_errors(packing.chunks_of(path)))
     except OSError as error:
         raise _unreadable(error) from None
 
@@ -64,17 +64,17 @@ def files_in(folder: Path) -> dict[str, Path]:
     return {file.relative_to(folder).as_posix(): file for file in _walk(folder, ())}
 
 
-def _walk(folder: Path, around: tuple[Path, ...]) -> Iterator[Path]:
-    """Follows links, so that the real bytes are packed."""
-    if (real := folder.resolve()) in around:
+def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    """Yield the files to pack, following links. Skip storage folders and virtual environments."""
+    if (real := folder.resolve()) in ancestors:
         raise OSError(0, "it links to a folder that holds it", str(folder))
     for path in sorted(folder.iterdir()):
         if path.name in _SKIPPED:
             continue
         if path.is_dir():
-            is_ours = (path / "state.db").exists() and (path / "format").exists()
-            if not is_ours and not (path / "pyvenv.cfg").exists():
-                yield from _walk(path, (*around, real))
+            is_storage_folder = (path / "state.db").exists() and (path / "format").exists()
+            if not is_storage_folder and not (path / "pyvenv.cfg").exists():
+                yield from _walk(path, (*ancestors, real))
         elif path.is_file():
             yield path
         elif not path.name.startswith(".#"):  # An editor's lock, which is a link to nowhere by design.
@@ -82,6 +82,7 @@ def _walk(folder: Path, around: tuple[Path, ...]) -> Iterator[Path]:
 
 
 def _with_external_data(file: Path) -> dict[str, Path]:
+    """Return a model file, plus any ONNX external data files beside it, by their names in the bundle."""
     try:
         wanted = graph.scan(file).external_data if file.suffix.lower() == ".onnx" else {}
     except BundleError:  # The server says what is wrong with it.
@@ -93,10 +94,10 @@ def _with_external_data(file: Path) -> dict[str, Path]:
 
 
 def _packed(filename: str, files: packing.Entries) -> Upload:
-    return Upload(filename, packing.tar_size(files), _reading(packing.tar(files)))
+    return Upload(filename, packing.tar_size(files), _with_read_errors(packing.tar(files)))
 
 
-def _reading(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _with_read_errors(chunks: Iterator[bytes]) -> Iterator[bytes]:
     try:
         yield from filter(None, chunks)
     except OSError as error:

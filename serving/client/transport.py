@@ -1,4 +1,4 @@
-"""The client's HTTP: where the server is, how values travel, and every failure as a `ModelbayError`."""
+"""The client's HTTP layer: it connects, encodes requests, and turns every failure into a `ModelbayError`."""
 
 import base64
 import json
@@ -18,10 +18,12 @@ _DEFAULT_URL = "http://127.0.0.1:8080"
 
 Json = dict[str, Any]
 Progress = Callable[[int, int | None], None]
-"""Takes the bytes moved so far, and the total if it is known."""
+"""Called with the bytes transferred so far, and the total if it is known."""
 
 
 class Connection:
+    """A pool of HTTP connections to one server. A `Client` owns it; any thread may use it."""
+
     def __init__(
         self,
         url: str | None,
@@ -32,13 +34,13 @@ class Connection:
         url = url or os.environ.get("MODELBAY_URL") or _DEFAULT_URL
         token = (token or os.environ.get("MODELBAY_TOKEN") or "").strip()
         self.url = url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}"
-        with self._translated():
+        with self._translating_errors():
             self._http = httpx.Client(
                 base_url=self.url,
                 headers={"Authorization": f"Bearer {token}"} if token else {},
                 timeout=httpx.Timeout(timeout, connect=timeout or 10),
-                # Reading the usual certificates takes longer than most commands do.
-                verify=self.url.lower().startswith("https:") and (trusting(ca_file) or True),
+                # Off for plain HTTP: loading the default certificates takes longer than most commands do.
+                verify=self.url.lower().startswith("https:") and (ssl_context(ca_file) or True),
                 limits=httpx.Limits(max_connections=None),
                 # A proxy in the environment is meant for the internet, not for this machine.
                 trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "localhost", "::1"),
@@ -52,7 +54,7 @@ class Connection:
     ) -> Path:
         with (
             replacing(target, mode) as draft,
-            self._translated(),
+            self._translating_errors(),
             draft.open("wb") as out,
             self._http.stream("GET", path, params=query) as reply,
         ):
@@ -60,33 +62,35 @@ class Connection:
             if reply.headers.get("Content-Type", "").startswith("text/"):  # A proxy's sign-in page.
                 raise _unexpected(reply)
             size = int(reply.headers.get("Content-Length", 0)) or None
-            out.writelines(reported(reply.iter_bytes(), size, progress))
+            out.writelines(with_progress(reply.iter_bytes(), size, progress))
         return target
 
     def call(self, method: str, path: str, *, body: Any = None, **request: Any) -> Json:
         if body is not None:
             headers = {"Content-Type": "application/json", **request.get("headers", {})}
             request |= {"content": encode(body), "headers": headers}
-        with self._translated():
+        with self._translating_errors():
             return _check(self._http.request(method, path, **request), json_wanted=True)
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            cause, hint = str(error) or type(error).__name__, _hint(error, self.url)
+            cause = str(error) or type(error).__name__
+            hint = _hint(error, self.url)
             raise ModelbayError("connection_failed", f"no answer from {self.url} ({cause}){hint}") from error
 
 
-def trusting(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | None:
+def ssl_context(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | None:
+    """Return a context that trusts `ca_file` or MODELBAY_CA_FILE, or None if neither is set."""
     if not (file := ca_file or os.environ.get("MODELBAY_CA_FILE")):
         return None
     try:
         return ssl.create_default_context(cafile=Path(file).expanduser())
     except OSError as error:
         cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        raise ModelbayError("invalid_input", f"cannot trust {file}: {cause}") from None
+        raise ModelbayError("invalid_input", f"cannot use {file} as a CA file: {cause}") from None
 
 
 def _hint(error: Exception, url: str) -> str:
@@ -100,6 +104,7 @@ def _hint(error: Exception, url: str) -> str:
 
 
 def _check(reply: httpx.Response, *, json_wanted: bool = False) -> Json:
+    """Raise a failed reply as a `ModelbayError`. Return a successful one's JSON if `json_wanted`."""
     if reply.is_success and not json_wanted:
         return {}
     try:
@@ -113,18 +118,20 @@ def _check(reply: httpx.Response, *, json_wanted: bool = False) -> Json:
 
 
 def _unexpected(reply: httpx.Response) -> ModelbayError:
-    message = f"{reply.url} answered {reply.status_code} {reply.reason_phrase}, but not as modelbay does"
+    message = (
+        f"{reply.url} answered {reply.status_code} {reply.reason_phrase}, which is not a modelbay response"
+    )
     return ModelbayError("unexpected_response", message, None, reply.status_code)
 
 
 def encode(body: Any) -> bytes:
     try:
-        return json.dumps(body, default=_plain, allow_nan=False, separators=(",", ":")).encode()
+        return json.dumps(body, default=_to_json, allow_nan=False, separators=(",", ":")).encode()
     except (TypeError, ValueError, OSError) as error:
         raise ModelbayError("invalid_input", f"the request cannot be sent as JSON: {error}") from None
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, Path | bytes | bytearray):
         return {"b64": base64.b64encode(value.read_bytes() if isinstance(value, Path) else value).decode()}
     if hasattr(value, "tolist"):
@@ -134,10 +141,10 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}; give a file as bytes or as a Path")
 
 
-def reported(chunks: Iterable[bytes], total: int | None, progress: Progress | None) -> Iterator[bytes]:
-    moved = 0
+def with_progress(chunks: Iterable[bytes], total: int | None, progress: Progress | None) -> Iterator[bytes]:
+    transferred = 0
     for chunk in chunks:
         yield chunk
-        moved += len(chunk)
+        transferred += len(chunk)
         if progress:
-            progress(moved, total)
+            progress(transferred, total)

@@ -1,4 +1,4 @@
-"""The files that `modelbay init` writes. What it has only guessed stays a comment."""
+"""The files that `modelbay init` writes. Anything that it has only guessed is written as a comment."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from serving.examples import file_for
 
 _LABELS_FILE = re.compile(r"[^/]*(label|class|synset)[^/]*\.(txt|names|json)|[^/]*\.names", re.IGNORECASE)
 
-_FOR_THE_HANDLER = (
+_HANDLER_OPTIONS_COMMENT = (
     "The handler gives these a meaning, as it does labels, threshold and mapping: see `context`."
 )
 
@@ -80,7 +80,7 @@ def build_structure() -> torch.nn.Module:
     # Return the untrained module, as your training script builds it. modelbay loads the weights into it.
     raise NotImplementedError("write build_structure() in model.py")
 """
-_BY_ROWS = """\
+_SKLEARN_PREDICT = """\
 try:
             return list(self.model.predict(items))  # As scikit-learn has it: an item is one row.
         except ValueError as error:
@@ -101,7 +101,7 @@ def model_yaml(found: Survey) -> str:
             f"# labels: {json.dumps(labels_file) if labels_file else '[cat, dog]'}"
         ),
         label=json.dumps(labels[0]) if labels else "cat",
-        options=_comment(options or _FOR_THE_HANDLER),
+        options=_comment(options or _HANDLER_OPTIONS_COMMENT),
         examples=_examples(found),
     )
 
@@ -109,14 +109,18 @@ def model_yaml(found: Survey) -> str:
 def _examples(found: Survey) -> str:
     if found.example is not None:
         return f"examples:\n  - input: {json.dumps(found.example)}"
-    file = found.status and (file_for(found.status) or (_picture_hook(found) and "picture.jpg"))
-    return f"# examples:\n#   - {f'file: {file}' if file else 'input: a real input'}"
+    if found.status and (file := file_for(found.status)):
+        return f"# examples:\n#   - file: {file}"
+    if _picture_hook(found):
+        return "# examples:\n#   - file: picture.jpg"
+    return "# examples:\n#   - input: a real input"
 
 
 def handler(found: Survey) -> str:
     if found.needs_model:
-        return _own_model(found.pickle)
-    inputs, outputs = (found.status.inputs, found.status.outputs) if found.status else ([], [])
+        return _custom_model_handler(found.pickle)
+    inputs = found.status.inputs if found.status else []
+    outputs = found.status.outputs if found.status else []
     described = [
         _comment(f"{side} {json.dumps(spec['name'])}: {spec['dtype'] or 'any type'}, {_shape(spec)}.") + "\n"
         for side, specs in (("Input", inputs), ("Output", outputs))
@@ -134,7 +138,7 @@ def structure(found: Survey) -> str:
 
 
 def _picture_hook(found: Survey) -> str | None:
-    """For a model whose one input is shaped like a batch of pictures."""
+    """Return a `preprocess` draft for pictures, if the model's only input is shaped like a batch of them."""
     inputs = found.status.inputs if found.status else []
     shape = list(inputs[0]["shape"] or ()) if len(inputs) == 1 else []
     if len(shape) != 4:
@@ -146,16 +150,16 @@ def _picture_hook(found: Survey) -> str | None:
     height, width = (size if isinstance(size, int) else 224 for size in sizes)
     is_raw = inputs[0]["dtype"] == "uint8"
     return _PICTURE.format(
-        grey='.convert("L")' * (channels == 1),
+        grey='.convert("L")' if channels == 1 else "",
         width=width,
         height=height,
         dtype="uint8" if is_raw else "float32",
         scale="" if is_raw else " / 255",
-        order=".transpose(2, 0, 1)" * channels_first,
+        order=".transpose(2, 0, 1)" if channels_first else "",
     )
 
 
-def _own_model(pickle: str | None) -> str:
+def _custom_model_handler(pickle: str | None) -> str:
     if not pickle:
         return _MODEL.format(
             imports="",
@@ -165,7 +169,7 @@ def _own_model(pickle: str | None) -> str:
     return _MODEL.format(
         imports="import joblib\n\nfrom modelbay import InputError\n\n\n",
         load=f"self.model = joblib.load(context.path / {pickle!r})",
-        predict=_BY_ROWS,
+        predict=_SKLEARN_PREDICT,
     )
 
 

@@ -13,12 +13,16 @@ from serving.errors import ModelbayError
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(help="It is made if it does not exist.")] = Path(),
-    environment: Annotated[str | None, typer.Option(help="Which of `environments` to load it in.")] = None,
+    folder: Annotated[
+        Path, typer.Argument(help="The folder to turn into a bundle. It is created if it does not exist.")
+    ] = Path(),
+    environment: Annotated[
+        str | None, typer.Option(help="Python environment to load the model in, from `environments`.")
+    ] = None,
     config: Config = None,
     json: JsonFlag = False,
 ) -> None:
-    """Write a commented model.yaml and handler.py for the files in a folder. It tries to load them."""
+    """Try to load the model in a folder, and write a commented model.yaml and handler.py for it."""
     from serving.cli.init import drafts, survey
     from storage.metadata import FILE_NAMES
 
@@ -28,12 +32,13 @@ def init(
         folder.mkdir(parents=True, exist_ok=True)
         wanted = {"model.yaml": drafts.model_yaml, "handler.py": drafts.handler}
         kept = [name for name in (*FILE_NAMES, "handler.py") if (folder / name).exists()]
-        missing = [name for name in wanted if name not in [each.replace(".yml", ".yaml") for each in kept]]
+        missing = [name for name in wanted if name not in [file.replace(".yml", ".yaml") for file in kept]]
         if not missing:
             raise ModelbayError("invalid_input", f"{folder} already has {' and '.join(kept)}")
         found = survey.survey(folder, {"environment": environment}, config)
         if found.needs_structure:
-            wanted["model.py"], missing = drafts.structure, [*missing, "model.py"]
+            wanted["model.py"] = drafts.structure
+            missing.append("model.py")
         for name in missing:
             with (folder / name).open("x", encoding="utf-8") as file:
                 file.write(wanted[name](found))
