@@ -1,4 +1,4 @@
-"""Where a pool gets its workers from."""
+"""The interfaces through which a pool starts and controls its workers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ Output = Callable[[int, str], None]
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """What one worker needs."""
+    """Everything that is needed to start one worker."""
 
     bundle: StagedBundle
     settings: BackendSettings
@@ -32,6 +32,7 @@ class WorkerSpec:
     def assignment(
         self, worker: int, distro: Distro, runtime_settings: Mapping[str, Mapping[str, Any]]
     ) -> Assignment:
+        """Build the message that tells a new worker what to load."""
         bundle, declared = self.bundle, self.bundle.declared
         return Assignment(
             path=str(bundle.tree),
@@ -65,16 +66,16 @@ class Process(Protocol):
     """0 until it has been started."""
     node: str | None
     folder: str
-    """Where it finds the bundle. Like the two above, this is known once it has said hello."""
+    """The bundle's folder on its machine. Like `pid` and `node`, this is known once it has said hello."""
     socket: socket
     """The server's end of the channel. `end` closes it."""
     shared_descriptor: int | None
-    """Of its `shared_buffer`, if the server can reach that. `end` closes it."""
+    """The file descriptor of its `shared_buffer`, if the server can reach that. `end` closes it."""
     alive: bool
     over_limit: bool
     """Whether `limit_memory` has killed it."""
     stranded: bool
-    """Whether it was lost with its node, which says nothing of the requests that it held."""
+    """Whether it was lost because its node failed, so that the requests it held are not to blame."""
 
     def limit_memory(self, limit: int) -> None:
         """Kill the worker if it has more bytes resident than this, now or later."""
@@ -83,7 +84,7 @@ class Process(Protocol):
         """Have the worker write what it is doing to its output."""
 
     def end(self, grace: float) -> str:
-        """Kill the worker unless it exits within `grace` seconds. Says how it ended, once it is gone."""
+        """Kill the worker unless it exits within `grace` seconds. Wait, and return how it ended."""
 
 
 class Launcher(Protocol):
@@ -93,7 +94,7 @@ class Launcher(Protocol):
     """Whether workers have this machine's cores, devices and packages."""
 
     def check(self, settings: BackendSettings, *, sealed: bool) -> None:
-        """Raise if no such worker could be started."""
+        """Raise if a worker with these settings could never be started."""
 
     def launch(self, spec: WorkerSpec, output: Output) -> Process:
         """Start a worker, without waiting for it. If it cannot start, it ends, and `end` says why."""
@@ -102,6 +103,7 @@ class Launcher(Protocol):
 
 
 def interpreter_of(environment: str | None, environments: Mapping[str, Path]) -> Path | None:
+    """Look up the path of a named environment. None means the server's own Python."""
     if environment is not None and environment not in environments:
         problem = unknown("environment", environment, environments)
         message = f"{problem} (the server's `environments` names them)"

@@ -13,14 +13,17 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The CPU limits of this process's control group and those around it. No limit reads as max or -1."""
+    """Yield the CPU limits, in cores, of this process's cgroup and its parents. Unlimited is max or -1."""
     mount = root / "sys/fs/cgroup"
-    own = Path()
+    own_group = Path()
     with suppress(OSError, StopIteration):
         lines = (root / "proc/self/cgroup").read_text().splitlines()
-        own = Path(next(line.removeprefix("0::/") for line in lines if line.startswith("0::/")))
-    version_1 = [mount / "cpu/cpu.cfs_quota_us", mount / "cpu/cpu.cfs_period_us"]
-    for files in (version_1, *([mount / group / "cpu.max"] for group in (own, *own.parents))):
+        own_group = Path(next(line.removeprefix("0::/") for line in lines if line.startswith("0::/")))
+    cgroup_v1_files = [mount / "cpu/cpu.cfs_quota_us", mount / "cpu/cpu.cfs_period_us"]
+    for files in (
+        cgroup_v1_files,
+        *([mount / group / "cpu.max"] for group in (own_group, *own_group.parents)),
+    ):
         with suppress(OSError, ValueError):
             quota, period = map(int, " ".join(file.read_text() for file in files).split())
             if quota > 0:

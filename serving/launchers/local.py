@@ -9,7 +9,7 @@ from serving.launchers.base import Output, Process, WorkerSpec, interpreter_of
 from serving.launchers.process import Subprocess, find_python
 from settings.backend import BackendSettings
 
-_CACHES = (
+_CACHE_VARIABLES = (
     "TMPDIR",
     "HF_MODULES_CACHE",
     "TORCHINDUCTOR_CACHE_DIR",
@@ -18,14 +18,17 @@ _CACHES = (
     "CUDA_CACHE_PATH",
     "NUMBA_CACHE_DIR",
 )
-"""Where libraries write what they derive from a model."""
+"""Where libraries write what they derive from a model. For a sealed bundle, that must stay in memory."""
 
 
 class LocalLauncher:
+    """Starts workers as subprocesses. One per server; it never changes, so any thread may use it."""
+
     is_local = True
 
     def __init__(self, temporary: Path, environments: Mapping[str, Path]) -> None:
-        self._temporary, self._environments = temporary, environments
+        self._temporary = temporary
+        self._environments = environments
 
     def check(self, settings: BackendSettings, *, sealed: bool) -> None:
         for key in ("cpus", "gpus", "resources"):
@@ -35,9 +38,10 @@ class LocalLauncher:
         self._python(settings)
 
     def launch(self, spec: WorkerSpec, output: Output) -> Process:
-        python, folder = self._python(spec.settings), spec.bundle.tree
+        python = self._python(spec.settings)
+        folder = spec.bundle.tree
         scratch = tempfile.mkdtemp(dir=folder.parent if spec.bundle.sealed else self._temporary)
-        variables = dict.fromkeys(_CACHES, scratch) if spec.bundle.sealed else {}
+        variables = dict.fromkeys(_CACHE_VARIABLES, scratch) if spec.bundle.sealed else {}
         return Subprocess(python, str(folder), scratch, spec.threads, variables, output)
 
     def close(self) -> None:

@@ -21,8 +21,8 @@ from serving.worker.protocol import hang_up
 _MEMORY_CHECK_SECONDS = 0.02
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 _SECRETS = ("MODELBAY_TOKEN", "MODELBAY_PREDICT_TOKEN")
-_OUR_PYTHON = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
-_NO_CALLS_HOME = {
+_SERVER_PYTHON_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+_OFFLINE_VARIABLES = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -31,7 +31,7 @@ _NO_CALLS_HOME = {
 
 
 def find_python(environment: Path | None) -> Path | None:
-    """The interpreter of a virtual environment, or that interpreter itself."""
+    """Return the interpreter of a virtual environment, or the path itself if that is an interpreter."""
     python = environment / "bin/python" if environment and environment.is_dir() else environment
     if python and not shutil.which(python):
         raise ModelbayError("load_failed", f"the environment has no interpreter at {python}")
@@ -39,7 +39,10 @@ def find_python(environment: Path | None) -> Path | None:
 
 
 class Subprocess:
-    """A `Process` with two threads of its own: one reads the output, and one waits for the exit."""
+    """A `Process` on this machine, owned by a replica, or by a `Host` on a cluster.
+
+    One thread of its own reads the output, one waits for the exit, and `limit_memory` starts a third.
+    """
 
     node: str | None = None
     stranded = False
@@ -53,14 +56,15 @@ class Subprocess:
         variables: Mapping[str, str],
         output: Callable[[int, str], None],
     ) -> None:
-        self.socket, theirs = socket.socketpair()
-        # A pipe, because a socket raises no signal while a thread waits on it.
+        self.socket, worker_socket = socket.socketpair()
+        # The lifeline closes when this process dies, which tells the worker to exit.
+        # It is a pipe, because a socket raises no signal while a thread waits on it.
         reading, writing = os.pipe()
-        their_lifeline, self._lifeline = io.FileIO(reading), io.FileIO(writing, "w")
+        worker_lifeline, self._lifeline = io.FileIO(reading), io.FileIO(writing, "w")
         self.shared_descriptor = shared_buffer.create()
-        with theirs, their_lifeline, ExitStack() as on_failure:
+        with worker_socket, worker_lifeline, ExitStack() as on_failure:
             on_failure.callback(self._close_descriptors)
-            descriptors = [theirs.fileno(), their_lifeline.fileno()]
+            descriptors = [worker_socket.fileno(), worker_lifeline.fileno()]
             arguments = [*map(str, descriptors), scratch]
             if self.shared_descriptor is not None:
                 descriptors.append(self.shared_descriptor)
@@ -91,8 +95,10 @@ class Subprocess:
         self._waiter.start()
 
     def limit_memory(self, limit: int) -> None:
-        """Watched from outside: a limit on address space would also count what is only reserved, and a
-        thread of the worker's would not run while the model holds the GIL.
+        """Poll the worker's resident memory, and kill the worker if it exceeds `limit` bytes.
+
+        This is watched from outside: a limit on address space would also count memory that is only reserved,
+        and a thread in the worker would not run while the model holds the GIL.
         """
 
         def watch() -> None:
@@ -100,7 +106,8 @@ class Subprocess:
                 time.sleep(_MEMORY_CHECK_SECONDS)
                 self._check_memory()
 
-        is_watched, self._limit = bool(self._limit), limit
+        is_watched = bool(self._limit)
+        self._limit = limit
         self._check_memory()
         if not is_watched:
             threading.Thread(target=watch, daemon=True).start()
@@ -125,7 +132,7 @@ class Subprocess:
             return f"outgrew memory_limit ({self._limit / (1 << 20):,.0f} MiB) and was ended"
         if self._killed and self._popen.returncode == -signal.SIGKILL:
             return "stopped answering but did not exit, so the server killed it"
-        return _cause(self._popen.returncode)
+        return _describe_exit(self._popen.returncode)
 
     def _close_descriptors(self) -> None:
         self.socket.close()
@@ -153,20 +160,21 @@ class Subprocess:
         hang_up(self.socket)
 
 
-def _cause(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
-    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     hint = " (the system does that when memory runs out)" if -code == signal.SIGKILL else ""
     return f"was killed by {name}{hint}"
 
 
 def worker_variables(threads: int, other_python: Path | None) -> dict[str, str]:
-    left_out = (*_SECRETS, *(_OUR_PYTHON if other_python else ()))
+    """Build a worker's environment: the server's, without its tokens, offline, and with thread limits."""
+    left_out = (*_SECRETS, *(_SERVER_PYTHON_VARIABLES if other_python else ()))
     environment = {name: value for name, value in os.environ.items() if name not in left_out}
     if other_python:
         environment["PATH"] = os.pathsep.join([str(other_python.parent), *os.get_exec_path()])
     if search_path := environment.get("PYTHONPATH"):  # The worker runs in another folder.
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
     python = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
-    return environment | python | _NO_CALLS_HOME | dict.fromkeys(_THREAD_VARIABLES, str(threads))
+    return environment | python | _OFFLINE_VARIABLES | dict.fromkeys(_THREAD_VARIABLES, str(threads))

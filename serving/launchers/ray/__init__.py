@@ -1,6 +1,6 @@
 """Workers on the nodes of a Ray cluster.
 
-    slot -> socket pair -> remote.py -> Ray's client -> host.py (an actor) -> socket pair -> worker
+    replica -> socket pair -> remote.py -> Ray's client -> host.py (an actor) -> socket pair -> worker
 
 Ray places each actor, accounts for its resources, and notices when its node fails. The worker is the usual
 one, and its channel's bytes are passed on unread.

@@ -16,27 +16,39 @@ import filelock
 
 from serving.errors import ModelbayError
 
-_KEPT_FOR = 7 * 24 * 3600
+_BLOB_TTL_SECONDS = 7 * 24 * 3600
 
 
 class Cache:
+    """One worker's view of the node's cache. Its `Host` owns it, and calls it one method at a time.
+
+    File locks coordinate it with the other workers on the node.
+    """
+
     def __init__(self, root: Path) -> None:
-        self._root, name = root, uuid.uuid4().hex
+        self._root = root
+        name = uuid.uuid4().hex
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         for part in ("blobs", "locks", "workers"):
             (root / part).mkdir(exist_ok=True)
-        self._living = self._lock(name)
-        self._living.acquire()
+        self._worker_lock = self._lock(name)
+        self._worker_lock.acquire()
         self.bundle = root / "workers" / name / "bundle"
         self.bundle.mkdir(parents=True)
         self._draft = self.bundle.with_name("draft")
         self._sweep()
 
     def lacks(self, path: str, size: int, sha256: str) -> bool:
-        """If so, `receive` must get all of it next. Other workers that want it wait meanwhile."""
-        self._blob, self._target, self._size = self._root / "blobs" / sha256, self.bundle / path, size
-        self._fetching = self._lock(sha256[:2])
-        self._fetching.acquire()
+        """Return True if the node lacks this file. Otherwise link it into the bundle.
+
+        After True, the whole file must be passed to `receive` next. Other workers that want it wait
+        meanwhile.
+        """
+        self._blob = self._root / "blobs" / sha256
+        self._target = self.bundle / path
+        self._size = size
+        self._blob_lock = self._lock(sha256[:2])
+        self._blob_lock.acquire()
         if not _has_hash(self._blob, sha256):
             self._draft.write_bytes(b"")
             return True
@@ -44,6 +56,7 @@ class Cache:
         return False
 
     def receive(self, chunk: bytes) -> None:
+        """Append a chunk of the missing file. After the last one, verify the file and link it in."""
         with self._draft.open("ab") as file:
             file.write(chunk)
             if chunk and file.tell() < self._size:
@@ -56,12 +69,12 @@ class Cache:
 
     def close(self) -> None:
         self._remove(self.bundle.parent)
-        self._living.release()
+        self._worker_lock.release()
 
     def _link(self) -> None:
         self._target.parent.mkdir(parents=True, exist_ok=True)
         self._target.hardlink_to(self._blob)
-        self._fetching.release()
+        self._blob_lock.release()
 
     def _lock(self, name: str) -> filelock.BaseFileLock:
         return filelock.FileLock(self._root / "locks" / name, thread_local=False)
@@ -71,13 +84,16 @@ class Cache:
         (self._root / "locks" / worker.name).unlink(missing_ok=True)
 
     def _sweep(self) -> None:
-        """What killed actors have left, and old blobs. Making or removing a link sets a file's ctime."""
+        """Delete the folders of killed actors, and blobs that have long been unused.
+
+        A blob's ctime says when it was last used, since making or removing a link sets it.
+        """
         for worker in {*(self._root / "workers").iterdir()} - {self.bundle.parent}:
             with suppress(filelock.Timeout), self._lock(worker.name).acquire(blocking=False):
                 self._remove(worker)
         for blob in (self._root / "blobs").iterdir():
             with suppress(OSError), self._lock(blob.name[:2]).acquire(blocking=False):
-                if (found := blob.stat()).st_nlink == 1 and found.st_ctime < time.time() - _KEPT_FOR:
+                if (found := blob.stat()).st_nlink == 1 and found.st_ctime < time.time() - _BLOB_TTL_SECONDS:
                     blob.unlink()
 
 

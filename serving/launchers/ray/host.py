@@ -1,4 +1,4 @@
-"""The actor that keeps one worker on a node. The worker dies with it, as it does with a server."""
+"""The Ray actor that runs one worker on a node. The worker dies with it, as it does with a server."""
 
 import queue
 import threading
@@ -14,22 +14,25 @@ from serving.worker.protocol import hang_up
 
 CHUNK = 4 << 20
 
-_MAX_WAITING = 256
+_MAX_QUEUED_EVENTS = 256
 _NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
 
-News = tuple[Literal["data", "line", "exit"], Any]
+Event = tuple[Literal["data", "line", "exit"], Any]
 
 
 class Host:
-    """The server calls `open`, then `lacks` and `receive` for each file, then `start`."""
+    """Runs one worker for the `RemoteProcess` that owns this actor. Ray calls it on several threads.
+
+    The server calls `open`, then `lacks` and `receive` for each file, then `start`.
+    """
 
     def open(self, has_gpus: bool) -> str:
-        """Gives the node's address."""
+        """Prepare the node's cache, and return the node's address."""
         import ray
 
         self._cache = Cache(platformdirs.user_cache_path("modelbay"))
-        self._news: queue.Queue[News] = queue.Queue(_MAX_WAITING)
-        # Ray hides only the cards beyond a share. Without any share, `auto` would take someone else's.
+        self._events: queue.Queue[Event] = queue.Queue(_MAX_QUEUED_EVENTS)
+        # Ray hides no GPUs from an actor that reserved none, so `auto` would take someone else's.
         self._variables = {} if has_gpus else _NO_GPUS
         return str(ray.util.get_node_ip_address())
 
@@ -40,26 +43,27 @@ class Host:
         self._cache.receive(chunk)
 
     def start(self, python: Path | None, threads: int) -> tuple[int, str]:
-        (scratch := self._cache.bundle.with_name("scratch")).mkdir()
+        scratch = self._cache.bundle.with_name("scratch")
+        scratch.mkdir()
         self._worker = Subprocess(
             find_python(python),
             str(self._cache.bundle),
             str(scratch),
             threads,
             self._variables,
-            lambda _, line: self._news.put(("line", line)),
+            lambda _, line: self._events.put(("line", line)),
         )
-        threading.Thread(target=self._follow, daemon=True).start()
+        threading.Thread(target=self._relay_until_exit, daemon=True).start()
         return self._worker.pid, self._worker.folder
 
     def write(self, data: bytes) -> None:
         with suppress(OSError):  # The worker has gone, which `poll` reports.
             self._worker.socket.sendall(data)
 
-    def poll(self) -> list[News]:
-        """Waits for some. An exit comes last."""
-        news = [self._news.get()]
-        return news + [self._news.get() for _ in range(self._news.qsize())]
+    def poll(self) -> list[Event]:
+        """Block until there is an event, then return all that are queued. An exit is always the last."""
+        events = [self._events.get()]
+        return events + [self._events.get() for _ in range(self._events.qsize())]
 
     def hang_up(self) -> None:
         hang_up(self._worker.socket)
@@ -74,10 +78,10 @@ class Host:
     def end(self, grace: float) -> None:
         self._worker.kill(grace)
 
-    def _follow(self) -> None:
+    def _relay_until_exit(self) -> None:
         with suppress(OSError):
             while data := self._worker.socket.recv(CHUNK):
-                self._news.put(("data", data))
+                self._events.put(("data", data))
         cause = self._worker.end(grace=2)
         self._cache.close()
-        self._news.put(("exit", (cause, self._worker.over_limit)))
+        self._events.put(("exit", (cause, self._worker.over_limit)))

@@ -1,4 +1,4 @@
-"""The launcher that asks Ray for a place for each worker."""
+"""The launcher that starts each worker in a Ray actor."""
 
 import importlib.util
 import logging
@@ -15,14 +15,16 @@ from typing import Any
 from serving.errors import ModelbayError
 from serving.launchers.base import Output, Process, WorkerSpec, interpreter_of
 from serving.launchers.ray.host import Host
-from serving.launchers.ray.remote import Remote, brief, listed
+from serving.launchers.ray.remote import RemoteProcess, format_resources, summarize_error
 from settings.backend import BackendSettings
 
-_BETWEEN_TRIES = 8.0
-_RAYS_OWN = ("CPU", "GPU", "memory", "object_store_memory")
+_RECONNECT_INTERVAL_SECONDS = 8.0
+_BUILTIN_RESOURCES = ("CPU", "GPU", "memory", "object_store_memory")
 
 
 class RayLauncher:
+    """Holds the server's connection to a Ray cluster. Any thread may use it; a lock guards reconnecting."""
+
     is_local = False
 
     def __init__(self, address: str, environments: Mapping[str, Path]) -> None:
@@ -31,13 +33,16 @@ class RayLauncher:
         # Without the first, a call after a lost connection would start a new cluster on this machine.
         os.environ.update(RAY_ENABLE_AUTO_CONNECT="0", RAY_USAGE_STATS_ENABLED="0")
         self._ray = importlib.import_module("ray")
-        logging.captureWarnings(True)  # Ray's complaints belong in the server's log, in its format.
-        its_log = logging.getLogger("ray")
-        its_log.handlers, its_log.propagate = [], True
-        its_log.setLevel(logging.WARNING)
-        self._address, self._environments = address, environments
+        logging.captureWarnings(True)  # Ray's warnings belong in the server's log, in its format.
+        ray_log = logging.getLogger("ray")
+        ray_log.handlers = []
+        ray_log.propagate = True
+        ray_log.setLevel(logging.WARNING)
+        self._address = address
+        self._environments = environments
         self._lock = threading.Lock()
-        self._failure, self._next_try = "", 0.0
+        self._failure = ""
+        self._next_try = 0.0
         self._connect()
 
     def check(self, settings: BackendSettings, *, sealed: bool) -> None:
@@ -45,41 +50,43 @@ class RayLauncher:
             message = "a sealed bundle does not run on a cluster, as its plaintext would reach the nodes"
             raise ModelbayError("load_failed", message)
         interpreter_of(settings.environment, self._environments)
-        needs = needs_of(settings)
-        _briefly(lambda: self._check_nodes(needs))  # A launch asks again, and can be called off.
+        needs = resources_of(settings)
+        _run_with_timeout(lambda: self._check_nodes(needs))  # If this times out, `launch` checks again.
 
     def launch(self, spec: WorkerSpec, output: Output) -> Process:
-        needs = needs_of(spec.settings)
+        needs = resources_of(spec.settings)
 
         def place() -> Any:
             self._check_nodes(needs)
-            return self._hosts.options(
+            return self._actor_class.options(
                 num_cpus=needs.get("CPU", 0),
                 num_gpus=needs.get("GPU", 0),
-                resources={name: amount for name, amount in needs.items() if name not in _RAYS_OWN},
+                resources={name: amount for name, amount in needs.items() if name not in _BUILTIN_RESOURCES},
                 scheduling_strategy="SPREAD",
             ).remote()
 
         python = interpreter_of(spec.settings.environment, self._environments)
-        return Remote(place, self._ray.kill, spec, needs, python, output)
+        return RemoteProcess(place, self._ray.kill, spec, needs, python, output)
 
     def close(self) -> None:
-        self._failure, self._next_try = "the server is shutting down", math.inf
+        self._failure = "the server is shutting down"
+        self._next_try = math.inf
         with suppress(Exception):
-            _briefly(self._ray.shutdown)
+            _run_with_timeout(self._ray.shutdown)
 
     def _check_nodes(self, needs: Mapping[str, float]) -> None:
         nodes = [node["Resources"] for node in self._nodes() if node["Alive"]]
-        if not any(all(has.get(name, 0) >= amount for name, amount in needs.items()) for has in nodes):
-            most = {name: max((has.get(name, 0) for has in nodes), default=0) for name in needs}
+        if not any(all(node.get(name, 0) >= amount for name, amount in needs.items()) for node in nodes):
+            largest = {name: max((node.get(name, 0) for node in nodes), default=0) for name in needs}
             raise ModelbayError(
                 "load_failed",
-                f"no node can give a worker {listed(needs)}; the most that any has is {listed(most)}. "
+                f"no node can give a worker {format_resources(needs)}; "
+                f"the most that any has is {format_resources(largest)}. "
                 "Lower cpus, gpus or resources, or add a node",
             )
 
     def _nodes(self) -> Any:
-        """Ray's client has tried again already where it raises, so its connection is lost for good."""
+        """List the nodes, reconnecting on an error: Ray's client raises only after its own retries fail."""
         with self._lock:
             try:
                 return self._ray.nodes()
@@ -87,7 +94,7 @@ class RayLauncher:
                 return self._connect()
 
     def _connect(self, tries: int = 3) -> Any:
-        """Gives the nodes."""
+        """Connect to the cluster, and return its nodes."""
         if time.monotonic() < self._next_try:  # A try takes half a minute, so its callers share the result.
             raise ModelbayError("load_failed", self._failure)
         with suppress(Exception):
@@ -99,16 +106,19 @@ class RayLauncher:
             # The head answered, but could not start its process for this client. That happens now and then.
             if tries > 1 and isinstance(error, ConnectionAbortedError):
                 return self._connect(tries - 1)
-            self._failure = f"cannot use the cluster at {self._address}: {brief(error)}"
-            self._next_try = time.monotonic() + _BETWEEN_TRIES
+            self._failure = f"cannot use the cluster at {self._address}: {summarize_error(error)}"
+            self._next_try = time.monotonic() + _RECONNECT_INTERVAL_SECONDS
             raise ModelbayError("load_failed", self._failure) from None
         # A poll is always open. Writing and ending must not wait for it, or for each other.
-        self._hosts = self._ray.remote(max_concurrency=4)(Host)
+        self._actor_class = self._ray.remote(max_concurrency=4)(Host)
         return nodes
 
 
-def _briefly(work: Callable[[], object]) -> None:
-    """Ray's calls have no timeout. One to a silent head is left to end by itself."""
+def _run_with_timeout(work: Callable[[], object]) -> None:
+    """Run `work` on a thread, and wait up to 3 s. A timeout is not an error.
+
+    Ray's calls have no timeout of their own, so one to an unresponsive head node is left running.
+    """
     outcome: Future[object] = Future()
 
     def run() -> None:
@@ -122,10 +132,10 @@ def _briefly(work: Callable[[], object]) -> None:
         outcome.result(timeout=3)
 
 
-def needs_of(settings: BackendSettings) -> dict[str, float]:
-    """One worker's, under Ray's names."""
-    for name in settings.resources.keys() & _RAYS_OWN:
-        message = f'"{name}" is no custom resource; only cpus and gpus can be reserved beside those'
+def resources_of(settings: BackendSettings) -> dict[str, float]:
+    """Return the resources that one worker reserves, under Ray's names."""
+    if builtin := settings.resources.keys() & _BUILTIN_RESOURCES:
+        message = f'"{builtin.pop()}" is not a custom resource; of the built-in ones, set only cpus and gpus'
         raise ModelbayError("invalid_input", message, "resources")
     on_gpu = settings.device.partition(":")[0] in ("cuda", "rocm")
     needs = {

@@ -13,16 +13,19 @@ from serving.launchers.base import Output, WorkerSpec
 from serving.launchers.ray.host import CHUNK
 from serving.worker.protocol import hang_up
 
-_MAX_PLACING_SECONDS = 60.0
-_MAX_CALL_SECONDS = 5.0  # For those that must not hang on a node that is gone.
+_MAX_PLACEMENT_SECONDS = 60.0
+_MAX_CALL_SECONDS = 5.0  # For calls that must not hang on a node that is gone.
 
 
 class _Ended(Exception):
-    pass
+    """Raised in a relay thread once `end` has been called, to stop it waiting."""
 
 
-class Remote:
-    """A `Process` on a node. Two threads of its own relay the channel's bytes through the node's actor."""
+class RemoteProcess:
+    """A `Process` on a cluster node, owned by a replica.
+
+    Two threads of its own relay the channel's bytes through the node's actor, one in each direction.
+    """
 
     def __init__(
         self,
@@ -39,28 +42,32 @@ class Remote:
         self.pid = 0
         self.folder = ""
         self.node: str | None = None
-        self.over_limit = self.stranded = False
+        self.over_limit = False
+        self.stranded = False
         self._host: Any = None
         self._cause = "was ended"
         self._ending = threading.Event()
 
-        def live() -> None:
+        def supervise() -> None:
             try:
                 self._host = place()
                 self._start(spec, needs, python)
-                threading.Thread(target=self._pass_up, daemon=True).start()
-                self._pass_down(output)
+                threading.Thread(target=self._relay_to_worker, daemon=True).start()
+                self._relay_from_worker(output)
             except _Ended:
                 pass
             except Exception as error:
-                where, self.stranded = f" on {self.node}" if self.node else "", bool(self.pid)
-                self._cause = f"{'was lost' if self.pid else 'could not start'}{where}: {brief(error)}"
+                self.stranded = bool(self.pid)
+                where = f" on {self.node}" if self.node else ""
+                self._cause = (
+                    f"{'was lost' if self.pid else 'could not start'}{where}: {summarize_error(error)}"
+                )
             self.alive = False
             hang_up(self.socket)
             with suppress(Exception):  # Without a connection, Ray ends it along with the job.
                 kill(self._host)
 
-        self._thread = threading.Thread(target=live, daemon=True)
+        self._thread = threading.Thread(target=supervise, daemon=True)
         self._thread.start()
 
     def limit_memory(self, limit: int) -> None:
@@ -72,7 +79,7 @@ class Remote:
             return
         try:
             self._await(self._host.log_stack.remote(), _MAX_CALL_SECONDS)
-        except Exception:  # So it is the node that is silent, and not the model.
+        except Exception:  # The node is unresponsive, so the model is not to blame.
             self.stranded = True
 
     def end(self, grace: float) -> str:
@@ -88,14 +95,15 @@ class Remote:
         return self._cause
 
     def _start(self, spec: WorkerSpec, needs: Mapping[str, float], python: Path | None) -> None:
-        host, patience = self._host, min(_MAX_PLACING_SECONDS, spec.settings.load_timeout / 2)
+        host = self._host
+        timeout = min(_MAX_PLACEMENT_SECONDS, spec.settings.load_timeout / 2)
         try:
-            self.node = self._await(host.open.remote(bool(needs.get("GPU"))), patience)
+            self.node = self._await(host.open.remote(bool(needs.get("GPU"))), timeout)
         except TimeoutError:
             raise ModelbayError(
                 "load_failed",
-                f"no node had {listed(needs)} free for {patience:g} s. Free some, add a node, or switch with "
-                "the replace strategy",
+                f"no node had {format_resources(needs)} free for {timeout:g} s. "
+                "Free some, add a node, or switch with the replace strategy",
             ) from None
         for file in spec.bundle.files:
             if self._await(host.lacks.remote(file.path, file.size, file.sha256)):
@@ -104,14 +112,17 @@ class Remote:
                         self._await(host.receive.remote(stream.read(CHUNK)))
         self.pid, self.folder = self._await(host.start.remote(python, spec.threads))
 
-    def _pass_up(self) -> None:
-        """Each write is awaited, as an actor with threads keeps no order. `_pass_down` reports failures."""
+    def _relay_to_worker(self) -> None:
+        """Forward the server's bytes to the worker. `_relay_from_worker` reports any failure.
+
+        Each write is awaited, because a threaded actor does not keep calls in order.
+        """
         with suppress(Exception):
             while data := self._relay.recv(CHUNK):
                 self._await(self._host.write.remote(data))
             self._host.hang_up.remote()
 
-    def _pass_down(self, output: Output) -> None:
+    def _relay_from_worker(self, output: Output) -> None:
         while True:
             for kind, content in self._await(self._host.poll.remote()):
                 if kind == "data":
@@ -124,7 +135,10 @@ class Remote:
                     return
 
     def _await(self, call: Any, seconds: float = float("inf")) -> Any:
-        """Not `ray.get`, which would hold one of the client server's hundred threads."""
+        """Wait for an actor call's result, for up to `seconds` or until `end` is called.
+
+        This avoids `ray.get`, which would hold one of the client server's hundred threads.
+        """
         if self._ending.is_set():
             raise _Ended
         future, done, deadline = call.future(), threading.Event(), time.monotonic() + seconds
@@ -137,8 +151,8 @@ class Remote:
         return future.result()
 
 
-def brief(error: BaseException) -> str:
-    """Ray puts tracebacks and ids into its messages."""
+def summarize_error(error: BaseException) -> str:
+    """Return the last line of an error's cause. Ray's full messages hold tracebacks and ids."""
     cause = getattr(error, "cause", None) or error
     lines = [line.strip() for line in str(cause).splitlines() if line.strip()] or [type(cause).__name__]
     if "No module named 'serving'" in lines[-1]:
@@ -146,5 +160,5 @@ def brief(error: BaseException) -> str:
     return lines[-1][:300]
 
 
-def listed(amounts: Mapping[str, float]) -> str:
+def format_resources(amounts: Mapping[str, float]) -> str:
     return ", ".join(f"{amount:g} {name}" for name, amount in amounts.items()) or "a place"
