@@ -21,12 +21,15 @@ _INPUTS = {
     },
     "text-generation": "Once upon a time",
 }
-_FILES = {"image-classification": "picture.jpg", "object-detection": "picture.jpg"}
-_FILES["automatic-speech-recognition"] = "sound.wav"
+_FILES = {
+    "image-classification": "picture.jpg",
+    "object-detection": "picture.jpg",
+    "automatic-speech-recognition": "sound.wav",
+}
 
 
 class Example(Struct):
-    """A body for predict."""
+    """A request body for the predict route."""
 
     input: Any
     parameters: dict[str, Any] = {}
@@ -35,7 +38,7 @@ class Example(Struct):
 class Examples(Struct):
     examples: list[Example]
     made_up: bool
-    """True where the bundle has none to show."""
+    """True if the bundle has no examples, so that any given here were generated."""
 
 
 def examples_of(registry: Registry, manifest: Manifest, backend: schemas.Backend) -> Examples:
@@ -46,18 +49,21 @@ def examples_of(registry: Registry, manifest: Manifest, backend: schemas.Backend
             return {"b64": base64.b64encode((bundle.tree / example["file"]).read_bytes()).decode()}
 
     if own := manifest.declared.examples:
-        return Examples([Example(input_of(each), each.get("parameters", {})) for each in own], made_up=False)
+        return Examples(
+            [Example(input_of(example), example.get("parameters", {})) for example in own], made_up=False
+        )
     parameters = {"max_tokens": 32} if backend.task == "text-generation" else {}
     made_up = [] if file_for(backend) else [Example(input_for(backend, _MAX_VALUES), parameters)]
     return Examples(made_up, made_up=True)
 
 
 def file_for(backend: schemas.Backend) -> str | None:
-    """A likely name, if its input is a file."""
+    """Return a sample file name if the backend's input is a file, else None."""
     return "picture.jpg" if backend.facts.get("modalities") == ["image"] else _FILES.get(backend.task or "")
 
 
 def input_for(backend: schemas.Backend, max_values: int) -> Any:
+    """Make up an input for the backend's task, or tensors of ones that fit its input shapes."""
     needed = [spec for spec in backend.inputs if spec["required"]] or backend.inputs[:1]
     if backend.task in _INPUTS:
         return _INPUTS[backend.task]
@@ -67,6 +73,7 @@ def input_for(backend: schemas.Backend, max_values: int) -> Any:
 
 
 def _ones(spec: dict[str, Any], max_values: int) -> Any:
+    """Return nested lists that fit `spec`, or "..." if its shape is unknown or too large to write out."""
     sizes = [size if isinstance(size, int) else 1 for size in spec["shape"] or ()]
     if spec["shape"] is None or math.prod(sizes) > max_values:
         return "..."

@@ -21,6 +21,8 @@ log = logging.getLogger("modelbay")
 
 @contextmanager
 def staged(registry: Registry, catalog: Catalog, stream: Readable, filename: str) -> Iterator[StagedBundle]:
+    """Stage an upload with its runtime identified, and log a warning for each misnamed file."""
+
     def describe(tree: Path, files: Collection[str], declared: Declared) -> Declared:
         try:
             impl, labels = catalog.identify(tree, files, declared.impl, declared.options)
@@ -44,7 +46,7 @@ def warnings_of(bundle: StagedBundle) -> list[str]:
 
 
 class ChunkReader:
-    """Chunks of bytes as a stream."""
+    """Adapts an iterable of byte chunks to `read(size)`. It belongs to the thread that runs the import."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks: Iterator[bytes] = filter(None, chunks)

@@ -6,17 +6,17 @@ from collections.abc import Collection
 from storage.records import Declared
 
 _MAX_WARNINGS = 5
-_GAP = r"[\s\u200b\ufeff.,_-]*"
-_COPY = r"(?:\s*\(\d+\))?"  # What a browser adds to a second download.
+_SEPARATORS = r"[\s\u200b\ufeff.,_-]*"
+_COPY_SUFFIX = r"(?:\s*\(\d+\))?"  # What a browser adds to a second download.
 _NEAR_MISS = re.compile(
-    rf"{_GAP}(?:(?P<yaml>model{_COPY}{_GAP}(?:ya?ml|ymal|yalm|yam))|handler{_COPY}{_GAP}py)"
-    rf"(?P<extension>(?:\.(?:txt|rtf|ya?ml|py))*){_GAP}",
+    rf"{_SEPARATORS}(?:(?P<yaml>model{_COPY_SUFFIX}{_SEPARATORS}(?:ya?ml|ymal|yalm|yam))|handler{_COPY_SUFFIX}{_SEPARATORS}py)"
+    rf"(?P<extension>(?:\.(?:txt|rtf|ya?ml|py))*){_SEPARATORS}",
     re.IGNORECASE,
 )
 
 
 def warnings_about(files: Collection[str], declared: Declared) -> list[str]:
-    """One sentence for each such file: why it is not read, and what to do.
+    """Return a warning for each misnamed file: why it is not read, and what to do.
 
     The model.yaml that was read is not among a version's files, so only `declared` can show that it had one.
     """
@@ -36,7 +36,7 @@ def warnings_about(files: Collection[str], declared: Declared) -> list[str]:
             cause = f"{meant} counts only at the top of the bundle; if it is meant as that, move it there"
         elif found["extension"]:
             cause = f"it has a second extension, which your system may hide; rename it to {meant}"
-        elif re.search(r"\s", re.sub(_COPY, "", name)):
+        elif re.search(r"\s", re.sub(_COPY_SUFFIX, "", name)):
             cause = f"its name has a space in it; rename it to {meant}"
         else:
             cause = f"the name must be exactly {meant}; rename it"

@@ -12,7 +12,7 @@ Entries = Mapping[str, Path | bytes]
 END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 
 _CHUNK = 1 << 20
-_MODIFIED = 1_577_836_800  # Any fixed time makes equal content give equal archives.
+_FIXED_MTIME = 1_577_836_800  # Any fixed time makes equal content give equal archives.
 
 
 def size_of(content: Path | bytes) -> int:
@@ -20,12 +20,13 @@ def size_of(content: Path | bytes) -> int:
 
 
 def chunks_of(content: Path | bytes) -> Iterator[bytes]:
-    left = size_of(content)
+    """Yield the content in chunks. Raise if a file's size changes meanwhile."""
+    remaining = size_of(content)
     with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
         while chunk := file.read(_CHUNK):
-            left -= len(chunk)
+            remaining -= len(chunk)
             yield chunk
-    if left:
+    if remaining:
         raise OSError(0, "it changed while it was being read", str(content))
 
 
@@ -51,7 +52,8 @@ def member_size(path: str, size: int) -> int:
 
 def header(path: str, size: int = 0, link_to: str = "", mode: int = 0o644) -> bytes:
     entry = tarfile.TarInfo(path)
-    entry.size, entry.mtime = size, _MODIFIED
+    entry.size = size
+    entry.mtime = _FIXED_MTIME
     entry.mode = mode
     if link_to:
         entry.type, entry.linkname = tarfile.LNKTYPE, link_to
@@ -59,12 +61,14 @@ def header(path: str, size: int = 0, link_to: str = "", mode: int = 0o644) -> by
 
 
 def gzipped(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    compressor = zlib.compressobj(level=1, wbits=31)  # Weights hardly compress, so be quick about it.
+    compressor = zlib.compressobj(level=1, wbits=31)  # Weights hardly compress, so favour speed.
     yield from map(compressor.compress, chunks)
     yield compressor.flush()
 
 
-class _Spout(io.RawIOBase):
+class _DrainableBuffer(io.RawIOBase):
+    """Collects what zipfile writes, so that `zipped`, which owns it, can yield it in chunks."""
+
     def __init__(self) -> None:
         self._written = bytearray()
 
@@ -78,13 +82,14 @@ class _Spout(io.RawIOBase):
 
 
 def zipped(entries: Entries) -> Iterator[bytes]:
-    spout = _Spout()
-    with zipfile.ZipFile(spout, "w") as archive:
+    buffer = _DrainableBuffer()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for path, content in entries.items():
             entry = zipfile.ZipInfo(path, (2020, 1, 1, 0, 0, 0))
-            entry.file_size, entry.external_attr = size_of(content), 0o100644 << 16
+            entry.file_size = size_of(content)
+            entry.external_attr = 0o100644 << 16  # A regular file, rw-r--r--.
             with archive.open(entry, "w") as member:
                 for chunk in chunks_of(content):
                     member.write(chunk)
-                    yield spout.drain()
-    yield spout.drain()
+                    yield buffer.drain()
+    yield buffer.drain()
