@@ -23,7 +23,7 @@ from backends.plugins.context import Context
 T = TypeVar("T")
 
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_MERGE = "merge it into its base with peft's merge_and_unload(), and save that to a new folder"
+_MERGE_HINT = "merge it into its base with peft's merge_and_unload(), and save that to a new folder"
 # transformers leaves DoRA's magnitudes out, and never activates an aLoRA.
 _ONLY_IN_PEFT = ("use_dora", "alora_invocation_tokens")
 _UNUSED_WHEN_SERVING = ("masked_spec_embed", "mask_token", "num_batches_tracked")
@@ -47,7 +47,7 @@ def load(
 
 
 def load_by_own_code(loader: Callable[[str], T], context: Context) -> T:
-    """The same for a folder's own loading code, which sees the adapter and applies it in its own way."""
+    """Like `load`, for a folder's own loading code, which sees the adapter and applies it itself."""
     if context.options["apply_adapter"]:
         _check_adapter(context.path)
     loaded, _ = _load_checked(lambda: loader(str(context.path)), lambda *_: [], ("pooler.",))
@@ -55,7 +55,7 @@ def load_by_own_code(loader: Callable[[str], T], context: Context) -> T:
 
 
 def unset_weights(model: Any) -> list[str]:
-    """The weights that `load` has let a model lack."""
+    """Return the names of the weights that `load` allowed to be missing, and filled with NaN."""
     parameters = model.named_parameters() if isinstance(model, torch.nn.Module) else ()
     return [name for name, weight in parameters if not weight.is_meta and _is_unset(weight)]
 
@@ -69,16 +69,17 @@ def missing_weights(names: Sequence[str]) -> BundleError:
 
 
 def _load_checked(
-    loader: Callable[[], T], finish: Callable[[Any, Path], list[str]], may_lack: tuple[str, ...]
+    loader: Callable[[], T], apply_adapter: Callable[[Any, Path], list[str]], may_lack: tuple[str, ...]
 ) -> tuple[T, list[str]]:
+    """Call `loader`, and raise if a model that it loads lacks weights outside the prefixes `may_lack`."""
     absent: list[tuple[Any, str]] = []
 
     def after_load(model: Any, folder: Path, names: list[str]) -> None:
         # NaN shows later whether something else has filled a weight in, as an adapter's head does.
-        _unset(model, names)
-        more = finish(model, folder)
-        _unset(model, more)
-        absent.extend((model, name) for name in (*names, *more))
+        _fill_with_nan(model, names)
+        adapter_names = apply_adapter(model, folder)
+        _fill_with_nan(model, adapter_names)
+        absent.extend((model, name) for name in (*names, *adapter_names))
 
     with _after_from_pretrained(after_load):
         loaded = loader()
@@ -90,7 +91,7 @@ def _load_checked(
 
 @contextmanager
 def _after_from_pretrained(callback: Callable[[Any, Path, list[str]], None]) -> Iterator[None]:
-    """`callback` gets each model that is loaded, its folder, and the weights that the folder lacks."""
+    """Patch `from_pretrained` to call `callback` with each model, its folder, and its missing weights."""
     original = vars(transformers.PreTrainedModel)["from_pretrained"]
 
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +123,7 @@ def _refuse_mismatched_shapes(mismatches: Collection[tuple[str, Sequence[int], S
         )
 
 
-def _unset(model: Any, names: Sequence[str]) -> None:
+def _fill_with_nan(model: Any, names: Sequence[str]) -> None:
     for name in names:
         weight = attrgetter(name)(model)
         if weight.is_floating_point():
@@ -150,7 +151,7 @@ def _without_adapters(context: Context) -> Path:
     if not any(context.path.rglob(ADAPTER_CONFIG)):
         return context.path
     if (context.path / ADAPTER_CONFIG).exists() and not (context.path / "config.json").exists():
-        raise BundleError(f"the folder has an adapter without its base model; {_MERGE}")
+        raise BundleError(f"the folder has an adapter without its base model; {_MERGE_HINT}")
     copy = context.scratch / "base-model"
     for file in context.path.rglob("*"):
         link = copy / file.relative_to(context.path)
@@ -168,16 +169,16 @@ def _check_adapter(folder: Path) -> bool:
     if has_config != has_weights:
         absent = _ADAPTER_WEIGHTS[0] if has_config else ADAPTER_CONFIG
         raise BundleError(
-            f"the folder has half of an adapter; add its {absent}. If the weights have the adapter merged in "
-            "already, set `options.apply_adapter: false`"
+            f"the folder has an incomplete adapter; add its {absent}. If the weights have the adapter "
+            "merged in already, set `options.apply_adapter: false`"
         )
     if has_config and not importlib.util.find_spec("peft"):
-        raise BundleError(f"the folder has an adapter, which needs `pip install peft`; or {_MERGE}")
+        raise BundleError(f"the folder has an adapter, which needs `pip install peft`; or {_MERGE_HINT}")
     return has_config
 
 
 def _apply_adapter(model: Any, folder: Path) -> list[str]:
-    """Gives the weights that the adapter's configuration calls for and its file lacks."""
+    """Load the folder's adapter, if any. Return the weights that its config needs and its file lacks."""
     if not _check_adapter(folder):
         return []
     try:
@@ -185,10 +186,10 @@ def _apply_adapter(model: Any, folder: Path) -> list[str]:
         if key := next(filter(config.get, _ONLY_IN_PEFT), None):
             raise BundleError(
                 f"the folder's adapter has {key}, which only peft itself can run; load it in a handler, or "
-                f"{_MERGE}"
+                f"{_MERGE_HINT}"
             )
         report = model.load_adapter(str(folder), ignore_mismatched_sizes=True)
     except (ValueError, TypeError) as error:
-        raise BundleError(f"the folder's adapter cannot be applied ({error}); {_MERGE}") from None
+        raise BundleError(f"the folder's adapter cannot be applied ({error}); {_MERGE_HINT}") from None
     _refuse_mismatched_shapes(report.mismatched_keys)
     return [*report.missing_keys]

@@ -79,7 +79,7 @@ def has_decision_engine(bundle: Bundle) -> bool:
 
 
 def is_for_transformers(bundle: Bundle) -> bool:
-    """A checkpoint, a sentence-transformers folder of any layout, or one that loads itself."""
+    """Whether the folder is a checkpoint, a sentence-transformers model, or has a decision engine."""
     has_modules = "modules.json" in bundle.files and bundle.having(".safetensors", ".bin")
     return (
         is_checkpoint(bundle)

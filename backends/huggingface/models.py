@@ -1,4 +1,4 @@
-"""Load a transformers model as its options say: number type, placement, int8, and parts left out."""
+"""Load a transformers model as its options say: dtype, device, int8, and dropped modules."""
 
 import gc
 from collections.abc import Iterable
@@ -25,23 +25,26 @@ _POSITION_TABLES = (
 
 
 def placement(context: Context) -> dict[str, Any]:
-    """Arguments for `from_pretrained`."""
-    dtype, device_map = context.options["dtype"], context.options["device_map"]
+    """Return the dtype and device arguments for `from_pretrained`."""
+    dtype = context.options["dtype"]
+    device_map = context.options["device_map"]
     if context.device != "cpu":
         arguments = {"dtype": dtype, "device_map": device_map or context.device}
-        if device_map and context.memory_limit:  # Its planner sees free memory, and not the cap.
+        if device_map and context.memory_limit:  # accelerate plans by free memory, not by the limit.
             for_weights = int(0.9 * context.memory_limit)
             arguments["max_memory"] = dict.fromkeys(range(torch.cuda.device_count()), for_weights)
         return arguments
-    places = device_map.values() if isinstance(device_map, dict) else [device_map]
-    if elsewhere := [str(place) for place in places if place not in (None, "auto", "cpu")]:
-        raise BundleError(f"options.device_map asks for {elsewhere[0]}, but the backend's device is the cpu")
-    # On most CPUs, half precision is slower, and rounds enough for batch mates to change an answer.
+    devices = device_map.values() if isinstance(device_map, dict) else [device_map]
+    if other_devices := [str(device) for device in devices if device not in (None, "auto", "cpu")]:
+        raise BundleError(
+            f"options.device_map asks for {other_devices[0]}, but the backend's device is the cpu"
+        )
+    # On most CPUs, half precision is slower, and rounds enough for batching to change an answer.
     return {"dtype": "float32" if dtype == "auto" else dtype}
 
 
 def load(auto_class: str, context: Context, may_lack: tuple[str, ...] = ()) -> tuple[Any, list[str]]:
-    """Gives the model, and the weights under the prefixes `may_lack` that the checkpoint does lack."""
+    """Load the model. Also return the weights under the prefixes `may_lack` that are missing."""
     from_pretrained = partial(
         getattr(transformers, auto_class).from_pretrained,
         trust_remote_code=context.options["trust_remote_code"],
@@ -49,11 +52,14 @@ def load(auto_class: str, context: Context, may_lack: tuple[str, ...] = ()) -> t
     )
     model, missing = checkpoints.load(from_pretrained, context, may_lack=may_lack)
     allow_for_half_precision(model, context)
-    return shrunk(model, context), missing
+    return quantised(model, context), missing
 
 
 def allow_for_half_precision(model: Any, context: Context) -> None:
-    """On a GPU, `dtype: auto` takes the checkpoint's own type, which rounds far more than float32."""
+    """Widen the tolerance `context.rounding` if the model has half-precision weights.
+
+    On a GPU, `dtype: auto` takes the checkpoint's own type, which rounds far more than float32.
+    """
     for dtype in {weight.dtype for weight in model.parameters()} & {torch.float16, torch.bfloat16}:
         context.rounding = max(context.rounding, _ROUNDING_STEPS * torch.finfo(dtype).eps)
 
@@ -71,16 +77,16 @@ def check_tokenizer(tokenizer: Any) -> Any:
 
 
 def ensure_pad_token(tokenizer: Any) -> None:
-    """A tokenizer without one refuses a call that asks for padding, even with a single text."""
+    """Give the tokenizer a pad token. Without one it refuses to pad, even a single text."""
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
 
 
 def context_length(model: Any) -> int | None:
-    """The most tokens that the model has positions for, if its configuration says."""
+    """Return the maximum number of tokens that the model has positions for, if its config says."""
     config = model.config.get_text_config()
     stated = (getattr(config, key, None) for key in _LENGTH_KEYS)
-    length = next((each for each in stated if each and each > 0), None)
+    length = next((value for value in stated if value and value > 0), None)
     for module in model.modules():
         table = getattr(module, "position_embeddings", None)
         pad = getattr(table, "padding_idx", None)
@@ -90,7 +96,7 @@ def context_length(model: Any) -> int | None:
 
 
 def text_limit(model: Any, stated: int | None) -> int:
-    """The most tokens that a text may have, where its tokenizer or its pooling says `stated`.
+    """Return a text's maximum length in tokens, given the limit `stated` by the tokenizer or the pooling.
 
     That may exceed the configuration's length, but only if the model computes positions, as against looking
     them up in a table.
@@ -104,36 +110,40 @@ def text_limit(model: Any, stated: int | None) -> int:
 
 
 def avoid_cudnn_attention() -> None:
-    """For generation. On an H100 torch prefers that kernel, which builds a plan for each new key length."""
+    """Turn off cuDNN's attention kernel, for generation.
+
+    On an H100 torch prefers that kernel, which builds a new plan for each key length.
+    """
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def load_causal(context: Context) -> tuple[Any, Any, int]:
-    """The model, its tokenizer, and the most tokens that one sequence may have."""
+    """Load a causal model. Return it, its tokenizer, and a sequence's maximum length in tokens."""
     model, _ = load("AutoModelForCausalLM", context)
     limits = (context_length(model), context.options["max_length"], context.options["cache_tokens"])
     return model, load_tokenizer(context), min(limit for limit in limits if limit)
 
 
 class _Int8Linear(torch.nn.Module):
-    """Only the weights are rounded. Rounding activations too would make answers depend on batch mates."""
+    """A linear layer with int8 weights. Quantising activations too would make answers depend on the batch."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
         scale = weight.float().abs().amax(dim=1).clamp(min=1e-12) / 127
-        self.rounded = torch.nn.Buffer((weight / scale[:, None]).round().to(torch.int8))
+        self.quantised_weight = torch.nn.Buffer((weight / scale[:, None]).round().to(torch.int8))
         self.scale = torch.nn.Buffer(scale.to(weight.dtype))
         self.bias = bias
 
     @property
     def weight(self) -> torch.Tensor:
-        return self.rounded * self.scale[:, None]
+        return self.quantised_weight * self.scale[:, None]
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.linear(values, self.weight, self.bias)
 
 
-def shrunk(model: Any, context: Context) -> Any:
+def quantised(model: Any, context: Context) -> Any:
+    """Return the model, with int8 linear layers if `options.int8` is set. The output head stays as it is."""
     if not context.options["int8"]:
         return model
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
@@ -149,6 +159,8 @@ def shrunk(model: Any, context: Context) -> Any:
 
 
 class _Dropped(torch.nn.Module):
+    """Replaces a module listed in `options.drop_modules`, and raises if the model calls it."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name
@@ -159,10 +171,14 @@ class _Dropped(torch.nn.Module):
 
 def drop_modules(model: Any, names: Iterable[str]) -> None:
     known = [name for name, _ in model.named_modules() if name] if model is not None else []
-    for name in sorted(names, reverse=True):  # Parts before the module that holds them.
+    for name in sorted(names, reverse=True):  # Children before their parents.
         if name not in known:
             raise BundleError(
-                unknown("module in options.drop_modules", name, [n for n in known if n.count(".") < 2])
+                unknown(
+                    "module in options.drop_modules",
+                    name,
+                    [module for module in known if module.count(".") < 2],
+                )
             )
         model.set_submodule(name, _Dropped(name))
     gc.collect()

@@ -1,7 +1,7 @@
 """Find out whether texts of different lengths can share a forward pass.
 
 Padding fails, or changes the answer, for a decoder without a pad id or with another than its tokenizer's, for
-left padding on absolute positions, and for layers that ignore the attention mask. Only a trial shows all.
+left padding on absolute positions, and for layers that ignore the attention mask. A trial run finds them.
 """
 
 import sys

@@ -12,7 +12,10 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 
 def checked(given: Any, kind: type[T]) -> T:
-    """Null stands for the default, as it does in the clients that send these."""
+    """Convert a request's value to `kind`, or raise InputError.
+
+    A null field takes its default, as the clients that send nulls expect.
+    """
     if isinstance(given, dict):
         given = {key: value for key, value in given.items() if value is not None}
     try:
@@ -22,7 +25,7 @@ def checked(given: Any, kind: type[T]) -> T:
 
 
 def checked_parameters(given: Mapping[str, Any], kind: type[S]) -> S:
-    """The same for a request's parameters. The error says which one is at fault."""
+    """Convert a request's parameters to `kind`, or raise an InputError that names the invalid one."""
     try:
         return checked(given, kind)
     except InputError:
@@ -47,8 +50,8 @@ def as_text(item: Any, usage: str = "a string") -> str:
     return item
 
 
-def check_ids(ids: Sequence[int], vocabulary: int, param: str | None = None) -> None:
-    for each in ids:
-        if not 0 <= each < vocabulary:
-            message = f"the token id {each} is outside this model's vocabulary of {vocabulary}"
+def check_ids(ids: Sequence[int], vocab_size: int, param: str | None = None) -> None:
+    for token_id in ids:
+        if not 0 <= token_id < vocab_size:
+            message = f"the token id {token_id} is outside this model's vocabulary of {vocab_size}"
             raise InputError(message, param=param)

@@ -28,7 +28,10 @@ class _Request(Struct, forbid_unknown_fields=True):
 
 
 class Decider(StreamingRunner):
-    """It works in steps so that a long list of questions shows progress, and can be cancelled."""
+    """The decision runner. One worker owns it.
+
+    It works in steps, so that a long list of questions shows progress and can be cancelled.
+    """
 
     task = "decision"
     most_at_once = 4  # They take turns, so a long one holds up no other. Each keeps its state in memory.
@@ -38,12 +41,12 @@ class Decider(StreamingRunner):
         self._scorer: Scorer = _SCORERS[scorer](context)
         self.model = self._scorer.model
         self.facts = {"max_model_len": self._scorer.max_length, "modalities": ["text"], "scorer": scorer}
-        self._knows_prompts = self._prompts_add_up()
-        if not self._knows_prompts and scorer != "checkpoint":
-            raise BundleError("the tokenizer does not read its own text back, so prompts cannot be hashed")
-        if not self._knows_prompts:
+        self._can_hash_prompts = self._prompts_match_token_count()
+        if not self._can_hash_prompts and scorer != "checkpoint":
+            raise BundleError("the tokenizer does not round-trip its own text, so prompts cannot be hashed")
+        if not self._can_hash_prompts:
             print(
-                "prompt_sha256 is null: the text seen and the tokens that the engine reports differ.",
+                "prompt_sha256 is null: the recorded prompts do not match the engine's token count.",
                 file=sys.stderr,
             )
 
@@ -54,7 +57,7 @@ class Decider(StreamingRunner):
         }
 
     def prepare(self, item: Any, context: Context) -> Scoring:
-        return self._scorer.score(_case(item, context.options["orderings"]))
+        return self._scorer.score(_parse_case(item, context.options["orderings"]))
 
     def step(self, items: list[Any], contexts: list[Context]) -> list[Step | Exception]:
         return [*map(self._advance, items, contexts)]
@@ -71,29 +74,30 @@ class Decider(StreamingRunner):
     def _output(self, scored: Scored, context: Context) -> dict[str, Any]:
         temperature = context.options["calibration_temperature"]
         context.usage |= {"input_tokens": scored.tokens, "output_tokens": 0}
-        read = hashlib.sha256("\0".join(scored.texts).encode()).hexdigest()
+        digest = hashlib.sha256("\0".join(scored.texts).encode()).hexdigest()
         return {
             "answers": {
-                name: question.answer(calibrated(scored.chances[name], temperature))
+                name: question.answer(calibrated(scored.probabilities[name], temperature))
                 for name, question in scored.case.questions.items()
             },
             "calibration": {"temperature": temperature},
-            "prompt_sha256": read if self._knows_prompts else None,
+            "prompt_sha256": digest if self._can_hash_prompts else None,
         }
 
-    def _prompts_add_up(self) -> bool:
+    def _prompts_match_token_count(self) -> bool:
         """Whether the text that gets hashed is the text that the model read."""
-        scoring = self._scorer.score(_case(self.sample(), orderings=1))
+        scoring = self._scorer.score(_parse_case(self.sample(), orderings=1))
         try:
             while True:
                 next(scoring)
         except StopIteration as end:
-            tokenizer, scored = self._scorer.tokenizer, end.value
+            scored = end.value
+        tokenizer = self._scorer.tokenizer
         counts = [len(tokenizer.encode(text, add_special_tokens=False)) for text in scored.texts]
         return bool(counts) and sum(counts) == scored.tokens
 
 
-def _case(item: Any, orderings: int) -> Case:
+def _parse_case(item: Any, orderings: int) -> Case:
     request = checked_parameters(item, _Request) if isinstance(item, dict) else checked(item, _Request)
     questions: dict[str, Question] = {}
     for name, question in request.questions.items():

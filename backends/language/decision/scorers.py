@@ -1,4 +1,4 @@
-"""Ways to put probabilities on a question's options. Each pauses between forward passes."""
+"""Scorers, which assign probabilities to a question's options. Each yields between forward passes."""
 
 import os
 import string
@@ -20,18 +20,23 @@ from backends.plugins.context import Context
 
 @dataclass(frozen=True)
 class Case:
+    """A validated decision request."""
+
     state: Content
     questions: dict[str, Question]
     orderings: int
     as_sent: dict[str, Any]
+    """The questions as the request wrote them."""
 
 
 @dataclass(frozen=True)
 class Scored:
+    """A case's result: each question's probabilities, in the order of its options."""
+
     case: Case
-    chances: dict[str, list[float]]
+    probabilities: dict[str, list[float]]
     texts: list[str]
-    """What the model read."""
+    """The prompts that the model was given."""
     tokens: int
 
 
@@ -55,18 +60,23 @@ def _check_length(name: str, count: int, limit: int) -> None:
 
 
 class CausalScorer:
-    """Label the options with letters, and compare those letters' logits."""
+    """Labels the options with letters, and compares those letters' logits. A `Decider` owns it."""
 
     def __init__(self, context: Context) -> None:
         self.model, self.tokenizer, self.max_length = models.load_causal(context)
-        self._words = Vocabulary(self.tokenizer, len(self.tokenizer))
+        self._vocabulary = Vocabulary(self.tokenizer, len(self.tokenizer))
         self._decoder = Decoder(self.model)
         # A chat model starts its turn with the letter. A plain one continues "Answer:", and the space
         # between them belongs to the letter's token or stands by itself, depending on the tokenizer.
-        for lead, space in [("\n", "")] if self._words.can_chat else [("Answer:", " "), ("Answer: ", "")]:
-            self._lead, before = lead, self._words.plain(lead)
-            spelt = {letter: self._words.plain(lead + space + letter) for letter in string.ascii_uppercase}
-            self._letters = {letter: ids[-1] for letter, ids in spelt.items() if ids[:-1] == before}
+        leads = [("\n", "")] if self._vocabulary.can_chat else [("Answer:", " "), ("Answer: ", "")]
+        for lead, space in leads:
+            self._lead = lead
+            before = self._vocabulary.encode_plain(lead)
+            encoded = {
+                letter: self._vocabulary.encode_plain(lead + space + letter)
+                for letter in string.ascii_uppercase
+            }
+            self._letters = {letter: ids[-1] for letter, ids in encoded.items() if ids[:-1] == before}
             if self._letters:
                 break
         if len(set(self._letters.values())) < max(len(self._letters), 2):
@@ -75,58 +85,69 @@ class CausalScorer:
             )
 
     def score(self, case: Case) -> Scoring:
-        asked = [
-            (name, order) for name, each in case.questions.items() for order in self._orders(name, each, case)
+        variants = [
+            (name, order)
+            for name, question in case.questions.items()
+            for order in self._orderings(name, question, case)
         ]
-        texts = [self._text(case.state, case.questions[name], order) for name, order in asked]
-        prompts = [self._words.plain(text) for text in texts]
-        for (name, _), prompt in zip(asked, prompts, strict=True):
+        texts = [self._prompt(case.state, case.questions[name], order) for name, order in variants]
+        prompts = [self._vocabulary.encode_plain(text) for text in texts]
+        for (name, _), prompt in zip(variants, prompts, strict=True):
             _check_length(name, len(prompt), self.max_length)
-        shared = os.path.commonprefix([prompt[:-1] for prompt in prompts])  # noqa: RUF071
-        memory = KVCache(len(shared))
-        for start in range(0, len(shared), PROMPT_TOKENS_PER_STEP):
-            self._decoder.run([Chunk(shared[start : start + PROMPT_TOKENS_PER_STEP], memory, wanted=0)])
+        prefix = os.path.commonprefix([prompt[:-1] for prompt in prompts])  # noqa: RUF071
+        cache = KVCache(len(prefix))
+        for start in range(0, len(prefix), PROMPT_TOKENS_PER_STEP):
+            self._decoder.run(
+                [Chunk(prefix[start : start + PROMPT_TOKENS_PER_STEP], cache, logits_to_keep=0)]
+            )
             yield
-        spans = [Chunk(prompt[len(shared) :], memory, remember=False) for prompt in prompts]
+        chunks = [Chunk(prompt[len(prefix) :], cache, update_cache=False) for prompt in prompts]
         rows: list[torch.Tensor] = []
-        at_once = max(1, PROMPT_TOKENS_PER_STEP // max(len(span.tokens) for span in spans))
-        for start in range(0, len(spans), at_once):
+        batch_size = max(1, PROMPT_TOKENS_PER_STEP // max(len(chunk.tokens) for chunk in chunks))
+        for start in range(0, len(chunks), batch_size):
             rows += [
-                each[0, [*self._letters.values()]]
-                for each in self._decoder.run(spans[start : start + at_once])
+                logits[0, [*self._letters.values()]]
+                for logits in self._decoder.run(chunks[start : start + batch_size])
             ]
             yield
         votes: dict[str, list[torch.Tensor]] = {name: [] for name in case.questions}
-        for (name, order), row in zip(asked, rows, strict=True):
+        for (name, order), row in zip(variants, rows, strict=True):
             votes[name].append(row[: len(order)].double().softmax(0)[torch.tensor(order).argsort()])
-        chances = {name: torch.stack(each).mean(0).tolist() for name, each in votes.items()}
-        return Scored(case, chances, texts, len(shared) + sum(len(span.tokens) for span in spans))
+        probabilities = {
+            name: torch.stack(per_ordering).mean(0).tolist() for name, per_ordering in votes.items()
+        }
+        return Scored(case, probabilities, texts, len(prefix) + sum(len(chunk.tokens) for chunk in chunks))
 
-    def _orders(self, name: str, question: Question, case: Case) -> list[list[int]]:
-        """Rotations, evenly spaced, so that no option keeps a favoured place."""
+    def _orderings(self, name: str, question: Question, case: Case) -> list[list[int]]:
+        """Return evenly spaced rotations of the options, to average out the model's position bias."""
         count = len(question.options())
         if count > len(self._letters):
             raise InputError(
                 f'the question "{name}" has {count} options, and this model takes {len(self._letters)}',
                 param="questions",
             )
-        turns = min(case.orderings, count)
-        return [[(turn * count // turns + place) % count for place in range(count)] for turn in range(turns)]
+        rotations = min(case.orderings, count)
+        return [
+            [(rotation * count // rotations + place) % count for place in range(count)]
+            for rotation in range(rotations)
+        ]
 
-    def _text(self, state: Content, question: Question, order: list[int]) -> str:
+    def _prompt(self, state: Content, question: Question, order: list[int]) -> str:
         options = question.options()
         listed = "\n".join(
             f"{letter}. {options[index]}" for letter, index in zip(self._letters, order, strict=False)
         )
-        asked = text_of(question.instructions) or "Which option fits best?"
-        text = f"{text_of(state)}\n\nQuestion: {asked}\n{listed}"
-        if self._words.can_chat:
-            return self._words.chat([{"role": "user", "content": f"{text}\nAnswer with one letter."}])
-        opening = self.tokenizer.bos_token if self.tokenizer.encode("") else None
-        return f"{opening or ''}{text}\n{self._lead}"
+        instructions = text_of(question.instructions) or "Which option fits best?"
+        text = f"{text_of(state)}\n\nQuestion: {instructions}\n{listed}"
+        if self._vocabulary.can_chat:
+            return self._vocabulary.render_chat(
+                [{"role": "user", "content": f"{text}\nAnswer with one letter."}]
+            )
+        bos = self.tokenizer.bos_token if self.tokenizer.encode("") else None
+        return f"{bos or ''}{text}\n{self._lead}"
 
 
-def _claims(question: Question) -> list[str]:
+def _hypotheses(question: Question) -> list[str]:
     criteria = question.criteria
     if isinstance(criteria, NoulCriteria) and criteria.true and criteria.false:
         # These are statements already, as NLI models know them.
@@ -136,7 +157,7 @@ def _claims(question: Question) -> list[str]:
 
 
 class NliScorer:
-    """Ask of each option whether the state entails it."""
+    """Scores each option by whether the state entails it, with an NLI classifier. A `Decider` owns it."""
 
     def __init__(self, context: Context) -> None:
         self.model, _ = models.load("AutoModelForSequenceClassification", context)
@@ -153,32 +174,41 @@ class NliScorer:
         self._entailment = entailing[0]
         models.ensure_pad_token(self.tokenizer)
         self._can_pad = padding.is_harmless(
-            lambda claims: self._logits(self._rows("a", claims)), context.rounding
+            lambda hypotheses: self._entailment_logits(self._encode_pairs("a", hypotheses)), context.rounding
         )
 
     def score(self, case: Case) -> Scoring:
-        state, rows = text_of(case.state), []
+        state = text_of(case.state)
+        rows = []
         for name, question in case.questions.items():
-            own = self._rows(state, _claims(question))
-            _check_length(name, max(len(row["input_ids"]) for row in own), self.max_length)
-            rows += own
+            pairs = self._encode_pairs(state, _hypotheses(question))
+            _check_length(name, max(len(row["input_ids"]) for row in pairs), self.max_length)
+            rows += pairs
         logits: list[float] = []
         longest = max(len(row["input_ids"]) for row in rows)
-        at_once = max(1, 2 * PROMPT_TOKENS_PER_STEP // longest) if self._can_pad else 1
-        for start in range(0, len(rows), at_once):
-            logits += self._logits(rows[start : start + at_once])
+        batch_size = max(1, 2 * PROMPT_TOKENS_PER_STEP // longest) if self._can_pad else 1
+        for start in range(0, len(rows), batch_size):
+            logits += self._entailment_logits(rows[start : start + batch_size])
             yield
-        parts = torch.tensor(logits).double().split([len(each.options()) for each in case.questions.values()])
-        chances = {name: part.softmax(0).tolist() for name, part in zip(case.questions, parts, strict=True)}
+        parts = (
+            torch.tensor(logits)
+            .double()
+            .split([len(question.options()) for question in case.questions.values()])
+        )
+        probabilities = {
+            name: part.softmax(0).tolist() for name, part in zip(case.questions, parts, strict=True)
+        }
         texts = [self.tokenizer.decode(row["input_ids"], clean_up_tokenization_spaces=False) for row in rows]
-        return Scored(case, chances, texts, sum(len(row["input_ids"]) for row in rows))
+        return Scored(case, probabilities, texts, sum(len(row["input_ids"]) for row in rows))
 
-    def _rows(self, state: str, claims: list[str]) -> list[dict[str, Any]]:
-        # As text, or an end-of-text token in the state would shift the position that is classified.
-        encoded = self.tokenizer([state] * len(claims), claims, split_special_tokens=True, verbose=False)
-        return [{key: values[n] for key, values in encoded.items()} for n in range(len(claims))]
+    def _encode_pairs(self, state: str, hypotheses: list[str]) -> list[dict[str, Any]]:
+        # Special tokens are split: an EOS token in the state would shift the position that is classified.
+        encoded = self.tokenizer(
+            [state] * len(hypotheses), hypotheses, split_special_tokens=True, verbose=False
+        )
+        return [{key: values[index] for key, values in encoded.items()} for index in range(len(hypotheses))]
 
-    def _logits(self, rows: list[dict[str, Any]]) -> list[float]:
+    def _entailment_logits(self, rows: list[dict[str, Any]]) -> list[float]:
         batch = self.tokenizer.pad(rows, return_tensors="pt").to(self.model.device)
         with torch.inference_mode():
             return list(self.model(**batch).logits[:, self._entailment].tolist())

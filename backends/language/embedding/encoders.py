@@ -21,6 +21,7 @@ from backends.plugins.runner import Runner
 
 
 def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:
+    """Load a sentence-transformers model of the class `kind`, as the backend's options say."""
     arguments = models.placement(context)
     # With a device map, `device` is ignored, and only transformers' modules move.
     if not context.options["device_map"]:
@@ -41,21 +42,24 @@ def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:
             module.max_seq_length = models.text_limit(module.auto_model, module.max_seq_length)
             models.ensure_pad_token(module.tokenizer)
     models.allow_for_half_precision(model, context)
-    return models.shrunk(model.eval(), context)
+    return models.quantised(model.eval(), context)
 
 
 class SentenceEmbedder(Embedder):
+    """Embeds texts or pictures with a `SentenceTransformer`."""
+
     def __init__(self, context: Context) -> None:
         self.model = model = _load(sentence_transformers.SentenceTransformer, context, may_lack=("pooler.",))
         self.batchable = context.options["batchable"] is not False
-        self.modalities = [each for each in ("text", "image") if each in model.modalities]
+        self.modalities = [modality for modality in ("text", "image") if modality in model.modalities]
         self.max_length = model.max_seq_length if (model.max_seq_length or 0) < models.UNLIMITED else None
         self.tokenizer = model.tokenizer if self.modalities == ["text"] else None
-        self.prompts, self.default_prompt = model.prompts, model.default_prompt_name
+        self.prompts = model.prompts
+        self.default_prompt = model.default_prompt_name
         self.check_padding(context.rounding)
         self.preheat()
 
-    def length(self, text: str) -> int:
+    def token_count(self, text: str) -> int:
         return len(self.model.tokenizer.encode(text))
 
     def decode(self, ids: list[int]) -> str:
@@ -72,7 +76,10 @@ class SentenceEmbedder(Embedder):
 
 
 class PictureEmbedder(Embedder):
-    """A vision model without a sentence-transformers configuration gives its own pooled output."""
+    """Embeds pictures with a vision model that has no sentence-transformers configuration.
+
+    The vector is the model's pooled output, or else the hidden state of its first token.
+    """
 
     modalities = ("image",)
 
@@ -87,9 +94,9 @@ class PictureEmbedder(Embedder):
         self.preheat()
 
     def encode(self, values: list[Any], kind: Any) -> Any:
-        pixels = [self._processor(each, return_tensors="pt")["pixel_values"] for each in values]
-        if len({each.shape for each in pixels}) > 1:
-            return [self.encode([each], kind)[0] for each in values]
+        pixels = [self._processor(picture, return_tensors="pt")["pixel_values"] for picture in values]
+        if len({tensor.shape for tensor in pixels}) > 1:
+            return [self.encode([picture], kind)[0] for picture in values]
         with torch.inference_mode():
             output = self.model(torch.cat(pixels).to(self.model.device, self.model.dtype))
         pooled = output.get("pooler_output") if self._pooled else None
@@ -106,6 +113,8 @@ class _RerankParameters(msgspec.Struct):
 
 
 class Reranker(Runner):
+    """Scores query-document pairs with a `CrossEncoder`. One worker owns it."""
+
     task = "rerank"
     parameters = _RerankParameters.__struct_fields__
 
@@ -122,10 +131,12 @@ class Reranker(Runner):
         self.preheat()
 
     def preheat(self, padding_cost: float = 1.0) -> None:
+        """Warm the model up, measure what a pass costs, and fill in `facts`."""
+
         def run(rows: int, words: int) -> int:
             pair = ("word", " ".join(["word"] * words))
             scores = self._score([pair] * (rows if self.batchable else 1), None)
-            return len(scores) * min(self._length(pair), self.model.max_seq_length)
+            return len(scores) * min(self._token_count(pair), self.model.max_seq_length)
 
         self._costs = Costs.measure(run, padding_cost)
         self.batch_seconds = self._costs.batch_seconds
@@ -139,12 +150,14 @@ class Reranker(Runner):
             raise InputError('this model takes {"query": ..., "document": ...}')
         pair = msgspec.structs.astuple(checked(item, _Pair))
         truncate = checked_parameters(context.parameters, _RerankParameters).truncate
-        return Planned(pair, count_tokens(self._length(pair), self.model.max_seq_length, truncate, context))
+        return Planned(
+            pair, count_tokens(self._token_count(pair), self.model.max_seq_length, truncate, context)
+        )
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         return run_planned(items, self._costs, self._score)
 
-    def _length(self, pair: tuple[str, ...]) -> int:
+    def _token_count(self, pair: tuple[str, ...]) -> int:
         return len(self.model.tokenizer([pair[0]], [pair[1]], verbose=False)["input_ids"][0])
 
     def _score(self, pairs: list[Any], _: Any) -> Any:

@@ -28,13 +28,13 @@ _DISTILBERT = (
 )
 _FAMILIES = dict.fromkeys(("bert", "camembert", "electra", "roberta", "xlm-roberta"), _BERT)
 _FAMILIES["distilbert"] = _DISTILBERT
-"""Where each keeps its layers, and in a layer the parts of a `fused_graph.Layer`."""
+"""By model type: the module that holds the layers, and a layer's submodules in `fused_graph.Layer` order."""
 
-PADDING = 0.02
-"""What a padding token still costs, beside a real one: it is embedded and pooled."""
+PADDING_COST = 0.02
+"""The cost of a padding token relative to a real one. It skips the layers, but is embedded and pooled."""
 
 _TOLERANCE = 1e-4
-_TOKENS_PER_RUN = 256  # More gain nothing, and leave the processor's cache.
+_TOKENS_PER_RUN = 256  # Larger runs are no faster, and overflow the CPU's cache.
 _TEXTS = (
     "Hello.",
     "where is the nearest railway station",
@@ -48,7 +48,7 @@ _TEXTS = (
 
 
 class _FusedLayers(torch.nn.Module):
-    """Stands where all the layers stood."""
+    """Replaces an encoder's whole stack of layers with one ONNX Runtime session. The model owns it."""
 
     def __init__(self, layers: Any, parts: str, heads: int, threads: int, *, int8: bool) -> None:
         from backends.language.embedding.fused_graph import FusedGraph, Layer
@@ -56,136 +56,153 @@ class _FusedLayers(torch.nn.Module):
 
         super().__init__()
         graph = FusedGraph(
-            [Layer(*map(each.get_submodule, parts.split())) for each in layers], heads, int8=int8
+            [Layer(*map(layer.get_submodule, parts.split())) for layer in layers], heads, int8=int8
         )
         self._session = open_session(graph.model, [], threads, graph.weights)
-        # int8 takes its scale from all that runs together, so batch mates would change an answer.
+        # int8 takes its scale from all that runs together, so batching would change an answer.
         self._tokens_per_run = 1 if int8 else _TOKENS_PER_RUN
 
     def forward(self, hidden: torch.Tensor, attention_mask: Any = None, *_: Any, **__: Any) -> torch.Tensor:
-        real = np.ones(hidden.shape[:2], bool)
+        is_token = np.ones(hidden.shape[:2], bool)
         if attention_mask is not None:  # [batch, 1, queries, keys], as booleans or to be added.
             keys = attention_mask[:, 0, 0].numpy()
-            real = keys if keys.dtype == bool else keys == 0
-        tokens, start = hidden.detach().numpy()[real], 0
-        for lengths in self._runs(real.sum(axis=1).tolist()):
-            part, start = tokens[start : start + sum(lengths)], start + sum(lengths)
+            is_token = keys if keys.dtype == bool else keys == 0
+        tokens = hidden.detach().numpy()[is_token]
+        start = 0
+        for lengths in self._runs(is_token.sum(axis=1).tolist()):
+            part = tokens[start : start + sum(lengths)]
+            start += sum(lengths)
             [part[:]] = self._session.run(None, {"hidden": part, "lengths": np.array(lengths)})
         result = np.zeros(hidden.shape, np.float32)
-        result[real] = tokens
+        result[is_token] = tokens
         return torch.from_numpy(result)
 
     def _runs(self, lengths: list[int]) -> Iterator[list[int]]:
+        """Group the non-empty sequences' lengths into session runs of about `_tokens_per_run` tokens."""
         run: list[int] = []
         for length in filter(None, lengths):
-            if sum(run := [*run, length]) >= self._tokens_per_run:
+            run.append(length)
+            if sum(run) >= self._tokens_per_run:
                 yield run
                 run = []
         if run:
             yield run
 
 
-class _Unfit(Exception):
-    pass
+class _Unsupported(Exception):
+    """The onnx engine is not used for this model. The message says why."""
 
 
 def choose(model: Any, tokenizer: Any, context: Context, changed: Callable[[], str | None]) -> dict[str, Any]:
-    """Swaps the model's layers, or leaves them. Gives the facts to show of that.
+    """Move the model's layers to ONNX Runtime if options and a trial allow. Return the `facts` to report.
 
     `changed` says how the whole model's answer differs from what it was at first, if it does.
     """
-    engine, int8 = context.options["engine"], context.options["precision"] == "int8"
+    engine = context.options["engine"]
+    int8 = context.options["precision"] == "int8"
     if engine == "torch" and int8:
         raise BundleError("`precision: int8` runs on the onnx engine; leave options.engine out")
-    insist = engine == "onnx" or int8
-    if tokenizer is None and not insist:
+    forced = engine == "onnx" or int8
+    if tokenizer is None and not forced:
         return {}
     if engine == "torch":
         return {"engine": "torch", "engine_reason": "options.engine says so"}
     try:
-        facts = _swap(_body(model, tokenizer, context), tokenizer, context, changed, insist=insist)
-    except _Unfit as error:
-        if insist:
-            raise BundleError(
-                f"`{'precision: int8' if int8 else 'engine: onnx'}` cannot be used: {error}"
-            ) from None
+        facts = _swap(
+            _supported_encoder(model, tokenizer, context), tokenizer, context, changed, forced=forced
+        )
+    except _Unsupported as error:
+        if forced:
+            option = "precision: int8" if int8 else "engine: onnx"
+            raise BundleError(f"`{option}` cannot be used: {error}") from None
         return {"engine": "torch", "engine_reason": str(error)}
     print(f"The layers run on ONNX Runtime, {facts['engine_reason']}.", file=sys.stderr)
     return facts
 
 
-def _body(model: Any, tokenizer: Any, context: Context) -> Any:
+def _supported_encoder(model: Any, tokenizer: Any, context: Context) -> Any:
+    """Return the model's base encoder, or raise `_Unsupported` if the onnx engine cannot run it."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    bodies = {each.base_model for each in modules if isinstance(each, transformers.PreTrainedModel)}
-    body = bodies.pop() if len(bodies) == 1 and tokenizer else None
+    encoders = {module.base_model for module in modules if isinstance(module, transformers.PreTrainedModel)}
+    encoder = encoders.pop() if len(encoders) == 1 and tokenizer else None
     if not (
-        body and type(body).__module__.startswith("transformers.") and body.config.model_type in _FAMILIES
+        encoder
+        and type(encoder).__module__.startswith("transformers.")
+        and encoder.config.model_type in _FAMILIES
     ):
-        raise _Unfit(f"the onnx engine is for text encoders of these types: {', '.join(sorted(_FAMILIES))}")
+        raise _Unsupported(
+            f"the onnx engine is for text encoders of these types: {', '.join(sorted(_FAMILIES))}"
+        )
     if context.device != "cpu":
-        raise _Unfit("the onnx engine is for the CPU")
-    if body.dtype != torch.float32 or context.options["int8"]:
-        raise _Unfit("the weights are not float32")
-    if getattr(body.config, "is_decoder", False) or body.config.output_hidden_states:
-        raise _Unfit("the model is set up as a decoder, or reads its inner layers")
+        raise _Unsupported("the onnx engine is for the CPU")
+    if encoder.dtype != torch.float32 or context.options["int8"]:
+        raise _Unsupported("the weights are not float32")
+    if getattr(encoder.config, "is_decoder", False) or encoder.config.output_hidden_states:
+        raise _Unsupported("the model is set up as a decoder, or reads its inner layers")
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        raise _Unfit("the packages onnx and onnxruntime are not both installed")
-    return body
+        raise _Unsupported("the packages onnx and onnxruntime are not both installed")
+    return encoder
 
 
 def _swap(
-    body: Any, tokenizer: Any, context: Context, changed: Callable[[], str | None], *, insist: bool
+    encoder: Any, tokenizer: Any, context: Context, changed: Callable[[], str | None], *, forced: bool
 ) -> dict[str, Any]:
-    if context.memory_limit and not insist:
-        raise _Unfit("memory_limit is set, and trying the onnx engine holds the weights twice")
-    if context.options["trust_remote_code"] and not insist:
-        raise _Unfit("the model's own code may look into its layers")
-    place, parts = _FAMILIES[body.config.model_type]
-    stack, facts = body.get_submodule(place), dict[str, Any](engine="onnx")
-    own = stack.layer
+    """Install the fused layers and check them against torch. On any failure, restore torch's layers."""
+    if context.memory_limit and not forced:
+        raise _Unsupported("memory_limit is set, and trying the onnx engine holds the weights twice")
+    if context.options["trust_remote_code"] and not forced:
+        raise _Unsupported("the model's own code may look into its layers")
+    stack_name, parts = _FAMILIES[encoder.config.model_type]
+    stack = encoder.get_submodule(stack_name)
+    facts: dict[str, Any] = {"engine": "onnx"}
+    torch_layers = stack.layer
 
     def fuse(*, int8: bool) -> tuple[torch.Tensor, float]:
         torch.set_num_threads(1)  # Little is left for torch, and its idle threads would spin.
-        fused = _FusedLayers(own, parts, body.config.num_attention_heads, context.threads, int8=int8)
+        fused = _FusedLayers(
+            torch_layers, parts, encoder.config.num_attention_heads, context.threads, int8=int8
+        )
         stack.layer = torch.nn.ModuleList([fused])
-        return _trial(body, tokenizer)
+        return _trial(encoder, tokenizer)
 
     try:
-        expected, own_seconds = _trial(body, tokenizer)
-        got, seconds = fuse(int8=False)
+        expected, torch_seconds = _trial(encoder, tokenizer)
+        actual, seconds = fuse(int8=False)
         if (
-            not torch.allclose(got, expected, rtol=0, atol=_TOLERANCE * float(expected.abs().max()))
+            not torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE * float(expected.abs().max()))
             or changed()
         ):
-            raise _Unfit("the onnx engine does not give this model's outputs")
-        if seconds >= own_seconds and not insist:
-            raise _Unfit(f"the onnx engine took {seconds / own_seconds:.2f} times as long")
+            raise _Unsupported("the onnx engine does not give this model's outputs")
+        if seconds >= torch_seconds and not forced:
+            raise _Unsupported(f"the onnx engine took {seconds / torch_seconds:.2f} times as long")
         if context.options["precision"] == "int8":
-            got, seconds = fuse(int8=True)
+            actual, seconds = fuse(int8=True)
             facts["int8_cosine"] = round(
-                float(torch.cosine_similarity(got.sum(1), expected.sum(1)).mean()), 4
+                float(torch.cosine_similarity(actual.sum(1), expected.sum(1)).mean()), 4
             )
     except Exception as error:
-        stack.layer = own
+        stack.layer = torch_layers
         torch.set_num_threads(context.threads)
-        raise error if isinstance(error, _Unfit) else _Unfit(f"its trial failed: {error!r}"[:300]) from None
-    agreement = (
-        f", in int8 with a mean cosine of {cosine} to it" if (cosine := facts.get("int8_cosine")) else ""
-    )
-    return facts | {"engine_reason": f"{own_seconds / seconds:.1f} times as fast as torch{agreement}"}
+        if isinstance(error, _Unsupported):
+            raise error from None
+        raise _Unsupported(f"its trial failed: {error!r}"[:300]) from None
+    agreement = ""
+    if cosine := facts.get("int8_cosine"):
+        agreement = f", in int8 with a mean cosine of {cosine} to it"
+    return facts | {"engine_reason": f"{torch_seconds / seconds:.1f} times as fast as torch{agreement}"}
 
 
-def _trial(body: Any, tokenizer: Any) -> tuple[torch.Tensor, float]:
+def _trial(encoder: Any, tokenizer: Any) -> tuple[torch.Tensor, float]:
     """The hidden states of some texts as a padded batch, and the best time for one of them alone."""
-    longest = min(64, body.config.max_position_embeddings - 2)
-    batch, one = (
-        tokenizer(texts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
+    max_length = min(64, encoder.config.max_position_embeddings - 2)
+    batch, single = (
+        tokenizer(texts, padding=True, truncation=True, max_length=max_length, return_tensors="pt")
         for texts in ([*_TEXTS], [_TEXTS[-1]])
     )
     times = []
     with torch.inference_mode():
         for _ in range(4):
             started = time.perf_counter()
-            body(**one)
+            encoder(**single)
             times.append(time.perf_counter() - started)
-        return body(**batch)[0] * batch["attention_mask"][..., None], min(times)
+        return encoder(**batch)[0] * batch["attention_mask"][..., None], min(times)

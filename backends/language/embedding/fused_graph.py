@@ -16,35 +16,41 @@ _INT8_LIMIT = 63  # Without VNNI, a CPU adds pairs of products in 16 bits, and f
 
 
 class Layer(NamedTuple):
-    """torch modules: six `Linear` and two `LayerNorm`."""
+    """One encoder layer's torch modules: six `Linear` and two `LayerNorm`."""
 
     query: Any
     key: Any
     value: Any
-    mix: Any
-    mix_norm: Any
+    attention_output: Any
+    attention_norm: Any
     up: Any
     down: Any
-    down_norm: Any
+    output_norm: Any
 
 
 class FusedGraph:
-    """Takes `hidden` [tokens, width] and `lengths` [sequences], and gives the former's like."""
+    """Builds the serialised ONNX `model` and its external `weights`, from which a session is opened.
+
+    The graph takes `hidden` [tokens, width] and `lengths` [sequences], and returns the new hidden states.
+    """
 
     def __init__(self, layers: Sequence[Layer], heads: int, *, int8: bool) -> None:
         self.weights: dict[str, NDArray[Any]] = {}
         """Kept out of the model, which cannot hold more than 2 GB."""
         self._nodes: list[Any] = []
-        self._heads, self._int8 = heads, int8
+        self._heads = heads
+        self._int8 = int8
         hidden = "hidden"
         for layer in layers:
-            attended = self._attend(*(self._linear(hidden, each) for each in layer[:3]))
-            hidden = self._add_and_norm(hidden, self._linear(attended, layer.mix), layer.mix_norm)
-            raised = self._node("Gelu", self._linear(hidden, layer.up), domain=_MICROSOFT)
-            hidden = self._add_and_norm(hidden, self._linear(raised, layer.down), layer.down_norm)
+            attended = self._attend(*(self._linear(hidden, projection) for projection in layer[:3]))
+            hidden = self._add_and_norm(
+                hidden, self._linear(attended, layer.attention_output), layer.attention_norm
+            )
+            intermediate = self._node("Gelu", self._linear(hidden, layer.up), domain=_MICROSOFT)
+            hidden = self._add_and_norm(hidden, self._linear(intermediate, layer.down), layer.output_norm)
         inputs = [_floats("hidden"), helper.make_tensor_value_info("lengths", TensorProto.INT64, None)]
-        outside = [_outside(name, array) for name, array in self.weights.items()]
-        graph = helper.make_graph(self._nodes, "encoder", inputs, [_floats(hidden)], outside)
+        initializers = [_external_tensor(name, array) for name, array in self.weights.items()]
+        graph = helper.make_graph(self._nodes, "encoder", inputs, [_floats(hidden)], initializers)
         operators = [helper.make_opsetid("", 17), helper.make_opsetid(_MICROSOFT, 1)]
         self.model: bytes = helper.make_model(
             graph, opset_imports=operators, ir_version=9
@@ -65,35 +71,36 @@ class FusedGraph:
             return self._node("Gemm", source, self._weight(layer.weight), bias, transB=1)
         weight = layer.weight.detach().numpy().T
         scale = np.abs(weight).max(axis=0).clip(min=1e-12) / _INT8_LIMIT
-        rounded = self._weight((weight / scale).round().astype(np.int8))
+        quantised = self._weight((weight / scale).round().astype(np.int8))
         return self._node(
-            "DynamicQuantizeMatMul", source, rounded, self._weight(scale), "", bias, domain=_MICROSOFT
+            "DynamicQuantizeMatMul", source, quantised, self._weight(scale), "", bias, domain=_MICROSOFT
         )
 
-    def _add_and_norm(self, skipped: str, source: str, norm: Any) -> str:
-        """SkipLayerNormalization, the fused form, takes three times as long on a CPU."""
+    def _add_and_norm(self, residual: str, source: str, norm: Any) -> str:
+        """Add the residual and normalise. The fused SkipLayerNormalization is 3 times slower on a CPU."""
         weights = (self._weight(norm.weight), self._weight(norm.bias))
         return self._node(
-            "LayerNormalization", self._node("Add", skipped, source), *weights, epsilon=norm.eps
+            "LayerNormalization", self._node("Add", residual, source), *weights, epsilon=norm.eps
         )
 
     def _attend(self, *projections: str) -> str:
-        names, first = ["query", "key", "value"], self._node("Constant", value_ints=[0])
+        names = ["query", "key", "value"]
+        axis_0 = self._node("Constant", value_ints=[0])
         attention = helper.make_node(
             "MultiHeadAttention", names, ["attended"], num_heads=self._heads, domain=_MICROSOFT
         )
-        each = helper.make_graph([attention], "attention", [*map(_floats, names)], [_floats("attended")])
-        rows = (self._node("Unsqueeze", projection, first) for projection in projections)
-        apart = [self._node("SplitToSequence", row, "lengths", axis=1) for row in rows]
-        together = self._node("ConcatFromSequence", self._node("SequenceMap", *apart, body=each), axis=1)
-        return self._node("Squeeze", together, first)
+        body = helper.make_graph([attention], "attention", [*map(_floats, names)], [_floats("attended")])
+        rows = (self._node("Unsqueeze", projection, axis_0) for projection in projections)
+        split = [self._node("SplitToSequence", row, "lengths", axis=1) for row in rows]
+        joined = self._node("ConcatFromSequence", self._node("SequenceMap", *split, body=body), axis=1)
+        return self._node("Squeeze", joined, axis_0)
 
 
 def _floats(name: str) -> Any:
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
 
 
-def _outside(name: str, array: NDArray[Any]) -> Any:
+def _external_tensor(name: str, array: NDArray[Any]) -> Any:
     kind = helper.np_dtype_to_tensor_dtype(array.dtype)
     tensor = TensorProto(name=name, data_type=kind, dims=array.shape, data_location=TensorProto.EXTERNAL)
     tensor.external_data.add(key="location", value=name)

@@ -1,6 +1,6 @@
 """Group inputs by length, from what a forward pass was measured to cost.
 
-Padding is wasted work, and each pass has a fixed price. On a CPU the first dominates, on a GPU the second.
+Padding is wasted work, and each pass has a fixed cost. On a CPU the first dominates, on a GPU the second.
 """
 
 import time
@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Costs:
+    """A linear model of a forward pass's time, measured when the model is loaded."""
+
     seconds_per_pass: float = 0.0
     seconds_per_token: float = 1.0
     padding: float = 1.0
@@ -22,37 +24,47 @@ class Costs:
 
     @classmethod
     def measure(cls, run: Callable[[int, int], int], padding: float = 1.0) -> Self:
-        """`run(rows, words)` makes one pass, and gives the number of tokens in it."""
+        """Fit the costs to a short and a long pass.
+
+        `run(rows, words)` makes one pass, and returns the number of tokens in it.
+        """
 
         def best(rows: int, words: int) -> tuple[float, int]:
             timings = []
             for _ in range(3):
-                started, tokens = time.perf_counter(), run(rows, words)
+                started = time.perf_counter()
+                tokens = run(rows, words)
                 timings.append((time.perf_counter() - started, tokens))
             return min(timings)
 
-        (short, few), (long, many) = best(1, 1), best(4, 48)
-        per_token = max((long - short) / max(many - few, 1), 1e-9)
-        return cls(max(short - few * per_token, 0.0), per_token, padding)
+        short_seconds, short_tokens = best(1, 1)
+        long_seconds, long_tokens = best(4, 48)
+        per_token = max((long_seconds - short_seconds) / max(long_tokens - short_tokens, 1), 1e-9)
+        return cls(max(short_seconds - short_tokens * per_token, 0.0), per_token, padding)
 
     @property
     def batch_seconds(self) -> float:
-        """Long enough to make the fixed price small, and short enough that a newcomer hardly waits."""
+        """The target time for a batch: long enough to amortise the fixed cost, yet a short wait."""
         return max(0.25, 20 * self.seconds_per_pass)
 
 
 def plan(lengths: Sequence[int], costs: Costs) -> list[list[int]]:
-    """The cheapest split into passes, as positions. Sorted by length, each pass is a run of neighbours."""
+    """Split inputs into the cheapest set of passes, and return each pass's positions in `lengths`.
+
+    With the inputs sorted by length, each pass is a contiguous run, which dynamic programming finds.
+    """
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    cheapest = [(0.0, 0)]  # For each prefix: its cost, and where its last pass starts.
+    best_by_prefix = [(0.0, 0)]  # For each prefix: its cost, and where its last pass starts.
     for end, last in enumerate(order, start=1):
-        row = costs.padding * costs.seconds_per_token * lengths[last]  # The rest is the same in any plan.
-        options = ((cheapest[start][0] + row * (end - start), start) for start in range(end))
-        cost, start = min(options)
-        cheapest.append((cost + costs.seconds_per_pass, start))
-    passes, end = [], len(order)
+        # Only the cost of padding is counted, as the rest is the same in any plan.
+        row_cost = costs.padding * costs.seconds_per_token * lengths[last]
+        candidates = ((best_by_prefix[start][0] + row_cost * (end - start), start) for start in range(end))
+        cost, start = min(candidates)
+        best_by_prefix.append((cost + costs.seconds_per_pass, start))
+    passes = []
+    end = len(order)
     while end:
-        start = cheapest[end][1]
+        start = best_by_prefix[end][1]
         passes.append(order[start:end])
         end = start
     return passes
@@ -60,6 +72,8 @@ def plan(lengths: Sequence[int], costs: Costs) -> list[list[int]]:
 
 @dataclass(frozen=True)
 class Planned:
+    """A prepared input, with its length in tokens."""
+
     value: Any
     length: int
     kind: Hashable = None
@@ -69,9 +83,10 @@ class Planned:
 def run_planned(
     items: Sequence[Planned], costs: Costs, run: Callable[[list[Any], Any], Sequence[T]]
 ) -> list[T]:
+    """Run the items in the cheapest passes, and return the results in the items' order."""
     passes = (
-        [alike[member] for member in members]
-        for alike in positions_by(item.kind for item in items)
-        for members in plan([items[position].length for position in alike], costs)
+        [same_kind[member] for member in members]
+        for same_kind in positions_by(item.kind for item in items)
+        for members in plan([items[position].length for position in same_kind], costs)
     )
-    return run_grouped(items, passes, lambda some: run([each.value for each in some], some[0].kind))
+    return run_grouped(items, passes, lambda batch: run([item.value for item in batch], batch[0].kind))

@@ -24,7 +24,7 @@ _SOUND_OR_VIDEO = re.compile(
     rb"RIFF....(WAVE|AVI )|fLaC[\0\x80]|OggS\0|ID3[\2-\4]|\x1aE\xdf\xa3|\0\0..ftyp(?!avi|mif|hei)", re.DOTALL
 )
 PICTURE = object()
-"""The `kind` of pictures. That of texts is the name of their prompt."""
+"""The `Planned.kind` of a picture. A text's kind is the name of its prompt."""
 
 
 class Parameters(msgspec.Struct):
@@ -34,19 +34,22 @@ class Parameters(msgspec.Struct):
 
 
 def count_tokens(count: int, limit: int | None, truncate: bool, context: Context) -> int:
-    """Note an input's usage. Gives its length once it is cut."""
-    if limit and count > limit and not truncate:
+    """Record an input's token usage, and return its length after truncation."""
+    is_too_long = bool(limit and count > limit)
+    if is_too_long and not truncate:
         raise InputError(
             f"the text has {count} tokens and this model takes {limit}; shorten it, or allow truncate"
         )
     context.usage |= {
         "input_tokens": min(count, limit or count),
-        "truncated_inputs": int(count > (limit or count)),
+        "truncated_inputs": int(is_too_long),
     }
     return context.usage["input_tokens"]
 
 
 class Embedder(Runner):
+    """The base of the embedding runners. A subclass holds the model, and one worker owns it."""
+
     task = "embedding"
     parameters = Parameters.__struct_fields__
     modalities: Collection[str] = ("text",)
@@ -56,31 +59,34 @@ class Embedder(Runner):
 
     @abstractmethod
     def encode(self, values: list[Any], kind: Any) -> Sequence[NDArray[Any]]:
-        """One pass over texts or pictures."""
+        """Embed texts or pictures in one forward pass."""
 
-    def length(self, text: str) -> int:
+    def token_count(self, text: str) -> int:
         raise NotImplementedError
 
     def decode(self, ids: list[int]) -> str:
         raise NotImplementedError
 
     def check_padding(self, rounding: float) -> None:
-        """Stop batching if a text's vector would depend on its batch mates."""
+        """Turn batching off if a text's vector would depend on the other texts in its batch."""
         if self.batchable and "text" in self.modalities:
             self.batchable = padding.is_harmless(lambda texts: self.encode(texts, None), rounding)
 
     def preheat(self, padding_cost: float = 1.0) -> None:
+        """Warm the model up, measure what a pass costs, and fill in `facts`."""
+
         def run(rows: int, words: int) -> int:
             text = " ".join(["word"] * words)
-            self.encode([text] * (rows if self.batchable else 1), None)
-            return (rows if self.batchable else 1) * min(self.length(text), self.max_length or 10**9)
+            batch_size = rows if self.batchable else 1
+            self.encode([text] * batch_size, None)
+            return batch_size * min(self.token_count(text), self.max_length or 10**9)
 
         takes_text = "text" in self.modalities
         self._costs = Costs.measure(run, padding_cost) if takes_text else Costs(seconds_per_pass=1.0)
         sample = self.sample()
-        self._width = len(self.encode([sample], None if takes_text else PICTURE)[0])
+        self._dimensions = len(self.encode([sample], None if takes_text else PICTURE)[0])
         self.facts = {
-            "dimensions": self._width,
+            "dimensions": self._dimensions,
             "max_model_len": self.max_length,
             "modalities": [*self.modalities],
         }
@@ -96,21 +102,22 @@ class Embedder(Runner):
         return PIL.Image.new("RGB", (64, 64))
 
     def prepare(self, item: Any, context: Context) -> Planned:
-        wanted = checked_parameters(context.parameters, Parameters)
-        if (wanted.dimensions or 0) > self._width:
+        parameters = checked_parameters(context.parameters, Parameters)
+        if (parameters.dimensions or 0) > self._dimensions:
             raise InputError(
-                f'"dimensions" is {wanted.dimensions}, but this model gives {self._width}', param="dimensions"
+                f'"dimensions" is {parameters.dimensions}, but this model gives {self._dimensions}',
+                param="dimensions",
             )
-        if wanted.input_type is not None and wanted.input_type not in self.prompts:
-            raise InputError(unknown("input_type", wanted.input_type, self.prompts), param="input_type")
+        if parameters.input_type is not None and parameters.input_type not in self.prompts:
+            raise InputError(unknown("input_type", parameters.input_type, self.prompts), param="input_type")
         if self._is_picture(item):
             return Planned(pictures.reduced(context.image(item)), 1, PICTURE)
         text = self._from_ids(item, context) if isinstance(item, list) and item else as_text(item)
-        prompt = wanted.input_type or self.default_prompt
-        count = self.length(self.prompts.get(prompt or "", "") + text)
+        prompt = parameters.input_type or self.default_prompt
+        count = self.token_count(self.prompts.get(prompt or "", "") + text)
         if not count:
             raise InputError("the text is empty")
-        return Planned(text, count_tokens(count, self.max_length, wanted.truncate, context), prompt)
+        return Planned(text, count_tokens(count, self.max_length, parameters.truncate, context), prompt)
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         return run_planned(items, self._costs, self.encode)
@@ -123,21 +130,21 @@ class Embedder(Runner):
 
     def _is_picture(self, item: Any) -> bool:
         item = decoding.unwrap(item)
-        named = _MEDIA_URL.match(item) if isinstance(item, str) else None
-        if (named and named[1].lower() != "image") or (
+        media_url = _MEDIA_URL.match(item) if isinstance(item, str) else None
+        if (media_url and media_url[1].lower() != "image") or (
             isinstance(item, bytes) and _SOUND_OR_VIDEO.match(item)
         ):
             raise InputError(
                 f"audio and video cannot be embedded; this model takes {' or '.join(self.modalities)}"
             )
         if "image" not in self.modalities:
-            if named:
+            if media_url:
                 raise InputError("this model embeds text, not pictures")
             return False
-        return "text" not in self.modalities or bool(named) or not isinstance(item, str | list)
+        return "text" not in self.modalities or bool(media_url) or not isinstance(item, str | list)
 
     def _from_ids(self, item: list[Any], context: Context) -> str:
-        if not all(type(each) is int for each in item):
+        if not all(type(token) is int for token in item):
             return as_text(item)
         if not context.options["token_ids"]:
             raise InputError(

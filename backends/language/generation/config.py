@@ -1,4 +1,4 @@
-"""What a model's generation_config.json asks of its text, beyond the settings that a request can give."""
+"""Turn a model's generation_config.json into sampling defaults, stop conditions and logits processors."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -7,17 +7,17 @@ import torch
 import transformers
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-"""As transformers has them: from the tokens so far and the next one's logits, to new logits."""
-_Maker = Callable[[Any, int, int, list[int]], Processor]
-"""Takes a key's value, the prompt's length, the most tokens to add, and the tokens that end a text."""
+"""A transformers logits processor: maps the tokens so far and the next token's logits to new logits."""
+_ProcessorFactory = Callable[[Any, int, int, list[int]], Processor]
+"""Takes a key's value, the prompt's length, the maximum number of new tokens, and the EOS token ids."""
 
-_RULES: dict[str, _Maker] = {
+_PROCESSORS: dict[str, _ProcessorFactory] = {
     "sequence_bias": lambda value, *_: transformers.SequenceBiasLogitsProcessor(value),
     "no_repeat_ngram_size": lambda value, *_: transformers.NoRepeatNGramLogitsProcessor(value),
-    "bad_words_ids": lambda value, _, __, ends: transformers.NoBadWordsLogitsProcessor(value, ends),
-    "min_length": lambda value, _, __, ends: transformers.MinLengthLogitsProcessor(value, ends),
-    "min_new_tokens": lambda value, prompt, _, ends: transformers.MinLengthLogitsProcessor(
-        prompt + value, ends
+    "bad_words_ids": lambda value, _, __, eos_ids: transformers.NoBadWordsLogitsProcessor(value, eos_ids),
+    "min_length": lambda value, _, __, eos_ids: transformers.MinLengthLogitsProcessor(value, eos_ids),
+    "min_new_tokens": lambda value, prompt, _, eos_ids: transformers.MinLengthLogitsProcessor(
+        prompt + value, eos_ids
     ),
     "forced_eos_token_id": lambda value, prompt, limit, _: transformers.ForcedEOSTokenLogitsProcessor(
         prompt + limit, value
@@ -28,13 +28,13 @@ _RULES: dict[str, _Maker] = {
     ),
 }
 """Applied to every token's logits, in this order, as `generate` does."""
-_CUTOFFS: dict[str, _Maker] = {
+_WARPERS: dict[str, _ProcessorFactory] = {
     "min_p": lambda value, *_: transformers.MinPLogitsWarper(value),
     "typical_p": lambda value, *_: transformers.TypicalLogitsWarper(value),
     "epsilon_cutoff": lambda value, *_: transformers.EpsilonLogitsWarper(value),
     "eta_cutoff": lambda value, *_: transformers.EtaLogitsWarper(value),
 }
-"""Applied after top_k and top_p, where a token is drawn at random."""
+"""Applied after top_k and top_p, and only when sampling."""
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 _NO_EFFECT_AT_ONE = {
@@ -53,16 +53,19 @@ _NO_EFFECT_ON_TEXT = {
 
 
 class GenerationConfig:
-    """Each key that bears on the text is either followed or listed in `ignored`."""
+    """A model's generation_config.json, read once by its `Generator`.
+
+    Each key that affects the text is either applied or listed in `ignored`.
+    """
 
     def __init__(
         self, model: Any, tokenizer: Any, *, vocab_size: int, max_length: int, max_tokens: int
     ) -> None:
         """`max_length` and `max_tokens` are the backend's own limits, which take the place of the file's."""
         given = {
-            key: value for key, value in model.generation_config.to_dict().items() if _counts(key, value)
+            key: value for key, value in model.generation_config.to_dict().items() if _has_effect(key, value)
         }
-        sampling = {key: given.pop(key, None) for key in (*_SAMPLING, *_CUTOFFS)}
+        sampling = {key: given.pop(key, None) for key in (*_SAMPLING, *_WARPERS)}
         if given.pop("do_sample", False):
             given |= {key: value for key, value in sampling.items() if value is not None}
         self.defaults = {key: given.pop(key) for key in ("repetition_penalty", *_SAMPLING) if key in given}
@@ -75,25 +78,29 @@ class GenerationConfig:
             del given["max_length"]
         if given.get("max_new_tokens") == max_tokens:
             del given["max_new_tokens"]
-        self._followed = {key: value for key, value in given.items() if self._works(key, value, vocab_size)}
-        self.ignored = sorted(given.keys() - self._followed.keys())
+        self._applied = {
+            key: value for key, value in given.items() if self._is_supported(key, value, vocab_size)
+        }
+        self.ignored = sorted(given.keys() - self._applied.keys())
 
-    def rules(self, prompt_length: int, max_tokens: int) -> list[Processor]:
-        return self._processors(_RULES, prompt_length, max_tokens)
+    def processors(self, prompt_length: int, max_tokens: int) -> list[Processor]:
+        return self._build(_PROCESSORS, prompt_length, max_tokens)
 
-    def cutoffs(self) -> list[Processor]:
-        return self._processors(_CUTOFFS, 0, 0)
+    def warpers(self) -> list[Processor]:
+        return self._build(_WARPERS, 0, 0)
 
-    def _processors(self, makers: dict[str, _Maker], prompt_length: int, max_tokens: int) -> list[Processor]:
+    def _build(
+        self, factories: dict[str, _ProcessorFactory], prompt_length: int, max_tokens: int
+    ) -> list[Processor]:
         return [
-            make(self._followed[key], prompt_length, max_tokens, [*self.end_tokens])
-            for key, make in makers.items()
-            if key in self._followed
+            make(self._applied[key], prompt_length, max_tokens, [*self.end_tokens])
+            for key, make in factories.items()
+            if key in self._applied
         ]
 
-    def _works(self, key: str, value: Any, vocab_size: int) -> bool:
-        """False also for a value that transformers itself would fail on, such as a token that is too high."""
-        if not (make := _RULES.get(key) or _CUTOFFS.get(key)):
+    def _is_supported(self, key: str, value: Any, vocab_size: int) -> bool:
+        """Whether the key has a processor that accepts the value. A token id out of range fails, for one."""
+        if not (make := _PROCESSORS.get(key) or _WARPERS.get(key)):
             return False
         try:
             make(value, 1, 1, [*self.end_tokens])(torch.tensor([[0]]), torch.zeros(1, vocab_size))
@@ -102,13 +109,15 @@ class GenerationConfig:
         return True
 
 
-def _counts(key: str, value: Any) -> bool:
-    """Whether a key and its value ask for anything."""
+def _has_effect(key: str, value: Any) -> bool:
+    """Whether this value of the key changes the generated text."""
     if key in _NO_EFFECT_ON_TEXT or key.startswith(("_", "output_")):
         return False
     if key in _NO_EFFECT_AT_ONE:
         return value not in (None, 1)
-    return value is not None if key in _SAMPLING or key.endswith("_token_id") else bool(value)
+    if key in _SAMPLING or key.endswith("_token_id"):  # 0 is a real value for these.
+        return value is not None
+    return bool(value)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -15,29 +15,37 @@ _TRIAL_WEIGHTS = 16 << 20  # More than a processor's cache holds, as in a real s
 
 
 class WeightsFirst(torch.nn.Linear):
+    """A linear layer that computes (W @ x.T).T when the input has few rows."""
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.numel() // self.in_features not in _ROWS:
             return torch.nn.functional.linear(input, self.weight, self.bias)
         result = (self.weight @ input.reshape(-1, self.in_features).T).T.contiguous()
-        return (result if self.bias is None else result.add_(self.bias)).view(*input.shape[:-1], -1)
+        if self.bias is not None:
+            result.add_(self.bias)
+        return result.view(*input.shape[:-1], -1)
 
 
 def speed_up(model: Any) -> None:
-    """Only if it is measured to be faster here."""
+    """Switch the model's float32 CPU linear layers to `WeightsFirst`, if that measures faster here."""
     layers = [
-        each
-        for each in model.modules()
-        if type(each) is torch.nn.Linear and each.weight.is_cpu and each.weight.dtype == torch.float32
+        module
+        for module in model.modules()
+        if type(module) is torch.nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32
     ]
-    tried, size = [], 0
+    trial_layers = []
+    trial_weights = 0
     for layer in layers:
-        if size < _TRIAL_WEIGHTS:
-            tried.append(layer)
-            size += layer.weight.numel()
-    rounds = [[_seconds(kind.forward, tried) for kind in (torch.nn.Linear, WeightsFirst)] for _ in range(3)]
-    usual, turned = map(min, zip(*rounds, strict=True))
-    for layer in layers if turned < 0.9 * usual else ():
-        layer.__class__ = WeightsFirst
+        if trial_weights < _TRIAL_WEIGHTS:
+            trial_layers.append(layer)
+            trial_weights += layer.weight.numel()
+    rounds = [
+        [_seconds(kind.forward, trial_layers) for kind in (torch.nn.Linear, WeightsFirst)] for _ in range(3)
+    ]
+    linear_seconds, weights_first_seconds = map(min, zip(*rounds, strict=True))
+    if weights_first_seconds < 0.9 * linear_seconds:
+        for layer in layers:
+            layer.__class__ = WeightsFirst
 
 
 def _seconds(forward: Callable[[Any, torch.Tensor], torch.Tensor], layers: Sequence[Any]) -> float:

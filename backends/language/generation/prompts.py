@@ -10,8 +10,8 @@ from msgspec import Meta, Struct
 from backends.errors import InputError
 from backends.language.parameters import as_text, check_ids, checked
 
-# Each family's tokens for: the text before, the text after, and the gap.
-_FILL_IN = (
+# Each model family's fill-in-the-middle (FIM) tokens: prefix, suffix and middle.
+_FIM_TOKENS = (
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<\uff5cfim\u2581begin\uff5c>", "<\uff5cfim\u2581hole\uff5c>", "<\uff5cfim\u2581end\uff5c>"),
@@ -39,7 +39,7 @@ class Prompt(Struct, forbid_unknown_fields=True):
     suffix: str = ""
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
     choice: int = 0
-    """Tells apart several answers to one prompt under one seed."""
+    """The index among a prompt's completions, so that they differ under one seed."""
 
 
 def read_prompt(item: Any) -> Prompt:
@@ -54,20 +54,26 @@ def read_prompt(item: Any) -> Prompt:
 
 
 class Vocabulary:
+    """A causal model's tokenizer, with its chat template and special tokens. The model's runner owns it."""
+
     def __init__(self, tokenizer: Any, size: int) -> None:
-        self.tokenizer, self.size = tokenizer, size
+        self.tokenizer = tokenizer
+        self.size = size
         known = tokenizer.get_vocab()
-        self._fill_in = next(
-            ([known[t] for t in each] for each in _FILL_IN if set(each) <= known.keys()), None
+        self._fim_ids = next(
+            ([known[token] for token in family] for family in _FIM_TOKENS if set(family) <= known.keys()),
+            None,
         )
         self.special = {
             token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special
         }
-        self._anchor = self.plain("a")[-1:]
+        # Decoded ahead of a single token, which would otherwise lose its leading space.
+        self._anchor = self.encode_plain("a")[-1:]
         templates = tokenizer.chat_template
         self.can_chat = "default" in templates if isinstance(templates, dict) else bool(templates)
 
-    def plain(self, text: str) -> list[int]:
+    def encode_plain(self, text: str) -> list[int]:
+        """Tokenize without adding special tokens."""
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def decode(self, ids: list[int]) -> str:
@@ -75,11 +81,11 @@ class Vocabulary:
 
     def encode(self, prompt: Prompt) -> list[int]:
         if prompt.messages:
-            return self.plain(self.chat([*map(_turn, prompt.messages)]))
+            return self.encode_plain(self.render_chat([*map(_chat_turn, prompt.messages)]))
         if isinstance(prompt.prompt, list):
             check_ids(prompt.prompt, self.size)
         if prompt.suffix:
-            return self._around_gap(prompt)
+            return self._encode_fim(prompt)
         ids = (
             prompt.prompt
             if isinstance(prompt.prompt, list)
@@ -89,7 +95,7 @@ class Vocabulary:
             raise InputError("the prompt is empty")
         return list(ids or [self.tokenizer.bos_token_id])
 
-    def chat(self, turns: list[dict[str, str]]) -> str:
+    def render_chat(self, turns: list[dict[str, str]]) -> str:
         if not self.can_chat:
             raise InputError("this model has no chat template; send a prompt, as /v1/completions does")
         try:
@@ -119,31 +125,32 @@ class Vocabulary:
 
     def describe(self, token: int) -> dict[str, Any]:
         """A token's text, and its bytes, which may be only part of a character."""
-        before, both = (
+        anchor_text, joined_text = (
             self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             for ids in (self._anchor, [*self._anchor, token])
         )
-        text = both[len(before) :]
-        raw, name = list(text.encode()), self.tokenizer.convert_ids_to_tokens(token) or ""
+        text = joined_text[len(anchor_text) :]
+        raw = list(text.encode())
+        name = self.tokenizer.convert_ids_to_tokens(token) or ""
         if "\ufffd" in text and re.fullmatch(r"<0x[0-9A-F]{2}>", name):
             raw = [int(name[3:5], 16)]
         elif "\ufffd" in text and set(name) <= _BYTES.keys():
             raw = [_BYTES[character] for character in name]
         return {"token": text, "bytes": raw}
 
-    def _around_gap(self, prompt: Prompt) -> list[int]:
-        if not self._fill_in:
+    def _encode_fim(self, prompt: Prompt) -> list[int]:
+        if not self._fim_ids:
             raise InputError(
                 '"suffix" needs a tokenizer with fill-in-the-middle tokens, and this one has none',
                 param="suffix",
             )
-        before, after, gap = self._fill_in
-        start = self.tokenizer.encode("")[:1]  # The opening token, if it has one.
-        ids = prompt.prompt if isinstance(prompt.prompt, list) else self.plain(prompt.prompt or "")
-        return [*start, before, *ids, after, *self.plain(prompt.suffix), gap]
+        prefix_id, suffix_id, middle_id = self._fim_ids
+        start = self.tokenizer.encode("")[:1]  # The BOS token, if the tokenizer adds one.
+        ids = prompt.prompt if isinstance(prompt.prompt, list) else self.encode_plain(prompt.prompt or "")
+        return [*start, prefix_id, *ids, suffix_id, *self.encode_plain(prompt.suffix), middle_id]
 
 
-def _turn(message: Message) -> dict[str, str]:
+def _chat_turn(message: Message) -> dict[str, str]:
     role = "system" if message.role == "developer" else message.role
     if role not in ("system", "user", "assistant") or message.tool_calls or message.function_call:
         raise InputError(f"tools are not served, and a role is system, user or assistant (got {role[:50]!r})")

@@ -33,16 +33,20 @@ class Settings(Struct):
 
 
 class Sampler:
+    """One sequence's sampling state: its token history and random generator. Its `Generation` owns it."""
+
     def __init__(
         self,
         settings: Settings,
         prompt: Sequence[int],
         choice: int,
-        rules: Sequence[Processor] = (),
-        cutoffs: Sequence[Processor] = (),
+        processors: Sequence[Processor] = (),
+        warpers: Sequence[Processor] = (),
     ) -> None:
-        """`rules` and `cutoffs` come from the model's `GenerationConfig`."""
-        self._settings, self._rules, self._cutoffs = settings, rules, cutoffs
+        """`processors` and `warpers` come from the model's `GenerationConfig`."""
+        self._settings = settings
+        self._processors = processors
+        self._warpers = warpers
         self._tokens = [*prompt]
         self._seen = set(prompt)
         self._counts: Counter[int] = Counter()
@@ -53,15 +57,17 @@ class Sampler:
     def choose(self, logits: torch.Tensor) -> int:
         if logits.isnan().any():
             raise FloatingPointError("the model's logits are NaN; try another options.dtype")
-        adjusted = self._adjusted(logits)
-        token = int(adjusted.argmax()) if self._settings.temperature < 1e-5 else self._draw(adjusted)
+        adjusted = self._apply_penalties(logits)
+        token = int(adjusted.argmax()) if self._settings.temperature < 1e-5 else self._sample(adjusted)
         self._tokens.append(token)
         self._seen.add(token)
         self._counts[token] += 1
         return token
 
-    def _adjusted(self, logits: torch.Tensor) -> torch.Tensor:
-        settings, logits = self._settings, self._processed(logits.clone(), self._rules)
+    def _apply_penalties(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return a copy of the logits with the model's processors, the penalties and the bias applied."""
+        settings = self._settings
+        logits = self._apply(logits.clone(), self._processors)
         if (penalty := settings.repetition_penalty) != 1:
             seen = logits[[*self._seen]]
             logits[[*self._seen]] = torch.where(seen < 0, seen * penalty, seen / penalty)
@@ -72,25 +78,26 @@ class Sampler:
             logits[[*self._bias]] += torch.tensor([*self._bias.values()])
         return logits
 
-    def _draw(self, logits: torch.Tensor) -> int:
+    def _sample(self, logits: torch.Tensor) -> int:
         settings = self._settings
         logits = logits / settings.temperature
         if 0 < settings.top_k < len(logits):
             logits[logits < logits.topk(settings.top_k).values[-1]] = -torch.inf
-        chances = logits.softmax(0)
+        probs = logits.softmax(0)
         if settings.top_p < 1:
-            ranked, order = chances.sort(descending=True)
-            chances[order[1:][ranked.cumsum(0)[:-1] >= settings.top_p]] = 0
-        if self._cutoffs:
-            chances = self._processed(chances.log(), self._cutoffs).softmax(0)
-        # Each token races with its own random number, so the rounding that batch mates cause in the logits
-        # matters only in a dead heat. With one number against the running total, it would matter far more.
-        return int((chances / torch.empty_like(chances).exponential_(generator=self._random)).argmax())
+            ranked, order = probs.sort(descending=True)
+            probs[order[1:][ranked.cumsum(0)[:-1] >= settings.top_p]] = 0
+        if self._warpers:
+            probs = self._apply(probs.log(), self._warpers).softmax(0)
+        # The Gumbel-max trick: each token gets its own random number, so rounding that depends on the batch
+        # matters only in a near tie. Sampling from the cumulative distribution would be far more sensitive.
+        return int((probs / torch.empty_like(probs).exponential_(generator=self._random)).argmax())
 
-    def _processed(self, logits: torch.Tensor, processors: Sequence[Processor]) -> torch.Tensor:
+    def _apply(self, logits: torch.Tensor, processors: Sequence[Processor]) -> torch.Tensor:
         if not processors:
             return logits
-        tokens, row = torch.tensor([self._tokens]), logits[None]
+        tokens = torch.tensor([self._tokens])
+        row = logits[None]
         for process in processors:
             row = process(tokens, row)
         return row[0]

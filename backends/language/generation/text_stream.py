@@ -2,49 +2,60 @@
 
 from collections.abc import Callable, Sequence
 
-_CONTEXT = 16
-_BROKEN = "\ufffd"
+_PREFIX_TOKENS = 16
+_REPLACEMENT_CHAR = "\ufffd"
 
 
 class TextStream:
+    """An incremental detokenizer for one sequence. Its `Generation` owns it."""
+
     def __init__(
         self, decode: Callable[[list[int]], str], before: Sequence[int], stops: Sequence[str]
     ) -> None:
-        """A token's text can depend on those before it, such as whether it starts with a space."""
+        """`before` is the preceding tokens, which can change a token's text, such as its leading space."""
         self._decode = decode
         self._stops = [stop for stop in stops if stop]
-        self._known, self._fresh = list(before[-_CONTEXT:]), list[int]()
-        while decode(self._known).startswith(_BROKEN):  # Half a character can spoil the bytes that follow it.
-            del self._known[0]
-        self._held = ""
+        self._prefix = list(before[-_PREFIX_TOKENS:])
+        self._pending: list[int] = []
+        # A partial character at the start can corrupt the bytes that follow it.
+        while decode(self._prefix).startswith(_REPLACEMENT_CHAR):
+            del self._prefix[0]
+        self._held_back = ""
         self.stopped = False
 
     def add(self, token: int) -> str:
-        """Gives the text that is now certain."""
-        self._fresh.append(token)
-        text = self._fresh_text()
-        if text.endswith(_BROKEN):  # The rest of the character may be in the next token.
-            return self._release("", last=False) if not self._has_stop(text.rstrip(_BROKEN)) else self.end()
+        """Add a token, and return the text that can now be streamed."""
+        self._pending.append(token)
+        text = self._pending_text()
+        if text.endswith(_REPLACEMENT_CHAR):  # The rest of the character may be in the next token.
+            if self._has_stop(text.rstrip(_REPLACEMENT_CHAR)):
+                return self.end()
+            return self._release("", last=False)
         if text:
-            self._known, self._fresh = self._fresh, []
+            self._prefix = self._pending
+            self._pending = []
         return self._release(text, last=False)
 
     def end(self) -> str:
-        return "" if self.stopped else self._release(self._fresh_text(), last=True)
+        """Return the text that is still held back."""
+        return "" if self.stopped else self._release(self._pending_text(), last=True)
 
-    def _fresh_text(self) -> str:
-        known, whole = self._decode(self._known), self._decode(self._known + self._fresh)
-        return whole[len(known) :] if whole.startswith(known) else self._decode(self._fresh)
+    def _pending_text(self) -> str:
+        prefix, whole = self._decode(self._prefix), self._decode(self._prefix + self._pending)
+        return whole[len(prefix) :] if whole.startswith(prefix) else self._decode(self._pending)
 
     def _has_stop(self, text: str) -> bool:
-        return any(stop in self._held + text for stop in self._stops)
+        return any(stop in self._held_back + text for stop in self._stops)
 
     def _release(self, text: str, *, last: bool) -> str:
-        text = self._held + text
+        """Return the text up to a stop string, holding back an ending that may be the start of one."""
+        text = self._held_back + text
         if starts := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped = True
             return text[: min(starts)]
-        unsure = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        cut = len(text) if last else next(unsure, len(text))
-        self._held = text[cut:]
+        partial_stops = (
+            start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops)
+        )
+        cut = len(text) if last else next(partial_stops, len(text))
+        self._held_back = text[cut:]
         return text[:cut]

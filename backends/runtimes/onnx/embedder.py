@@ -26,7 +26,7 @@ _INPUTS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_i
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 # Not pooler_output: most encoders have one, and few were trained to embed with it.
 _SENTENCE_OUTPUTS = ("sentence_embedding", "sentence_embeddings", "text_embeds")
-_SHORTEST_SHAPE = 16
+_MIN_BUCKET_LENGTH = 16
 _POSITIONS_FROM_ZERO = {"albert", "bert", "distilbert", "electra"}
 _OLD_POOLING_KEYS = {
     "pooling_mode_cls_token": "cls",
@@ -46,13 +46,18 @@ _POOLINGS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 
 
 def embedder_for(bundle: Bundle, tensors: TensorRunner, context: Context) -> Embedder | None:
-    """None for a graph that does not embed text, unless the bundle's task says that it does."""
-    asked = context.task in folder.EMBEDDING_TASKS
+    """Wrap the graph's runner in an embedder, or return None if the graph does not embed text.
+
+    If the bundle's task asks for embeddings, such a graph is an error instead.
+    """
+    wants_embedding = context.task in folder.EMBEDDING_TASKS
     required = {spec.name for spec in tensors.inputs if spec.required}
     takes_text = "input_ids" in required and required <= _INPUTS.keys() and "tokenizer.json" in bundle.files
-    output = _output(tensors.outputs, context, any_name=asked or "modules.json" in bundle.files)
+    output = _embedding_output(
+        tensors.outputs, context, any_name=wants_embedding or "modules.json" in bundle.files
+    )
     if not (takes_text and output):
-        if asked:
+        if wants_embedding:
             raise BundleError(
                 "to embed text, the folder needs tokenizer.json, and the model must take input_ids and give "
                 "last_hidden_state or sentence_embedding"
@@ -61,7 +66,7 @@ def embedder_for(bundle: Bundle, tensors: TensorRunner, context: Context) -> Emb
     try:
         return OnnxEmbedder(bundle, tensors, output, context)
     except Exception as error:
-        if asked or is_out_of_memory(error) or _is_plain_encoder(tensors):
+        if wants_embedding or is_out_of_memory(error) or _is_plain_encoder(tensors):
             raise
         print(f"The model is served as tensors, as it cannot embed text: {error}", file=sys.stderr)
         return None
@@ -73,7 +78,9 @@ def _is_plain_encoder(tensors: TensorRunner) -> bool:
     return {"input_ids", "attention_mask"} <= inputs <= _INPUTS.keys() and bool(outputs & {*_TOKEN_OUTPUTS})
 
 
-def _output(outputs: Sequence[TensorSpec], context: Context, *, any_name: bool) -> TensorSpec | None:
+def _embedding_output(
+    outputs: Sequence[TensorSpec], context: Context, *, any_name: bool
+) -> TensorSpec | None:
     """The output to embed with. `options.pooling` asks for the tokens' vectors, where there is a choice."""
     by_name = {spec.name: spec for spec in outputs}
     tokens = [name for name in _TOKEN_OUTPUTS if name in by_name]
@@ -88,7 +95,7 @@ def _output(outputs: Sequence[TensorSpec], context: Context, *, any_name: bool) 
 
 
 class OnnxEmbedder(Embedder):
-    """Text is embedded. Named tensors, or rows of ids, still go to the model as they are."""
+    """Embeds text with an ONNX graph, whose runner it owns. Named tensors and rows of ids pass through."""
 
     def __init__(self, bundle: Bundle, tensors: TensorRunner, output: TensorSpec, context: Context) -> None:
         from tokenizers import Tokenizer
@@ -96,10 +103,15 @@ class OnnxEmbedder(Embedder):
         def read(name: str) -> dict[str, Any]:
             return folder.read_json(bundle, name) if name in bundle.files else {}
 
-        self._tensors, self._output, self._context = tensors, output.name, context
-        self.inputs, self.outputs, self.batchable = tensors.inputs, tensors.outputs, tensors.batchable
+        self._tensors = tensors
+        self._output = output.name
+        self._context = context
+        self.inputs = tensors.inputs
+        self.outputs = tensors.outputs
+        self.batchable = tensors.batchable
         is_pooled = output.name in _SENTENCE_OUTPUTS or len(output.shape or ()) == 2
-        modules, options = _modules(bundle, may_have_dense=is_pooled), context.options
+        modules = _modules(bundle, may_have_dense=is_pooled)
+        options = context.options
         pooling = read(f"{modules.get('Pooling')}/config.json")
         self._poolings: list[str] = []
         if is_pooled and options["pooling"]:
@@ -107,31 +119,33 @@ class OnnxEmbedder(Embedder):
         if not is_pooled:
             self._poolings = [options["pooling"]] if options["pooling"] else _pooling_modes(pooling)
         self._normalise = "Normalize" in modules if options["normalize"] is None else options["normalize"]
-        own, sentence = read("config_sentence_transformers.json"), read("sentence_bert_config.json")
-        self.prompts, self.default_prompt = own.get("prompts") or {}, own.get("default_prompt_name")
+        prompt_config = read("config_sentence_transformers.json")
+        text_config = read("sentence_bert_config.json")
+        self.prompts = prompt_config.get("prompts") or {}
+        self.default_prompt = prompt_config.get("default_prompt_name")
         if pooling.get("include_prompt") is False and any(self.prompts.values()):
             raise _needs_torch("leaves its prompt out of the pooling")
         limits = (
             read("tokenizer_config.json").get("model_max_length"),
             read("config.json").get("max_position_embeddings"),
         )
-        self.max_length = sentence.get("max_seq_length") or min(
-            (int(each) for each in limits if each and each < 1e9), default=512
+        self.max_length = text_config.get("max_seq_length") or min(
+            (int(limit) for limit in limits if limit and limit < 1e9), default=512
         )
         if positions := _usable_positions(read("config.json"), context):
             self.max_length = min(self.max_length, positions)
-        self._lower_case = sentence.get("do_lower_case", False)
-        self._whole, self._cutting = (
+        self._lower_case = text_config.get("do_lower_case", False)
+        self._tokenizer, self._batch_tokenizer = (
             Tokenizer.from_file(str(bundle.path / "tokenizer.json")) for _ in range(2)
         )
-        self._whole.no_truncation()
-        self._whole.no_padding()
-        self._cutting.enable_truncation(self.max_length)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._batch_tokenizer.enable_truncation(self.max_length)
         self._pad_id = read("config.json").get("pad_token_id") or 0
-        self._cutting.enable_padding(pad_id=self._pad_id)
-        self._few_shapes = False  # The check needs texts without padding to compare with.
+        self._batch_tokenizer.enable_padding(pad_id=self._pad_id)
+        self._buckets_shapes = False  # The check needs texts without padding to compare with.
         self.check_padding(context.rounding)
-        self._few_shapes = self.batchable and compiles_each_shape(context.onnx_providers)
+        self._buckets_shapes = self.batchable and compiles_each_shape(context.onnx_providers)
         self.preheat()
         if "Dense" in modules and not self._has_dense(read(f"{modules['Dense']}/config.json")):
             raise _needs_torch("has the module Dense")
@@ -141,11 +155,11 @@ class OnnxEmbedder(Embedder):
 
         The output's width shows that, unless the layer is square. Then it must differ from plain pooling.
         """
-        if dense.get("out_features") != self._width:
+        if dense.get("out_features") != self._dimensions:
             return False
-        if dense.get("in_features") != self._width:
+        if dense.get("in_features") != self._dimensions:
             return True
-        outputs = self._run(self._cutting.encode_batch([self.sample()]))
+        outputs = self._run(self._batch_tokenizer.encode_batch([self.sample()]))
         tokens = next((outputs[name][0] for name in _TOKEN_OUTPUTS if name in outputs), None)
         if tokens is None:
             return False
@@ -154,21 +168,23 @@ class OnnxEmbedder(Embedder):
             np.allclose(normalised(pool(tokens)), vector, atol=0.01) for pool in _POOLINGS.values()
         )
 
-    def length(self, text: str) -> int:
-        return len(self._whole.encode(text).ids)
+    def token_count(self, text: str) -> int:
+        return len(self._tokenizer.encode(text).ids)
 
     def decode(self, ids: list[int]) -> str:
-        check_ids(ids, self._whole.get_vocab_size())
-        return str(self._whole.decode(ids))
+        check_ids(ids, self._tokenizer.get_vocab_size())
+        return str(self._tokenizer.decode(ids))
 
     def encode(self, values: list[Any], kind: Any) -> Any:
         texts = [self.prompts.get(kind, "") + text for text in values]
-        encoded = self._cutting.encode_batch([text.lower() for text in texts] if self._lower_case else texts)
-        if self._few_shapes:
-            encoded = self._in_a_usual_shape(encoded)
+        encoded = self._batch_tokenizer.encode_batch(
+            [text.lower() for text in texts] if self._lower_case else texts
+        )
+        if self._buckets_shapes:
+            encoded = self._pad_to_bucket(encoded)
         vectors = self._run(encoded)[self._output].astype(np.float32)
         if vectors.ndim == 3:
-            masks = np.array([each.attention_mask for each in encoded], bool)
+            masks = np.array([encoding.attention_mask for encoding in encoded], bool)
             vectors = np.stack([self._pool(rows[mask]) for rows, mask in zip(vectors, masks, strict=True)])
         vectors = vectors[: len(values)]
         return normalised(vectors) if self._normalise else vectors
@@ -181,8 +197,9 @@ class OnnxEmbedder(Embedder):
         }
         return self._tensors.run(self._tensors.prepare(feed, self._context))
 
-    def _in_a_usual_shape(self, encoded: list[Any]) -> list[Any]:
-        length = next_power_of_two(max(len(encoded[0]), _SHORTEST_SHAPE))
+    def _pad_to_bucket(self, encoded: list[Any]) -> list[Any]:
+        """Pad length and batch size to powers of two, for providers that compile each shape."""
+        length = next_power_of_two(max(len(encoded[0]), _MIN_BUCKET_LENGTH))
         for text in encoded:
             text.pad(min(length, self.max_length or length), pad_id=self._pad_id)
         return encoded + encoded[-1:] * (next_power_of_two(len(encoded)) - len(encoded))
@@ -196,16 +213,16 @@ class OnnxEmbedder(Embedder):
         return prepare(item, context)
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        texts = iter(super().predict([each for each in items if isinstance(each, Planned)], contexts))
-        feeds = iter(self._tensors.predict([each for each in items if isinstance(each, dict)], contexts))
-        return [next(feeds if isinstance(each, dict) else texts) for each in items]
+        texts = iter(super().predict([item for item in items if isinstance(item, Planned)], contexts))
+        feeds = iter(self._tensors.predict([item for item in items if isinstance(item, dict)], contexts))
+        return [next(feeds if isinstance(item, dict) else texts) for item in items]
 
     def finish(self, output: Any, context: Context) -> Any:
         return output if isinstance(output, dict) else super().finish(output, context)
 
 
 def _usable_positions(config: dict[str, Any], context: Context) -> int | None:
-    """For the architectures that are known to look positions up in a table."""
+    """Return how many tokens the position table holds, for architectures known to have one."""
     size, model_type = config.get("max_position_embeddings"), config.get("model_type")
     if not size or config.get("position_embedding_type", "absolute") != "absolute":
         return None
@@ -218,8 +235,10 @@ def _usable_positions(config: dict[str, Any], context: Context) -> int | None:
 def _modules(bundle: Bundle, *, may_have_dense: bool) -> dict[str, str]:
     """Each sentence-transformers module's folder, by its class. A graph that pools may hold Dense too."""
     listed = folder.read_any_json(bundle, "modules.json") if "modules.json" in bundle.files else []
-    modules = {each["type"].rpartition(".")[2]: each["path"] for each in listed}
-    known = {"Transformer", "Pooling", "Normalize", *(["Dense"] if may_have_dense else [])}
+    modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
+    known = {"Transformer", "Pooling", "Normalize"}
+    if may_have_dense:
+        known.add("Dense")
     if others := modules.keys() - known:
         raise _needs_torch(f"has the module {', '.join(sorted(others))}")
     if "Pooling" in modules and f"{modules['Pooling']}/config.json" not in bundle.files:
@@ -229,7 +248,7 @@ def _modules(bundle: Bundle, *, may_have_dense: bool) -> dict[str, str]:
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:
     modes = config.get("pooling_mode") or [mode for key, mode in _OLD_POOLING_KEYS.items() if config.get(key)]
-    modes = [modes] if isinstance(modes, str) else modes or ["mean"]
+    modes = [modes] if isinstance(modes, str) else (modes or ["mean"])
     if others := set(modes) - _POOLINGS.keys():
         raise _needs_torch(f"pools by {', '.join(sorted(others))}")
     return list(modes)

@@ -52,15 +52,15 @@ def load(bundle: Bundle, context: Context) -> Runner:
     transformers.logging.disable_progress_bar()
     config = folder.read_config(bundle)
     architecture = str((config.get("architectures") or [""])[0])
-    named = context.options["task"] or context.task
+    requested = context.options["task"] or context.task
     task = (
-        _recognise(bundle, config, architecture)
-        if named in (None, "classification")
-        else _SYNONYMS.get(named, named)
+        _detect_task(bundle, config, architecture)
+        if requested in (None, "classification")
+        else _SYNONYMS.get(requested, requested)
     )
     if task not in _TASKS:
         raise BundleError(unknown("task", task, _TASKS))
-    runner = _runner(task, bundle, config, architecture, context)
+    runner = _load_runner(task, bundle, config, architecture, context)
     before = _sample_answer(runner, context)  # The first call is the slow one.
 
     def changed(tolerance: float) -> str | None:
@@ -75,16 +75,17 @@ def load(bundle: Bundle, context: Context) -> Runner:
             raise BundleError(f"options.drop_modules changes the model's answer: {change}")
     facts = engines.choose(runner.model, getattr(runner, "tokenizer", None), context, lambda: changed(1e-4))
     if facts.get("engine") == "onnx" and hasattr(runner, "preheat"):
-        runner.preheat(padding_cost=engines.PADDING)
+        runner.preheat(padding_cost=engines.PADDING_COST)
     if warnings := [*_folder_warnings(bundle, context), *runner.facts.get("warnings", ())]:
         facts["warnings"] = warnings
         print(*warnings, sep="\n", file=sys.stderr)
-    runner.facts, runner.takes_tensors = {**runner.facts, **facts}, False
+    runner.facts = {**runner.facts, **facts}
+    runner.takes_tensors = False
     return runner  # type: ignore[no-any-return]
 
 
 def _folder_warnings(bundle: Bundle, context: Context) -> Iterator[str]:
-    """Files that bear on the model's answers, and that may not count as their author meant."""
+    """Yield warnings about files in the folder that may not be used as their author meant."""
     if folder.has_decision_engine(bundle):  # It reads the folder in its own way.
         return
     if folder.read_config(bundle).get("auto_map") and not context.options["trust_remote_code"]:
@@ -105,19 +106,18 @@ def _folder_warnings(bundle: Bundle, context: Context) -> Iterator[str]:
         yield "the n-gram model in language_model/ is not used; speech is decoded greedily"
 
 
-def _kind(bundle: Bundle) -> Any:
+def _saved_model_type(bundle: Bundle) -> Any:
     """The sentence-transformers class that saved the folder, if it says."""
-    own = "config_sentence_transformers.json"
-    return folder.read_json(bundle, own).get("model_type") if own in bundle.files else None
+    name = "config_sentence_transformers.json"
+    return folder.read_json(bundle, name).get("model_type") if name in bundle.files else None
 
 
-def _recognise(bundle: Bundle, config: dict[str, Any], architecture: str) -> str:
+def _detect_task(bundle: Bundle, config: dict[str, Any], architecture: str) -> str:
     if folder.has_decision_engine(bundle):
         return "decision"
-    one_score = [*(config.get("id2label") or {}).values()] == ["LABEL_0"] and config.get(
-        "problem_type"
-    ) != "regression"
-    kind = _kind(bundle)
+    labels = [*(config.get("id2label") or {}).values()]
+    one_score = labels == ["LABEL_0"] and config.get("problem_type") != "regression"
+    kind = _saved_model_type(bundle)
     if kind == "CrossEncoder" or (one_score and architecture.endswith("ForSequenceClassification")):
         return "rerank"
     if "modules.json" in bundle.files and kind in (None, "SentenceTransformer"):
@@ -135,34 +135,41 @@ def _recognise(bundle: Bundle, config: dict[str, Any], architecture: str) -> str
     )
 
 
-def _runner(task: str, bundle: Bundle, config: dict[str, Any], architecture: str, context: Context) -> Any:
+def _load_runner(
+    task: str, bundle: Bundle, config: dict[str, Any], architecture: str, context: Context
+) -> Any:
     if task in _PIPELINES:
-        return _pipeline(_PIPELINES[task], architecture, context)
+        return _load_pipeline(_PIPELINES[task], architecture, context)
     if task == "text-generation":
         return Generator(context)
     if task == "decision":
-        usual = "nli" if architecture.endswith("ForSequenceClassification") else "causal"
-        usual = "checkpoint" if folder.has_decision_engine(bundle) else usual
-        return Decider(context.options["scorer"] or usual, context)
+        if folder.has_decision_engine(bundle):
+            default_scorer = "checkpoint"
+        elif architecture.endswith("ForSequenceClassification"):
+            default_scorer = "nli"
+        else:
+            default_scorer = "causal"
+        return Decider(context.options["scorer"] or default_scorer, context)
     from backends.language.embedding import encoders  # sentence-transformers takes seconds to import.
 
     if task == "rerank":
         if (
             not architecture.endswith(("ForSequenceClassification", *_CAUSAL))
-            and _kind(bundle) != "CrossEncoder"
+            and _saved_model_type(bundle) != "CrossEncoder"
         ):
             raise BundleError(
                 f"{architecture} has no trained head to score with, so its ranking would be random"
             )
         return encoders.Reranker(context)
-    only_sees = (
+    is_vision_only = (
         "preprocessor_config.json" in bundle.files and not {"vocab_size", "text_config"} & config.keys()
     )
-    is_plain = "modules.json" not in bundle.files
-    return (encoders.PictureEmbedder if only_sees and is_plain else encoders.SentenceEmbedder)(context)
+    if is_vision_only and "modules.json" not in bundle.files:
+        return encoders.PictureEmbedder(context)
+    return encoders.SentenceEmbedder(context)
 
 
-def _pipeline(runner: type[tasks.PipelineRunner], architecture: str, context: Context) -> Runner:
+def _load_pipeline(runner: type[tasks.PipelineRunner], architecture: str, context: Context) -> Runner:
     model, _ = models.load(
         runner.auto_class(architecture) or next(iter(runner.architectures.values())), context
     )
@@ -187,6 +194,7 @@ def _pipeline(runner: type[tasks.PipelineRunner], architecture: str, context: Co
 
 
 def _sample_answer(runner: Any, context: Context) -> Any:
+    """Run the runner's sample input, deterministically, and return the output as JSON values."""
     context = copy.copy(context)
     context.parameters = (
         {"temperature": 0, "max_tokens": 2, "logprobs": 0} if isinstance(runner, Generator) else {}

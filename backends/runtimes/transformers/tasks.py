@@ -1,4 +1,7 @@
-"""One runner for each pipeline task. Pipelines only ever get decoded input: they would open a string."""
+"""One runner for each pipeline task.
+
+Pipelines only ever get decoded input, since they would open a string as a path or a URL.
+"""
 
 import math
 from abc import abstractmethod
@@ -20,17 +23,20 @@ from backends.tensors.grouping import positions_by, run_grouped
 # Padding is known not to change these models' answers. Others share a batch only at equal lengths.
 _PADDING_IS_SAFE = {"albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}
 _PADDING_STEP = 16
-_SHORTEST_SOUND = 0.05
+_MIN_AUDIO_SECONDS = 0.05
 
 
 class PipelineRunner(Runner):
+    """Runs a transformers pipeline. One worker owns it."""
+
     architectures: ClassVar[dict[str, str]]
     """How an architecture's name ends, and the Auto class that loads it."""
     parts: ClassVar[tuple[str, ...]]
     """What the pipeline loads beside the model."""
 
     def __init__(self, pipeline: Any, context: Context) -> None:
-        self._pipeline, self.model = pipeline, pipeline.model
+        self._pipeline = pipeline
+        self.model = pipeline.model
         self.batchable = self.batchable and context.options["batchable"] is not False
 
     @classmethod
@@ -44,7 +50,7 @@ class PipelineRunner(Runner):
         """Any valid item, to warm up with."""
 
     def _label_by_index(self, count: int) -> None:
-        """With indexes for names, labels that share a name stay apart."""
+        """Make the pipeline report labels by index, so that labels that share a name stay apart."""
         self._pipeline.model.config.id2label = {index: str(index) for index in range(count)}
 
 
@@ -65,20 +71,24 @@ class _TextRunner(PipelineRunner):
 
     def __init__(self, pipeline: Any, context: Context) -> None:
         super().__init__(pipeline, context)
-        config, self.tokenizer = pipeline.model.config, pipeline.tokenizer
+        config = pipeline.model.config
+        self.tokenizer = pipeline.tokenizer
         self.tokenizer.model_max_length = models.text_limit(self.model, self.tokenizer.model_max_length)
         can_pad = (
             self.tokenizer.pad_token_id is not None and getattr(config, "pad_token_id", None) is not None
         )
         self.batchable = self.batchable and can_pad
         pads_safely = config.model_type in _PADDING_IS_SAFE and self.tokenizer.padding_side == "right"
-        self._step = _PADDING_STEP if pads_safely else 1
+        self._bucket_size = _PADDING_STEP if pads_safely else 1
 
     def sample(self) -> str:
         return "Hello."
 
-    def _group(self, texts: dict[str, str], context: Context) -> int:
-        """Texts of about one length share a batch: padding costs more than batching gains."""
+    def _length_bucket(self, texts: dict[str, str], context: Context) -> int:
+        """Check the text's length, and return its bucket.
+
+        Only texts in one bucket share a batch, as padding costs more than batching gains.
+        """
         length = len(self.tokenizer(**texts, verbose=False)["input_ids"])
         limit = self.tokenizer.model_max_length
         if length > limit and not _parameter(context, "truncate", bool, "true or false"):
@@ -88,11 +98,11 @@ class _TextRunner(PipelineRunner):
             )
         if length == 0:
             raise InputError("the text is empty")
-        return math.ceil(min(length, limit) / self._step)
+        return math.ceil(min(length, limit) / self._bucket_size)
 
 
 class _Classifier(PipelineRunner):
-    """Its results are every label with its score, in the labels' order."""
+    """A classifier whose `predict` returns every label with its score, in the labels' order."""
 
     def _classify(self, batch: list[Any], context: Context, **arguments: Any) -> list[Any]:
         self._label_by_index(len(context.labels))
@@ -103,14 +113,14 @@ class _Classifier(PipelineRunner):
             batch_size=len(batch),
             **arguments,
         )
-        by_index = ({int(each["label"]): each["score"] for each in result} for result in results)
+        by_index = ({int(entry["label"]): entry["score"] for entry in result} for result in results)
         return [
             [{"label": label, "score": found[index]} for index, label in enumerate(context.labels)]
             for found in by_index
         ]
 
     def finish(self, output: Any, context: Context) -> Any:
-        return scores.classify((each["score"] for each in output), context)
+        return scores.classify((entry["score"] for entry in output), context)
 
 
 class TextClassifier(_TextRunner, _Classifier):
@@ -122,7 +132,7 @@ class TextClassifier(_TextRunner, _Classifier):
         is_pair = isinstance(item, dict) and item.keys() in ({"text"}, {"text", "text_pair"})
         usage = 'a string, or {"text": ..., "text_pair": ...}'
         texts = {key: as_text(value, usage) for key, value in (item if is_pair else {"text": item}).items()}
-        return self._group(texts, context), texts
+        return self._length_bucket(texts, context), texts
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         return _in_groups(items, lambda batch: self._classify(batch, contexts[0], truncation=True))
@@ -135,7 +145,7 @@ class TokenClassifier(_TextRunner):
 
     def prepare(self, item: Any, context: Context) -> tuple[int, str]:
         text = as_text(item)
-        return self._group({"text": text}, context), text
+        return self._length_bucket({"text": text}, context), text
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         strategy = contexts[0].options["aggregation_strategy"]
@@ -195,20 +205,27 @@ class Detector(_PictureRunner):
     def _detect(self, picture: PIL.Image.Image, labels: list[str]) -> list[dict[str, Any]]:
         scale = dict(zip("xy", picture.info.get("scale", (1, 1)), strict=True))
         found = self._pipeline(picture, threshold=0.0)
-        for each in found:
-            each["index"] = int(each["label"])
-            each["label"] = labels[each["index"]]
-            each["box"] = {side: round(value * scale[side[0]]) for side, value in each["box"].items()}
+        for detection in found:
+            detection["index"] = int(detection["label"])
+            detection["label"] = labels[detection["index"]]
+            detection["box"] = {
+                side: round(value * scale[side[0]]) for side, value in detection["box"].items()
+            }
         return list(found)
 
     def finish(self, output: Any, context: Context) -> Any:
-        usual = _parameter(context, "threshold", int | float, "a number", default=0.5)
+        default_threshold = _parameter(context, "threshold", int | float, "a number", default=0.5)
         kept = [
-            {"label": scores.name_of(each["index"], context), "score": each["score"], "box": each["box"]}
-            for each in output
-            if not each["score"] < (scores.threshold_of(each["index"], context) or usual)
+            {
+                "label": scores.name_of(detection["index"], context),
+                "score": detection["score"],
+                "box": detection["box"],
+            }
+            for detection in output
+            if not detection["score"]
+            < (scores.threshold_of(detection["index"], context) or default_threshold)
         ]
-        return sorted(kept, key=lambda each: -each["score"])[: scores.top_k(context, None)]
+        return sorted(kept, key=lambda detection: -detection["score"])[: scores.top_k(context, None)]
 
 
 class SpeechRecogniser(PipelineRunner):
@@ -231,25 +248,23 @@ class SpeechRecogniser(PipelineRunner):
     def __init__(self, pipeline: Any, context: Context) -> None:
         super().__init__(pipeline, context)
         models.avoid_cudnn_attention()
-        self._rate = pipeline.feature_extractor.sampling_rate
+        self._sampling_rate = pipeline.feature_extractor.sampling_rate
         self._is_whisper = pipeline.model.config.model_type == "whisper"
         self.parameters = ("language", "task", "return_timestamps") if self._is_whisper else ()
 
     def sample(self) -> Any:
-        return np.zeros(self._rate, np.float32)
+        return np.zeros(self._sampling_rate, np.float32)
 
     def prepare(self, item: Any, context: Context) -> Any:
-        sound = decoding.decode_audio(item, self._rate, context.max_audio_seconds)
-        if len(sound) < self._rate * _SHORTEST_SOUND and not self._is_whisper:  # Whisper pads.
-            raise InputError(f"the sound is shorter than {_SHORTEST_SOUND} s, too short to transcribe")
+        sound = decoding.decode_audio(item, self._sampling_rate, context.max_audio_seconds)
+        if len(sound) < self._sampling_rate * _MIN_AUDIO_SECONDS and not self._is_whisper:  # Whisper pads.
+            raise InputError(f"the sound is shorter than {_MIN_AUDIO_SECONDS} s, too short to transcribe")
         return sound
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        return [
-            *map(
-                self._whisper if self._is_whisper else lambda sound, _: self._pipeline(sound), items, contexts
-            )
-        ]
+        if self._is_whisper:
+            return [*map(self._whisper, items, contexts)]
+        return [self._pipeline(sound) for sound in items]
 
     def _whisper(self, sound: Any, context: Context) -> Any:
         timestamps = _parameter(context, "return_timestamps", bool, "true or false")
