@@ -34,14 +34,14 @@ def read(file: Path, context: Context) -> Any:
         _refuse_missing_weights(archive, texts)
     for program in programs:
         _import_operators(program, context)
-    takes_own_classes = any([*map(_register_classes, programs)])
-    if takes_own_classes or any(map(_OTHER_DEVICE.search, texts.values())):
+    has_custom_inputs = any([*map(_register_classes, programs)])
+    if has_custom_inputs or any(map(_OTHER_DEVICE.search, texts.values())):
         return _load(_portable_copy(file, context.scratch), file.name)
     return _load(file, file.name)
 
 
-class _Causes(logging.Handler):
-    """Keeps the exceptions that torch logs, as it then raises another that only points to the log."""
+class _LoggedErrors(logging.Handler):
+    """Collects the exceptions that torch logs in one load. The one that it raises only points to the log."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,13 +53,14 @@ class _Causes(logging.Handler):
 
 
 def _load(file: Path, name: str) -> Any:
-    causes, logger = _Causes(), logging.getLogger("torch.export")
-    logger.addHandler(causes)
+    logged = _LoggedErrors()
+    logger = logging.getLogger("torch.export")
+    logger.addHandler(logged)
     try:
         with file.open("rb") as stream:
             return torch.export.load(stream)
     except Exception as error:
-        cause = causes.errors[0] if causes.errors else error
+        cause = logged.errors[0] if logged.errors else error
         while cause.__cause__:
             cause = cause.__cause__
         if is_out_of_memory(cause) or isinstance(cause, ModuleNotFoundError):
@@ -69,11 +70,11 @@ def _load(file: Path, name: str) -> Any:
             "export the model again, with this version of torch"
         ) from error
     finally:
-        logger.removeHandler(causes)
+        logger.removeHandler(logged)
 
 
 def _portable_copy(file: Path, scratch: Path) -> Path:
-    """One for the CPU, as `torch.export.load` has no `map_location`, and without pickled sample inputs."""
+    """Write a copy for the CPU, without pickled sample inputs. `torch.export.load` has no `map_location`."""
     with zipfile.ZipFile(file) as source, zipfile.ZipFile(scratch / "cpu.pt2", "w") as copy:
         for name in source.namelist():
             content = b"" if "/sample_inputs/" in name else source.read(name)
@@ -84,8 +85,9 @@ def _portable_copy(file: Path, scratch: Path) -> Path:
 
 
 def _refuse_missing_weights(archive: zipfile.ZipFile, texts: dict[str, bytes]) -> None:
-    """torch fills a weight that has no data with zeros."""
-    sizes, missing = {entry.filename: entry.file_size for entry in archive.infolist()}, []
+    """Raise if a weight has no data, since torch would fill it with zeros."""
+    sizes = {entry.filename: entry.file_size for entry in archive.infolist()}
+    missing = []
     for name, text in texts.items():
         if not name.endswith(("_weights_config.json", "_constants_config.json")):
             continue
@@ -103,24 +105,25 @@ def _refuse_missing_weights(archive: zipfile.ZipFile, texts: dict[str, bytes]) -
 
 
 def _import_operators(program: bytes, context: Context) -> None:
-    for space, name in sorted({(a.decode(), b.decode()) for a, b in _OPERATOR.findall(program)}):
-        if space == "higher_order" or hasattr(getattr(torch.ops, space), name):
+    """Import the libraries or bundle modules that register the program's custom operators."""
+    for namespace, name in sorted({(a.decode(), b.decode()) for a, b in _OPERATOR.findall(program)}):
+        if namespace == "higher_order" or hasattr(getattr(torch.ops, namespace), name):
             continue
-        if space in _LIBRARIES:
-            importlib.import_module(_LIBRARIES[space])
+        if namespace in _LIBRARIES:
+            importlib.import_module(_LIBRARIES[namespace])
         else:
             context.module("model")
             context.module("handler")
-        if not hasattr(getattr(torch.ops, space), name):
+        if not hasattr(getattr(torch.ops, namespace), name):
             raise BundleError(
-                f"the exported program calls {space}::{name}, which torch {torch.__version__} does not have; "
-                "define that operator in model.py, or import its library there"
+                f"the exported program calls {namespace}::{name}, which torch {torch.__version__} does not "
+                "have; define that operator in model.py, or import its library there"
             )
 
 
 def _register_classes(program: bytes) -> bool:
     """Give torch a stand-in for each class that it does not know. True if any is among the inputs."""
-    takes_own_classes = False
+    has_custom_inputs = False
     with suppress(ValueError, LookupError, TypeError):  # torch says what is wrong with it.
         module = json.loads(program)["graph_module"]
         tuples = module.get("treespec_namedtuple_fields") or {}
@@ -129,9 +132,8 @@ def _register_classes(program: bytes) -> bool:
                 for node in _nodes(json.loads(signature[side])[1]):
                     is_tuple = node["type"] == "collections.namedtuple"
                     name = node["context"] if is_tuple else node["type"]
-                    takes_own_classes |= side == "in_spec" and not name.startswith(
-                        ("builtins.", "collections.")
-                    )
+                    if side == "in_spec" and not name.startswith(("builtins.", "collections.")):
+                        has_custom_inputs = True
                     if name in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
                         continue
                     if is_tuple:
@@ -139,7 +141,7 @@ def _register_classes(program: bytes) -> bool:
                         pytree._register_namedtuple(kind, serialized_type_name=name)
                     else:
                         _register_stand_in(name)
-    return takes_own_classes
+    return has_custom_inputs
 
 
 def _nodes(spec: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -150,7 +152,10 @@ def _nodes(spec: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _register_stand_in(name: str) -> None:
-    """A dict by the class's own field names. ModelOutput, dataclasses and caches all store a list of them."""
+    """Register a dict, keyed by field name, in place of the class `name`.
+
+    ModelOutput, dataclasses and caches all store a list of their field names.
+    """
 
     class StandIn(dict[str, Any]):
         context: Any
@@ -183,10 +188,8 @@ def _field_names(context: Any, count: int) -> list[str]:
     with suppress(ValueError, TypeError):
         context = json.loads(context)
     if isinstance(context, list):
-        for names in (
-            context,
-            *context,
-        ):  # A dataclass has two lists: its fields with values, and those without.
+        # A dataclass has two lists: its fields with values, and those without.
+        for names in (context, *context):
             is_text = isinstance(names, list) and all(isinstance(name, str) for name in names)
             if is_text and len(set(names)) == len(names) == count:
                 return list(names)

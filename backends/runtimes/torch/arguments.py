@@ -35,6 +35,8 @@ class Form(NamedTuple):
 
 
 class Argument(NamedTuple):
+    """One parameter of `forward`."""
+
     name: str
     form: Form
     has_default: bool
@@ -49,7 +51,11 @@ class _Unsupported(Exception):
 
 
 def untyped(value: Any, name: str) -> Any:
-    """Numbers in even rows are a tensor. Anything else keeps its structure, with such tensors in it."""
+    """Read a value that has no declared type.
+
+    A rectangular list of numbers becomes a tensor. Anything else keeps its structure, with such tensors in
+    it.
+    """
     if isinstance(value, abc.Mapping) and [*value] != ["shape"]:
         return {key: untyped(part, f"{name}.{key}") for key, part in value.items()}
     if not isinstance(value, dict | list | tuple | int | float | np.ndarray | np.generic | torch.Tensor):
@@ -81,14 +87,17 @@ def of_script(model: Any) -> list[Argument]:
         except _Unsupported as error:
             if has_default:
                 continue
-            raise _refusal(declared.name, error) from None
+            raise _unsupported_argument(declared.name, error) from None
         by_position = not (has_default or declared.kwarg_only)
         arguments.append(Argument(declared.name, form, has_default, _takes_none(kind), by_position))
     return arguments
 
 
 def of_module(model: Any, *, preprocessed: bool) -> list[Argument]:
-    """Without *args and **kwargs. `preprocess` may give objects of any type."""
+    """Return the arguments of a module's `forward`, without *args and **kwargs.
+
+    With `preprocessed`, no type is refused, as `preprocess` may return any object.
+    """
     arguments = []
     for name, declared in inspect.signature(model.forward).parameters.items():
         if declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
@@ -96,10 +105,10 @@ def of_module(model: Any, *, preprocessed: bool) -> list[Argument]:
         has_default = declared.default is not declared.empty
         kind = _resolved(declared.annotation, model.forward)
         try:
-            form = _by_default(declared.default) if kind in (declared.empty, Any) else _form(kind)
+            form = _form_of_default(declared.default) if kind in (declared.empty, Any) else _form(kind)
         except _Unsupported as error:
             if not (has_default or preprocessed or _takes_none(kind)):
-                raise _refusal(name, error) from None
+                raise _unsupported_argument(name, error) from None
             form = UNTYPED
         takes_none = declared.default is None or _takes_none(kind)
         by_position = not has_default and declared.kind != declared.KEYWORD_ONLY
@@ -118,7 +127,7 @@ def _is_numeric_annotation(kind: Any) -> bool:
     return origin in (int, float)
 
 
-def _refusal(name: str, error: _Unsupported) -> BundleError:
+def _unsupported_argument(name: str, error: _Unsupported) -> BundleError:
     return BundleError(
         f'the argument "{name}" of forward has the type {error}, which a request cannot hold; give it a '
         "default, or wrap the model in one that takes tensors, numbers, text, lists or dicts"
@@ -126,7 +135,7 @@ def _refusal(name: str, error: _Unsupported) -> BundleError:
 
 
 def _resolved(annotation: Any, function: Any) -> Any:
-    """Annotations may be text, and name types that exist only for a type checker."""
+    """Evaluate an annotation, which may be a string. Any if it names a type that is missing at run time."""
     holder = types.SimpleNamespace(__annotations__={"argument": annotation})
     try:
         return typing.get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))["argument"]
@@ -135,7 +144,7 @@ def _resolved(annotation: Any, function: Any) -> Any:
 
 
 def _from_script(kind: Any) -> Any:
-    """A TorchScript type as Python's."""
+    """Convert a TorchScript type to Python's."""
     name = kind.kind()
     if name in _SCRIPT_TYPES:
         return _SCRIPT_TYPES[name]
@@ -150,13 +159,12 @@ def _from_script(kind: Any) -> Any:
 
 
 def _takes_none(kind: Any) -> bool:
-    return typing.get_origin(kind) in (typing.Union, types.UnionType) and types.NoneType in typing.get_args(
-        kind
-    )
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    return is_union and types.NoneType in typing.get_args(kind)
 
 
-def _by_default(default: Any) -> Form:
-    """An argument without a type takes what its default is. A number's place may take a tensor too."""
+def _form_of_default(default: Any) -> Form:
+    """Infer an unannotated argument's form from its default. A number's place may take a tensor too."""
     if isinstance(default, bool | str):
         return _form(type(default))
     if isinstance(default, int | float):
@@ -219,7 +227,7 @@ def _union(kinds: list[Any], takes_none: bool, depth: int) -> Form:
         return forms[0]
     # A tensor would take a number, and a list would take a tensor's rows.
     forms.sort(key=lambda form: (form.shape != (), form is not TENSOR))
-    read = containers.any_of([_of_rank_0(form.read) if form.shape == () else form.read for form in forms])
+    read = containers.any_of([_scalar_only(form.read) if form.shape == () else form.read for form in forms])
     if bool in kinds:
         read = containers.any_of([_true_or_false, read])
     dtypes = {form.dtype for form in forms}
@@ -230,8 +238,8 @@ def _union(kinds: list[Any], takes_none: bool, depth: int) -> Form:
     return Form(read, None if None in dtypes else JSON)
 
 
-def _of_rank_0(read: Reader) -> Reader:
-    """Beside a tensor or a list, [1] is no scalar."""
+def _scalar_only(read: Reader) -> Reader:
+    """Make a reader refuse lists. In a union with a tensor or a list, [1] must not be read as a scalar."""
 
     def read_scalar(value: Any, name: str) -> Any:
         if isinstance(value, list) or (getattr(value, "ndim", 0) > 0):
@@ -261,13 +269,14 @@ def _choice(choices: dict[Any, Any]) -> Form:
 
 
 def _record(kind: Any, depth: int) -> Form:
-    """A dataclass, a named tuple or a typed dict."""
+    """Return the form of a dataclass, a named tuple or a typed dict."""
     try:
         hints = typing.get_type_hints(kind)
     except Exception:
         hints = dict.fromkeys(getattr(kind, "__annotations__", ()), Any)
     if typing.is_typeddict(kind):
-        names, required = [*hints], [*kind.__required_keys__]
+        names = [*hints]
+        required = [*kind.__required_keys__]
     else:
         parameters = inspect.signature(kind).parameters
         names = [*parameters]

@@ -32,11 +32,15 @@ class _Leaf:
     """One argument after flattening. One that was no tensor at export is usually a constant."""
 
     def __init__(self, argument: Any, sample: Any) -> None:
-        self.name, self.sample = argument.name, sample
-        self.is_constant, self.value = hasattr(argument, "value"), getattr(argument, "value", None)
+        self.name = argument.name
+        self.sample = sample
+        self.is_constant = hasattr(argument, "value")
+        self.value = getattr(argument, "value", None)
 
 
 class ExportedRunner(TorchRunner):
+    """Runs a program from `torch.export`. One worker owns it."""
+
     def __init__(self, file: Path, context: Context) -> None:
         program = archives.read(file, context)
         if not context.options["allow_training_mode"]:
@@ -62,18 +66,18 @@ class ExportedRunner(TorchRunner):
             self.probabilities = [self._scores]
 
     def _to_feed(self, item: Any) -> Tensors:
-        """Nested arguments may come as `forward` took them, or by their flattened names."""
-        own = {spec.name for spec in self.inputs}
-        variable = [name for name, part in self._arguments.items() if not _is_constant(part)]
-        if len(variable) == 1 and not isinstance(self._arguments[variable[0]], _Leaf):
-            is_bare_dict = isinstance(item, Mapping) and not item.keys() & {*own, *self._arguments}
-            if is_bare_dict or (isinstance(item, list | tuple) and len(own) > 1):
-                item = {variable[0]: item}
+        """Convert a request to a feed. Arguments may come nested as in `forward`, or by flattened name."""
+        flat_names = {spec.name for spec in self.inputs}
+        non_constant = [name for name, part in self._arguments.items() if not _is_constant(part)]
+        if len(non_constant) == 1 and not isinstance(self._arguments[non_constant[0]], _Leaf):
+            is_bare_dict = isinstance(item, Mapping) and not item.keys() & {*flat_names, *self._arguments}
+            if is_bare_dict or (isinstance(item, list | tuple) and len(flat_names) > 1):
+                item = {non_constant[0]: item}
         if not isinstance(item, Mapping):
             return super()._to_feed(item)
         flat: dict[Any, Any] = {}
         for name, value in item.items():
-            if name in self._arguments and name not in own:
+            if name in self._arguments and name not in flat_names:
                 _flatten(value, self._arguments[name], name, flat)
             else:
                 flat[name] = value
@@ -128,8 +132,8 @@ def _results(program: Any) -> dict[str, Any]:
     """Each output's node, or its value if it is a constant."""
     [end] = program.graph.find_nodes(op="output")
     pairs = zip(end.args[0], program.graph_signature.output_specs, strict=True)
-    own = [result for result, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
-    return torch_results.named(pytree.tree_unflatten(own, program.call_spec.out_spec))
+    user_outputs = [result for result, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
+    return torch_results.named(pytree.tree_unflatten(user_outputs, program.call_spec.out_spec))
 
 
 def _output_spec(name: str, result: Any) -> TensorSpec:
@@ -145,8 +149,10 @@ def _spec(name: str, sample: Any) -> TensorSpec:
         return TensorSpec(
             name, next((dtype for kind, dtype in _SCALARS if isinstance(sample, kind)), "int64"), ()
         )
-    shape = tuple(
-        size if isinstance(size, int) else "any" if axis else "batch"
-        for axis, size in enumerate(sample.shape)
-    )
-    return TensorSpec(name, dtype_name(sample.dtype), shape)
+    shape: list[int | str] = []
+    for axis, size in enumerate(sample.shape):
+        if isinstance(size, int):
+            shape.append(size)
+        else:
+            shape.append("batch" if axis == 0 else "any")
+    return TensorSpec(name, dtype_name(sample.dtype), tuple(shape))

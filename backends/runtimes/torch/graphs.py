@@ -1,4 +1,7 @@
-"""What the operators of a model give away: those in its graph, or those that one call runs."""
+"""Inspect a torch model's operators, from its graph or by recording one call.
+
+They show whether the model was saved in training mode, and whether an output is a probability.
+"""
 
 import operator as python
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,7 +27,10 @@ _MARK = "_modelbay_step"
 
 
 def refuse_training_mode(calls: Iterable[_Call]) -> None:
-    """Exporting and tracing freeze the mode, so `eval()` can no longer turn dropout off."""
+    """Raise if dropout or batch norm was saved in training mode.
+
+    Exporting and tracing freeze the mode, so `eval()` can no longer change it.
+    """
     for operator, arguments in calls:
         training = arguments.get("train") is True or arguments.get("training") is True
         matters = arguments.get("p") or arguments.get("dropout") or arguments.get("running_mean") is not None
@@ -38,7 +44,7 @@ def refuse_training_mode(calls: Iterable[_Call]) -> None:
 def exported_calls(program: Any) -> Iterator[_Call]:
     for node in program.graph.nodes:
         if schema := getattr(node.target, "_schema", None):
-            names = (each.name for each in schema.arguments)
+            names = (argument.name for argument in schema.arguments)
             yield schema.name, dict(zip(names, node.args, strict=False)) | node.kwargs
 
 
@@ -46,9 +52,10 @@ def script_calls(model: Any) -> Iterator[_Call]:
     graph = model.inlined_graph
     for node in graph.nodes():
         if "bool train" in node.schema():
-            names = (each.name for each in torch._C.parse_schema(node.schema()).arguments)
+            names = (argument.name for argument in torch._C.parse_schema(node.schema()).arguments)
             values = (
-                each.toIValue() if each.node().kind() == "prim::Constant" else each for each in node.inputs()
+                value.toIValue() if value.node().kind() == "prim::Constant" else value
+                for value in node.inputs()
             )
             yield node.kind(), dict(zip(names, values, strict=False))
 
@@ -57,7 +64,7 @@ def is_exported_probability(program: Any, result: Any) -> bool:
     stored = program.state_dict | program.constants
     weights = {spec.arg.name: stored.get(spec.target) for spec in program.graph_signature.input_specs}
 
-    def maker(value: Any) -> Node:
+    def producer(value: Any) -> Node:
         if not isinstance(value, torch.fx.Node):
             return _constant(value)
         if value.op == "placeholder":
@@ -68,16 +75,16 @@ def is_exported_probability(program: Any, result: Any) -> bool:
             return _node(schema.name, value.args, value.kwargs)
         return UNKNOWN
 
-    return probabilities.is_probability(result, maker)
+    return probabilities.is_probability(result, producer)
 
 
 def _part(call: Any, index: Any) -> Node:
     """One of several results: of a split, or of the graphs that `no_grad`, `autocast` and `cond` make."""
     owner = call.graph.owning_module
-    graphs = [getattr(owner, each.target) for each in call.all_input_nodes if each.op == "get_attr"]
+    graphs = [getattr(owner, node.target) for node in call.all_input_nodes if node.op == "get_attr"]
     if not graphs:
         return Node("identity", [call]) if index == 0 or "split" in str(call.target) else UNKNOWN
-    return Node("either", [each.graph.find_nodes(op="output")[0].args[0][index] for each in graphs])
+    return Node("either", [graph.graph.find_nodes(op="output")[0].args[0][index] for graph in graphs])
 
 
 class _Step:
@@ -106,10 +113,10 @@ class Recorder(TorchDispatchMode):
 
 
 def is_recorded_probability(value: Any) -> bool:
-    def maker(step: Any) -> Node:
+    def producer(step: Any) -> Node:
         return step.node if isinstance(step, _Step) else _constant(step)
 
-    return hasattr(value, _MARK) and probabilities.is_probability(getattr(value, _MARK), maker)
+    return hasattr(value, _MARK) and probabilities.is_probability(getattr(value, _MARK), producer)
 
 
 def _mark(values: Iterable[Any], node: Node) -> None:
@@ -119,7 +126,7 @@ def _mark(values: Iterable[Any], node: Node) -> None:
 
 
 def _step_of(tensor: torch.Tensor) -> _Step:
-    """One without a mark is the model's own."""
+    """Return how a tensor was made. One without a mark is a weight or a constant of the model."""
     return getattr(tensor, _MARK, None) or _Step(_constant(tensor))
 
 
@@ -134,8 +141,9 @@ def _constant(value: Any) -> Node:
 
 
 def _node(qualified: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
+    """Translate a torch operator's call into a node for `probabilities`."""
     name = qualified.partition("::")[2].strip("_")
-    values = [each for each in pytree.tree_leaves(args) if isinstance(each, _Step | torch.fx.Node)]
+    values = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, _Step | torch.fx.Node)]
     if name in _FILLED:
         return probabilities.constant(_FILLED[name])
     if name in _ARITHMETIC:

@@ -14,7 +14,10 @@ _VALUES = (torch.Tensor, np.ndarray, np.generic, int, float, str, bytes)
 
 
 def named(result: Any, prefix: str = "") -> dict[str, Any]:
-    """`output` for one tensor, `output_0`... for a tuple, and a dict's or a record's own names."""
+    """Flatten a result into named outputs.
+
+    One tensor is `output`, a tuple's are `output_0` and so on, and a dict or a record keeps its own names.
+    """
     result = as_plain(result)
     if isinstance(result, Mapping):
         parts = {f"{prefix}.{key}" if prefix else str(key): value for key, value in result.items()}
@@ -26,14 +29,14 @@ def named(result: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def as_plain(value: Any) -> Any:
-    """A record as a dict. Anything else as it is."""
+    """Convert a dataclass or a named tuple to a dict. Return anything else unchanged."""
     if is_dataclass(value) and not isinstance(value, Mapping):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     return value._asdict() if hasattr(value, "_asdict") else value
 
 
 def writable(parts: dict[str, Any]) -> dict[str, Any]:
-    """What JSON can hold. Of any other object, such as a cache, only the tensors in its attributes stay."""
+    """Keep the outputs that JSON can hold. Of any other object, such as a cache, keep its public tensors."""
     kept: dict[str, Any] = {}
     for name, value in parts.items():
         if isinstance(value, _VALUES):

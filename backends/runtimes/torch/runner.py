@@ -16,6 +16,8 @@ from backends.tensors.runner import TensorRunner
 
 
 class TorchRunner(TensorRunner):
+    """Holds a torch model, and converts between a feed's arrays and tensors on the model's device."""
+
     def __init__(
         self,
         model: Any,
@@ -39,7 +41,7 @@ class TorchRunner(TensorRunner):
 
     @abstractmethod
     def _call(self, feed: Tensors) -> Any:
-        """Whatever the model returns."""
+        """Call the model on a feed, and return its raw result."""
 
     def _tensor(self, array: Any, dtype: torch.dtype | None) -> torch.Tensor:
         # A copy: a model may change its input in place, and the feed may be run again.
