@@ -19,22 +19,26 @@ PERCENT = 100
 
 
 class Bounds(NamedTuple):
+    """The interval that all of a tensor's values lie in."""
+
     low: float
     high: float
     is_constant: bool = False
 
 
 class Node(NamedTuple):
-    """What makes a value. Case and underscores in the operator's name do not matter."""
+    """The operation that produces a value. Case and underscores in the operator's name do not matter."""
 
     operator: str
     inputs: Sequence[Any] = ()
     bounds: Bounds | None = None
-    """Where they are known without the inputs."""
+    """The result's bounds, if they are known without looking at the inputs."""
 
 
-_UNBOUNDED, _UNIT = Bounds(-math.inf, math.inf), Bounds(0, 1)
-UNKNOWN, PROBABILITY = Node(""), Node("", bounds=_UNIT)
+_UNBOUNDED = Bounds(-math.inf, math.inf)
+_UNIT = Bounds(0, 1)
+UNKNOWN = Node("")
+PROBABILITY = Node("", bounds=_UNIT)
 
 _SOFTMAXES = {"softmax", "safesoftmax", "specialsoftmax", "qlinearsoftmax", "biassoftmax"}
 _SQUASHING = {*_SOFTMAXES, "sigmoid", "logistic", "specialexpit", "qlinearsigmoid", "hardsigmoid"}
@@ -55,8 +59,10 @@ _SELECTING = {
     *("min", "amin", "reducemin", "maxpool", "maxpool2d", "globalmaxpool"),
 }
 _JOINING = {"concat", "concatv2", "concatenation", "cat", "pack", "stack", "maximum", "minimum", "either"}
-_ADDING, _DIVIDING = {"add", "addv2", "addn"}, {"div", "realdiv", "divnonan", "truedivide"}
-_SUMMING, _LOG_SUMMING = {"sum", "reducesum"}, {"logsumexp", "reducelogsumexp"}
+_ADDING = {"add", "addv2", "addn"}
+_DIVIDING = {"div", "realdiv", "divnonan", "truedivide"}
+_SUMMING = {"sum", "reducesum"}
+_LOG_SUMMING = {"logsumexp", "reducelogsumexp"}
 _LOGARITHMS = {"logsoftmax", "logsigmoid", "logsigmoidforward"}
 _MAX_DEPTH = 150
 _ROUNDING = 1e-3
@@ -71,27 +77,28 @@ def constant(values: Any) -> Node:
     return Node("", bounds=Bounds(float(array.min()), float(array.max()), is_constant=True))
 
 
-def is_probability(value: T, maker: Callable[[T], Node], highest: float = 1, strict: bool = False) -> bool:
-    """Whether it lies between 0 and `highest` for every input.
+def is_probability(value: T, producer: Callable[[T], Node], highest: float = 1, strict: bool = False) -> bool:
+    """Whether `value` lies between 0 and `highest` for every input.
 
-    x / sum(x) is taken to. With `strict`, x must also be seen never to be negative.
+    `producer` maps a value to the node that produces it. x / sum(x) counts as a probability; with `strict`,
+    only if x is also known never to be negative.
     """
-    low, high, is_constant = _Analysis(maker, strict).bounds(value, 0)
+    low, high, is_constant = _Analysis(producer, strict).bounds(value, 0)
     return not is_constant and low >= -_ROUNDING and high <= highest + _ROUNDING
 
 
-def origin(value: T, maker: Callable[[T], Node]) -> T:
+def origin(value: T, producer: Callable[[T], Node]) -> T:
     """The value that this one is a reshaped or converted copy of."""
-    return _Analysis(maker).origin(value)
+    return _Analysis(producer).origin(value)
 
 
 class _Analysis(Generic[T]):
-    """One walk back from an output. It remembers each value's bounds, as paths join again."""
+    """One walk back from an output. It caches each value's bounds, as several paths may reach a value."""
 
-    def __init__(self, maker: Callable[[T], Node], strict: bool = False) -> None:
-        self._maker = maker
+    def __init__(self, producer: Callable[[T], Node], strict: bool = False) -> None:
+        self._producer = producer
         self._strict = strict
-        self._known: dict[T, Bounds] = {}
+        self._cache: dict[T, Bounds] = {}
 
     def origin(self, value: T) -> T:
         for _ in range(_MAX_DEPTH):
@@ -104,12 +111,12 @@ class _Analysis(Generic[T]):
     def bounds(self, value: T, depth: int) -> Bounds:
         if depth > _MAX_DEPTH:
             return _UNBOUNDED
-        if value not in self._known:
-            self._known[value] = self._derive(self._node(value), depth + 1)
-        return self._known[value]
+        if value not in self._cache:
+            self._cache[value] = self._derive(self._node(value), depth + 1)
+        return self._cache[value]
 
     def _node(self, value: T) -> Node:
-        node = self._maker(value)
+        node = self._producer(value)
         return node._replace(operator=node.operator.lower().replace("_", ""))
 
     def _derive(self, node: Node, depth: int) -> Bounds:
@@ -148,7 +155,7 @@ class _Analysis(Generic[T]):
             return groups._replace(is_constant=False) if groups.is_constant else _UNBOUNDED
         if operator not in _ARITHMETIC:
             return _UNBOUNDED
-        parts = [self.bounds(each, depth) for each in inputs]
+        parts = [self.bounds(value, depth) for value in inputs]
         low, high = _ARITHMETIC[operator](parts)
         return Bounds(low, high, all(part.is_constant for part in parts))
 
@@ -159,12 +166,14 @@ class _Analysis(Generic[T]):
         return inputs if operator in ("stack", "pack") or (operator in _JOINING and has_new_axis) else ()
 
     def _is_logarithm(self, value: T) -> bool:
-        """Of a probability: a log-softmax, or x - logsumexp(x)."""
+        """Whether the value is the logarithm of a probability: a log-softmax, or x - logsumexp(x)."""
         node = self._node(self.origin(value))
         if node.operator != "sub":
             return node.operator in _LOGARITHMS
         total = self._node(self.origin(node.inputs[1]))
-        for operators in (_LOG_SUMMING,) if total.operator != "log" else (("log",), _SUMMING, ("exp",)):
+        # logsumexp is one operator, or is spelt out as log(sum(exp(x))).
+        chain = [{"log"}, _SUMMING, {"exp"}] if total.operator == "log" else [_LOG_SUMMING]
+        for operators in chain:
             if total.operator not in operators:
                 return False
             source = self.origin(total.inputs[0])
@@ -173,7 +182,8 @@ class _Analysis(Generic[T]):
 
     def _is_total(self, total: T, part: T, depth: int) -> bool:
         """Whether `total` is the sum of `part`, perhaps with a guard against zero."""
-        part, left = self.origin(part), [total]
+        part = self.origin(part)
+        pending = [total]
         is_positive = self.bounds(part, depth).low >= 0
         if self._strict and not is_positive:
             return False
@@ -181,9 +191,9 @@ class _Analysis(Generic[T]):
         if self._node(part).operator in _ADDING:  # The guard may be on both sides.
             parts += map(self.origin, self._node(part).inputs)
         for _ in range(20):
-            if not left:
+            if not pending:
                 break
-            node = self._node(self.origin(left.pop(0)))
+            node = self._node(self.origin(pending.pop(0)))
             if node.operator in _SUMMING:
                 summed = self._node(self.origin(node.inputs[0]))
                 is_absolute = is_positive and summed.operator == "abs"
@@ -194,7 +204,7 @@ class _Analysis(Generic[T]):
             elif node.operator in _ADDING and is_positive and part in map(self.origin, node.inputs):
                 return True  # e / (1 + e)
             elif node.operator in (*_ADDING, "maximum", "either", "clip", "clamp", "clampmin"):
-                left += node.inputs
+                pending += node.inputs
         return False
 
 

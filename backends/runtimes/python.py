@@ -17,6 +17,8 @@ _MAX_BYTES = 4 << 20
 
 
 class PythonRunner(Runner):
+    """Runs the `Model` class of a bundle's handler.py. One worker owns it."""
+
     def __init__(self, context: Context) -> None:
         model = getattr(context.module("handler"), "Model", None)
         if model is None or not hasattr(model, "predict"):
@@ -39,15 +41,16 @@ class Python(Runtime):
             raise BundleError("`impl: python` needs a handler.py, with a `class Model`, at the bundle's top")
 
     def libraries(self, bundle: Bundle) -> set[str]:
-        """Those that the handler imports, also by way of the bundle's other modules and packages."""
-        names, left = {"handler"}, set(bundle.having(".py"))
-        while reached := {file for file in left if file.partition("/")[0].removesuffix(".py") in names}:
-            left -= reached
-            for line in (
-                b"".join(each) for file in reached for each in _IMPORT.findall(bundle.head(file, _MAX_BYTES))
-            ):
-                names.update(re.findall(r"(?:^|,)\s*(\w+)", line.decode()))
-        names |= {"torch"} if names & _BUILT_ON_TORCH else set()
+        """Return the ML libraries that the handler imports, directly or through the bundle's modules."""
+        names = {"handler"}
+        unread = set(bundle.having(".py"))
+        while reached := {file for file in unread if file.partition("/")[0].removesuffix(".py") in names}:
+            unread -= reached
+            for file in reached:
+                for groups in _IMPORT.findall(bundle.head(file, _MAX_BYTES)):
+                    names.update(re.findall(r"(?:^|,)\s*(\w+)", b"".join(groups).decode()))
+        if names & _BUILT_ON_TORCH:
+            names.add("torch")
         return {name for name in names & {"torch", "onnxruntime"} if importlib.util.find_spec(name)}
 
     def load(self, bundle: Bundle, context: Context) -> Runner:

@@ -22,11 +22,16 @@ _CHILDREN = {
 }
 _OPERATOR = ("node", 4)
 _EXTERNAL_DATA = ("tensor", 13)
-_VARINT, _LENGTH_PREFIXED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+# Protobuf wire types.
+_VARINT = 0
+_LENGTH_PREFIXED = 2
+_FIXED_SIZES = {1: 8, 5: 4}
 
 
 @dataclass
 class Graph:
+    """What `scan` found in an ONNX file."""
+
     operators: set[str] = field(default_factory=set)
     external_data: dict[str, int] = field(default_factory=dict)
     """Each file that holds weights, relative to the model, and the size that it must reach."""
@@ -57,21 +62,21 @@ def _walk(file: BinaryIO, message: str, end: int, graph: Graph) -> None:
         elif child := _CHILDREN[message].get(number):
             _walk(file, child, stop, graph)
     if location := external.get("location"):
-        reach = int(external.get("offset", 0)) + int(external.get("length", 0))
-        graph.external_data[location] = max(reach, graph.external_data.get(location, 0))
+        min_size = int(external.get("offset", 0)) + int(external.get("length", 0))
+        graph.external_data[location] = max(min_size, graph.external_data.get(location, 0))
 
 
 def _fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int]]:
-    """Each length-prefixed field's number and end, with the file at its start."""
+    """Yield each length-prefixed field's number and end offset, with the file positioned at its start."""
     while file.tell() < end:
-        number, kind = divmod(_varint(file), 8)
-        if kind not in (_VARINT, _LENGTH_PREFIXED, *_FIXED_SIZES) or number == 0:
+        number, wire_type = divmod(_varint(file), 8)
+        if wire_type not in (_VARINT, _LENGTH_PREFIXED, *_FIXED_SIZES) or number == 0:
             raise ValueError
-        value = _FIXED_SIZES.get(kind) or _varint(file)
-        stop = file.tell() + (0 if kind == _VARINT else value)
+        value = _FIXED_SIZES.get(wire_type) or _varint(file)
+        stop = file.tell() + (0 if wire_type == _VARINT else value)
         if stop > end:
             raise ValueError
-        if kind == _LENGTH_PREFIXED:
+        if wire_type == _LENGTH_PREFIXED:
             yield number, stop
         file.seek(stop)
 

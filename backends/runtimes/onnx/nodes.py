@@ -19,7 +19,7 @@ from backends.runtimes.probabilities import PROBABILITY, UNKNOWN, Bounds, Node
 Classes = list[int] | list[str]
 
 _NUMBERS = {1: "<f4", 6: "<i4", 7: "<i8", 10: "<f2", 11: "<f8"}  # By TensorProto.DataType.
-_STRING = 8
+_FLOAT, _INT64, _STRING, _FLOAT16, _DOUBLE = 1, 7, 8, 10, 11
 # The names that the analysis has for operators whose names mean something else in other libraries.
 _RENAMED = {"Sum": "add", "Mean": "either", "Max": "maximum", "Min": "minimum"}
 _RENAMED |= {"ArrayFeatureExtractor": "lookup", "Split": "slice"}
@@ -38,12 +38,12 @@ class _Message:
         position = 0
         while position < len(self._content):
             tag, position = _varint(self._content, position)
-            number, kind = divmod(tag, 8)
-            if kind in (1, 5):
-                value = 8 if kind == 1 else 4
+            number, wire_type = divmod(tag, 8)
+            if wire_type in (1, 5):  # Fixed 64 and 32 bits.
+                value = 8 if wire_type == 1 else 4
             else:
                 value, position = _varint(self._content, position)
-            if kind == 0:
+            if wire_type == 0:
                 yield number, value
             else:
                 yield number, self._content[position : position + value]
@@ -65,7 +65,7 @@ class _Message:
         return np.frombuffer(b"".join(self.values(number)), dtype)
 
     def integers(self, number: int) -> list[int]:
-        """Packed or not."""
+        """Read a repeated integer field, packed or not."""
         found = []
         for value in self.values(number):
             if isinstance(value, int):
@@ -79,7 +79,7 @@ class _Message:
 
 
 def _varint(content: memoryview, position: int) -> tuple[int, int]:
-    """The number, and the position after it."""
+    """Read a varint, and return it with the position after it."""
     value = shift = 0
     while (byte := content[position]) & 0x80:
         value |= (byte & 0x7F) << shift
@@ -89,26 +89,30 @@ def _varint(content: memoryview, position: int) -> tuple[int, int]:
 
 
 def _tensor_values(tensor: _Message) -> Any:
-    """Flat. Empty if it is large, kept in another file, or of an unusual type."""
-    kind = next(tensor.values(2), 0)
+    """Return a tensor's values, flat. Empty if it is large, in another file, or of an unusual type."""
+    data_type = next(tensor.values(2), 0)
     if math.prod(tensor.integers(1)) > probabilities.MAX_CONSTANT_SIZE:
         return np.array([])
-    if kind == _STRING:
+    if data_type == _STRING:
         return np.array(tensor.texts(6), object)
-    if kind not in _NUMBERS:
+    if data_type not in _NUMBERS:
         return np.array([])
-    if any(tensor.values(9)):
-        return tensor.floats(9, _NUMBERS[kind])
-    if kind in (1, 11):
-        return tensor.floats(4 if kind == 1 else 10, _NUMBERS[kind])
-    integers = np.array(tensor.integers(7 if kind == 7 else 5), np.int64)
-    return integers.astype("<u2").view("<f2") if kind == 10 else integers
+    if any(tensor.values(9)):  # raw_data
+        return tensor.floats(9, _NUMBERS[data_type])
+    if data_type in (_FLOAT, _DOUBLE):
+        return tensor.floats(4 if data_type == _FLOAT else 10, _NUMBERS[data_type])
+    integers = np.array(tensor.integers(7 if data_type == _INT64 else 5), np.int64)
+    return integers.astype("<u2").view("<f2") if data_type == _FLOAT16 else integers
 
 
 class _Operation:
+    """One node of the graph. Its attributes are parsed on demand."""
+
     def __init__(self, node: _Message) -> None:
         self._node = node
-        self.operator, self.inputs, self.outputs = node.text(4), node.texts(1), node.texts(2)
+        self.operator = node.text(4)
+        self.inputs = node.texts(1)
+        self.outputs = node.texts(2)
         self.function = (node.text(7), self.operator, node.text(8))
 
     @cached_property
@@ -119,12 +123,12 @@ class _Operation:
         return self._attributes.get(name) or _Message(memoryview(b""))
 
     def numbers(self, name: str) -> Any:
-        """An attribute's, whether it is one number, a list or a tensor."""
+        """Return an attribute's values as an array, whether it is one number, a list or a tensor."""
         attribute = self.attribute(name if name in self._attributes else f"{name}_as_tensor")
         kind = next(attribute.values(20), 0)  # AttributeProto.AttributeType
-        if kind == 4:
+        if kind == 4:  # TENSOR
             return _tensor_values(attribute.messages(5)[0])
-        if kind in (1, 6):
+        if kind in (1, 6):  # FLOAT, FLOATS
             return attribute.floats(2 if kind == 1 else 7)
         return np.array(attribute.integers(3 if kind == 2 else 8))
 
@@ -134,7 +138,7 @@ class _Operation:
         return integers or self.attribute("classlabels_strings").texts(9)
 
     def gives_probabilities(self) -> bool:
-        """For the classifiers and regressors of ai.onnx.ml."""
+        """Whether this is a classifier or regressor of ai.onnx.ml whose scores are probabilities."""
         transform = self.attribute("post_transform")
         if transform.text(4) in _SQUASHING_TRANSFORMS or next(transform.values(3), 0) in _SQUASHING_CODES:
             return True
@@ -158,14 +162,16 @@ class _Scope:
     def __init__(
         self, nodes: list[_Message], constants: list[_Message], outer: "_Scope | None" = None
     ) -> None:
-        self.makers = {name: operation for operation in map(_Operation, nodes) for name in operation.outputs}
+        self.producers = {
+            name: operation for operation in map(_Operation, nodes) for name in operation.outputs
+        }
         self.constants = {tensor.text(8): tensor for tensor in constants}
         self.outer = outer
         self.arguments: dict[str, _Value] = {}
 
 
 class Graph:
-    """The main graph of a model, with its functions."""
+    """A model's main graph and functions, memory-mapped. `OnnxRunner` reads it while loading."""
 
     def __init__(self, file: Path) -> None:
         self._model = _Message(np.memmap(file, mode="r").data)
@@ -178,7 +184,10 @@ class Graph:
 
     @cached_property
     def _functions(self) -> dict[tuple[str, str, str], _Message]:
-        return {(each.text(10), each.text(1), each.text(13)): each for each in self._model.messages(25)}
+        return {
+            (function.text(10), function.text(1), function.text(13)): function
+            for function in self._model.messages(25)
+        }
 
     def scalars(self) -> set[str]:
         """The inputs and outputs of rank 0, which ONNX Runtime reports as it does those of unknown rank."""
@@ -195,14 +204,14 @@ class Graph:
         return probabilities.is_probability(_Value(self._main, output), self._node, strict=strict)
 
     def ends_in_a_linear_layer(self, output: str) -> bool:
-        """Its bias and its scale may follow it."""
-        left = [_Value(self._main, output)]
+        """Whether the output comes from a linear layer, perhaps followed by a bias and a scale."""
+        pending = [_Value(self._main, output)]
         for _ in range(8):
-            node = self._node(self._origin(left.pop(0))) if left else UNKNOWN
+            node = self._node(self._origin(pending.pop(0))) if pending else UNKNOWN
             if node.operator in _LINEAR:
                 return not probabilities.is_probability(node.inputs[0], self._node)
             if node.operator in ("Add", "Mul", "Div"):
-                left += node.inputs
+                pending += node.inputs
         return False
 
     def has_pairwise_scores(self, output: str) -> bool:
@@ -210,7 +219,7 @@ class Graph:
         value = self._origin(_Value(self._main, output))
         if self._node(value).operator == "ZipMap":
             value = self._origin(self._node(value).inputs[0])
-        operation = value.scope.makers.get(value.name)
+        operation = value.scope.producers.get(value.name)
         if not operation or operation.operator != "SVMClassifier":
             return False
         return bool(operation.numbers("vectors_per_class").any() and not operation.numbers("prob_a").size)
@@ -218,10 +227,11 @@ class Graph:
     def classes(self, output: str) -> Classes:
         """The keys of a ZipMap, or those that a predicted label is chosen from, in the columns' order."""
         value = self._origin(_Value(self._main, output))
-        node, operation = self._node(value), value.scope.makers.get(value.name)
+        node = self._node(value)
+        operation = value.scope.producers.get(value.name)
         if node.operator in ("lookup", "Gather"):
-            is_best = self._node(self._origin(node.inputs[1])).operator == "ArgMax"
-            names: Classes = self._constant(self._origin(node.inputs[0])).tolist() if is_best else []
+            is_argmax = self._node(self._origin(node.inputs[1])).operator == "ArgMax"
+            names: Classes = self._constant(self._origin(node.inputs[0])).tolist() if is_argmax else []
             return names
         return operation.classes() if operation else []
 
@@ -231,7 +241,7 @@ class Graph:
     def _constant(self, value: _Value) -> Any:
         if tensor := value.scope.constants.get(value.name):
             return _tensor_values(tensor)
-        operation = value.scope.makers.get(value.name)
+        operation = value.scope.producers.get(value.name)
         if operation and operation.operator == "Constant":
             for name in ("value", "value_float", "value_floats", "value_int", "value_ints"):
                 if (numbers := operation.numbers(name)).size:
@@ -245,15 +255,16 @@ class Graph:
 
     def _read_node(self, value: _Value) -> Node:
         scope, name = value
-        operation = scope.makers.get(name)
+        operation = scope.producers.get(name)
         if name in scope.constants or (operation and operation.operator == "Constant"):
             return probabilities.constant(self._constant(value))
         if name in scope.arguments:
             return Node("Identity", [scope.arguments[name]])
         if not operation:
             return Node("Identity", [_Value(scope.outer, name)]) if scope.outer else UNKNOWN
-        operator, position = operation.operator, operation.outputs.index(name)
-        inputs = [_Value(scope, each) for each in operation.inputs]
+        operator = operation.operator
+        position = operation.outputs.index(name)
+        inputs = [_Value(scope, input_name) for input_name in operation.inputs]
         if function := self._functions.get(operation.function):
             body = _Scope(function.messages(7), [])
             body.arguments = dict(zip(function.texts(4), inputs, strict=False))
@@ -261,8 +272,11 @@ class Graph:
         if operator == "If":
             branches = [operation.attribute(side).messages(6)[0] for side in ("then_branch", "else_branch")]
             results = [
-                _Value(_Scope(each.messages(1), each.messages(5), scope), each.messages(12)[position].text(1))
-                for each in branches
+                _Value(
+                    _Scope(branch.messages(1), branch.messages(5), scope),
+                    branch.messages(12)[position].text(1),
+                )
+                for branch in branches
             ]
             return Node("either", results)
         if operator == "Where":
@@ -270,7 +284,7 @@ class Graph:
         if operator == "OneHot":
             return Node("lookup", inputs[2:])
         if operator == "Clip":
-            limits = [self._constant(self._origin(each)) for each in inputs[1:]]
+            limits = [self._constant(self._origin(limit)) for limit in inputs[1:]]
             limits = limits or [operation.numbers("min"), operation.numbers("max")]
             if [limit.size for limit in limits] == [1, 1]:
                 return Node(operator, inputs, Bounds(limits[0].item(), limits[1].item()))

@@ -48,13 +48,14 @@ class Onnx(Runtime):
         from backends.runtimes.onnx.embedder import embedder_for
         from backends.runtimes.onnx.runner import OnnxRunner
 
-        asked = context.task in folder.EMBEDDING_TASKS
-        handled = hasattr(context.module("handler"), "preprocess") or hasattr(
-            context.module("handler"), "postprocess"
+        wants_embedding = context.task in folder.EMBEDDING_TASKS
+        handler = context.module("handler")
+        has_handler = hasattr(handler, "preprocess") or hasattr(handler, "postprocess")
+        tensor_context = (
+            dataclasses.replace(context, task=None) if wants_embedding and not has_handler else context
         )
-        plain = dataclasses.replace(context, task=None) if asked and not handled else context
-        tensors = OnnxRunner(bundle.path / bundle.pick(".onnx"), plain)
-        if not handled and (asked or (context.task is None and tensors.task == "tensors")):
+        tensors = OnnxRunner(bundle.path / bundle.pick(".onnx"), tensor_context)
+        if not has_handler and (wants_embedding or (context.task is None and tensors.task == "tensors")):
             return embedder_for(bundle, tensors, context) or tensors
         return tensors
 

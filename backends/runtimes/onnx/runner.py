@@ -24,6 +24,8 @@ _BFLOAT16 = 16  # TensorProto.BFLOAT16
 
 
 class OnnxRunner(TensorRunner):
+    """Runs an ONNX Runtime session. One worker owns it."""
+
     def __init__(self, file: Path, context: Context) -> None:
         if context.device != "cpu" and not context.onnx_providers:
             raise BundleError(f'the onnx runtime cannot use the device "{context.device}"; use "cpu"')
@@ -35,7 +37,9 @@ class OnnxRunner(TensorRunner):
         # Dynamic quantisation takes its scale from the whole batch.
         quantised = any(name.startswith("DynamicQuantize") for name in onnx_graph.scan(file).operators)
         shared = [
-            spec.name for spec in (*self._weights, *inputs) if spec in self._weights or spec.shape == ()
+            spec.name
+            for spec in (*self._overridable_weights, *inputs)
+            if spec in self._overridable_weights or spec.shape == ()
         ]
         super().__init__(
             context, inputs, outputs, batchable=self._only_tensors and not quantised, shared=shared
@@ -45,14 +49,17 @@ class OnnxRunner(TensorRunner):
             spec if spec.dtype == "string" else dataclasses.replace(spec, shape=spec.shape or None)
             for spec in self.inputs
         ]
-        self._accepted_inputs = [*accepted, *self._weights]
+        self._accepted_inputs = [*accepted, *self._overridable_weights]
         if self._scores:
             self._columns = scores.Columns(graph, self._scores, outputs, context)
             if not context.options.get("activation") and self._gives_probabilities(graph, self._scores):
                 self.probabilities = [self._scores]
 
     def run(self, feed: Tensors) -> dict[str, Any]:
-        """The arena keeps blocks of every size asked for. Once it has filled, each run frees them."""
+        """Run the session, retrying once if the GPU's memory arena is full.
+
+        The arena keeps blocks of every size asked for. Once it has filled up, every later run shrinks it.
+        """
         try:
             return self._run(feed)
         except Exception as error:
@@ -64,37 +71,40 @@ class OnnxRunner(TensorRunner):
 
     def _read_signature(self, graph: nodes.Graph) -> tuple[list[TensorSpec], list[TensorSpec]]:
         """The inputs and the outputs. Initialisers that a request may replace are not listed among them."""
-        session, scalars = self._session, graph.scalars()
-        given, results = session.get_inputs(), session.get_outputs()
-        inputs = [types.spec_of(node, "input", scalars) for node in given]
-        self._weights = [
+        session = self._session
+        scalars = graph.scalars()
+        input_nodes, results = session.get_inputs(), session.get_outputs()
+        inputs = [types.spec_of(node, "input", scalars) for node in input_nodes]
+        self._overridable_weights = [
             dataclasses.replace(types.spec_of(node, "input", scalars), required=False)
             for node in session.get_overridable_initializers()
             if types.is_supported(node.type, "input")
         ]
         self._input_readers = {
             node.name: types.reader_of(node.type)
-            for node, spec in zip(given, inputs, strict=True)
+            for node, spec in zip(input_nodes, inputs, strict=True)
             if spec.dtype == containers.JSON
         }
-        zipped = {node.name: graph.classes(node.name) for node in results if node.type.startswith("seq(map(")}
-        self._zipped = {name: classes for name, classes in zipped.items() if classes}
+        zipmaps = {
+            node.name: graph.classes(node.name) for node in results if node.type.startswith("seq(map(")
+        }
+        self._zipmap_classes = {name: classes for name, classes in zipmaps.items() if classes}
         outputs = [
-            TensorSpec(node.name, "float32", ("batch", len(self._zipped[node.name])))
-            if node.name in self._zipped
+            TensorSpec(node.name, "float32", ("batch", len(self._zipmap_classes[node.name])))
+            if node.name in self._zipmap_classes
             else types.spec_of(node, "output", scalars)
             for node in results
         ]
         self._only_tensors = all(node.type.startswith("tensor(") for node in results)
         self._has_bfloat16 = any(spec.dtype == "bfloat16" for spec in (*inputs, *outputs))
         if self._has_bfloat16:
-            types.refuse_beside_bfloat16(given, results)
+            types.refuse_beside_bfloat16(input_nodes, results)
         return inputs, outputs
 
     def _run(self, feed: Tensors) -> dict[str, Any]:
         feed = {name: value for name, value in feed.items() if value is not None}
         if self._has_bfloat16:  # NumPy has no such type, so these go around the usual conversion.
-            specs = (spec for spec in (*self.inputs, *self._weights) if spec.name in feed)
+            specs = (spec for spec in (*self.inputs, *self._overridable_weights) if spec.name in feed)
             values = {spec.name: _to_value(feed[spec.name], spec) for spec in specs}
             results = [*map(_from_value, self._session.run_with_ort_values(None, values, self._run_options))]
         else:
@@ -104,14 +114,14 @@ class OnnxRunner(TensorRunner):
             return named
         outputs = Outputs(named)
         tensors = {name: result for name, result in named.items() if result is not None}
-        for name, classes in self._zipped.items():
+        for name, classes in self._zipmap_classes.items():
             rows = [[row[key] for key in classes] for row in named[name]]
             tensors[name] = np.array(rows, np.float32).reshape(-1, len(classes))
         outputs.tensors = tensors
         return outputs
 
     def _gives_probabilities(self, graph: nodes.Graph, name: str) -> bool:
-        """Where the operators leave it open, made-up inputs settle it, once and for every request."""
+        """Whether an output holds probabilities. If the operators do not tell, synthetic inputs decide."""
         if graph.is_probability(name, strict=True):
             return True
         if graph.ends_in_a_linear_layer(name):

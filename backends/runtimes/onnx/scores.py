@@ -19,7 +19,7 @@ _ROUNDING = 0.01
 
 
 class Columns:
-    """Lines the scores up with the bundle's labels, where the graph names its classes."""
+    """Maps score columns to the bundle's labels, if the graph names its classes. `OnnxRunner` owns it."""
 
     def __init__(self, graph: Graph, name: str, outputs: Sequence[TensorSpec], context: Context) -> None:
         classes = _classes(graph, name, outputs)
@@ -34,10 +34,10 @@ class Columns:
         self._names = (
             [*map(str, classes)] if not context.labels and classes and isinstance(classes[0], int) else []
         )
-        columns = [f"i{each}" if isinstance(each, int) else f"s{each}" for each in classes]
+        columns = [f"i{label}" if isinstance(label, int) else f"s{label}" for label in classes]
         is_spread = name in columns and set(columns) <= {spec.name for spec in outputs}
         self.outputs = columns if is_spread and not context.options.get("scores") else []
-        """One for each class, if skl2onnx has spread the scores so."""
+        """The outputs that hold the scores, if skl2onnx has written one output per class."""
 
     def classify(self, row: list[float], context: Context) -> list[dict[str, Any]]:
         if self._is_reversed:
@@ -51,13 +51,16 @@ class Columns:
 
 
 def _classes(graph: Graph, name: str, outputs: Sequence[TensorSpec]) -> Classes:
-    """The scores' own. But the last model of a stack only numbers them, and the label has the names."""
-    own = graph.classes(name)
+    """Return the classes of the score columns.
+
+    In a stacked model the last stage only numbers them, so the names come from the label output.
+    """
+    score_classes = graph.classes(name)
     labels = (graph.classes(spec.name) for spec in outputs if "float" not in str(spec.dtype))
     named = {(*classes,): classes for classes in labels if classes}
-    if len(named) == 1 and own == [*range(len(own))]:
+    if len(named) == 1 and score_classes == [*range(len(score_classes))]:
         return named.popitem()[1]
-    return own
+    return score_classes
 
 
 def _order(classes: Classes, labels: Sequence[str]) -> list[int]:
@@ -79,8 +82,9 @@ def _order(classes: Classes, labels: Sequence[str]) -> list[int]:
 
 
 def sample_rows(runner: TensorRunner, name: str) -> NDArray[Any] | None:
-    """An output's rows for some made-up inputs, the same at each load. None if the model takes none."""
-    random, found = np.random.default_rng(0), []
+    """Return an output's rows for synthetic inputs, the same at each load. None if the model rejects them."""
+    random = np.random.default_rng(0)
+    found = []
     for low, high in ((0, 1), (-3, 3), (0, 100)):
         try:
             feed = {spec.name: _sample(spec, random, low, high) for spec in runner.inputs}
@@ -96,9 +100,12 @@ def sample_rows(runner: TensorRunner, name: str) -> NDArray[Any] | None:
 def _sample(spec: TensorSpec, random: np.random.Generator, low: float, high: float) -> Any:
     if spec.dtype == containers.JSON:
         return {}
-    shape = [
-        size if isinstance(size, int) else 8 if axis else 1 for axis, size in enumerate(spec.shape or ())
-    ]
+    shape = []
+    for axis, size in enumerate(spec.shape or ()):
+        if isinstance(size, int):
+            shape.append(size)
+        else:
+            shape.append(1 if axis == 0 else 8)
     if np.prod(shape) > _MAX_SAMPLE_SIZE:
         raise ValueError
     if spec.dtype == "string":

@@ -27,9 +27,9 @@ def spec_of(node: Any, side: Side, scalars: Collection[str]) -> TensorSpec:
     return TensorSpec(node.name, _DTYPES.get(inner, inner), shape if is_known else None, required)
 
 
-def is_supported(written: str, side: Side, nested: bool = False) -> bool:
-    """Whether ONNX Runtime's Python interface converts it. That takes maps only of floats."""
-    kind, inner = _split(written)
+def is_supported(type_name: str, side: Side, nested: bool = False) -> bool:
+    """Whether ONNX Runtime's Python API can convert the type. As inputs, it takes only maps of floats."""
+    kind, inner = _split(type_name)
     if kind == "tensor":
         return _DTYPES.get(inner, inner) in DATATYPE_OF and not (nested and inner == "bfloat16")
     if kind == "map":
@@ -40,13 +40,16 @@ def is_supported(written: str, side: Side, nested: bool = False) -> bool:
     return kind in ("seq", "optional") and is_supported(inner, side, nested=True)
 
 
-def reader_of(written: str) -> containers.Reader:
-    read = _reader_of(written)
+def reader_of(type_name: str) -> containers.Reader:
+    read = _reader_of(type_name)
     return lambda value, name: read(containers.from_json_text(value, name), name)
 
 
 def refuse_beside_bfloat16(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-    """The one call that takes bfloat16 takes only tensors of numbers."""
+    """Raise for types that a model with bfloat16 cannot have.
+
+    The only ONNX Runtime call that takes bfloat16 takes only tensors of numbers.
+    """
     for node in inputs:
         if "string" in node.type or "seq(" in node.type or "map(" in node.type:
             raise _unsupported(node, "input", " in a model with bfloat16")
@@ -55,8 +58,8 @@ def refuse_beside_bfloat16(inputs: Sequence[Any], outputs: Sequence[Any]) -> Non
             raise _unsupported(node, "output", " in a model with bfloat16")
 
 
-def _reader_of(written: str) -> containers.Reader:
-    kind, inner = _split(written)
+def _reader_of(type_name: str) -> containers.Reader:
+    kind, inner = _split(type_name)
     if kind == "optional":
         return containers.optional(_reader_of(inner))
     if kind == "seq":
@@ -68,8 +71,8 @@ def _reader_of(written: str) -> containers.Reader:
     return containers.tensor(TensorSpec("", _DTYPES.get(inner, inner)))
 
 
-def _split(written: str) -> tuple[str, str]:
-    kind, _, rest = written.partition("(")
+def _split(type_name: str) -> tuple[str, str]:
+    kind, _, rest = type_name.partition("(")
     return kind, rest[:-1]
 
 

@@ -45,7 +45,7 @@ class Rknn(Runtime):
 
 
 class Npu(Device):
-    """It shares the board's memory. An index names one of its cores."""
+    """A Rockchip NPU. It shares the board's memory, and an index names one of its cores."""
 
     name = "rknpu"
     priority = -2

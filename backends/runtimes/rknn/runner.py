@@ -1,4 +1,4 @@
-"""RKNNLite as a runner. It reports faults by what it returns, and writes the cause to the log."""
+"""RKNNLite as a runner. The library reports errors by return value, and logs their cause."""
 
 import atexit
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ from backends.tensors.runner import TensorRunner
 
 
 class RknnRunner(TensorRunner):
+    """Runs one RKNNLite model, which it releases at exit. One worker owns it."""
+
     opaque = True
 
     def __init__(self, file: Path, context: Context) -> None:
@@ -30,7 +32,8 @@ class RknnRunner(TensorRunner):
                 "RKNN could not start the model; it must be compiled for this chip, and librknnrt.so must be "
                 "as new as the toolkit that compiled it"
             )
-        layout, given = context.options["data_format"], context.options["inputs"]
+        layout = context.options["data_format"]
+        given = context.options["inputs"]
         self._layout = {"data_format": layout} if layout else {}
         # The library does not say what a model takes, and a compiled model's batch size is fixed.
         dtype = None if hasattr(context.module("handler"), "preprocess") else "float32"
@@ -39,13 +42,11 @@ class RknnRunner(TensorRunner):
 
     def run(self, feed: Tensors) -> dict[str, Any]:
         outputs = self.infer(
-            [each.astype(np.float32) if each.dtype == np.float64 else each for each in feed.values()]
+            [array.astype(np.float32) if array.dtype == np.float64 else array for array in feed.values()]
         )
-        return (
-            {"output": outputs[0]}
-            if len(outputs) == 1
-            else {f"output_{n}": each for n, each in enumerate(outputs)}
-        )
+        if len(outputs) == 1:
+            return {"output": outputs[0]}
+        return {f"output_{index}": output for index, output in enumerate(outputs)}
 
     def infer(self, inputs: Sequence[Any]) -> Any:
         outputs = self._model.inference(inputs, **self._layout)

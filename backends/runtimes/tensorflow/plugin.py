@@ -11,7 +11,7 @@ from backends.plugins.context import Context
 from backends.plugins.hookspecs import hookimpl
 from backends.plugins.runner import Runner, TensorOptions
 
-_NO_MODELS = ("fingerprint.pb", "keras_metadata.pb")
+_METADATA_FILES = ("fingerprint.pb", "keras_metadata.pb")
 _KERAS = (".keras", ".h5")
 # A protobuf file opens with the tag of one of its fields.
 _SAVED_MODEL, _GRAPH = (b"\x08", b"\x12"), (b"\x0a", b"\x22")
@@ -32,11 +32,10 @@ def _model_file(bundle: Bundle) -> tuple[str, bool]:
         raise BundleError(
             f'"{keras[0]}" is a Keras file; call model.export("folder"), and import that folder'
         )
-    files = [file for file in bundle.files if posixpath.basename(file) not in _NO_MODELS]
+    files = [file for file in bundle.files if posixpath.basename(file) not in _METADATA_FILES]
     numbered = [file for file in files if re.fullmatch(r"[0-9]+/saved_model\.pb", file)]
-    if (
-        numbered and not bundle.options["file"] and "saved_model.pb" not in files
-    ):  # As TensorFlow Serving does.
+    if numbered and not bundle.options["file"] and "saved_model.pb" not in files:
+        # Take the highest version, as TensorFlow Serving does.
         files = [max(numbered, key=lambda file: int(file.partition("/")[0]))]
     name = dataclasses.replace(bundle, files=files).pick(".pb")
     if not (head := bundle.head(name)).startswith(_SAVED_MODEL + _GRAPH):

@@ -19,6 +19,8 @@ from backends.tensors.runner import KEEPS_STATE, TensorRunner
 
 
 class TensorFlowRunner(TensorRunner):
+    """Runs a SavedModel or a frozen graph in its own session. One worker owns it."""
+
     ordered = False
 
     def __init__(self, file: Path, is_saved_model: bool, context: Context) -> None:
@@ -29,20 +31,25 @@ class TensorFlowRunner(TensorRunner):
             device_count={"GPU": 0},
             allow_soft_placement=True,  # A graph may name the GPU that it was trained on.
         )
-        graph, options = tf.Graph(), context.options
+        graph = tf.Graph()
+        options = context.options
         self._session = tf.compat.v1.Session(graph=graph, config=config)
         with graph.as_default():
             try:
-                definition, signatures = self._restore(file, context) if is_saved_model else _import(file)
+                definition, signatures = (
+                    self._restore(file, context) if is_saved_model else _import_frozen_graph(file)
+                )
             except DecodeError:
                 raise BundleError(f'"{file.name}" is cut short or damaged; copy it again') from None
-        inputs, outputs, defaults = _ends(signatures, options)
+        inputs, outputs, defaults = _signature_tensors(signatures, options)
         if is_saved_model and not outputs:
             raise BundleError(
                 "the SavedModel has no signature; save it with `signatures=`, or set options.outputs"
             )
         for_scores = bool(context.labels) and not hasattr(context.module("handler"), "postprocess")
-        outputs = outputs or {_short(name): name for name in graphs.loose_ends(graph, for_scores=for_scores)}
+        outputs = outputs or {
+            _short(name): name for name in graphs.terminal_tensors(graph, for_scores=for_scores)
+        }
         self._outputs = {name: _tensor(graph, target) for name, target in outputs.items()}
         inputs = inputs or {_short(name): name for name in graphs.placeholders(self._outputs.values())}
         self._inputs = {name: _tensor(graph, target) for name, target in inputs.items()}
@@ -50,8 +57,8 @@ class TensorFlowRunner(TensorRunner):
             raise BundleError("the graph shows no outputs; set options.outputs")
         _refuse_unfed(self._inputs, self._outputs)
         shared = [*map(_short, options["shared_inputs"])]
-        for name in set(shared) - inputs.keys():
-            raise BundleError(unknown("input in options.shared_inputs", name, inputs))
+        if strays := set(shared) - inputs.keys():
+            raise BundleError(unknown("input in options.shared_inputs", next(iter(strays)), inputs))
         self._defaults = {name: tf.make_ndarray(value) for name, value in defaults.items() if name in inputs}
         specs = [_spec(name, tensor, name in self._defaults) for name, tensor in self._inputs.items()]
         shared += [spec.name for spec in specs if spec.shape == ()]
@@ -73,13 +80,14 @@ class TensorFlowRunner(TensorRunner):
             raise RuntimeError(
                 "INVALID_ARGUMENT: " + " ".join(re.sub(r"{{.*?}}", "", cause).split())
             ) from None
-        return {name: _plain(name, value) for name, value in results.items()}
+        return {name: _to_array(name, value) for name, value in results.items()}
 
     def _restore(self, file: Path, context: Context) -> tuple[Any, dict[str, Any]]:
-        if not (offered := SavedModel.FromString(file.read_bytes()).meta_graphs):
+        if not (meta_graphs := SavedModel.FromString(file.read_bytes()).meta_graphs):
             raise DecodeError
         chosen = min(
-            offered, key=lambda each: ("serve" not in each.meta_info_def.tags, len(each.meta_info_def.tags))
+            meta_graphs,
+            key=lambda meta: ("serve" not in meta.meta_info_def.tags, len(meta.meta_info_def.tags)),
         )
         if (
             graphs.has_variables(chosen.graph_def)
@@ -95,10 +103,12 @@ class TensorFlowRunner(TensorRunner):
             if path == file or path.name != "saved_model.pb":
                 (folder / ("saved_model.pb" if path == file else path.name)).symlink_to(path)
         loaded = tf.compat.v1.saved_model.load(self._session, tags, str(folder), clear_devices=True)
-        return loaded.graph_def, {key: each for key, each in loaded.signature_def.items() if key[:2] != "__"}
+        return loaded.graph_def, {
+            key: signature for key, signature in loaded.signature_def.items() if key[:2] != "__"
+        }
 
 
-def _import(file: Path) -> tuple[Any, dict[str, Any]]:
+def _import_frozen_graph(file: Path) -> tuple[Any, dict[str, Any]]:
     definition = tf.compat.v1.GraphDef.FromString(file.read_bytes())
     for node in definition.node:
         node.device = ""
@@ -106,14 +116,14 @@ def _import(file: Path) -> tuple[Any, dict[str, Any]]:
     return definition, {}
 
 
-def _ends(signatures: dict[str, Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+def _signature_tensors(signatures: dict[str, Any], options: dict[str, Any]) -> list[dict[str, Any]]:
     """The inputs and the outputs, as tensors by name, and the inputs' defaults.
 
     The options may use the signature's names too.
     """
     is_needed = signatures and not (options["inputs"] and options["outputs"] and options["signature"] is None)
     key = chosen_signature(options["signature"], signatures) if is_needed else "serving_default"
-    ends = []
+    sides = []
     for side in ("inputs", "outputs"):
         declared = dict(sorted(getattr(signatures.get(key), side, {}).items()))
         for name in options[side] or declared:
@@ -124,12 +134,12 @@ def _ends(signatures: dict[str, Any], options: dict[str, Any]) -> list[dict[str,
                     "signature with dense tensors"
                 )
         named = {name: info.name for name, info in declared.items()}
-        ends.append({_short(name): named.get(name, name) for name in options[side]} or named)
-    return [*ends, dict(getattr(signatures.get(key), "defaults", {}))]
+        sides.append({_short(name): named.get(name, name) for name in options[side]} or named)
+    return [*sides, dict(getattr(signatures.get(key), "defaults", {}))]
 
 
 def _refuse_unfed(inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
-    """Either fault would fail every request."""
+    """Raise if a request cannot supply an input, or a needed placeholder is not an input."""
     for name, tensor in inputs.items():
         if tensor.dtype in (tf.variant, tf.resource):
             raise BundleError(
@@ -152,7 +162,7 @@ def _tensor(graph: Any, name: str) -> Any:
         return graph.get_tensor_by_name(name if ":" in name else f"{name}:0")
     except (KeyError, ValueError):
         likely = [
-            *graphs.loose_ends(graph),
+            *graphs.terminal_tensors(graph),
             *(op.name for op in graph.get_operations() if "Placeholder" in op.type),
         ]
         raise BundleError(unknown("tensor", name, likely[:50])) from None
@@ -166,6 +176,6 @@ def _spec(name: str, tensor: Any, has_default: bool = False) -> TensorSpec:
     )
 
 
-def _plain(name: str, value: Any) -> Any:
+def _to_array(name: str, value: Any) -> Any:
     array = np.asarray(value, dtype=object if isinstance(value, bytes) else None)
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else as_text(name, array)

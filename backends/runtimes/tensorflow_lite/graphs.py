@@ -1,4 +1,4 @@
-"""What a TFLite file's graph gives away. The interpreter shows only that of the first signature."""
+"""Find a TFLite file's probability outputs. It is parsed here, as the interpreter shows only one subgraph."""
 
 from pathlib import Path
 from typing import Any
@@ -17,28 +17,31 @@ def probability_outputs(file: Path, signature: str | None) -> set[int]:
     """The indices of the tensors that the signature gives, and that are probabilities already."""
     model = schema.Model.GetRootAs(np.memmap(file, mode="r").data, 0)
     signatures = map(model.SignatureDefs, range(model.SignatureDefsLength()))
-    chosen = (each.SubgraphIndex() for each in signatures if each.SignatureKey().decode() == signature)
+    chosen = (entry.SubgraphIndex() for entry in signatures if entry.SignatureKey().decode() == signature)
     graph = model.Subgraphs(next(chosen, 0))
-    makers = {}
+    producers = {}
     for operator in map(graph.Operators, range(graph.OperatorsLength())):
         codes = model.OperatorCodes(operator.OpcodeIndex())
         name = _OPERATORS.get(max(codes.BuiltinCode(), codes.DeprecatedBuiltinCode()), "")
         inputs = [*map(operator.Inputs, range(operator.InputsLength()))]
         for index in map(operator.Outputs, range(operator.OutputsLength())):
-            makers[index] = probabilities.Node(name, inputs)
+            producers[index] = probabilities.Node(name, inputs)
 
-    def maker(index: int) -> probabilities.Node:
+    def producer(index: int) -> probabilities.Node:
         if index < 0:  # An operand that is left out.
             return probabilities.UNKNOWN
-        return makers.get(index) or _constant(model, graph.Tensors(index))
+        return producers.get(index) or _constant(model, graph.Tensors(index))
 
     outputs = map(graph.Outputs, range(graph.OutputsLength()))
-    return {index for index in outputs if probabilities.is_probability(index, maker, probabilities.PERCENT)}
+    return {
+        index for index in outputs if probabilities.is_probability(index, producer, probabilities.PERCENT)
+    }
 
 
 def _constant(model: Any, tensor: Any) -> probabilities.Node:
-    """Inputs and variables have no data."""
-    buffer, dtype = model.Buffers(tensor.Buffer()), _DTYPES.get(tensor.Type())
+    """Return a constant tensor's node. Inputs and variables have no data, and are unknown."""
+    buffer = model.Buffers(tensor.Buffer())
+    dtype = _DTYPES.get(tensor.Type())
     if dtype not in _NUMBERS or not 0 < buffer.DataLength() <= probabilities.MAX_CONSTANT_SIZE:
         return probabilities.UNKNOWN
     values = np.frombuffer(buffer.DataAsNumpy().tobytes(), dtype).astype(np.float64)

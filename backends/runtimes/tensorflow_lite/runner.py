@@ -20,31 +20,37 @@ Details = dict[str, Any]
 
 
 class LiteRunner(TensorRunner):
+    """Runs a LiteRT interpreter, quantising its inputs and dequantising its outputs. One worker owns it."""
+
     ordered = False
 
     def __init__(self, file: Path, context: Context) -> None:
         self._interpreter = model = Interpreter(model_path=str(file), num_threads=context.threads)
-        self._raw, self._keeps_state = context.options["raw_integers"], context.options["allow_state"]
-        signatures, wanted = model.get_signature_list(), context.options["signature"]
+        self._raw_integers = context.options["raw_integers"]
+        self._keeps_state = context.options["allow_state"]
+        signatures = model.get_signature_list()
+        wanted = context.options["signature"]
         self._signature = chosen_signature(wanted, signatures) if signatures or wanted else None
         self._inputs, self._outputs = self._details("get_input_details"), self._details("get_output_details")
         self._check_operators(model._get_ops_details())
-        squashed = probability_outputs(file, self._signature)
-        self.probabilities = [name for name, each in self._outputs.items() if each["index"] in squashed]
+        probability_indices = probability_outputs(file, self._signature)
+        self.probabilities = [
+            name for name, details in self._outputs.items() if details["index"] in probability_indices
+        ]
         inputs, outputs = (
-            [self._spec(*pair) for pair in each.items()] for each in (self._inputs, self._outputs)
+            [self._spec(*pair) for pair in side.items()] for side in (self._inputs, self._outputs)
         )
         # Free axes are 1 until a request comes, which may be too small for the model.
-        if not any(-1 in each["shape_signature"][1:] for each in model.get_input_details()):
+        if not any(-1 in details["shape_signature"][1:] for details in model.get_input_details()):
             model.allocate_tensors()
         super().__init__(context, inputs, outputs, batchable=not self._keeps_state)
 
     def prepare(self, item: Any, context: Context) -> Tensors:
-        """An array that has the model's own integer type is taken to be quantised already."""
+        """Convert a request to a feed. An array of the model's own integer type counts as quantised."""
         if isinstance(item, Mapping):
-            item = {name: self._real(self._inputs.get(name), value) for name, value in item.items()}
+            item = {name: self._dequantised(self._inputs.get(name), value) for name, value in item.items()}
         elif len(self._inputs) == 1:
-            item = self._real(next(iter(self._inputs.values())), item)
+            item = self._dequantised(next(iter(self._inputs.values())), item)
         feed = super().prepare(item, context)
         return {name: self._quantised(name, array) for name, array in feed.items()}
 
@@ -55,11 +61,14 @@ class LiteRunner(TensorRunner):
         results = (
             model.get_signature_runner(self._signature)(**feed) if self._signature else self._invoke(feed)
         )
-        return {name: as_text(name, self._real(each, results[name])) for name, each in self._outputs.items()}
+        return {
+            name: as_text(name, self._dequantised(details, results[name]))
+            for name, details in self._outputs.items()
+        }
 
     def _check_operators(self, operators: list[Details]) -> None:
-        """Those of the main subgraph."""
-        names = {each["op_name"] for each in operators}
+        """Raise if the main subgraph needs Flex operators, or keeps state without `allow_state`."""
+        names = {operator["op_name"] for operator in operators}
         if flex := sorted(name for name in names if name.startswith("Flex")):
             raise BundleError(
                 f"the model needs TensorFlow's own operators ({flex[0]}); serve its SavedModel instead"
@@ -75,15 +84,15 @@ class LiteRunner(TensorRunner):
         for name, array in feed.items():
             model.set_tensor(self._inputs[name]["index"], array)
         model.invoke()
-        return {name: model.get_tensor(each["index"]) for name, each in self._outputs.items()}
+        return {name: model.get_tensor(details["index"]) for name, details in self._outputs.items()}
 
     def _details(self, method: str) -> dict[str, Details]:
-        """By the signature's names if there is one, and in the file's order."""
-        own = {each["name"]: each for each in getattr(self._interpreter, method)()}
+        """Return the inputs' or outputs' details in the file's order, by the signature's names if any."""
+        by_tensor_name = {details["name"]: details for details in getattr(self._interpreter, method)()}
         if not self._signature:
-            return own
+            return by_tensor_name
         named = getattr(self._interpreter.get_signature_runner(self._signature), method)()
-        order = {name: position for position, name in enumerate(own)}
+        order = {name: position for position, name in enumerate(by_tensor_name)}
         return dict(sorted(named.items(), key=lambda pair: order.get(pair[1]["name"], 0)))
 
     def _spec(self, name: str, details: Details) -> TensorSpec:
@@ -91,14 +100,12 @@ class LiteRunner(TensorRunner):
         return TensorSpec.of(name, "bytes" if dtype.kind in "SO" else dtype.name, details["shape_signature"])
 
     def _scale(self, details: Details) -> float:
-        """0 for a tensor that is passed as it is."""
-        return (
-            0
-            if self._raw or np.dtype(details["dtype"]).kind not in "iu"
-            else float(details["quantization"][0])
-        )
+        """Return a tensor's quantisation scale, or 0 if it is passed unchanged."""
+        if self._raw_integers or np.dtype(details["dtype"]).kind not in "iu":
+            return 0
+        return float(details["quantization"][0])
 
-    def _real(self, details: Details | None, value: Any) -> Any:
+    def _dequantised(self, details: Details | None, value: Any) -> Any:
         value = to_numpy(value)
         if not details or not self._scale(details) or getattr(value, "dtype", None) != details["dtype"]:
             return value
@@ -107,12 +114,14 @@ class LiteRunner(TensorRunner):
     def _quantised(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
         details = self._inputs[name]
         if array.dtype.kind == "O":
-            encoded = [each.encode() if isinstance(each, str) else each for each in array.flat]
+            encoded = [value.encode() if isinstance(value, str) else value for value in array.flat]
             return np.array(encoded, dtype=object).reshape(array.shape)
         if not (scale := self._scale(details)):
             return array
-        limits, zero = np.iinfo(details["dtype"]), details["quantization"][1]
-        steps, width = np.round(array / scale + zero), limits.max - limits.min
+        limits = np.iinfo(details["dtype"])
+        zero = details["quantization"][1]
+        steps = np.round(array / scale + zero)
+        width = limits.max - limits.min
         # Calibration leaves some values a little outside. Far outside, they are on another scale.
         if not np.all((limits.min - width <= steps) & (steps <= limits.max + width)):
             raise InputError(

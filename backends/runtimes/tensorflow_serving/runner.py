@@ -20,19 +20,23 @@ _DTYPES = {"float": "float32", "double": "float64", "half": "float16", "string":
 
 
 class ServingRunner(TensorRunner):
-    opaque, ordered = True, False
+    """Forwards requests to one model in TensorFlow Serving. One worker owns it and its HTTP client."""
+
+    opaque = True
+    ordered = False
 
     def __init__(self, context: Context) -> None:
-        options, settings = context.options, context.runtime_settings
+        options = context.options
+        settings = context.runtime_settings
         self._client = httpx.Client(base_url=settings["url"], timeout=settings["timeout"], trust_env=False)
         version = "" if options["version"] is None else f"/versions/{options['version']}"
         self._path = f"/v1/models/{quote(options['model'], safe='')}{version}"
-        described = self._call("GET", f"{self._path}/metadata")["metadata"]["signature_def"]["signature_def"]
+        signatures = self._call("GET", f"{self._path}/metadata")["metadata"]["signature_def"]["signature_def"]
         self._signature = chosen_signature(
-            options["signature"], [key for key in described if key[:2] != "__"]
+            options["signature"], [key for key in signatures if key[:2] != "__"]
         )
         inputs, outputs = (
-            [_spec(*pair) for pair in sorted(described[self._signature][side].items())]
+            [_spec(*pair) for pair in sorted(signatures[self._signature][side].items())]
             for side in ("inputs", "outputs")
         )
         super().__init__(context, inputs, outputs, shared=[spec.name for spec in inputs if spec.shape == ()])
@@ -44,8 +48,8 @@ class ServingRunner(TensorRunner):
         return {spec.name: _array(outputs[spec.name], spec) for spec in self.outputs}
 
     def ask(self, inputs: Any) -> Any:
-        """The whole reply. Both sides write NaN and infinities bare, as `json` does."""
-        body = json.dumps({"signature_name": self._signature, "inputs": inputs}, default=_plain)
+        """Send a predict request, and return the whole reply. Both sides write NaN and infinities bare."""
+        body = json.dumps({"signature_name": self._signature, "inputs": inputs}, default=_to_json)
         return self._call("POST", f"{self._path}:predict", body)
 
     def _call(self, method: str, path: str, body: str | None = None) -> Any:
@@ -63,21 +67,21 @@ class ServingRunner(TensorRunner):
             content = None
         if reply.is_success and isinstance(content, dict):
             return content
-        cause = " ".join(str(content.get("error") if isinstance(content, dict) else reply.text).split())[
-            :1000
-        ]
+        message = content.get("error") if isinstance(content, dict) else reply.text
+        cause = " ".join(str(message).split())[:1000]
         if reply.status_code == 400 and body:
             raise RuntimeError(f"INVALID_ARGUMENT: {cause}")
         raise BundleError(f"TensorFlow Serving answered {path} with {reply.status_code}: {cause}")
 
 
 def _spec(name: str, info: dict[str, Any]) -> TensorSpec:
-    kind, shape = info["dtype"].removeprefix("DT_").lower(), info.get("tensor_shape", {})
-    sizes = None if shape.get("unknown_rank") else [int(each.get("size", 0)) for each in shape.get("dim", ())]
+    kind = info["dtype"].removeprefix("DT_").lower()
+    shape = info.get("tensor_shape", {})
+    sizes = None if shape.get("unknown_rank") else [int(dim.get("size", 0)) for dim in shape.get("dim", ())]
     return TensorSpec.of(name, _DTYPES.get(kind, kind), sizes)
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"b64": base64.b64encode(value).decode()}
     return to_numpy(value).tolist()
