@@ -16,7 +16,7 @@ from settings.loading import load_settings
 from tests import bundles
 from tests.fakes import ticker
 from tests.proxies import DEPLOY, nginx
-from tests.raw_http import Clients
+from tests.raw_http import Clients, is_closed
 from tests.servers import COMMAND, program, refused, run
 
 pytestmark = pytest.mark.slow

@@ -1,10 +1,8 @@
 """Extend uvicorn's HTTP protocol with limits, timeouts, cancellation, and a direct path for predictions."""
 
 import asyncio
-import functools
 import math
 import re
-import ssl
 import string
 import time
 from typing import Any
@@ -15,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from serving.api.app import App
 from serving.concurrency import spawn
+from serving.server.clients import Clients
 from serving.server.streams import AsgiStream, DirectStream, Outbox
 
 _KEEP_ALIVE = 90.0  # Longer than clients' and proxies' pools keep a connection, so that they close it first.
@@ -28,90 +27,12 @@ _DirectRequest = tuple[str, str, bytes, dict[bytes, bytes], DirectStream]
 """The arguments of `App.handle`."""
 
 
-class Connections:
-    """All the open connections of a server. Lives on the event loop."""
-
-    def __init__(self, app: App, max_count: int, client_timeout: float) -> None:
-        self.app = app
-        self.outbox = Outbox()
-        self.client_timeout = client_timeout
-        self._max_count = max_count
-        self._open: set[Connection | Handshake] = set()
-        self._timer: asyncio.TimerHandle | None = None
-
-    def protocol_class(self, tls_context: ssl.SSLContext | None) -> Any:
-        """For uvicorn's `http` setting."""
-        if not tls_context:
-            return functools.partial(Connection, self)
-        return lambda **arguments: Handshake(self, tls_context, Connection(self, **arguments))
-
-    async def asgi_app(self, scope: dict[str, Any], *_: Any) -> None:
-        """For uvicorn to call. The request's stream stands for ASGI's `receive` and `send`."""
-        headers = scope["state"]["headers"]
-        await self.app.handle(
-            scope["method"], scope["path"], scope["query_string"], headers, scope["state"]["stream"]
-        )
-
-    def add(self, connection: "Connection | Handshake") -> None:
-        """At the limit, the client that has been silent longest makes room. That may be the new one."""
-        self._open.add(connection)
-        if len(self._open) > self._max_count:
-            evicted = min(self._open, key=lambda each: each.waiting_since)
-            self._open.discard(evicted)
-            evicted.abort()
-        if not self._timer:
-            self._close_overdue()
-
-    def remove(self, connection: "Connection | Handshake") -> None:
-        self._open.discard(connection)
-
-    def _close_overdue(self) -> None:
-        """Drop the clients whose time is up. One timer for all is cheaper than one for each request."""
-        now = time.monotonic()
-        for connection in [each for each in self._open if each.drop_at < now]:
-            connection.abort()
-        interval = min(1.0, self.client_timeout / 4)
-        self._timer = asyncio.get_running_loop().call_later(interval, self._close_overdue)
-
-
-class Handshake(asyncio.Protocol):
-    """A TLS client until its handshake is done. The loop's own would hold a descriptor outside every limit."""
-
-    def __init__(self, owner: Connections, context: ssl.SSLContext, connection: "Connection") -> None:
-        self.waiting_since = time.monotonic()
-        self.drop_at = self.waiting_since + owner.client_timeout
-        self._owner = owner
-        self._context = context
-        self._connection = connection
-        self._early_data: list[bytes] = []
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._transport = transport
-        self._task = spawn(self._shake_hands())
-        self._owner.add(self)
-
-    def data_received(self, data: bytes) -> None:
-        self._early_data.append(data)
-
-    def abort(self) -> None:
-        self._owner.remove(self)
-        self._task.cancel()
-        self._transport.abort()
-
-    async def _shake_hands(self) -> None:
-        try:
-            secure = await asyncio.get_running_loop().start_tls(
-                self._transport, self, self._context, server_side=True
-            )
-        except OSError:
-            return
-        finally:
-            self._owner.remove(self)
-        if secure and not secure.is_closing():
-            secure.set_protocol(self._connection)
-            self._connection.connection_made(secure)
-            for data in self._early_data:
-                self._connection.data_received(data)
+async def asgi_app(scope: dict[str, Any], *_: Any) -> None:
+    """What uvicorn calls. The request's stream stands for ASGI's `receive` and `send`."""
+    state = scope["state"]
+    await state["app"].handle(
+        scope["method"], scope["path"], scope["query_string"], state["headers"], state["stream"]
+    )
 
 
 class Connection(HttpToolsProtocol):
@@ -122,11 +43,13 @@ class Connection(HttpToolsProtocol):
     Any that arrive meanwhile wait in uvicorn's `pipeline`.
     """
 
-    def __init__(self, owner: Connections, **uvicorn_arguments: Any) -> None:
+    def __init__(self, app: App, clients: Clients, outbox: Outbox, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._heard_at = time.monotonic()
         """When the last answer ended, or the last part of an unfinished body came."""
-        self._owner = owner
+        self._app = app
+        self._clients = clients
+        self._outbox = outbox
         self._head_deadline = math.inf
         self._write_deadline = math.inf
         self._answering: AsgiStream | DirectStream | None = None
@@ -166,11 +89,11 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._owner.add(self)
+        self._clients.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._owner.remove(self)
+        self._clients.remove(self)
         if isinstance(self._answering, AsgiStream):
             self._answering.disconnect()
         if self._direct_task:
@@ -193,6 +116,8 @@ class Connection(HttpToolsProtocol):
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             self._ignore_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserInvalidURLError:
+            self._encode_url(bytes(data))
         except httptools.HttpParserError:
             self._refuse("The request is not valid HTTP.")
         if self._head_bytes:
@@ -202,7 +127,7 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._write_deadline = time.monotonic() + self._owner.client_timeout
+        self._write_deadline = time.monotonic() + self._clients.client_timeout
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -229,14 +154,14 @@ class Connection(HttpToolsProtocol):
         target = None
         stays_open = parser.should_keep_alive() and parser.get_http_version() == "1.1"
         if stays_open and not self._answering and _NOT_DIRECT.isdisjoint(headers):
-            target = self._owner.app.direct_target(parser.get_method(), self._url)
+            target = self._app.direct_target(parser.get_method(), self._url)
         self._direct_bytes_left = int(headers.get(b"content-length", 0))
         if not (target and self._direct_bytes_left):
             self._give_to_uvicorn(headers)
             return
 
         self._answering = self._direct = DirectStream(
-            self.transport, self.flow, self.server_state, self._owner.outbox
+            self.transport, self.flow, self.server_state, self._outbox
         )
         self._next_direct.set_result(("POST", *target, headers, self._direct))
         if not self._direct_task:
@@ -267,7 +192,7 @@ class Connection(HttpToolsProtocol):
         self._answering = None
         self._heard_at = time.monotonic()
         if self._closes_after_answer or (self._ignores_input and not self.pipeline):
-            self._owner.outbox.flush()
+            self._outbox.flush()
             self.transport.close()
         elif self.flow.read_paused and not self.transport.is_closing():
             self.flow.resume_reading()
@@ -277,7 +202,7 @@ class Connection(HttpToolsProtocol):
     def shutdown(self) -> None:
         self._closes_after_answer = True
         if not (self._answering and self._answering.has_whole_body):
-            self._owner.outbox.flush()
+            self._outbox.flush()
             self.transport.close()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
@@ -298,8 +223,8 @@ class Connection(HttpToolsProtocol):
         if len(self.pipeline) >= _MAX_PIPELINED:
             raise OverflowError  # The parser stops, and reports an error.
         HttpToolsProtocol.on_message_begin(self)
-        self.url = quote_from_bytes(self._url, string.punctuation).encode()  # curl sends UTF-8 as it is.
-        self.scope["state"]["headers"] = headers
+        self.url = self._url
+        self.scope["state"].update(app=self._app, headers=headers)
         self.headers.extend(headers.items())
         self.expect_100_continue = headers.get(b"expect", b"").lower() == b"100-continue"
         super().on_headers_complete()
@@ -322,13 +247,12 @@ class Connection(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn has it.
 
     async def _answer_direct_requests(self) -> None:
-        outbox = self._owner.outbox
         while not self.transport.is_closing():
             request = await self._next_direct
             self._next_direct = self.loop.create_future()
-            outbox.open_streams += 1
-            await self._owner.app.handle(*request)
-            outbox.open_streams -= 1
+            self._outbox.requests_in_flight += 1
+            await self._app.handle(*request)
+            self._outbox.requests_in_flight -= 1
             if request[-1].must_close:
                 self._closes_after_answer = True
             del request  # An idle connection holds nothing of its last request.
@@ -345,15 +269,28 @@ class Connection(HttpToolsProtocol):
         if self._answering and not self._is_in_body:
             self._ignores_input = True
         else:
-            self._owner.outbox.flush()
+            self._outbox.flush()
             self.send_400_response(reason)
 
     def _limit_head(self) -> None:
         """Bound the time and the size of a head that has begun to arrive."""
         if self._head_deadline == math.inf and not self._answering:
-            self._head_deadline = time.monotonic() + self._owner.client_timeout
+            self._head_deadline = time.monotonic() + self._clients.client_timeout
         if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
             self._refuse(f"The request's headers are larger than {_MAX_HEAD_BYTES:,} bytes.")
+
+    def _encode_url(self, data: bytes) -> None:
+        """Parse a request again with its URL percent-encoded. curl sends UTF-8 as it is."""
+        request_line, end_of_line, rest = data.partition(b"\r\n")
+        starts_here = self._head_bytes == len(data) and not self._answering
+        if not starts_here or request_line.isascii():
+            self._refuse("The request's URL is not valid.")
+            return
+        self._url = b""
+        self._head_bytes = 0
+        self._reset_parser()
+        encoded = quote_from_bytes(request_line, string.punctuation + " ").encode()
+        self.data_received(encoded + end_of_line + rest)
 
     def _ignore_upgrade(self, rest: bytes | memoryview) -> None:
         """Parse the request again as a plain one.

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import functools
 import gc
 import logging
 import math
@@ -11,7 +12,7 @@ import socket
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import uvicorn
 import uvloop
@@ -22,8 +23,10 @@ from serving.concurrency import spawn
 from serving.errors import ModelbayError
 from serving.memory_tuning import reuse_large_buffers
 from serving.server import banner, open_files, tls
-from serving.server.connection import Connections
+from serving.server.clients import Clients, accept_tls
+from serving.server.connection import Connection, asgi_app
 from serving.server.startup import start_up
+from serving.server.streams import Outbox
 from serving.service import Service
 from settings.server import ServerSettings
 
@@ -73,7 +76,7 @@ async def _run(
     except OSError as error:
         raise ModelbayError("invalid_input", f"cannot use {settings.storage}: {error.strerror}") from None
     http = _HttpServer(service, max_connections, tls_context)
-    listening = spawn(http.serve([listener]))
+    listening = spawn(http.serve_on(listener))
     signalled = asyncio.create_task(_first_signal())
     reuse_large_buffers()
     gc.freeze()  # A full collection would walk every imported module, and stall all requests meanwhile.
@@ -120,12 +123,14 @@ class _HttpServer(uvicorn.Server):
         max_requests = min(service.settings.max_requests, max_connections * 3 // 4)
         if max_requests < service.settings.max_requests:
             log.warning("only %d requests can wait, because of the limit on open files", max_requests)
-        connections = Connections(
-            App(service, max_requests), max_connections, service.settings.client_timeout
+        self._tls_context = tls_context
+        self._clients = Clients(max_connections, service.settings.client_timeout)
+        self._protocol: Any = functools.partial(
+            Connection, App(service, max_requests), self._clients, Outbox()
         )
         config = uvicorn.Config(
-            connections.asgi_app,
-            http=connections.protocol_class(tls_context),
+            asgi_app,
+            http=self._protocol,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -138,6 +143,18 @@ class _HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=math.ceil(service.settings.client_timeout),
         )
         super().__init__(config)
+
+    async def serve_on(self, listener: socket.socket) -> None:
+        """Serve until `should_exit` is set."""
+        if not self._tls_context:
+            await self.serve([listener])
+            return
+        protocol = functools.partial(
+            self._protocol, config=self.config, server_state=self.server_state, app_state={}
+        )
+        accepting = spawn(accept_tls(listener, self._tls_context, self._clients, protocol))
+        await self.serve([])
+        accepting.cancel()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -83,20 +83,21 @@ class AsgiStream(Stream):
 
 
 class Outbox:
-    """Collects the small answers of one turn of the loop, and writes them together.
+    """Collects the small answers of one turn of the loop, and writes them together. All connections share it.
 
     Writes that come between other work each wake the client, which takes longer than the write itself.
     """
 
     def __init__(self) -> None:
-        self.open_streams = 0
+        self.requests_in_flight = 0
+        """On the direct path. The connections count them."""
         self._loop = asyncio.get_running_loop()
         self._pending: list[tuple[asyncio.Transport, bytes]] = []
 
     def send(self, transport: asyncio.Transport, data: bytes) -> None:
         self._pending.append((transport, data))
         if len(self._pending) == 1:
-            if self.open_streams > 1:
+            if self.requests_in_flight > 1:
                 self._loop.call_soon(self.flush)
             else:
                 self.flush()
