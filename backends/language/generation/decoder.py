@@ -46,7 +46,7 @@ class Chunk:
     """Consecutive tokens of one sequence, for one forward pass."""
 
     tokens: Sequence[int]
-    memory: KVCache
+    cache: KVCache
     logits_to_keep: int = 1
     """How many of the last tokens to return logits for."""
     update_cache: bool = True
@@ -85,14 +85,14 @@ class Decoder:
     def run(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:
         """Run the chunks and return each one's logits, as float32 [logits_to_keep, vocabulary] on the CPU."""
         with torch.inference_mode():
-            logits = self._together(chunks) if self.packed else [*map(self._run_single, chunks)]
+            logits = self._run_packed(chunks) if self.packed else [*map(self._run_single, chunks)]
         for chunk in chunks:
             if chunk.update_cache:
-                chunk.memory.tokens += chunk.tokens
+                chunk.cache.tokens += chunk.tokens
         return logits
 
     def _run_single(self, chunk: Chunk) -> torch.Tensor:
-        cache = chunk.memory
+        cache = chunk.cache
         kwargs: dict[str, Any] = {"use_cache": self._max_cached_step > 0}
         uses_cache = cache.model_cache is not None and len(chunk.tokens) <= self._max_cached_step
         if uses_cache:
@@ -109,7 +109,7 @@ class Decoder:
         logits: torch.Tensor = output.logits[0]
         return logits[len(logits) - chunk.logits_to_keep :].float().cpu()
 
-    def _together(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:
+    def _run_packed(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:
         ends = accumulate(len(chunk.tokens) for chunk in chunks)
         kept_positions = [
             index
@@ -121,7 +121,7 @@ class Decoder:
             output = self._model(
                 self._as_batch([token for chunk in chunks for token in chunk.tokens]),
                 position_ids=self._as_batch(
-                    [chunk.memory.length + offset for chunk in chunks for offset in range(len(chunk.tokens))]
+                    [chunk.cache.length + offset for chunk in chunks for offset in range(len(chunk.tokens))]
                 ),
                 logits_to_keep=kept_positions,  # Not a tensor: under device_map, the head is on another card.
                 use_cache=False,
@@ -232,7 +232,7 @@ def _with_cached(
     chunk: Chunk, layer: int, keys: torch.Tensor, values: torch.Tensor
 ) -> Sequence[torch.Tensor]:
     """Return a layer's cached keys and values followed by the chunk's, which are stored if it asks."""
-    cache = chunk.memory
+    cache = chunk.cache
     if layer not in cache.layers:
         cache.layers[layer] = (
             keys.new_empty((*keys.shape[:2], cache.capacity, keys.shape[3])),

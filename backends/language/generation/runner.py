@@ -40,7 +40,7 @@ class Generation:
         self.ids = ids
         self.prompt_length = len(ids)
         self.max_new_tokens = max_new_tokens
-        self.memory = KVCache(len(ids) + max_new_tokens)
+        self.cache = KVCache(len(ids) + max_new_tokens)
         self.admitted = False
         self._settings = settings
         self._vocabulary = vocabulary
@@ -67,21 +67,21 @@ class Generation:
 
     @property
     def uncomputed_tokens(self) -> int:
-        return len(self.ids) - self.memory.length
+        return len(self.ids) - self.cache.length
 
     def next_chunk(self, max_tokens: int) -> Chunk:
-        tokens = self.ids[self.memory.length :][:max_tokens]
+        tokens = self.ids[self.cache.length :][:max_tokens]
         if self._scores_prompt:
             logits_to_keep = len(tokens)
         elif len(tokens) == self.uncomputed_tokens:  # The next token is sampled after this chunk.
             logits_to_keep = 1
         else:
             logits_to_keep = 0
-        return Chunk(tokens, self.memory, logits_to_keep)
+        return Chunk(tokens, self.cache, logits_to_keep)
 
     def advance(self, logits: torch.Tensor, context: Context) -> Step:
         """Take the logits of the chunk that just ran, and sample the next token once prefill is done."""
-        next_tokens = self.ids[self.memory.length - len(logits) + 1 :]
+        next_tokens = self.ids[self.cache.length - len(logits) + 1 :]
         for row, token in zip(logits, next_tokens, strict=False):  # Only for a prompt that is being scored.
             self._record_logprobs(row, token)
         if self.uncomputed_tokens:
@@ -202,10 +202,10 @@ class Generator(StreamingRunner):
         """
         free_tokens = self._cache_tokens
         for item in items:
-            if not item.admitted and item.memory.capacity > free_tokens:
+            if not item.admitted and item.cache.capacity > free_tokens:
                 break
             item.admitted = True
-            free_tokens -= item.memory.capacity
+            free_tokens -= item.cache.capacity
         running = [item for item in items if item.admitted]
         chunks = {}
         budget = PROMPT_TOKENS_PER_STEP
@@ -225,8 +225,8 @@ class Generator(StreamingRunner):
                 return self._decoder.run(chunks)
             except Exception as error:
                 for chunk in chunks:
-                    if not chunk.memory.length:  # Free a new sequence's cache for the running ones.
-                        chunk.memory.layers.clear()
+                    if not chunk.cache.length:  # Free a new sequence's cache for the running ones.
+                        chunk.cache.layers.clear()
                 if len(chunks) == 1:
                     traceback.clear_frames(error.__traceback__)
                     return [error]

@@ -95,20 +95,20 @@ def test_generations_that_do_not_fit_together_take_turns(load, tmp_path, monkeyp
     lengths = [20, 30, 25, 100, 5]
     settings = [{"max_tokens": each, "temperature": 0, "logit_bias": {"0": -100}} for each in lengths]
     expected = [model("a", **each)["text"] for each in settings]
-    together, memories = Decoder._together, []
+    together, memories = Decoder._run_packed, []
 
-    def within_room(self, spans):
-        open_now = [job.item.memory for job in memories if not job.outcome.output and job.item.memory.layers]
-        if sum(each.capacity for each in {*open_now, *(span.memory for span in spans)}) > 60:
+    def within_room(self, chunks):
+        open_now = [job.item.cache for job in memories if not job.outcome.output and job.item.cache.layers]
+        if sum(each.capacity for each in {*open_now, *(chunk.cache for chunk in chunks)}) > 60:
             raise torch.OutOfMemoryError("no room for the cache")
-        return together(self, spans)
+        return together(self, chunks)
 
     def accept(calls, accept=model.pipeline.accept):
         jobs, refused = accept(calls)
         memories.extend(jobs)
         return jobs, refused
 
-    monkeypatch.setattr(Decoder, "_together", within_room)
+    monkeypatch.setattr(Decoder, "_run_packed", within_room)
     monkeypatch.setattr(model.pipeline, "accept", accept)
     calls = [
         Call(n, "test", Item(b'"a"', True), json.dumps(each).encode(), True)

@@ -165,4 +165,4 @@ def test_a_classifier_with_the_default_two_labels_has_none_in_its_config(load, t
     )
     model.tune(threshold=0.5)
     assert model("a") == answer[:1]
-    assert load(path, worker={"tuning": Distro(threshold=0.5)})("a") == answer[:1]
+    assert load(path, worker={"distro": Distro(threshold=0.5)})("a") == answer[:1]
