@@ -184,7 +184,8 @@ def distro(
         rows = zip(labels, found["threshold"] or ["-"] * len(labels), found["mapping"] or labels, strict=True)
         remote.show(content, lambda: output.table(("LABEL", "THRESHOLD", "MAPPING"), rows))
     else:
-        text = f"{output.ref(found)} has no labels; its threshold is {found['threshold'] or 'not set'}"
+        threshold = "not set" if found["threshold"] is None else found["threshold"]
+        text = f"{output.ref(found)} has no labels; its threshold is {threshold}"
         remote.show(content, text)
 
 
