@@ -98,7 +98,8 @@ def _hint(error: Exception, url: str) -> str:
         return "; use a name that its certificate has, and give --ca-file if that is privately signed"
     if "[SSL" in str(error):
         return "; if it has no TLS, write http://"
-    if isinstance(error, httpx.RemoteProtocolError) and "illegal" in str(error) and url.startswith("http:"):
+    is_cut_off = isinstance(error, httpx.RemoteProtocolError | httpx.ReadError)  # As a TLS server does.
+    if is_cut_off and url.startswith("http:"):
         return "; if it has TLS, write https://"
     return "; is `modelbay serve` running there?" if isinstance(error, httpx.ConnectError) else ""
 
