@@ -59,8 +59,9 @@ class _Run:
 
 
 class Jobs:
-    """Owned by the service, on the event loop. A backend with jobs has one runner task for each worker.
+    """Stores, runs and expires jobs. Owned by the service, on the event loop.
 
+    A backend with jobs has one runner task for each worker.
     One thread does all the work on the store. `_lock` is held where `_runs` and the store must agree.
     """
 

@@ -37,9 +37,10 @@ def _on_loop(
 
 
 class Management:
-    """For Flask's threads and for commands, never for the loop itself: its methods block.
+    """The service as Flask's threads and the commands see it. Its methods block: never call them on the loop.
 
-    They return snapshots, so no backend, pool or queue is ever seen from another thread.
+    They return snapshots, so no backend, pool or queue is ever seen from another thread. The registry and
+    the catalog are safe on any thread, so an import or an export uses them directly.
     """
 
     def __init__(self, service: Service, loop: asyncio.AbstractEventLoop) -> None:

@@ -37,9 +37,10 @@ from storage.vault import Vault
 
 
 class Service:
-    """Lives on the event loop, and is made there before it serves. Other threads go through `Management`.
+    """Owns the storage folder, the backends and the jobs. Lives on the event loop, and is made there.
 
-    Only `settings`, `catalog`, `registry`, `database` and `staged` are safe on any thread.
+    Other threads go through `Management`. Only `settings`, `catalog`, `registry`, `database` and `staged`
+    are safe on any thread.
     """
 
     def __init__(self, settings: ServerSettings) -> None:
@@ -123,7 +124,9 @@ class Service:
 
     def named(self, name: str) -> Backend | None:
         """The backend with this id, or else this alias."""
-        aliased = (each for each in self.backends.values() if name in each.active.settings.get("aliases", ()))
+        aliased = (
+            each for each in self.backends.values() if name in each.revision.settings.get("aliases", ())
+        )
         return self.backends.get(name) or next(aliased, None)
 
     def refuse_taken_names(self, id: str, aliases: Iterable[str] | None) -> None:
@@ -251,7 +254,7 @@ class Service:
     def _as_ref(self, address: str, backend: Backend) -> str:
         """name:version for implhash:version, or for a bare version of the backend's own model."""
         model, colon, label = address.rpartition(":")
-        named = self.registry.versions(model if colon else backend.active.model.partition(":")[0])
+        named = self.registry.versions(model if colon else backend.revision.model.partition(":")[0])
         return f"{named[0].manifest.name}:{label}" if named else address
 
     def _find(self, model: str, digest: str | None) -> Manifest:

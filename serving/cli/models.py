@@ -184,8 +184,8 @@ def distro(
         rows = zip(labels, found["threshold"] or ["-"] * len(labels), found["mapping"] or labels, strict=True)
         remote.show(content, lambda: output.table(("LABEL", "THRESHOLD", "MAPPING"), rows))
     else:
-        threshold = "not set" if found["threshold"] is None else found["threshold"]
-        text = f"{output.ref(found)} has no labels; its threshold is {threshold}"
+        shown = "not set" if found["threshold"] is None else found["threshold"]
+        text = f"{output.ref(found)} has no labels; its threshold is {shown}"
         remote.show(content, text)
 
 

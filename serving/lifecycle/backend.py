@@ -40,7 +40,8 @@ class Backend:
     # What it is
 
     @property
-    def active(self) -> Revision:
+    def revision(self) -> Revision:
+        """The active one."""
         return self._controller.history[-1]
 
     @property
@@ -84,7 +85,7 @@ class Backend:
 
     def names(self) -> set[str]:
         """Its id and aliases, with those that it will have once its operation or its trial is through."""
-        in_use = [self.active]
+        in_use = [self.revision]
         if operation := self._controller.operation:
             in_use.append(operation.target)
         if plan := self._controller.plan:
@@ -94,7 +95,7 @@ class Backend:
     def use_of(self, manifest: Manifest) -> str | None:
         """Why this version may not be deleted, if it may not."""
         controller, previous = self._controller, self.previous()
-        if manifest.ref == self.active.model:
+        if manifest.ref == self.revision.model:
             return f'active on the backend "{self.id}"'
         if previous and manifest.ref == previous.model:
             return f'the rollback target of the backend "{self.id}"'
@@ -108,7 +109,7 @@ class Backend:
         return None
 
     def status(self) -> schemas.Backend:
-        candidate = self.candidate() if self.active.ran else None
+        candidate = self.candidate() if self.revision.ran else None
         return status_of(self.id, self._controller, self._registry, candidate, self.previous())
 
     def problem(self) -> str | None:
@@ -150,7 +151,7 @@ class Backend:
 
     def check_version(self, version: str) -> None:
         """Raise unless this is the label of the active version."""
-        router.check_version(self.id, self.active.model, version)
+        router.check_version(self.id, self.revision.model, version)
 
     # Commands
 
@@ -159,10 +160,10 @@ class Backend:
 
     def restore(self) -> Operation:
         """Load what the backend was running when the server last stopped."""
-        return self._load("restore", self.active)
+        return self._load("restore", self.revision)
 
     def restart(self, strategy: Strategy | None) -> Operation:
-        return self._load("restart", self.active, strategy)
+        return self._load("restart", self.revision, strategy)
 
     def switch(
         self, manifest: Manifest, changes: Mapping[str, Any], strategy: Strategy, guards: Guards
@@ -189,7 +190,7 @@ class Backend:
             )
             return self._submit("switch", history, plan, strategy, replay)
 
-        if not (is_probation and revision.model == self.active.model):  # A repeat leaves it running.
+        if not (is_probation and revision.model == self.revision.model):  # A repeat leaves it running.
             if plan:  # A version that has not passed its probation is nothing to go back to.
                 history = revisions.without_trial(history, plan)
             plan = _probation(history[-1], revision, guards.probation or 0, guards.max_failures)
@@ -206,15 +207,15 @@ class Backend:
         if not plan.candidate:
             return self._submit("promote", history, replace(plan, probation=probation) if probation else None)
 
-        if trial and not force and (objection := trial.objection()):
-            raise ModelbayError("replay_refused", f"{objection}. To promote it anyway, use --force")
+        if trial and not force and (refusal := trial.promotion_refusal()):
+            raise ModelbayError("replay_refused", f"{refusal}. To promote it anyway, use --force")
         seconds = plan.probation if probation is None else probation
-        following = _probation(self.active, plan.other, seconds, plan.max_failures)
+        following = _probation(self.revision, plan.other, seconds, plan.max_failures)
         return self._submit("promote", revisions.extended(history, plan.other), following, "overlap")
 
     def change(self, changes: Mapping[str, Any], strategy: Strategy | None) -> Operation:
         """Change settings. The other version of a trial changes too, or the trial's end would undo this."""
-        changed = replace(self.active, settings=self._changed_settings(changes))
+        changed = replace(self.revision, settings=self._changed_settings(changes))
         history, plan = self._controller.history, self._controller.plan
         if not plan:
             return self._load("change", changed, strategy)
@@ -239,7 +240,7 @@ class Backend:
         """
         async with self._controller.commit_lock:
             self._refuse_if_busy(unless_cancellable=True)
-            current = (self.candidate() or self.active).model
+            current = (self.candidate() or self.revision).model
             if if_current not in (None, current):
                 message = f'"{self.id}" is on {current}, not {if_current}, so nothing was rolled back'
                 raise ModelbayError("version_conflict", message, "if_current")
@@ -248,7 +249,7 @@ class Backend:
                 message = f'"{self.id}" has no earlier revision to go back to; switch or stop it'
                 raise ModelbayError("version_conflict", message)
             check_target(history[-1])
-            return self._submit("rollback", history, plan, strategy or self.active.strategy)
+            return self._submit("rollback", history, plan, strategy or self.revision.strategy)
 
     async def stop(self, reason: str, *, forget: bool) -> Operation:
         """Drain, and end the workers. Unless it is forgotten, it comes back at the server's next start."""
@@ -279,11 +280,11 @@ class Backend:
         loading, history, plan = self._uncommitted(), self._controller.history, self._controller.plan
         if plan:
             is_switching = loading is not None and loading.kind == "switch"
-            if is_switching and if_current != (plan.candidate or self.active).model:
+            if is_switching and if_current != (plan.candidate or self.revision).model:
                 return history, plan  # The trial that the switch would have replaced goes on.
             return revisions.without_trial(history, plan), None
 
-        if not loading or not self.active.ran:
+        if not loading or not self.revision.ran:
             history = revisions.stepped_back(history, self._exists)
         while history and history[-1].model == if_current:
             history = revisions.stepped_back(history, self._exists)
@@ -330,7 +331,7 @@ class Backend:
         return operation if operation and not operation.committed and operation.kind != "restore" else None
 
     def _changed_settings(self, changes: Mapping[str, Any], base: Revision | None = None) -> dict[str, Any]:
-        return BackendSettings.parse((base or self.active).settings).changed(changes).given()
+        return BackendSettings.parse((base or self.revision).settings).changed(changes).given()
 
     def _exists(self, revision: Revision) -> bool:
         version = self._registry.get(revision.model)
@@ -338,7 +339,7 @@ class Backend:
 
 
 def _probation(old: Revision, new: Revision, seconds: float, max_failures: int) -> Plan | None:
-    """A revision that keeps the same workers has nothing to fall back on, nor any need."""
+    """The plan for a probation, if one is asked for. A revision that keeps the same workers needs none."""
     if not seconds or same_workers(old, new):
         return None
     return Plan("probation", old, probation=seconds, max_failures=max_failures)

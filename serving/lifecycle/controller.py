@@ -34,7 +34,8 @@ class Controller:
     """The state machine of one backend. Its `Backend` owns it, on the event loop.
 
     One task, `_reconcile`, takes every step, so no two steps overlap. That task is never cancelled: an
-    operation is called off by failing its load. Other tasks read the fields, and may `submit`.
+    operation is called off by failing its load. Other tasks on the loop use the public methods, read the
+    public fields, and add to `replay_buffer`.
 
     Requests go to `active`, unless `trial` says otherwise. A pool is replaced before it is retired, so a
     request that it hands back finds its successor.
@@ -219,7 +220,9 @@ class Controller:
 
     async def _commit_without_loading(self, active: Pool) -> None:
         operation, trial = self._operations[0], self.trial
-        is_news = trial or operation.cause or (operation.history, operation.plan) != (self.history, self.plan)
+        changes_anything = (
+            trial or operation.cause or (operation.history, operation.plan) != (self.history, self.plan)
+        )
         if operation.replay and trial and trial.other.serving and _can_run(trial.other, operation.target):
             try:
                 await self._prepare_replay(operation)
@@ -228,15 +231,15 @@ class Controller:
                 self._record_failure(operation, error)
                 return
         await self._commit(operation)
-        active.adopt(self.history[-1])
+        active.change_revision(self.history[-1])
 
         is_asleep = active.state is PoolState.PENDING
         if not is_asleep:
             await self._hand_over(active, operation.event_kind)
         operation.applied = True
-        if is_news and is_asleep:
+        if changes_anything and is_asleep:
             self._enter(State.CLEANED, f"{operation.summary}, still asleep", operation.event_kind)
-        elif is_news:
+        elif changes_anything:
             note = "" if trial else ", on the same workers"
             self._enter(State.RUNNING, operation.summary + note, operation.event_kind)
 
@@ -312,7 +315,7 @@ class Controller:
         message = f'the backend "{self._backend_id}" is not running: {operation.cause}'
         # A version on trial goes first, while the old one can still step in for it.
         on_trial = self.trial.new if self.trial else None
-        for pool in sorted(self.pools(), key=lambda each: each is not on_trial):
+        for pool in sorted(self.pools(), key=lambda pool: pool is not on_trial):
             await pool.retire(ModelbayError("not_ready", message))
         self._enter(State.EXITED, operation.cause, "stop")
         operation.applied = True
@@ -335,7 +338,8 @@ class Controller:
             self._retry_delay = min(2 * self._retry_delay, _MAX_RETRY_DELAY)
 
         pool = self._pending_pool(self.history[-1])
-        self._loading, self._is_loading_active = pool, True
+        self._loading = pool
+        self._is_loading_active = True
         try:
             await self._make_active(pool, kind)
             self._enter(State.LOADING, intent, kind)
@@ -350,7 +354,8 @@ class Controller:
                 self.last_error = f"{reason}; then {model} did not load either: {error}"
             return
         finally:
-            self._loading, self._is_loading_active = None, False
+            self._loading = None
+            self._is_loading_active = False
 
         self._enter(State.LOADED, _loaded(pool), kind)
         self._serve_from(pool)
@@ -371,8 +376,9 @@ class Controller:
             reason = f"{pool.revision.model} did not load for the {plan}: {translate(error)}"
             if not self._operations:  # Else it was only cancelled, and the plan stays.
                 self.last_error = reason
-                self.plan, self.rollout = None, Rollout("failed", reason)
-                await self._store_in_the_end()
+                self.plan = None
+                self.rollout = Rollout("failed", reason)
+                await self._store_with_retries()
             self._serve_from(self.active)  # Requests that need the other version wait in a new pool.
             await self._retire(pool)
             self._enter(State.RUNNING, reason, "refused")
@@ -400,9 +406,11 @@ class Controller:
             # If the old version has no workers, requests wait for it, and do not go to the new one.
             operation = Operation("rollback", history, None, "replace", cause=cause, committed=True)
             self._tries_left = _TRIES_TO_GO_BACK
-        self.history, self.plan, self.rollout = operation.history, None, operation.rollout()
+        self.history = operation.history
+        self.plan = None
+        self.rollout = operation.rollout()
         self._operations.append(operation)
-        await self._store_in_the_end()
+        await self._store_with_retries()
 
     async def _sleep_again(self) -> None:
         """Sleep after idling, or after an operation on a sleeping backend has failed."""
@@ -429,7 +437,8 @@ class Controller:
     async def _sleep(self, reason: str) -> None:
         """Free the workers. The pool that takes their place holds requests, and is loaded when one comes."""
         old, self.active = self.active, self._new_pool(self.history[-1])
-        self._on_demand, self._demanded = True, False
+        self._on_demand = True
+        self._demanded = False
         self._tries_left = 1
         if old.serving:
             self._enter(State.CLEANING, reason, "sleep")
@@ -473,7 +482,7 @@ class Controller:
             operation.committed = True
         self.replay_buffer.trim(BackendSettings.parse(operation.target.settings).sample_size)
 
-    async def _store_in_the_end(self) -> None:
+    async def _store_with_retries(self) -> None:
         """Store what is already in force. After a disk error, keep trying in the background."""
         try:
             await self.store()
@@ -481,7 +490,9 @@ class Controller:
             log.error(
                 "the end of the trial is not stored yet: %s", error, extra={"backend": self._backend_id}
             )
-            asyncio.get_running_loop().call_later(_STORE_RETRY_DELAY, lambda: spawn(self._store_in_the_end()))
+            asyncio.get_running_loop().call_later(
+                _STORE_RETRY_DELAY, lambda: spawn(self._store_with_retries())
+            )
 
     def _record_success(self, operation: Operation) -> None:
         operation.applied = True
@@ -511,14 +522,14 @@ class Controller:
     def _pending_pool(self, revision: Revision) -> Pool:
         """A pool to load this revision in: the active one if it is only waiting for that, else a new one."""
         if self.active.state is PoolState.PENDING and self.active.revision.model == revision.model:
-            self.active.adopt(revision)
+            self.active.change_revision(revision)
             return self.active
         return self._new_pool(revision)
 
     async def _make_active(self, pool: Pool, kind: str) -> None:
         """Let requests wait in a pool that has not loaded, and unload all others."""
         self.active, self.trial = pool, None
-        await self._clean([each for each in self.pools() if each is not pool], kind)
+        await self._clean([other for other in self.pools() if other is not pool], kind)
 
     async def _hand_over(self, active: Pool, kind: str) -> None:
         """Serve from this pool. Of the others, keep the one that the plan needs, and drain the rest."""
@@ -530,7 +541,7 @@ class Controller:
             suitable = [pool for pool in spare if pool.serving and _can_run(pool, self.plan.other)]
             if suitable:
                 kept = suitable[-1]
-                kept.adopt(self.plan.other)
+                kept.change_revision(self.plan.other)
         self._serve_from(active, other=kept)
         await self._clean([pool for pool in spare if pool is not kept], kind)
 
@@ -576,7 +587,7 @@ class Controller:
                 pool.queue.cut_streams_short(error)
 
     def _may_finish_loading(self, pool: Pool, operation: Operation) -> bool:
-        """A new operation is no reason to give up a load of the active revision that it can use."""
+        """Whether a load goes on despite a new operation: only one of the active revision that it can use."""
         can_use_it = operation.kind not in ("restart", "stop") and _can_run(pool, operation.history[-1])
         return self._is_loading_active and can_use_it
 

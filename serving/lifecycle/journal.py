@@ -27,7 +27,7 @@ class Stored(msgspec.Struct, omit_defaults=True):
 
 
 class Journal:
-    """Used on the event loop. The database is only touched by `writer`, one thread that keeps the order."""
+    """Used on the event loop. All its reads and writes run on `writer`, one thread that keeps the order."""
 
     def __init__(self, database: Database, writer: Executor, backend_id: str) -> None:
         self._database = database

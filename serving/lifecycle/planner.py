@@ -57,7 +57,7 @@ class Situation:
     plan: Plan | None = None
     """The trial that has been committed."""
     operation: Operation | None = None
-    """The oldest that is not done."""
+    """The oldest that is not done. It is only read."""
     superseded: bool = False
     """Whether another operation waits behind it."""
     tries_left: int = 0
@@ -75,11 +75,11 @@ def next_step(now: Situation) -> Step | None:
     """None means that there is nothing to do until something changes."""
     operation = now.operation
     if not operation:
-        return _upkeep(now)
+        return _step_without_operation(now)
     if operation.kind == "stop":
         return Step.FINISH if operation.applied or operation.error else Step.EXIT
     if not (operation.applied or operation.error):
-        return _towards(operation, now)
+        return _step_for_operation(operation, now)
     if (
         operation.error and not now.superseded
     ):  # Its caller hears of the failure once the old version is back.
@@ -89,7 +89,7 @@ def next_step(now: Situation) -> Step | None:
     return Step.FINISH
 
 
-def _towards(operation: Operation, now: Situation) -> Step:
+def _step_for_operation(operation: Operation, now: Situation) -> Step:
     target = operation.target
     is_serving = now.active.state is PoolState.SERVING
     other_will_do = bool(now.other and now.other.state is PoolState.SERVING and now.other.can_run(target))
@@ -117,7 +117,7 @@ def _towards(operation: Operation, now: Situation) -> Step:
     return Step.LOAD_IN_PLACE
 
 
-def _upkeep(now: Situation) -> Step | None:
+def _step_without_operation(now: Situation) -> Step | None:
     """What a backend does without being asked."""
     if now.state in (State.INITIALIZED, State.EXITED):
         return None

@@ -28,8 +28,9 @@ def fair_share(waiting: int, workers: int, limit: int) -> int:
 
 
 class Batcher:
-    """Tracks the items that one worker holds. Owned by a replica, on the event loop.
+    """Tracks the items that one worker holds. Lives on the event loop.
 
+    Its replica's task receives, in `run`. The pool calls `send_work`, from wherever work or room turns up.
     It outlives the replica's workers, and so does what it has learnt about their batches.
     """
 
@@ -99,7 +100,7 @@ class Batcher:
         elif purpose := self._queue.next_purpose():
             size = self._queue.items_waiting(purpose)
             if size > 1 or self.held:
-                size = fair_share(size, workers, self._free_places(purpose))
+                size = fair_share(size, workers, self._free_capacity(purpose))
             self._holds_suspect = False
             self._send(self._queue.take(purpose, size))
 
@@ -127,7 +128,7 @@ class Batcher:
         stall_limit = self._settings().stall_limit
         retries.retry_or_fail(self._queue, entries, loss, stall_limit, streams=self._model.streams)
 
-    def _free_places(self, purpose: Purpose) -> int:
+    def _free_capacity(self, purpose: Purpose) -> int:
         """How many more items the worker may take."""
         settings, model = self._settings(), self._model
         if not model.batchable:
@@ -166,7 +167,8 @@ class Batcher:
             batch.calls.append(ticket.request.call(call_id, index))
         if entries:
             self._max_items_in_memory += _REGROWTH
-            version = entries[0][0].version
+            first_ticket, _ = entries[0]
+            version = first_ticket.version
             if version.disthash != self._disthash:
                 self._disthash = version.disthash
                 batch.distro = Distro(version.distro.threshold, version.distro.mapping)

@@ -68,7 +68,10 @@ class PoolState(Enum):
 
 
 class Pool:
-    """Owned by a controller, on the event loop. It accepts requests from the moment that it exists."""
+    """Loads, feeds and retires one revision's workers. Owned by a controller, on the event loop.
+
+    It accepts requests from the moment that it exists.
+    """
 
     def __init__(
         self,
@@ -224,7 +227,7 @@ class Pool:
             self._schedule_dispatch()
         return ticket
 
-    def adopt(self, revision: Revision) -> None:
+    def change_revision(self, revision: Revision) -> None:
         """Carry on as a revision that needs the same workers."""
         self.revision = revision
         self.settings = BackendSettings.parse(revision.settings)
@@ -240,7 +243,9 @@ class Pool:
         self.replicas = [replica for replica in self.replicas if replica.state != "Exited"]
 
         staying = [replica for replica in self.replicas if not replica.leaving]
-        staying.sort(key=lambda each: (each.state != "Running", not each.batcher.held, each.index))
+        staying.sort(
+            key=lambda replica: (replica.state != "Running", not replica.batcher.held, replica.index)
+        )
         for replica in staying[size:]:
             replica.leave()
         self._add_replicas(max(0, size - len(staying)))

@@ -26,7 +26,7 @@ class Loss(NamedTuple):
 
 def _is_suspect(ticket: Ticket, index: int, *, streams: bool) -> bool:
     """Whether an item must run alone, so that another crash can be put down to it."""
-    return ticket.crashes.get(index, 0) >= _crashes_in_company(streams)
+    return ticket.crashes.get(index, 0) >= _crashes_until_suspect(streams)
 
 
 def retry_or_fail(queue: Queue, held: list[Entry], loss: Loss, stall_limit: float, *, streams: bool) -> None:
@@ -36,7 +36,9 @@ def retry_or_fail(queue: Queue, held: list[Entry], loss: Loss, stall_limit: floa
             ticket.count_stranding()
 
     # A retry goes to the front of its lane, and a suspect to the back of the suspects.
-    for ticket, index in reversed(held) if streams else held:
+    if streams:
+        held = held[::-1]
+    for ticket, index in held:
         if ticket.request.streaming:
             message = f"the stream cannot go on: {loss.cause}"
             queue.end(ticket, ticket.request.error("worker_crashed", message, index))
@@ -56,7 +58,7 @@ def retry_or_fail(queue: Queue, held: list[Entry], loss: Loss, stall_limit: floa
             queue.retry(ticket, index)
 
 
-def _crashes_in_company(streams: bool) -> int:
+def _crashes_until_suspect(streams: bool) -> int:
     """Generations run one at a time would take too long, so they get one more try together."""
     return 2 if streams else 1
 

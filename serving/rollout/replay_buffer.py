@@ -38,7 +38,7 @@ class ReplayBuffer:
         self._window_ends = 0.0
 
     def add(self, request: Request, answer: Answer, pool: Pool) -> None:
-        """A repeated request takes one place, so that a monitor's probe cannot crowd out the others."""
+        """Keep an answered request. Repeats take one place, so a monitor cannot crowd out the others."""
         if request.arrived > self._window_ends:
             self._window_ends = request.arrived + _WINDOW_SECONDS
             self._room_in_window = pool.settings.sample_size + _EXTRA_PER_WINDOW

@@ -49,7 +49,7 @@ class _Tally:
 
 
 class Trial:
-    """Owned by a controller, on the event loop. The router reports each request's result to it.
+    """Routes requests between two pools, and keeps score. Owned by a controller, on the event loop.
 
     `other` is the candidate, or in probation the old version. Until it has loaded it gets no share of the
     requests, and those that need it wait there.
@@ -95,7 +95,7 @@ class Trial:
         evidence = Evidence(list(self._recent_faults), seconds, crash)
         return verdicts.judge_trial(self.plan, self.new.revision.model, evidence)
 
-    def objection(self) -> str | None:
+    def promotion_refusal(self) -> str | None:
         """Why a shadow should not be promoted: a canary like it would have been rolled back."""
         evidence = Evidence(list(self._recent_faults), 0)
         verdict = verdicts.judge_trial(replace(self.plan, mode="canary"), self.new.revision.model, evidence)

@@ -12,7 +12,7 @@ import socket
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import uvicorn
 import uvloop
@@ -125,12 +125,10 @@ class _HttpServer(uvicorn.Server):
             log.warning("only %d requests can wait, because of the limit on open files", max_requests)
         self._tls_context = tls_context
         self._clients = Clients(max_connections, service.settings.client_timeout)
-        self._protocol: Any = functools.partial(
-            Connection, App(service, max_requests), self._clients, Outbox()
-        )
+        self._protocol = functools.partial(Connection, App(service, max_requests), self._clients, Outbox())
         config = uvicorn.Config(
             asgi_app,
-            http=self._protocol,
+            http=cast(Any, self._protocol),
             ws="none",
             lifespan="off",
             interface="asgi3",

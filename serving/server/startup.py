@@ -98,9 +98,9 @@ async def _apply(service: Service, id: str, model: str | StagedBundle, settings:
     if wanted == applied and not backend:
         log.warning("not started, because it was stopped; `modelbay start` does", extra={"backend": id})
     elif backend and applied and applied["model"] == content:  # New settings are no reason to undo a switch.
-        if isinstance(model, StagedBundle) and model.digest == backend.active.digest:
+        if isinstance(model, StagedBundle) and model.digest == backend.revision.digest:
             # Importing a good copy repairs any damage.
-            await run_blocking(service.registry.add, model, *backend.active.model.split(":"))
+            await run_blocking(service.registry.add, model, *backend.revision.model.split(":"))
         if wanted != applied:
             backend.expect_declaration(wanted)
             backend.change(changes, None)
@@ -114,7 +114,7 @@ async def _apply(service: Service, id: str, model: str | StagedBundle, settings:
         untried = Revision(manifest.ref, manifest.digest, settings, ran=False)
         backend = backend or service.add_backend(id, Stored((untried,)))
         backend.expect_declaration(wanted)
-        if backend.active.ran:
+        if backend.revision.ran:
             backend.switch(manifest, changes, "overlap", Guards())
         else:
             backend.start(manifest, changes)

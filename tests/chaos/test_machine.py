@@ -107,7 +107,7 @@ class Backends(stateful.RuleBasedStateMachine):
     @stateful.rule()
     def promote(self):
         async def unless_broken():
-            if (self.backend.candidate() or self.backend.active).model != "m:broken":
+            if (self.backend.candidate() or self.backend.revision).model != "m:broken":
                 await self.ask_on_loop(self.backend.promote, None)
 
         self.server.call(unless_broken)

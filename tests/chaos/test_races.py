@@ -130,7 +130,7 @@ def test_a_rollback_does_not_make_a_later_switch_cut_streams(threaded):
     stream = threaded.stream()
     assert next(stream).version.manifest.version == "good1"
     operation = switch(threaded, "good2")
-    wait_until(lambda: threaded.backend.active.model == "m:good2")
+    wait_until(lambda: threaded.backend.revision.model == "m:good2")
     for _ in range(100):
         next(stream)
     assert not operation.done.is_set()

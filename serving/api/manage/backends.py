@@ -159,7 +159,7 @@ async def backend_examples(service: Service, http: HttpRequest, id: str) -> Exam
     """Requests to try: the bundle's examples, or else one made up for the task."""
     backend = service.backend(id)
     http.admit(id)
-    manifest = service.registry.resolve(backend.active.model).manifest
+    manifest = service.registry.resolve(backend.revision.model).manifest
     if not manifest.declared.examples:
         await backend.learn_task()
     return await run_blocking(examples_of, service.registry, manifest, backend.status())

@@ -132,7 +132,7 @@ async def model_metadata(
     backend = _find(service, name, version)
     http.admit(backend.id)
     model = await backend.learn_description()
-    manifest = service.registry.resolve(backend.active.model).manifest
+    manifest = service.registry.resolve(backend.revision.model).manifest
     return ModelMetadata(name, [manifest.version], manifest.declared.impl, *_tensors(model))
 
 
