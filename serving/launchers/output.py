@@ -34,7 +34,8 @@ def forward_lines(pipe: io.RawIOBase, emit: Callable[[str], None]) -> None:
             emit(f"({len(lines) - len(kept)} lines were dropped, because the worker writes too many)")
         for line in kept:
             _emit_in_parts(line, emit)
-        time.sleep(_READ_INTERVAL)
+        if allowance < _BURST_LINES / 2 or len(chunk) > _MAX_LINE_BYTES:  # It may be a flood.
+            time.sleep(_READ_INTERVAL)
     if unfinished:
         _emit_in_parts(unfinished, emit)
 
