@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 MEASURES_MEDIA = """
     import numpy as np
-    from backends.media import decode_audio
+    from backends.media.decoding import decode_audio
 
     class Model:
         def __init__(self, context):

@@ -39,7 +39,7 @@ def test_a_days_work(server, puppet, name, tmp_path):
     settings = json.loads(out("set", "b", "--option", "mark=x", "--max-queue", "default", "--json"))[
         "settings"
     ]
-    assert (settings["options"], settings["max_queue"]) == ({"mark": "x"}, 4096)
+    assert (settings["options"], settings["max_queue"]) == ({"mark": "x"}, 8192)
     assert "Cleaned" in out("status", "b")
     assert [line.split()[1] for line in out("models", name).splitlines()] == ["VERSION", "1", "2"]
     assert out("verify", name).split()[2:] == [f"{name}:2", "ok"]

@@ -141,7 +141,7 @@ def test_backends_declared_in_the_settings_file(launch, puppet, tmp_path):
     server.kill()
     server = start(good | {"timeout": 9})
     settings = server.client.backend("good")["settings"]
-    assert (server.output("good", 0)["mark"], settings["max_queue"], settings["timeout"]) == (2, 4096, 9)
+    assert (server.output("good", 0)["mark"], settings["max_queue"], settings["timeout"]) == (2, 8192, 9)
     server.client.stop("good")
     server.kill()
     assert start(good | {"timeout": 9}).client.backends() == []
