@@ -195,6 +195,7 @@ def test_a_change_that_is_being_stored_is_neither_lost_nor_brought_back(threaded
     assert running == ([] if kind == "stop" else ["good1"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["fails", "rolled back"])
 def test_a_version_on_probation_that_crashes_while_a_switch_loads_gives_way_to_the_old(threaded, gate, how):
     threaded.call(switch(threaded, "good2", probation=600).wait)
@@ -213,6 +214,7 @@ def test_a_version_on_probation_that_crashes_while_a_switch_loads_gives_way_to_t
     assert_rolled_back_to(threaded, "good1")
 
 
+@pytest.mark.slow
 def test_a_stop_does_not_wait_for_the_stream_of_a_canary_whose_backend_has_failed(threaded):
     threaded.call(switch(threaded, "good2", canary=100).wait)
     next(stream := threaded.stream())
@@ -223,6 +225,7 @@ def test_a_stop_does_not_wait_for_the_stream_of_a_canary_whose_backend_has_faile
         list(stream)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guards", [{"probation": 0.3}, {"canary": 100}], ids=str)
 def test_a_version_that_hangs_is_rolled_back_though_every_client_leaves_first(threaded, guards):
     threaded.management.change("b", {"timeout": 0.5}, None, wait=True)
@@ -249,6 +252,7 @@ def test_a_rollback_interrupts_a_replay_on_a_canary_that_hangs(threaded):
     assert_rolled_back_to(threaded, "good1")
 
 
+@pytest.mark.slow
 def test_a_request_that_waited_on_a_hung_version_has_its_time_left_in_the_next(threaded):
     threaded.management.change(
         "b", {"timeout": 1, "drain_timeout": 1.2, "max_batch_size": 1}, None, wait=True

@@ -91,6 +91,7 @@ def test_a_hung_backend_fills_only_its_own_share(server, puppet, tmp_path):
     assert server.client.health()["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_hung_backend_leaves_the_others_their_bytes(server, puppet, tmp_path):
     server.client.start("b", server.add(puppet()), drain_timeout=0)
     server.client.start("healthy", server.add(puppet()))
@@ -160,6 +161,7 @@ def test_a_client_that_never_finishes_its_headers_is_dropped(impatient):
         assert is_closed(clients.send(b"POST /health HTTP/1.1\r\nHost: local"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("headers", [{}, {"Connection": "close"}], ids=["direct", "asgi"])
 def test_a_client_that_does_not_read_holds_its_answer_only_until_it_times_out(impatient, headers):
     def ask():
@@ -187,6 +189,7 @@ def test_answers_count_against_the_memory_bound(server, folder, name):
     assert answer == ["x" * size for size in sizes]
 
 
+@pytest.mark.slow
 def test_a_job_is_not_deleted_when_there_is_no_room_for_its_result(server, folder, name):
     server.client.start("b", server.add(folder({"handler.py": LARGE_OUTPUTS}), name))
     job = (
@@ -206,6 +209,7 @@ def with_file_limit(tmp_path, soft, hard):
     return str(script)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [b"", head("/v1/embeddings", 9) + b"{"], ids=["idle", "stalled"])
 def test_the_server_raises_its_limit_on_open_files_and_keeps_some_for_workers(launch, puppet, tmp_path, sent):
     server = launch(command=with_file_limit(tmp_path, 64, 256))
@@ -235,6 +239,7 @@ FLOOD = """
 """
 
 
+@pytest.mark.slow
 def test_a_flooded_log_that_nobody_reads_stalls_nothing(folder, tmp_path):
     port = free_port()
     command = [COMMAND, "serve", "--port", str(port), "--storage", tmp_path / "storage"]

@@ -27,6 +27,7 @@ def test_an_operator_sets_the_limits(launch, folder):
         server.output("sizes", png(10, 10))
 
 
+@pytest.mark.slow
 def test_check_applies_the_limits_of_the_settings_file_and_the_environment(folder, tmp_path):
     bundle = folder({"handler.py": HANDLER, "a.png": png(10, 10), "model.yaml": "examples: [{file: a.png}]"})
     (tmp_path / "settings.yaml").write_text("max_image_pixels: 99")

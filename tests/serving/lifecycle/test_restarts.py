@@ -13,6 +13,7 @@ import pytest
 from tests.servers import is_gone, refused, run, wait_until
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_no_process_and_a_restart_serves_the_last_switch(launch, puppet):
     server = launch()
     server.client.start("b", server.add(puppet(mark=1)), workers=2)
@@ -31,6 +32,7 @@ def test_sigkill_leaves_no_process_and_a_restart_serves_the_last_switch(launch, 
     assert server.client.rollback("b")["model"]["version"] == "1"
 
 
+@pytest.mark.slow
 def test_a_switch_that_never_finished_is_forgotten(launch, puppet, tmp_path):
     server = launch()
     server.client.start("b", server.add(puppet(mark=1)))
@@ -212,6 +214,7 @@ def test_pruning_a_declared_version_does_not_bring_it_back(launch, puppet, name)
     assert [each["version"] for each in server.client.models()] == ["2", "3"]
 
 
+@pytest.mark.slow
 def test_a_declared_source_mends_its_stored_version(launch, puppet, name):
     source = puppet()
     server = launch(source)

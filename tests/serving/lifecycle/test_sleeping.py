@@ -128,6 +128,7 @@ def test_the_v1_routes_wake_a_backend_to_learn_its_task(server, folder, puppet):
     assert (reply.status_code, "needs embedding" in reply.text) == (400, True)
 
 
+@pytest.mark.slow
 def test_a_lazy_backend_sleeps_through_a_restart(launch, puppet):
     first = launch()
     first.client.start("b", first.add(puppet()), lazy=True)

@@ -138,6 +138,7 @@ def test_a_rollback_that_would_reach_another_version_than_if_target_is_refused(s
     assert rollback("1").json()["model"]["version"] == "1"
 
 
+@pytest.mark.slow
 def test_rollback_skips_a_deleted_version(server, puppet, name):
     server.client.start("b", server.add(puppet(mark=1)))
     for mark in (2, 3, 4):
@@ -208,6 +209,7 @@ def test_a_request_that_outlasts_the_drain_moves_to_the_new_version(server, pupp
     assert [each["mark"] for each in answer.result()["outputs"]] == ["new", "new"]
 
 
+@pytest.mark.slow
 def test_settings_change_and_workers_restart_without_a_lost_request(server, puppet):
     server.client.start("b", server.add(puppet(mark="bundle")))
     with traffic(server, "b", clients=4) as results:

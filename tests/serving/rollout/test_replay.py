@@ -49,6 +49,7 @@ def test_a_version_that_fails_on_traffic_is_refused_and_no_client_meets_it(
     assert (status["rollout"]["status"], status["rollout"]["replay"]["status"]) == ("failed", "refused")
 
 
+@pytest.mark.slow
 def test_the_refusal_names_the_request_and_force_skips_it(server, puppet, bad):
     server.client.start("b", server.add(puppet()))
     server.http.post("/api/v1/backends/b/predict", json={"inputs": [1, 2]}, headers={"X-Request-Id": "mine"})
