@@ -42,7 +42,7 @@ class Limiter:
 
     def check_request(self, own: Holdings) -> None:
         """Raise unless a backend may have one more request."""
-        others = [usage.requests for usage in self._other_backends(own)]
+        others = [holdings.requests for holdings in self._other_backends(own)]
         if own.requests and not _fits(self._max_requests, self.total.requests + 1, own.requests + 1, others):
             raise _full(f"max_requests ({self._max_requests})")
 
@@ -60,12 +60,12 @@ class Limiter:
                 message = f"the server is at its max_queue_size ({self._max_bytes:,} bytes); try again soon"
                 raise ModelbayError("queue_full", message)
             return
-        others = [usage.bytes for usage in self._other_backends(own)]
+        others = [holdings.bytes for holdings in self._other_backends(own)]
         if own.permits > 1 and not _fits(self._max_bytes, total, own.bytes + size, others):
             raise _full(f"max_queue_size ({self._max_bytes:,} bytes)")
 
     def _other_backends(self, own: Holdings) -> list[Holdings]:
-        return [usage for id in self._backends if (usage := self.by_backend[id]) is not own]
+        return [holdings for id in self._backends if (holdings := self.by_backend[id]) is not own]
 
 
 def _fits(limit: int, total: int, own: int, others: list[int]) -> bool:
@@ -85,12 +85,12 @@ class Permit:
     It is also the request's `Budget`. Only the event loop may use it.
     """
 
-    __slots__ = ("_bytes", "_is_admitted", "_limiter", "_usage")
+    __slots__ = ("_bytes", "_holdings", "_is_admitted", "_limiter")
 
     def __init__(self, limiter: Limiter, backend_id: str | None) -> None:
         self._limiter = limiter
-        self._usage = limiter.by_backend[backend_id]
-        self._usage.permits += 1
+        self._holdings = limiter.by_backend[backend_id]
+        self._holdings.permits += 1
         self._is_admitted = False
         self._bytes = 0
 
@@ -98,41 +98,41 @@ class Permit:
         """Count bytes that have come or been made. Raises `queue_full` or `too_large`."""
         limiter = self._limiter
         if limiter.total.bytes + size > limiter.shared_bytes:
-            limiter.check_bytes(self._usage, size, self._bytes)
+            limiter.check_bytes(self._holdings, size, self._bytes)
         limiter.total.bytes += size
-        self._usage.bytes += size
+        self._holdings.bytes += size
         self._bytes += size
 
     def refund(self, size: int) -> None:
         self._limiter.total.bytes -= size
-        self._usage.bytes -= size
+        self._holdings.bytes -= size
         self._bytes -= size
 
     def admit(self, backend_id: str) -> None:
         """Count the request itself, once its body is whole. Raises `queue_full`."""
         limiter = self._limiter
-        usage = limiter.by_backend[backend_id]
-        if usage is not self._usage:
+        holdings = limiter.by_backend[backend_id]
+        if holdings is not self._holdings:
             size = self._bytes
             self.release()
-            self._usage = usage
-            usage.permits += 1
+            self._holdings = holdings
+            holdings.permits += 1
             self.charge(size)
         if not self._is_admitted:
             if limiter.total.requests >= limiter.shared_requests:
-                limiter.check_request(usage)
+                limiter.check_request(holdings)
             limiter.total.requests += 1
-            usage.requests += 1
+            holdings.requests += 1
             self._is_admitted = True
 
     def release(self) -> None:
         """Give everything back. The permit is of no use afterwards, unless `admit` is moving it."""
-        total, usage = self._limiter.total, self._usage
+        total, holdings = self._limiter.total, self._holdings
         total.bytes -= self._bytes
-        usage.bytes -= self._bytes
-        usage.permits -= 1
+        holdings.bytes -= self._bytes
+        holdings.permits -= 1
         self._bytes = 0
         if self._is_admitted:
             total.requests -= 1
-            usage.requests -= 1
+            holdings.requests -= 1
             self._is_admitted = False
