@@ -153,7 +153,7 @@ class Controller:
             Step.LOAD_OTHER: self._load_other,
             Step.UNLOAD_OTHER: self._unload_other,
             Step.END_TRIAL: self._end_trial,
-            Step.SLEEP: self._sleep_again,
+            Step.SLEEP: self._go_to_sleep,
             Step.FAIL: self._fail,
         }
         while self.state is not State.EXITED or self._operations:
@@ -412,7 +412,7 @@ class Controller:
         self._operations.append(operation)
         await self._store_with_retries()
 
-    async def _sleep_again(self) -> None:
+    async def _go_to_sleep(self) -> None:
         """Sleep after idling, or after an operation on a sleeping backend has failed."""
         if self.active.serving:
             await self._sleep(f"idle for {self.active.settings.idle_timeout:g} s")
