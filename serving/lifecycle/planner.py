@@ -80,9 +80,8 @@ def next_step(now: Situation) -> Step | None:
         return Step.FINISH if operation.applied or operation.error else Step.EXIT
     if not (operation.applied or operation.error):
         return _step_for_operation(operation, now)
-    if (
-        operation.error and not now.superseded
-    ):  # Its caller hears of the failure once the old version is back.
+    if operation.error and not now.superseded:
+        # Its caller hears of the failure once the old version is back.
         if now.has_verdict:
             return Step.END_TRIAL
         return _repair_active(now) or Step.FINISH
