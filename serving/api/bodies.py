@@ -14,7 +14,7 @@ from serving.api.json_text import count_values, parse_json
 from serving.api.request import HttpRequest
 from serving.concurrency import compute
 from serving.errors import ModelbayError
-from serving.worker.chunks import Buffer
+from serving.worker.chunks import Buffer, Chunks
 from settings.checking import Record
 
 R = TypeVar("R", bound=Record)
@@ -76,16 +76,20 @@ def _too_large(limit: int, setting: str) -> ModelbayError:
 
 async def read_body(http: HttpRequest, backend_id: str | None = None) -> bytes:
     """The body of any request but an import. Its bytes are charged to the request's permit as they come."""
-    parts = _take_arrived(http, backend_id) or await read_parts(http, backend_id)
+    parts = _take_arrived(http, backend_id) or await _read_arriving(http, backend_id)
     if len(parts) == 1:
         return bytes(parts[0])
     return await compute(sum(map(len, parts)) // _JOIN_SPEED, b"".join, parts)
 
 
-async def read_parts(http: HttpRequest, backend_id: str | None) -> Sequence[Buffer]:
-    """Read a body as `read_body` does, but leave it in parts."""
-    if arrived := _take_arrived(http, backend_id):
-        return arrived
+async def read_chunks(http: HttpRequest, backend_id: str) -> Chunks:
+    """Read a body as `read_body` does, but leave it where it arrived."""
+    parts = _take_arrived(http, backend_id) or await _read_arriving(http, backend_id)
+    lease = http.stream.take_lease()
+    return Chunks([lease.view], lease) if lease else Chunks(parts)
+
+
+async def _read_arriving(http: HttpRequest, backend_id: str | None) -> Sequence[Buffer]:
     encoding = _encoding_of(http)
     if encoding not in ("identity", *ENCODINGS):
         message = f"Content-Encoding {encoding[:50]!r} is not read; use gzip, deflate, zstd, or none"

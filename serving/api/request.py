@@ -14,6 +14,7 @@ from serving.api.admission import Limiter, Permit
 from serving.api.response import Headers, Response
 from serving.errors import ModelbayError
 from serving.worker.chunks import Buffer
+from serving.worker.shared_buffer import Lease
 from settings.server import ServerSettings
 
 _SAFE_ID = re.compile(rb"[A-Za-z0-9._:=+/-]{1,128}")
@@ -35,6 +36,10 @@ class Stream:
 
     def take_whole_body(self) -> list[bytes] | None:
         """The parts of the body, if it has all arrived and can be had without waiting."""
+        return None
+
+    def take_lease(self) -> Lease | None:
+        """Once the body has been read: the shared memory that holds all of it, if it was read into any."""
         return None
 
     async def receive(self) -> tuple[bytes, bool]:

@@ -28,6 +28,8 @@ class WorkerSpec:
     settings: BackendSettings
     threads: int
     media_limits: MediaLimits
+    shared_descriptor: int | None
+    """The file descriptor of the pool's shared buffer. Only a pool of local workers has one."""
 
     def assignment(
         self, worker: int, distro: Distro, runtime_settings: Mapping[str, Mapping[str, Any]]
@@ -69,8 +71,6 @@ class Process(Protocol):
     """The bundle's folder on its machine. Like `pid` and `node`, this is known once it has said hello."""
     socket: socket
     """The server's end of the channel. `end` closes it."""
-    shared_descriptor: int | None
-    """The file descriptor of its `shared_buffer`, if the server can reach that. `end` closes it."""
     alive: bool
     over_limit: bool
     """Whether `limit_memory` has killed it."""

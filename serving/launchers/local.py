@@ -42,7 +42,9 @@ class LocalLauncher:
         folder = spec.bundle.tree
         scratch = tempfile.mkdtemp(dir=folder.parent if spec.bundle.sealed else self._temporary)
         variables = dict.fromkeys(_CACHE_VARIABLES, scratch) if spec.bundle.sealed else {}
-        return Subprocess(python, str(folder), scratch, spec.threads, variables, output)
+        return Subprocess(
+            python, str(folder), scratch, spec.threads, variables, output, spec.shared_descriptor
+        )
 
     def close(self) -> None:
         pass

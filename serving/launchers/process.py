@@ -15,7 +15,6 @@ from pathlib import Path
 
 from serving.errors import ModelbayError
 from serving.launchers.output import forward_lines
-from serving.worker import shared_buffer
 from serving.worker.protocol import hang_up
 
 _MEMORY_CHECK_SECONDS = 0.02
@@ -55,20 +54,20 @@ class Subprocess:
         threads: int,
         variables: Mapping[str, str],
         output: Callable[[int, str], None],
+        shared_descriptor: int | None = None,
     ) -> None:
         self.socket, worker_socket = socket.socketpair()
         # The lifeline closes when this process dies, which tells the worker to exit.
         # It is a pipe, because a socket raises no signal while a thread waits on it.
         reading, writing = os.pipe()
         worker_lifeline, self._lifeline = io.FileIO(reading), io.FileIO(writing, "w")
-        self.shared_descriptor = shared_buffer.create()
         with worker_socket, worker_lifeline, ExitStack() as on_failure:
             on_failure.callback(self._close_descriptors)
             descriptors = [worker_socket.fileno(), worker_lifeline.fileno()]
             arguments = [*map(str, descriptors), scratch]
-            if self.shared_descriptor is not None:
-                descriptors.append(self.shared_descriptor)
-                arguments.append(str(self.shared_descriptor))
+            if shared_descriptor is not None:
+                descriptors.append(shared_descriptor)
+                arguments.append(str(shared_descriptor))
             self._popen = subprocess.Popen(
                 # -P: the bundle's files must not shadow modules before the worker is ready for that.
                 [python or sys.executable, "-P", "-u", "-m", "serving.worker", *arguments],
@@ -137,8 +136,6 @@ class Subprocess:
     def _close_descriptors(self) -> None:
         self.socket.close()
         self._lifeline.close()
-        if self.shared_descriptor is not None:
-            os.close(self.shared_descriptor)
 
     def _check_memory(self) -> None:
         with suppress(OSError):  # It has just ended.

@@ -18,6 +18,7 @@ from serving.pool.pool import Dependencies, same_workers
 from serving.pool.request import Answer, Request
 from serving.revisions import History, Plan, Revision, Strategy
 from serving.rollout.replay import Replay
+from serving.worker.shared_buffer import Lease
 from settings.backend import WORKER_KEYS, BackendSettings
 from settings.guards import Guards
 from storage.database import Event
@@ -148,6 +149,10 @@ class Backend:
         if version is None:
             return router.route(self._controller, request)
         return router.route_to_version(self._controller, version, request)
+
+    def lease_for_body(self, size: int) -> Lease | None:
+        """Memory for a request's tensors that the active version's workers can read, if there is room."""
+        return self._controller.active.lease_for_body(size)
 
     def check_version(self, version: str) -> None:
         """Raise unless this is the label of the active version."""

@@ -16,6 +16,7 @@ from serving.pool.request import Purpose
 from serving.pool.retries import Loss
 from serving.pool.ticket import Entry
 from serving.worker.protocol import Batch, Outcomes, frame_batch
+from serving.worker.shared_buffer import Lease, SharedBuffer
 from settings.backend import BackendSettings
 
 _FIRST_BATCH_SIZE = 8
@@ -34,7 +35,13 @@ class Batcher:
     It outlives the replica's workers, and so does what it has learnt about their batches.
     """
 
-    def __init__(self, queue: Queue, settings: Callable[[], BackendSettings], meter: Meter) -> None:
+    def __init__(
+        self,
+        queue: Queue,
+        settings: Callable[[], BackendSettings],
+        meter: Meter,
+        shared_buffer: SharedBuffer | None,
+    ) -> None:
         self.held: dict[int, Entry] = {}
         """By call id."""
         self.batch_sizes: Counter[int] = Counter()
@@ -44,6 +51,7 @@ class Batcher:
         self._queue = queue
         self._settings = settings
         self._meter = meter
+        self._shared_buffer = shared_buffer
         self._call_ids = itertools.count()
         self._seconds_per_item: float | None = None
         self._max_items_in_memory = math.inf
@@ -58,6 +66,7 @@ class Batcher:
         self._batch_size = 0
         self._holds_suspect = False
         self._unacknowledged: Batch | None = None
+        self._leases: list[Lease] = []
 
     @property
     def can_start_batch(self) -> bool:
@@ -108,6 +117,7 @@ class Batcher:
         """Retry or fail the items of a worker that is gone. Returns them."""
         held, self.held = self.held, {}
         unacknowledged, self._unacknowledged = self._unacknowledged, None
+        self._leases.clear()
         if not held:
             return []
         if loss.kind == "over_limit" and len(held) > 1:
@@ -172,8 +182,9 @@ class Batcher:
             if version.disthash != self._disthash:
                 self._disthash = version.disthash
                 batch.distro = Distro(version.distro.threshold, version.distro.mapping)
-        # A model that streams may still be using the inputs of earlier batches.
-        self._channel.send(frame_batch(batch, None if self._model.streams else self._channel.shared))
+        # A model that streams may never run empty, and would keep every lease.
+        shared_buffer = None if self._model.streams else self._shared_buffer
+        self._channel.send(frame_batch(batch, shared_buffer, self._leases))
 
         if self._model.streams:
             self._unacknowledged = batch
@@ -213,6 +224,7 @@ class Batcher:
         self.last_progress = now
         if not self.held and not self._unacknowledged:
             channel.pause_timeout()
+            self._leases.clear()
             self.has_answered = True
             if self._batch_size and not self._model.streams:
                 self._seconds_per_item = (now - self._batch_started_at) / self._batch_size

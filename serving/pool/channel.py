@@ -12,7 +12,6 @@ from typing import TypeVar
 
 import msgspec
 
-from serving.worker import shared_buffer
 from serving.worker.chunks import Buffer
 from serving.worker.protocol import PREFIX_BYTES, SOCKET_BUFFER_BYTES, hang_up
 
@@ -40,10 +39,9 @@ class Channel:
     stream, so that large inputs and outputs are not copied.
     """
 
-    def __init__(self, connection: socket.socket, shared_descriptor: int | None = None) -> None:
+    def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
-        self.shared = None if shared_descriptor is None else shared_buffer.map_for_writing(shared_descriptor)
         self._socket = connection
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()
@@ -129,8 +127,6 @@ class Channel:
         self._loop.remove_writer(self._socket)
         self._cancel_timer()
         self._unsent.clear()
-        if self.shared is not None:
-            self.shared.close()
 
     def _write(self) -> None:
         try:

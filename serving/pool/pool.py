@@ -28,6 +28,8 @@ from serving.pool.ticket import Ticket
 from serving.pool.worker_log import WorkerLog
 from serving.revisions import Revision
 from serving.schemas import Startup
+from serving.worker import shared_buffer
+from serving.worker.shared_buffer import Lease, SharedBuffer
 from settings.backend import BackendSettings
 from storage.blobs import Stamp
 from storage.bundle import StagedBundle
@@ -103,6 +105,7 @@ class Pool:
         self._dispatch_is_scheduled = False
         self._requests_come_singly = False
         self._load_ended = asyncio.Event()
+        self._shared_buffer: SharedBuffer | None = None
         self._bundle: StagedBundle | None = None
         self._open_bundle = ExitStack()
         self._verified_files: dict[str, Stamp] = {}
@@ -169,6 +172,8 @@ class Pool:
             self.state = PoolState.LOADING
             try:
                 await self.verify()
+                if self._dependencies.launcher.is_local and shared_buffer.EXISTS_HERE:
+                    self._shared_buffer = SharedBuffer()
             except Exception as error:
                 self._fail_load(str(error))
                 raise
@@ -226,6 +231,10 @@ class Pool:
         elif not self._dispatch_is_scheduled:
             self._schedule_dispatch()
         return ticket
+
+    def lease_for_body(self, size: int) -> Lease | None:
+        """Memory that the workers can read a request's tensors from, if there is room."""
+        return self._shared_buffer.lease_for_body(size) if self._shared_buffer else None
 
     def change_revision(self, revision: Revision) -> None:
         """Carry on as a revision that needs the same workers."""
@@ -296,6 +305,7 @@ class Pool:
             queue=self.queue,
             meter=self.meter,
             worker_log=self._worker_log,
+            shared_buffer=self._shared_buffer,
             settings=lambda: self.settings,
             launch=lambda index: run_blocking(self._launch, index),
             on_capacity=self._dispatch,
@@ -356,6 +366,8 @@ class Pool:
             replica.close()
         for replica in self.replicas:
             await replica.task
+        if self._shared_buffer:
+            self._shared_buffer.close()
         if self._bundle:
             try:
                 await run_blocking(self._open_bundle.close)
@@ -387,7 +399,8 @@ class Pool:
         dependencies, version = self._dependencies, self._resolve()
         if self.description:  # The pool has loaded before, so its files may have changed since.
             dependencies.registry.verify(version.manifest, self._verified_files)
-        spec = WorkerSpec(self._bundle, self.settings, self._threads(), dependencies.media_limits)
+        descriptor = self._shared_buffer.descriptor if self._shared_buffer else None
+        spec = WorkerSpec(self._bundle, self.settings, self._threads(), dependencies.media_limits, descriptor)
         assignment = spec.assignment(index, version.distro, dependencies.runtime_settings)
         return dependencies.launcher.launch(spec, self._worker_log.add), assignment
 

@@ -19,6 +19,7 @@ from serving.pool.retries import Loss, LossKind
 from serving.pool.worker_log import WorkerLog
 from serving.translation import translate
 from serving.worker.protocol import HELLO, Hello, Report, WorkerState, frame
+from serving.worker.shared_buffer import SharedBuffer
 from settings.backend import BackendSettings
 
 _STABLE_AFTER = 30.0  # A worker that dies idle sooner than this counts towards a crash loop.
@@ -37,6 +38,7 @@ class ReplicaContext:
     queue: Queue
     meter: Meter
     worker_log: WorkerLog
+    shared_buffer: SharedBuffer | None
     settings: Callable[[], BackendSettings]
     launch: Callable[[int], Awaitable[tuple[Process, Assignment]]]
     """Starts a worker for the replica with this index."""
@@ -69,7 +71,7 @@ class Replica:
         self.fault = ""
         """Why the last one failed."""
         self.leaving = False
-        self.batcher = Batcher(context.queue, context.settings, context.meter)
+        self.batcher = Batcher(context.queue, context.settings, context.meter, context.shared_buffer)
         self._context = context
         self._channel: Channel | None = None
         self._closed = asyncio.Event()
@@ -107,7 +109,7 @@ class Replica:
         self.process = process
         loaded_at = None
         try:
-            self._channel = channel = Channel(process.socket, process.shared_descriptor)
+            self._channel = channel = Channel(process.socket)
             model = await self._load(process, channel, assignment)
             loaded_at = time.monotonic()
             await self.batcher.run(channel, model, self._on_progress)

@@ -55,6 +55,9 @@ class ReplayBuffer:
         # A large request counts for several, as it takes longer to tell apart.
         self._room_in_window -= size // _BYTES_PER_REQUEST
 
+        if isinstance(request.items[0].content, Chunks):  # It would keep its place in the shared buffer.
+            [item] = request.items
+            request = replace(request, items=[replace(item, content=bytes(item.content))])
         key = _key(request)
         if key in self._entries:
             self._bytes -= self._entries.pop(key)[1]
@@ -75,7 +78,7 @@ class ReplayBuffer:
 def _key(request: Request) -> int:
     """Tell requests apart cheaply: of a long input, read only the start, the end, and bytes from all over."""
     first = request.items[0]
-    content = bytes(first.content) if isinstance(first.content, Chunks) else first.content
+    content = first.content
     asked = (request.size, request.parameters, *request.item_parameters, request.outputs, first.tensors)
     samples = (content[:_KEY_BYTES], content[-_KEY_BYTES:], content[:: 1 + len(content) // _KEY_SAMPLES])
-    return hash((asked, *map(bytes, samples)))
+    return hash((asked, *samples))

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 import string
 import time
 from typing import Any
@@ -12,15 +11,16 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from serving.api.app import App
-from serving.concurrency import spawn
+from serving.concurrency import LARGE, spawn
+from serving.server.buffered_input import BufferedInput
 from serving.server.clients import Clients
-from serving.server.streams import AsgiStream, DirectStream, Outbox
+from serving.server.streams import AsgiStream, DirectStream, LeasedStream, Outbox
 
 _KEEP_ALIVE = 90.0  # Longer than clients' and proxies' pools keep a connection, so that they close it first.
 _MAX_HEAD_BYTES = 128 << 10
 _MAX_PIPELINED = 32
-_MAX_PARSED_BODY = 32 << 10
-_HEAD = re.compile(rb"(?:[^\r]{1,500}\r\n){1,50}\r\n")
+_SCRATCH = memoryview(bytearray(256 << 10))  # For all connections: each parses what it has read at once.
+_SCRATCH_FOR_HEAD = _SCRATCH[: 16 << 10]  # Small, as the part of a body that comes with it is copied.
 _NOT_DIRECT = frozenset((b"expect", b"transfer-encoding", b"upgrade"))
 
 _DirectRequest = tuple[str, str, bytes, dict[bytes, bytes], DirectStream]
@@ -99,18 +99,13 @@ class Connection(HttpToolsProtocol):
         if self._direct_task:
             self._direct_task.cancel()
         # Each of these refers back to the connection, which would then wait for the garbage collector.
-        self._answering = self._direct_task = None
+        self._answering = self._direct = self._direct_task = None
         self.cycle = self.scope = None  # type: ignore[assignment]
         self.pipeline.clear()
 
     def data_received(self, data: bytes | memoryview) -> None:
         if self._ignores_input:
             return
-        if len(data) > _MAX_PARSED_BODY and not self._answering and (head := _HEAD.match(data)):
-            self.data_received(data[: head.end()])  # So that a direct body can go around the parser.
-            data = memoryview(data)[head.end() :]
-        if self._direct:
-            data = self._take_direct_body(data)
         self._head_bytes += len(data)  # The end of a head, and each part of a body, reset this.
         try:
             self.parser.feed_data(data)
@@ -132,6 +127,23 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         self._write_deadline = math.inf
+
+    # Called by `BufferedInput`
+
+    def get_buffer(self) -> memoryview:
+        if isinstance(self._direct, LeasedStream):
+            return self._direct.unfilled
+        return _SCRATCH if self._direct or self._is_in_body else _SCRATCH_FOR_HEAD
+
+    def buffer_updated(self, size: int) -> None:
+        if not isinstance(self._direct, LeasedStream):
+            self.data_received(_SCRATCH[:size])
+            return
+        self._direct.mark_filled(size)
+        self._heard_at = time.monotonic()
+        if self._direct.has_whole_body:
+            self.on_message_complete()
+            self._reset_parser()  # It has not seen these bytes, and still waits for them.
 
     # Called by the parser
 
@@ -160,9 +172,11 @@ class Connection(HttpToolsProtocol):
             self._give_to_uvicorn(headers)
             return
 
-        self._answering = self._direct = DirectStream(
-            self.transport, self.flow, self.server_state, self._outbox
-        )
+        if self._direct_bytes_left < LARGE:
+            self._direct = DirectStream(self.transport, self.flow, self.server_state, self._outbox)
+        else:
+            self._direct = self._stream_for_large_body(target[0], headers)
+        self._answering = self._direct
         self._next_direct.set_result(("POST", *target, headers, self._direct))
         if not self._direct_task:
             self._direct_task = spawn(self._answer_direct_requests())
@@ -232,15 +246,14 @@ class Connection(HttpToolsProtocol):
             self.flow.resume_reading()  # uvicorn has paused it, and would not see the client leave.
         self._is_in_body = not self.parser.should_upgrade()
 
-    def _take_direct_body(self, data: bytes | memoryview) -> bytes:
-        """Pass on the rest of a body without the parser, which would copy it. Returns what follows it."""
-        assert self._direct
-        body, rest = data[: self._direct_bytes_left], data[self._direct_bytes_left :]
-        self.on_body(body)
-        if not self._direct_bytes_left:
-            self.on_message_complete()
-            self._reset_parser()
-        return bytes(rest)
+    def _stream_for_large_body(self, path: str, headers: dict[bytes, bytes]) -> DirectStream:
+        """From its first large body on, a connection chooses where its bytes are read to."""
+        if self.transport.get_protocol() is self:
+            self.transport.set_protocol(BufferedInput(self))
+        is_plain = b"content-encoding" not in headers
+        if is_plain and (lease := self._app.lease_for_body(path, self._direct_bytes_left)):
+            return LeasedStream(self.transport, self.flow, self.server_state, self._outbox, lease)
+        return DirectStream(self.transport, self.flow, self.server_state, self._outbox)
 
     def _reset_parser(self) -> None:
         self.parser = httptools.HttpRequestParser(self)

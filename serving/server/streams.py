@@ -11,6 +11,7 @@ from uvicorn.server import ServerState
 from serving.api.request import Stream
 from serving.api.response import JSON_TYPE, Headers, Response
 from serving.concurrency import LARGE
+from serving.worker.shared_buffer import Lease
 
 _MAX_UNREAD_BYTES = 1 << 20
 _ONLY_JSON = [JSON_TYPE]
@@ -199,3 +200,36 @@ class DirectStream(Stream):
 
     def abort(self) -> None:
         self._transport.abort()
+
+
+class LeasedStream(DirectStream):
+    """A direct request whose body goes from the socket straight to where its worker will read it."""
+
+    __slots__ = ("_lease", "unfilled")
+
+    def __init__(
+        self,
+        transport: asyncio.Transport,
+        flow: FlowControl,
+        server: ServerState,
+        outbox: Outbox,
+        lease: Lease,
+    ) -> None:
+        super().__init__(transport, flow, server, outbox)
+        self.unfilled = lease.view
+        self._lease: Lease | None = lease
+
+    def add_body(self, chunk: bytes, *, is_last: bool) -> None:
+        """For the part that was read along with the head."""
+        self.unfilled[: len(chunk)] = chunk
+        self.mark_filled(len(chunk))
+
+    def mark_filled(self, size: int) -> None:
+        """This many bytes have been written to the start of `unfilled`."""
+        filled: Any = self.unfilled[:size]
+        self.unfilled = self.unfilled[size:]
+        super().add_body(filled, is_last=not self.unfilled)
+
+    def take_lease(self) -> Lease | None:
+        lease, self._lease = self._lease, None
+        return lease

@@ -1,7 +1,7 @@
 """The messages between the server and one worker, and the worker's end of the socket that carries them.
 
 A message is a frame: a 4-byte length, then msgpack. Large inputs and outputs follow their frame unchanged, as
-attachments, which saves a copy on each side. Large inputs for a local worker go in its `shared_buffer`.
+attachments, which saves a copy on each side. Large inputs for a local worker go in a `shared_buffer`.
 
 Both sides say `Hello`. Then the server sends an `Assignment`, and gets `Report`s until the model runs. Each
 `Batch` after that is answered by `Outcomes` until every call has one.
@@ -11,7 +11,6 @@ server may send a `Batch` at any time, to add or cancel calls, but only once the
 """
 
 import io
-import mmap
 import select
 import socket
 from contextlib import suppress
@@ -32,7 +31,8 @@ from backends.messages import (
     Tensor,
 )
 from serving.worker import shared_buffer
-from serving.worker.chunks import Buffer, parts_of
+from serving.worker.chunks import Buffer, Chunks, parts_of
+from serving.worker.shared_buffer import Lease, SharedBuffer
 
 T = TypeVar("T")
 WorkerState = Literal["Loading", "Preheating", "Running", "Exited", "Error"]
@@ -99,28 +99,36 @@ def frame(message: Any) -> bytes:
     return len(content).to_bytes(PREFIX_BYTES) + content
 
 
-def frame_batch(batch: Batch, shared: mmap.mmap | None) -> list[Buffer]:
+def frame_batch(batch: Batch, shared: SharedBuffer | None, leases: list[Lease]) -> list[Buffer]:
     """The frame and its attachments. Takes the large inputs out of `batch`.
 
-    Give the worker's shared buffer only if the worker is done with its last batch.
+    Those that go by the shared buffer are added to `leases`, to be kept until the worker is done with them.
     """
     attachments: list[Buffer] = []
-    offset = 0
     for index, call in enumerate(batch.calls):
         content = call.item.content
         if len(content) <= _MAX_INLINE_CONTENT:
             continue
-        if shared is not None and offset + len(content) <= len(shared):
-            shared.seek(offset)
-            for part in parts_of(content):
-                shared.write(part)
-            batch.shared[index] = (offset, offset + len(content))
-            offset += len(content)
+        if shared and (lease := _in_shared_buffer(content, shared)):
+            leases.append(lease)
+            batch.shared[index] = (lease.end - len(content), lease.end)
         else:
             batch.attached[index] = len(content)
             attachments += parts_of(content)
         batch.calls[index] = _with_content(call, b"")
     return [frame(batch), *attachments]
+
+
+def _in_shared_buffer(content: Buffer | Chunks, shared: SharedBuffer) -> Lease | None:
+    """Copy the content there, unless it arrived there. None if there is no room."""
+    if isinstance(content, Chunks) and content.lease and content.lease.buffer is shared:
+        return content.lease
+    if lease := shared.lease_for_batch(len(content)):
+        unfilled = lease.view
+        for part in parts_of(content):
+            unfilled[: len(part)] = part
+            unfilled = unfilled[len(part) :]
+    return lease
 
 
 def _with_content(call: Call, content: Any) -> Call:

@@ -27,8 +27,6 @@ KINDS = ["good1", "good2", "good3", "unloadable", "broken"]
 class Worker:
     pids, over_limit, stranded, node, folder = itertools.count(1), False, False, None, ""
 
-    shared_descriptor = None
-
     def __init__(self, open_streams, faults):
         self.socket, theirs = socket.socketpair()
         self.pid, self.alive = next(self.pids), True

@@ -21,6 +21,7 @@ from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.management import Management
 from serving.service import Service
+from serving.worker.shared_buffer import Lease
 
 routes = Routes()
 
@@ -175,10 +176,16 @@ def _declared(spec: dict[str, Any], otherwise: str = "INVALID") -> TensorMetadat
     return TensorMetadata(spec["name"], DATATYPE_OF.get(spec["dtype"], otherwise), shape)
 
 
+def _lease_for_body(service: Service, size: int, name: str, version: str | None = None) -> Lease | None:
+    backend = service.named(name)
+    return backend.lease_for_body(size) if backend else None
+
+
 @_model_route(
     "POST",
     "/infer",
     direct=True,
+    lease_for_body=_lease_for_body,
     described={
         "takes": {"application/json": Infer, "application/octet-stream": FILE},
         "gives": {"application/json": Inferred, "application/octet-stream": FILE},

@@ -110,7 +110,7 @@ class Inferred(Struct):
 
 async def read(http: HttpRequest, backend_id: str) -> tuple[Infer, tuple[Tensor, ...], Any]:
     """The request, its tensors, and their bytes end to end. Binary ones stay where they are in the body."""
-    body = Chunks(await bodies.read_parts(http, backend_id))
+    body = await bodies.read_chunks(http, backend_id)
     given = http.headers.get(_LENGTH_KEY)
     if given is None:
         json_length = len(body)
@@ -120,12 +120,11 @@ async def read(http: HttpRequest, backend_id: str) -> tuple[Infer, tuple[Tensor,
 
 
 def _parse(body: Chunks, json_length: int, max_depth: int) -> tuple[Infer, tuple[Tensor, ...], Any]:
-    first, *others = body.parts if body.parts and len(body.parts[0]) >= json_length else [bytes(body)]
-    asked = json_text.parse_json(bytes(first[:json_length]), Infer, max_depth)
+    json, binary = body.split(json_length)
+    asked = json_text.parse_json(json, Infer, max_depth)
     tensors = tuple(map(_tensor, asked.inputs))
     if len({each.name for each in tensors}) < len(tensors):
         raise invalid("two inputs have one name")
-    binary = Chunks([memoryview(first)[json_length:], *others])
     promised = sum(each.size for each in tensors if not each.is_json)
     if promised != len(binary):
         problem = f"binary_data_size adds up to {promised} bytes, and {len(binary)} follow the JSON"

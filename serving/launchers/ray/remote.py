@@ -37,7 +37,6 @@ class RemoteProcess:
         output: Output,
     ) -> None:
         self.socket, self._relay = socket.socketpair()
-        self.shared_descriptor: int | None = None
         self.alive = True
         self.pid = 0
         self.folder = ""
