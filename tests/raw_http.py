@@ -22,6 +22,14 @@ def post(path, body, **headers):
     return head(path, len(content), **headers) + content
 
 
+def tensor_request(content, **parameters):
+    """The body and headers of a /v2 request with one binary tensor, "x"."""
+    size = len(content)
+    tensor = {"name": "x", "datatype": "UINT8", "shape": [size], "parameters": {"binary_data_size": size}}
+    described = json.dumps({"inputs": [tensor], "parameters": parameters}).encode()
+    return described + content, {"Inference-Header-Content-Length": str(len(described))}
+
+
 def read_response(connection):
     """The next answer's status, headers and body. It reads no further than that answer's end."""
     response = http.client.HTTPResponse(connection)

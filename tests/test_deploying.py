@@ -1,6 +1,7 @@
 """TLS, a reverse proxy, and the files under deploy/."""
 
 import json
+import os
 import re
 import ssl
 import subprocess
@@ -13,7 +14,7 @@ import yaml
 from modelbay import Client
 from serving.server import tls
 from settings.loading import load_settings
-from tests import bundles
+from tests import bundles, checksums
 from tests.fakes import ticker
 from tests.proxies import DEPLOY, nginx
 from tests.raw_http import Clients, is_closed
@@ -55,6 +56,14 @@ def test_it_speaks_tls_with_a_key_in_any_usual_form(launch, tmp_path, how):
     older = ssl.create_default_context(cafile=certificate)
     older.maximum_version = ssl.TLSVersion.TLSv1_2
     assert httpx.get(f"{server.url}/health", verify=older, trust_env=False).json()["status"] == "ok"
+
+
+def test_large_tensors_arrive_whole_over_tls(launch, folder, tmp_path):
+    certificate, key = certify(tmp_path)
+    server = launch("--tls-certificate", certificate, "--tls-key", key, MODELBAY_CA_FILE=str(certificate))
+    server.client.start("b", server.add(folder(checksums.bundle())))
+    for size in (700_000, 10, 3_000_000, 200_000):  # On one connection.
+        assert checksums.is_right(server.http, os.urandom(size))
 
 
 def test_clients_that_never_shake_hands_are_dropped(launch, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import zstandard
 
 from tests import bundles
-from tests.raw_http import Clients, head, is_closed, post, read_response
+from tests.raw_http import Clients, head, is_closed, post, read_response, tensor_request
 from tests.servers import Server, wait_until
 
 PREDICT = "/api/v1/backends/b/predict"
@@ -103,12 +103,6 @@ def test_nothing_comes_of_a_body_that_is_cut_off(running, clients, framing, path
     assert running.http.get(result).status_code == 404
 
 
-def tensor_request(count):
-    tensor = {"name": "x", "datatype": "UINT8", "shape": [count], "parameters": {"binary_data_size": count}}
-    described = json.dumps({"inputs": [tensor]}).encode()
-    return described + b"\1" * count, {"Inference_Header_Content_Length": len(described)}
-
-
 @pytest.mark.parametrize(
     ("path", "body", "headers", "status"),
     [
@@ -120,9 +114,9 @@ def tensor_request(count):
         (PREDICT, {"input": 1}, {"Origin": "https://page.example"}, 403),
         ("/api/v1/backends/absent/predict", NOISE, {}, 404),
         ("/v1/embeddings", {"model": "b", "input": "x"}, {}, 400),
-        ("/v2/models/b/infer", *tensor_request(3), 200),
-        ("/v2/models/b/infer", *tensor_request(700_000), 200),
-        ("/v2/models/b/infer", *tensor_request(17 << 20), 200),  # More than the shared buffer takes.
+        ("/v2/models/b/infer", *tensor_request(b"\1" * 3), 200),
+        ("/v2/models/b/infer", *tensor_request(b"\1" * 700_000), 200),
+        ("/v2/models/b/infer", *tensor_request(b"\1" * (17 << 20)), 200),  # Too large to be read in place.
     ],
     ids=range(11),
 )
