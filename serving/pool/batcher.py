@@ -14,7 +14,7 @@ from serving.pool.channel import Channel, ProtocolError
 from serving.pool.queue import Queue
 from serving.pool.request import Purpose
 from serving.pool.retries import Loss
-from serving.pool.ticket import Entry
+from serving.pool.ticket import Entry, Ticket
 from serving.worker.protocol import Batch, Outcomes, frame_batch
 from serving.worker.shared_buffer import Lease, SharedBuffer
 from settings.backend import BackendSettings
@@ -31,7 +31,7 @@ def fair_share(waiting: int, workers: int, limit: int) -> int:
 class Batcher:
     """Tracks the items that one worker holds. Lives on the event loop.
 
-    Its replica's task receives, in `run`. The pool calls `send_work`, from wherever work or room turns up.
+    Its replica's task receives, in `run`. The pool sends, from wherever work or room turns up.
     It outlives the replica's workers, and so does what it has learnt about their batches.
     """
 
@@ -112,6 +112,11 @@ class Batcher:
                 size = fair_share(size, workers, self._free_capacity(purpose))
             self._holds_suspect = False
             self._send(self._queue.take(purpose, size))
+
+    def send_alone(self, ticket: Ticket) -> None:
+        """Give the idle worker a ticket's only item, which has not been queued."""
+        self._holds_suspect = False
+        self._send([(ticket, ticket.take_item(time.monotonic()))])
 
     def recover(self, loss: Loss) -> list[Entry]:
         """Retry or fail the items of a worker that is gone. Returns them."""

@@ -224,12 +224,11 @@ class Pool:
                 return None
             raise unavailable(self.backend_id)
 
-        is_fresh = not request.admitted
-        ticket = self.queue.put(request, version, timeout, self.settings.max_queue)
-        if is_fresh and self._requests_come_singly:  # No batch mates are to be expected.
-            self._dispatch()
-        elif not self._dispatch_is_scheduled:
-            self._schedule_dispatch()
+        # No batch mates are to be expected, unless it is one of many that move here from another pool.
+        is_alone = self._requests_come_singly and not request.admitted and not self.queue.request_count
+        ticket = self.queue.admit(request, version, timeout, self.settings.max_queue)
+        if not (ticket.ended or (is_alone and self._start_at_once(ticket))):
+            self.queue.enqueue(ticket)
         return ticket
 
     def lease_for_body(self, size: int) -> Lease | None:
@@ -272,6 +271,15 @@ class Pool:
                 self.resize(size)
             await asyncio.sleep(autoscale.TICK)
 
+    def _start_at_once(self, ticket: Ticket) -> bool:
+        """Hand a lone item to an idle worker, if there is one. Queueing takes longer than a small model."""
+        if ticket.waiting == 1 and self.state is PoolState.SERVING:
+            for replica in self._longest_idle_first():
+                if replica.batcher.can_start_batch and not replica.leaving:
+                    replica.batcher.send_alone(ticket)
+                    return True
+        return False
+
     def _schedule_dispatch(self) -> None:
         """Dispatch at the end of the loop's turn, so that requests which came together share a batch."""
         if not self._dispatch_is_scheduled:
@@ -279,14 +287,12 @@ class Pool:
             self._loop.call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        """Give waiting items to the idle workers, longest idle first, and the rest to those that stream."""
+        """Give waiting items to the idle workers, and the rest to those that stream."""
         self._dispatch_is_scheduled = False
         if not self.queue.has_work:
             return
         self._requests_come_singly = self.queue.request_count == 1
-        replicas = self.replicas
-        if len(replicas) > 1:
-            replicas = sorted(replicas, key=lambda replica: replica.batcher.last_progress)
+        replicas = self._longest_idle_first()
         for replica in replicas:
             if replica.batcher.can_start_batch and not replica.leaving:
                 replica.batcher.send_work(self.size)
@@ -295,6 +301,11 @@ class Pool:
             for replica in replicas:
                 if replica.batcher.can_join_batch and not replica.leaving:
                     replica.batcher.send_work(self.size)
+
+    def _longest_idle_first(self) -> list[Replica]:
+        if len(self.replicas) == 1:
+            return self.replicas
+        return sorted(self.replicas, key=lambda replica: replica.batcher.last_progress)
 
     # Replicas
 

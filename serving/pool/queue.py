@@ -18,7 +18,7 @@ _MAX_BATCH_BYTES = 256 << 20
 
 
 class Queue:
-    """Holds each ticket from `put` until it ends. Owned by a pool, on the event loop.
+    """Holds each ticket from `admit` until it ends. Owned by a pool, on the event loop.
 
     There is a lane for each purpose, served in strict order. Within a lane, requests take turns item by item.
     Suspects, the items that may have killed a worker, go before all lanes, one at a time.
@@ -88,8 +88,11 @@ class Queue:
         self.opened_at = self.opened_at or time.monotonic()
         self._on_work()
 
-    def put(self, request: Request, version: Version, timeout: float, max_queue: int) -> Ticket:
-        """Raises if it is full. If it is closed, the ticket has ended already. The caller dispatches."""
+    def admit(self, request: Request, version: Version, timeout: float, max_queue: int) -> Ticket:
+        """Raises if it is full. If it is closed, the ticket has ended already.
+
+        Any other ticket must go to `enqueue`, or to a worker, before the next `await`.
+        """
         count = len(request.items)
         if not request.admitted and self._item_counts["client"] + count > max_queue:
             if count > max_queue:
@@ -115,11 +118,16 @@ class Queue:
             ticket.end(self.refusal, time.monotonic())
             return ticket
         self._unfinished[ticket] = None
-        self._lanes[request.purpose][ticket] = None
-        self._item_counts[request.purpose] += count
         if deadline < deadlines.next_check:
             deadlines.check_at(deadline)
         return ticket
+
+    def enqueue(self, ticket: Ticket) -> None:
+        """Put a new ticket at the back of its lane."""
+        purpose = ticket.request.purpose
+        self._lanes[purpose][ticket] = None
+        self._item_counts[purpose] += ticket.waiting
+        self._on_work()
 
     def take_suspect(self) -> Entry:
         return self._suspects.popleft()

@@ -55,7 +55,8 @@ def test_every_item_runs_once_in_batches_of_one_distro_and_fair_size(requests, w
         queue, taken = Queue(on_work=lambda: None), []
         queue.open()
         tickets = [
-            queue.put(Request("id", [Item(b"1", True)] * count), Version(None, Distro(), disthash), 60, 10**6)
+            request = Request("id", [Item(b"1", True)] * count)
+            queue.enqueue(queue.admit(request, Version(None, Distro(), disthash), 60, 10**6))
             for count, disthash in requests
         ]
         while waiting := queue.waiting:

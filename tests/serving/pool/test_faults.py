@@ -84,7 +84,8 @@ def test_a_suspect_still_runs_alone_after_a_loss_that_is_not_its_fault():
         batcher = Batcher(queue, BackendSettings, Mock())
         model = Mock(streams=False, batchable=True, most_at_once=None, batch_seconds=None)
         version = Version(None, Distro(), "disthash")
-        ticket = queue.put(Request("r", [Item(b"1", True)] * 2), version, math.inf, max_queue=2)
+        ticket = queue.admit(Request("r", [Item(b"1", True)] * 2), version, math.inf, max_queue=2)
+        queue.enqueue(ticket)
         queue.open()
         batches = []
         for kind in ("crashed", "stranded", "unread", "stranded", "unread"):
