@@ -164,15 +164,12 @@ class Batcher:
 
     def _send(self, entries: list[Entry]) -> None:
         assert self._channel
+        was_idle = not self.held
         cancelled = []
-        if self.held:
+        if not was_idle:
             cancelled = [id for id, (ticket, _) in self.held.items() if ticket.ended]
             if not (entries or cancelled):
                 return
-        else:
-            self.last_progress = self._batch_started_at = time.monotonic()
-            self._batch_size = len(entries)
-            self._channel.set_timeout(self._settings().stall_limit)
 
         batch = Batch([], None, cancelled)
         for entry in entries:
@@ -181,7 +178,6 @@ class Batcher:
             self.held[call_id] = entry
             batch.calls.append(ticket.request.call(call_id, index))
         if entries:
-            self._max_items_in_memory += _REGROWTH
             first_ticket, _ = entries[0]
             version = first_ticket.version
             if version.disthash != self._disthash:
@@ -191,6 +187,13 @@ class Batcher:
         shared_buffer = None if self._model.streams else self._shared_buffer
         self._channel.send(frame_batch(batch, shared_buffer, self._leases))
 
+        # The rest is done while the worker runs.
+        if entries:
+            self._max_items_in_memory += _REGROWTH
+        if was_idle:
+            self.last_progress = self._batch_started_at = time.monotonic()
+            self._batch_size = len(entries)
+            self._channel.set_timeout(self._settings().stall_limit)
         if self._model.streams:
             self._unacknowledged = batch
         else:
