@@ -128,10 +128,8 @@ class Batcher:
         if loss.kind == "over_limit" and len(held) > 1:
             self._max_items_in_memory = len(held) // 2
 
-        unread = set(held)
-        if unacknowledged:
-            unread = {call.id for call in unacknowledged.calls}
         if loss.kind == "unread":
+            unread = {call.id for call in unacknowledged.calls} if unacknowledged else set(held)
             self._retry([held[id] for id in held if id in unread], loss._replace(kind="stranded"))
             self._retry([held[id] for id in held if id not in unread], loss._replace(kind="crashed"))
         else:
