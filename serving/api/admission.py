@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-
-from msgspec import Struct
+from dataclasses import dataclass
 
 from serving.errors import ModelbayError
 
 _ALWAYS_READ_BYTES = 64 << 10  # The connection has buffered this much anyway.
 
 
-class Holdings(Struct, eq=False):
+@dataclass(slots=True, eq=False)
+class Holdings:
     """What some requests hold. Their permits keep it up to date."""
 
     permits: int = 0
