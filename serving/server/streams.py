@@ -96,12 +96,12 @@ class Outbox:
         self._pending: list[tuple[asyncio.Transport, bytes]] = []
 
     def send(self, transport: asyncio.Transport, data: bytes) -> None:
-        self._pending.append((transport, data))
-        if len(self._pending) == 1:
-            if self.requests_in_flight > 1:
+        if self._pending or self.requests_in_flight > 1:
+            if not self._pending:
                 self._loop.call_soon(self.flush)
-            else:
-                self.flush()
+            self._pending.append((transport, data))
+        elif not transport.is_closing():
+            transport.write(data)
 
     def flush(self) -> None:
         pending, self._pending = self._pending, []
