@@ -5,6 +5,7 @@ Whatever the model's code raises fails a request, not the worker: `SystemExit` a
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +29,8 @@ from backends.tensors.runner import TensorRunner
 HOOKS = ("preprocess", "postprocess")
 BATCH_BUDGET = 256 << 20
 """Once the prepared items hold this many bytes, they are run before any more are prepared."""
+
+_error_of = attrgetter("error")
 
 
 class PreparedCall(msgspec.Struct):
@@ -66,23 +69,21 @@ class Pipeline:
         Calls whose batch failed as a whole, or that ran out of memory, are retried in halves until each is
         alone. A retry starts from the request's bytes, as the failed attempt may have changed its items.
         """
-        pending = {call.id: call for call in calls}
+        answered: set[int] = set()
         out_of_memory = False
         for outcomes, batch_failed in self._attempt(calls):
-            if any(outcome.error is not None for outcome in outcomes):
+            if set(map(_error_of, outcomes)) != {None}:
                 self.memory.check_device()
                 out_of_memory |= any(outcome.out_of_memory for outcome in outcomes)
-            if batch_failed:
-                continue
-            if final := [outcome for outcome in outcomes if last_try or not outcome.out_of_memory]:
-                for outcome in final:
-                    del pending[outcome.id]
-                yield final
+                outcomes = [outcome for outcome in outcomes if last_try or not outcome.out_of_memory]
+            if outcomes and not batch_failed:
+                yield outcomes
+                answered.update(outcome.id for outcome in outcomes)
         if out_of_memory:  # Not sooner: the attempt holds its items until the loop ends.
             self.memory.release()
-        if not pending:
+        if len(answered) == len(calls):
             return
-        retries = list(pending.values())
+        retries = [call for call in calls if call.id not in answered]
         middle = len(retries) // 2
         for half in (retries[:middle], retries[middle:]):
             if half:
@@ -106,9 +107,7 @@ class Pipeline:
         """
         started = time.perf_counter()
         try:
-            outputs = self._predict(
-                [prepared.item for prepared in batch], [prepared.context for prepared in batch]
-            )
+            outputs = self._predict(batch)
         except BaseException as error:
             call, outcome = batch[0].call, batch[0].outcome
             if len(batch) > 1:
@@ -170,12 +169,16 @@ class Pipeline:
             raise item
         return item, context
 
-    def _predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        returned = self.runner.predict(items, list(contexts))
+    def _predict(self, batch: Sequence[PreparedCall]) -> list[Any]:
+        items, contexts = [], []
+        for prepared in batch:
+            items.append(prepared.item)
+            contexts.append(prepared.context)
+        returned = self.runner.predict(items, contexts)
         self.memory.device.synchronize()
         outputs = returned if type(returned) is list else _as_list(returned)
-        if len(outputs) != len(contexts):
-            raise BundleError(f"predict returned {len(outputs)} results for {len(contexts)} items")
+        if len(outputs) != len(batch):
+            raise BundleError(f"predict returned {len(outputs)} results for {len(batch)} items")
         return outputs
 
     def finish(self, prepared: PreparedCall, output: Any) -> Outcome:
