@@ -54,11 +54,11 @@ def test_every_item_runs_once_in_batches_of_one_distro_and_fair_size(requests, w
     async def run_all():
         queue, taken = Queue(on_work=lambda: None), []
         queue.open()
-        tickets = [
+        tickets = []
+        for count, disthash in requests:
             request = Request("id", [Item(b"1", True)] * count)
-            queue.enqueue(queue.admit(request, Version(None, Distro(), disthash), 60, 10**6))
-            for count, disthash in requests
-        ]
+            tickets.append(queue.admit(request, Version(None, Distro(), disthash), 60, 10**6))
+            queue.enqueue(tickets[-1])
         while waiting := queue.waiting:
             batch = queue.take("client", fair_share(waiting, workers, limit))
             assert 1 <= len(batch) <= min(limit, (waiting + workers - 1) // workers)
