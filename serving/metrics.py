@@ -143,6 +143,7 @@ class _Gauges(Collector):
             queue.add_metric(labels, backend.queue)
             for state in State:
                 states.add_metric([*labels, state.value], state == backend.state)
-            for (ref, phase), count in Counter((each.model, each.state) for each in backend.workers).items():
+            counts = Counter((worker.model, worker.state) for worker in backend.workers)
+            for (ref, phase), count in counts.items():
                 workers.add_metric([backend.id, *ref.split(":"), phase], count)
         yield from (ready, states, queue, workers)

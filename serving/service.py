@@ -125,7 +125,9 @@ class Service:
     def named(self, name: str) -> Backend | None:
         """The backend with this id, or else this alias."""
         aliased = (
-            each for each in self.backends.values() if name in each.revision.settings.get("aliases", ())
+            backend
+            for backend in self.backends.values()
+            if name in backend.revision.settings.get("aliases", ())
         )
         return self.backends.get(name) or next(aliased, None)
 

@@ -39,7 +39,7 @@ def _check_local(allowed_hosts: tuple[str, ...], raw_host: bytes, raw_origin: by
     """Without a token, a web page must not be able to reach the server through its visitor's browser."""
     host = raw_host.decode("latin-1")
     origin = None if raw_origin is None else raw_origin.decode("latin-1")
-    allowed = {_hostname(f"//{each}") for each in allowed_hosts} - {""}
+    allowed = {_hostname(f"//{allowed_host}") for allowed_host in allowed_hosts} - {""}
     name = _hostname(f"//{host}")
     if host and not is_loopback(name) and name not in allowed:
         raise ModelbayError("forbidden", f"the Host {host[:200]!r} is foreign; set a token, or allowed_hosts")

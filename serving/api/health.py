@@ -73,21 +73,21 @@ async def health(service: Service, http: HttpRequest) -> Health:
     """The state of the server and of each backend."""
     backends = [
         BackendHealth(
-            each.id,
-            each.state,
-            each.ready,
-            f"{each.model.name}:{each.model.version}" if each.model else None,
-            each.last_error,
-            each.queue,
-            each.batch_sizes,
-            each.startup,
-            each.facts.get("costs"),
-            service.backend(each.id).problem(),
+            status.id,
+            status.state,
+            status.ready,
+            f"{status.model.name}:{status.model.version}" if status.model else None,
+            status.last_error,
+            status.queue,
+            status.batch_sizes,
+            status.startup,
+            status.facts.get("costs"),
+            service.backend(status.id).problem(),
         )
-        for each in service.statuses()
+        for status in service.statuses()
     ]
     obstacle = _obstacle(service)
-    verdict = "degraded" if any(each.problem for each in backends) else "ok"
+    verdict = "degraded" if any(backend.problem for backend in backends) else "ok"
     return Health(obstacle or verdict, not obstacle, backends)
 
 

@@ -68,7 +68,7 @@ async def submit_job(service: Service, http: HttpRequest, id: str) -> Response:
     given += [value for key, value in http.query_pairs() if key == "id"]
     if (key := http.header(b"idempotency-key")) is not None:
         given += key.split(",")
-    if any(each != given[0] for each in given):
+    if any(job_id != given[0] for job_id in given):
         raise ModelbayError("invalid_input", "the request gives the job two different ids", "id")
     chosen = given[0] if given else None
     if chosen is not None and not _ID.fullmatch(chosen):

@@ -352,8 +352,8 @@ class Pool:
     def _on_worker_lost(self, replica: Replica) -> None:
         self._log(logging.WARNING, f"replacing a worker: {replica.fault}")
         self.meter.restarted()
-        staying = [each for each in self.replicas if not each.leaving]
-        if any(each.state == "Running" or each.failures < _CRASH_LOOP_FAILURES for each in staying):
+        staying = [other for other in self.replicas if not other.leaving]
+        if any(other.state == "Running" or other.failures < _CRASH_LOOP_FAILURES for other in staying):
             return
 
         self.fault = f"the workers keep failing: {replica.fault}"
@@ -361,8 +361,8 @@ class Pool:
             self.state = PoolState.CRASHED
         self.queue.close(unavailable(self.backend_id))
         self.queue.end_remaining()
-        for each in self.replicas:
-            each.close()
+        for failed in self.replicas:
+            failed.close()
         self._on_crash()
 
     # Retiring

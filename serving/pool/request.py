@@ -175,7 +175,8 @@ class Answer(Struct, frozen=True):
     def worker_seconds(self) -> float:
         """The workers' time, with each batch's shared among its items."""
         return sum(
-            each.preprocess + each.inference / each.batch_size + each.postprocess for each in self.outcomes
+            outcome.preprocess + outcome.inference / outcome.batch_size + outcome.postprocess
+            for outcome in self.outcomes
         )
 
     @property

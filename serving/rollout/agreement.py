@@ -62,7 +62,7 @@ def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
 
 
 def _layout(outcome: Outcome) -> dict[str, Any]:
-    return {each.name: (each.datatype, each.shape) for each in outcome.tensors}
+    return {tensor.name: (tensor.datatype, tensor.shape) for tensor in outcome.tensors}
 
 
 def _top_classes(outcome: Outcome) -> list[int]:
@@ -83,7 +83,7 @@ def agree(old: bytes, new: bytes, task: str | None) -> bool | None:
     if task == "embedding" and is_vector(first) and is_vector(second):
         return len(first) == len(second) and cosine(first, second) > MIN_COSINE
     if _is_labelled(first) and _is_labelled(second):
-        labels = [[str(each["label"]) for each in answer] for answer in (first, second)]
+        labels = [[str(score["label"]) for score in answer] for answer in (first, second)]
         is_detection = "box" in (first or second)[0] if first or second else False
         return sorted(labels[0]) == sorted(labels[1]) if is_detection else labels[0][:1] == labels[1][:1]
     return difference(second, first, _TOLERANCE) is None
@@ -95,8 +95,8 @@ def cosine(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 def is_vector(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(each) in (int, float) for each in value)
+    return isinstance(value, list) and bool(value) and all(type(number) in (int, float) for number in value)
 
 
 def _is_labelled(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(each, dict) and "label" in each for each in value)
+    return isinstance(value, list) and all(isinstance(score, dict) and "label" in score for score in value)

@@ -54,19 +54,19 @@ class Replay:
         if self.force:
             return
         self._recorded = [
-            replace(each, outdated=not old.would_answer_alike(each.answer.version, each.options))
-            for each in recorded
+            replace(entry, outdated=not old.would_answer_alike(entry.answer.version, entry.options))
+            for entry in recorded
         ]
-        outdated = [each for each in self._recorded if each.outdated]
+        outdated = [entry for entry in self._recorded if entry.outdated]
         if not (old.serving and outdated):
             return
 
-        requests = [each.request.copy("client") for each in outdated]
+        requests = [entry.request.copy("client") for entry in outdated]
         results = [result async for result in submit_copies(old, requests, _REFRESH_SECONDS)]
-        self._recorded = [each for each in self._recorded if not each.outdated]
-        for each, result in zip(outdated, results, strict=True):
+        self._recorded = [entry for entry in self._recorded if not entry.outdated]
+        for entry, result in zip(outdated, results, strict=True):
             if isinstance(result, Answer):
-                self._recorded.append(replace(each, answer=result, outdated=False))
+                self._recorded.append(replace(entry, answer=result, outdated=False))
 
     async def run(self, candidate: Pool, raise_if_cancelled: Callable[[], None]) -> None:
         """Replay the requests, and write the report. Raises `replay_refused`."""
@@ -112,7 +112,7 @@ class Replay:
         while left and time.monotonic() < deadline:
             count = max(1, left[0].answer.outcomes[0].batch_size // len(left[0].request.items))
             batch, left = left[:count], left[count:]
-            requests = [each.request.copy(purpose) for each in batch]
+            requests = [entry.request.copy(purpose) for entry in batch]
             async with aclosing(submit_copies(candidate, requests)) as results:
                 for recorded in batch:
                     result = await anext(results)
@@ -144,7 +144,7 @@ def _findings(
     vectors = []
     for recorded, answer in pairs:
         pair = [
-            msgspec.json.decode(agreement.as_json(each.outcomes[0])) for each in (recorded.answer, answer)
+            msgspec.json.decode(agreement.as_json(given.outcomes[0])) for given in (recorded.answer, answer)
         ]
         if all(map(agreement.is_vector, pair)):
             vectors.append(pair)

@@ -53,7 +53,11 @@ def _curl_line(service: Service, backend: schemas.Backend) -> str:
     token = ' -H "Authorization: Bearer $MODELBAY_TOKEN"' if service.settings.token else ""
     target = f"curl {shlex.quote(f'{url(service.settings)}/api/v1/backends/{backend.id}/predict')}{token}"
     examples = service.registry.resolve(service.backend(backend.id).revision.model).manifest.declared.examples
-    short = [each["input"] for each in examples if "input" in each and len(json.dumps(each["input"])) < 400]
+    short = [
+        example["input"]
+        for example in examples
+        if "input" in example and len(json.dumps(example["input"])) < 400
+    ]
     file = file_for(backend) or ("FILE" if examples and "file" in examples[0] else None)
     if file and not short:
         return f"{target} -F file=@{file}"

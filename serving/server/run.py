@@ -54,7 +54,7 @@ def serve(settings: ServerSettings, sources: Sequence[str]) -> NoReturn:
 def _listen(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        family, *_, address = min(found, key=lambda info: info[0] != socket.AF_INET)
         dual_stack = address[0] == "::" and socket.has_dualstack_ipv6()
         return socket.create_server(address[:2], family=family, backlog=_BACKLOG, dualstack_ipv6=dual_stack)
     except OSError as error:

@@ -91,7 +91,7 @@ _MESSAGES = (
     Outcomes,
     Outcome,
 )
-HELLO = Hello([each.__struct_fields__ for each in _MESSAGES])
+HELLO = Hello([message.__struct_fields__ for message in _MESSAGES])
 
 
 def frame(message: Any) -> bytes:

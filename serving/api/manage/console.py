@@ -30,7 +30,7 @@ def page(management: Management) -> flask.Response:
 
 @routes("GET", "/console/<name>", access="open")
 def file(management: Management, name: str) -> flask.Response:
-    path = next((each for each in _FOLDER.iterdir() if each.name == name), None)
+    path = next((entry for entry in _FOLDER.iterdir() if entry.name == name), None)
     if not path or path.suffix not in _MEDIA_TYPES:
         raise ModelbayError("not_found", f"the console has no file {name[:200]!r}")
     headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}

@@ -104,12 +104,14 @@ async def find(service: Service, http: HttpRequest, name: str | None, task: str)
     if not service.started:
         raise ModelbayError("not_ready", "the server is starting")
     problem = f"there is no model {name[:200]!r}" if name else "the request names no model"
-    choice = (
-        f"choose from: {', '.join(each.id for each in able)}" if able else f"no backend has the task {task}"
-    )
+    choice = f"choose from: {_ids(able)}" if able else f"no backend has the task {task}"
     if unknown:
-        choice += f"; or name a lazy one that has not loaded yet: {', '.join(each.id for each in unknown)}"
+        choice += f"; or name a lazy one that has not loaded yet: {_ids(unknown)}"
     raise ModelbayError("model_not_found", f"{problem}; {choice}", "model")
+
+
+def _ids(backends: list[Backend]) -> str:
+    return ", ".join(backend.id for backend in backends)
 
 
 def one_or_several(given: str | list[Any], field: str) -> tuple[list[Any], bool]:
@@ -218,9 +220,9 @@ async def list_served_models(service: Service, http: HttpRequest) -> Models:
 @routes("GET", "/v1/models/<path:model>", access="predict")
 async def read_served_model(service: Service, http: HttpRequest, model: str) -> Model:
     """One backend, by its id or an alias."""
-    for each in (await list_served_models(service, http)).data:
-        if each.id == model:
-            return each
+    for served in (await list_served_models(service, http)).data:
+        if served.id == model:
+            return served
     raise ModelbayError(
         "model_not_found", f"there is no model {model[:200]!r}; /v1/models lists them", "model"
     )

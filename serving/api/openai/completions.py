@@ -98,7 +98,7 @@ class EditorToken(Struct):
 async def create_completion(service: Service, http: HttpRequest, body: Complete) -> Response | None:
     """Continue a text."""
     values, _ = one_or_several(body.prompt, "prompt")
-    prompts = [{"prompt": each, "suffix": body.suffix} for each in values]
+    prompts = [{"prompt": prompt, "suffix": body.suffix} for prompt in values]
     parameters = {"max_tokens": 16} | body.chosen(*_SAMPLING, *_PENALTIES, "echo", "logprobs")
     return await _generate(service, http, body, prompts, parameters, Transcript)
 

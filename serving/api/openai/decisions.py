@@ -109,10 +109,10 @@ async def decide_many(service: Service, http: HttpRequest, body: DecideMany) -> 
             f'"states" times "questions" is {count}, and a batch takes {_MAX_DECISIONS} decisions; split it'
         )
         raise ModelbayError("invalid_input", message, "states")
-    if len({each.id for each in body.states}) < len(body.states):
+    if len({entry.id for entry in body.states}) < len(body.states):
         raise ModelbayError("invalid_input", '"states" has one id twice; give each its own', "states")
     backend = await find(service, http, body.model, "decision")
-    values = ({"state": each.state, "questions": body.questions} for each in body.states)
+    values = ({"state": entry.state, "questions": body.questions} for entry in body.states)
     keys = body.sent_keys(state="states")
     request = await request_for(
         http, backend, values, {}, "states", listed=True, output_type=_Output, keys=keys

@@ -67,7 +67,7 @@ async def create_embeddings(service: Service, http: HttpRequest, body: Embed) ->
     """Embed texts or pictures."""
     backend = await find(service, http, body.model, "embedding")
     values, listed = one_or_several(body.input, "input")
-    if any(isinstance(each, dict) for each in values):
+    if any(isinstance(value, dict) for value in values):
         raise ModelbayError(
             "invalid_input", '"input" takes texts, or pictures as data: URLs, not objects', "input"
         )
@@ -131,7 +131,7 @@ class Ranking(Struct):
 async def rerank(service: Service, http: HttpRequest, body: Rerank) -> Ranking:
     """Order documents by how well each answers a query, best first."""
     backend = await find(service, http, body.model, "rerank")
-    texts = [each.get("text") if isinstance(each, dict) else each for each in body.documents]
+    texts = [document.get("text") if isinstance(document, dict) else document for document in body.documents]
     pairs = ({"query": body.query, "document": text} for text in texts)
     keys = body.sent_keys(document="documents")
     request = await request_for(
@@ -142,5 +142,5 @@ async def rerank(service: Service, http: HttpRequest, body: Rerank) -> Ranking:
         Ranked(index, score, {"text": str(texts[index])} if body.return_documents else UNSET)
         for index, score in enumerate(outputs(answer, float))
     ]
-    results.sort(key=lambda each: -each.relevance_score)
+    results.sort(key=lambda result: -result.relevance_score)
     return Ranking(results[: body.top_n], backend.id, answer.version.manifest.ref, _usage(answer))

@@ -49,7 +49,7 @@ class Transcript:
 
     def whole(self, answer: Answer) -> Response:
         choices = [
-            self._choice(index, each, in_stream=False) for index, each in enumerate(outputs(answer, Text))
+            self._choice(index, text, in_stream=False) for index, text in enumerate(outputs(answer, Text))
         ]
         return json_response(self._envelope(self._object, answer.version, choices, usage=self._usage(answer)))
 
@@ -122,19 +122,20 @@ class Transcript:
         return {"text": text}
 
     def _logprobs(self, index: int, entries: list[dict[str, Any]]) -> dict[str, Any]:
-        tokens = [each["token"] for each in entries]
+        tokens = [entry["token"] for entry in entries]
         # A character counts for the token that has its first byte.
-        lengths = (sum(byte & 0xC0 != 0x80 for byte in each["bytes"]) for each in entries)
+        lengths = (sum(byte & 0xC0 != 0x80 for byte in entry["bytes"]) for entry in entries)
         *offsets, self._offsets[index] = itertools.accumulate(lengths, initial=self._offsets[index])
         # Tokens that read alike share a key, so the likelier must be written last.
         alternatives = [
-            None if each["top_logprobs"] is None else [each, *each["top_logprobs"][::-1]] for each in entries
+            None if entry["top_logprobs"] is None else [entry, *entry["top_logprobs"][::-1]]
+            for entry in entries
         ]
         return {
             "tokens": tokens,
-            "token_logprobs": [each["logprob"] for each in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [
-                top and {each["token"]: each["logprob"] for each in top} for top in alternatives
+                top and {entry["token"]: entry["logprob"] for entry in top} for top in alternatives
             ],
             "text_offset": offsets,
         }

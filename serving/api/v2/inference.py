@@ -145,8 +145,8 @@ async def model_config(
     model = await model_metadata(service, http, name, version)
     inputs, outputs = (
         [
-            TensorConfig(each.name, f"TYPE_{each.datatype.replace('BYTES', 'STRING')}", each.shape)
-            for each in side
+            TensorConfig(tensor.name, f"TYPE_{tensor.datatype.replace('BYTES', 'STRING')}", tensor.shape)
+            for tensor in side
         ]
         for side in (model.inputs, model.outputs)
     )
@@ -171,7 +171,7 @@ def _tensors(model: Description) -> list[list[TensorMetadata]]:
 
 def _declared(spec: dict[str, Any], otherwise: str = "INVALID") -> TensorMetadata:
     shape = (
-        [-1] if spec["shape"] is None else [-1 if isinstance(each, str) else each for each in spec["shape"]]
+        [-1] if spec["shape"] is None else [-1 if isinstance(size, str) else size for size in spec["shape"]]
     )
     return TensorMetadata(spec["name"], DATATYPE_OF.get(spec["dtype"], otherwise), shape)
 

@@ -38,8 +38,11 @@ class Indexed(Struct, omit_defaults=True):
 @routes("POST", "/v2/repository/index")
 def repository_index(management: Management, body: Index) -> list[Indexed]:
     """Every backend, and every stored model whose name is not a backend's."""
-    stored = (each.manifest for each in management.registry.versions())
-    index = {each.name: Indexed(each.name, each.version, "UNAVAILABLE", "not loaded") for each in stored}
+    stored = (version.manifest for version in management.registry.versions())
+    index = {
+        manifest.name: Indexed(manifest.name, manifest.version, "UNAVAILABLE", "not loaded")
+        for manifest in stored
+    }
     for backend in management.statuses():
         version = backend.model.version if backend.model else ""
         if backend.ready:
@@ -48,7 +51,7 @@ def repository_index(management: Management, body: Index) -> list[Indexed]:
             index[backend.id] = Indexed(backend.id, version, "UNAVAILABLE", backend.last_error or "")
         else:
             index[backend.id] = Indexed(backend.id, version, "LOADING")
-    return [each for _, each in sorted(index.items()) if each.state == "READY" or not body.ready]
+    return [entry for _, entry in sorted(index.items()) if entry.state == "READY" or not body.ready]
 
 
 @routes("POST", f"{_MODEL}/load")

@@ -136,7 +136,9 @@ class Tokens(Whole):
     async def fill(self, request: Request, parameters: Mapping[str, Any]) -> None:
         self._prompts, row_parameters = await compute(len(self._content), self._rows)
         request.budget.charge(len(self._prompts) * len(request.parameters))
-        request.items = [Item(msgspec.json.encode({"prompt": each}), is_json=True) for each in self._prompts]
+        request.items = [
+            Item(msgspec.json.encode({"prompt": prompt}), is_json=True) for prompt in self._prompts
+        ]
         shared = {**parameters, "token_ids": True}
         request.item_parameters = [msgspec.json.encode(shared | own) for own in row_parameters]
         request.listed = True
@@ -146,7 +148,7 @@ class Tokens(Whole):
     def _rows(self) -> tuple[list[list[int]], list[dict[str, Any]]]:
         """Each row's prompt, and its own parameters."""
         for kind, names, known in (
-            ("input", [each.name for each in self._tensors], TOKEN_INPUTS),
+            ("input", [tensor.name for tensor in self._tensors], TOKEN_INPUTS),
             ("output", self._wanted, TOKEN_OUTPUTS),
         ):
             if unknown_names := [name for name in names if name not in known]:
@@ -165,7 +167,7 @@ class Tokens(Whole):
         ids = _read(tensor, content)
         columns = {name: _column(*given[name], rows) for name in given}
         lengths = columns.pop("input_lengths", [width] * rows)
-        if not all(type(each) is int and 0 < each <= width for each in lengths):
+        if not all(type(length) is int and 0 < length <= width for length in lengths):
             raise invalid(f'input "input_lengths" takes whole numbers from 1 to {width}')
         prompts = [ids[row * width : row * width + lengths[row]] for row in range(rows)]
         parameters = [{_SETTINGS[name][1]: columns[name][row] for name in columns} for row in range(rows)]
@@ -177,7 +179,7 @@ class Tokens(Whole):
         return parts
 
     def _padded(self, answer: Answer) -> Sequence[Part]:
-        made = (msgspec.json.decode(each.output, type=_Generated).token_ids for each in answer.outcomes)
+        made = (msgspec.json.decode(outcome.output, type=_Generated).token_ids for outcome in answer.outcomes)
         rows = [prompt + new for prompt, new in zip(self._prompts, made, strict=True)]
         width = max(map(len, rows))
         outputs = {
@@ -199,11 +201,11 @@ async def form_for(backend: Backend, tensors: Sequence[Tensor]) -> type[Whole]:
     if not tensors and not gives_own_tensors(await backend.learn_description()):
         raise invalid("`inputs` is empty; this model needs at least one")
     is_list = len(tensors) == 1 and (tensors[0].name, tensors[0].datatype) == (INPUT, "BYTES")
-    if not (is_list or any(each.name == "input_ids" for each in tensors)):
+    if not (is_list or any(tensor.name == "input_ids" for tensor in tensors)):
         return Whole
     model = await backend.learn_description()
     if is_list:
-        return Whole if INPUT in (each["name"] for each in declared_inputs(model)) else Elements
+        return Whole if INPUT in (spec["name"] for spec in declared_inputs(model)) else Elements
     return Tokens if takes_tokens(model) else Whole
 
 
@@ -217,7 +219,7 @@ def _read(tensor: Tensor, content: Any) -> list[Any]:
 
 def _column(tensor: Tensor, content: memoryview, rows: int) -> list[Any]:
     values = _read(tensor, content) if tensor.shape in ((rows,), (rows, 1)) else [None]
-    if not all(type(each) is int or (type(each) is float and math.isfinite(each)) for each in values):
+    if not all(type(value) is int or (type(value) is float and math.isfinite(value)) for value in values):
         raise invalid(f'input "{tensor.name}" takes finite numbers in the shape [{rows}, 1]')
     return values
 

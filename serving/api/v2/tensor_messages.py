@@ -123,19 +123,18 @@ def _parse(body: Chunks, json_length: int, max_depth: int) -> tuple[Infer, tuple
     json, binary = body.split(json_length)
     asked = json_text.parse_json(json, Infer, max_depth)
     tensors = tuple(map(_tensor, asked.inputs))
-    if len({each.name for each in tensors}) < len(tensors):
+    if len({tensor.name for tensor in tensors}) < len(tensors):
         raise invalid("two inputs have one name")
-    promised = sum(each.size for each in tensors if not each.is_json)
+    promised = sum(tensor.size for tensor in tensors if not tensor.is_json)
     if promised != len(binary):
         problem = f"binary_data_size adds up to {promised} bytes, and {len(binary)} follow the JSON"
         raise invalid(f"{problem}, whose length goes in {_LENGTH}")
     # The view keeps the JSON alive too, so only where that is small.
-    if json_length < _SLICE and not any(each.is_json for each in tensors):
+    if json_length < _SLICE and not any(tensor.is_json for tensor in tensors):
         return asked, tensors, binary if len(binary) >= LARGE else bytes(binary)
-    sent = (
-        part for _, part in datatypes.split((each for each in tensors if not each.is_json), bytes(binary))
-    )
-    return asked, tensors, b"".join(each.data or next(sent) for each in asked.inputs)
+    binary_tensors = [tensor for tensor in tensors if not tensor.is_json]
+    sent = (part for _, part in datatypes.split(binary_tensors, bytes(binary)))
+    return asked, tensors, b"".join(given.data or next(sent) for given in asked.inputs)
 
 
 def _tensor(given: InferInput) -> Tensor:
@@ -156,7 +155,9 @@ async def write(
     asked: Infer, name: str, version: str, parts: Sequence[Part], budget: Budget, *, binary: bool
 ) -> Response:
     """`binary` is the default, for outputs that do not say. Their JSON is charged to the budget."""
-    chosen = {each.name: each.parameters.binary_data for each in asked.outputs or () if each.parameters}
+    chosen = {
+        output.name: output.parameters.binary_data for output in asked.outputs or () if output.parameters
+    }
     splicer = JsonSplicer()
     outputs, tail = [], []
     for tensor, content in parts:
