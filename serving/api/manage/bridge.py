@@ -1,7 +1,6 @@
 """Run Flask's views in threads. Bodies stream both ways, so a bundle is never held in memory."""
 
 import asyncio
-import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from serving.api.request import HttpRequest
 from serving.api.response import Headers, json_response
 from serving.api.routing import Route
 from serving.errors import ModelbayError
+from serving.importer import ChunkReader
 from serving.management import Management
 
 T = TypeVar("T")
@@ -88,19 +88,16 @@ def _flask_view(route: Route, management: Management) -> Callable[..., flask.Res
 
 
 class _Upload:
-    """The request's body as `wsgi.input`. A Flask thread reads it, by asking the loop for each chunk."""
+    """The request's body for a Flask thread, which asks the loop for each chunk."""
 
     def __init__(self, http: HttpRequest) -> None:
         self._http = http
         self._loop = asyncio.get_running_loop()
         self._reader: BodyReader | None = None
-        self._chunk = io.BytesIO()
 
-    def read(self, size: int, /) -> bytes:
-        if data := self._chunk.read(size):
-            return data
-        self._chunk = io.BytesIO(asyncio.run_coroutine_threadsafe(self._next_chunk(), self._loop).result())
-        return self._chunk.read(size)
+    def chunks(self) -> Iterator[bytes]:
+        """Not a generator: after an error, that would end as if the body were whole."""
+        return iter(lambda: asyncio.run_coroutine_threadsafe(self._next_chunk(), self._loop).result(), b"")
 
     async def _next_chunk(self) -> bytes:
         if not self._reader:
@@ -120,7 +117,7 @@ def _environ(http: HttpRequest, arguments: dict[str, Any]) -> dict[str, Any]:
         "SERVER_PROTOCOL": "HTTP/1.1",
         "wsgi.version": (1, 0),
         "wsgi.url_scheme": "https" if http.settings.tls_certificate else "http",
-        "wsgi.input": _Upload(http),
+        "wsgi.input": ChunkReader(_Upload(http).chunks()),
         "wsgi.input_terminated": True,
         "wsgi.errors": sys.stderr,
         _ARGUMENTS: arguments,
