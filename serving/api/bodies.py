@@ -34,7 +34,6 @@ class BodyReader:
         self._http = http
         self._limit = limit
         self._setting = setting
-        self._sent_bytes = 0
         self._read_bytes = 0
         encoding = _encoding_of(http)
         self._decompressor = Decompressor(encoding) if encoding in ENCODINGS else None
@@ -54,8 +53,7 @@ class BodyReader:
                 return b""
             else:
                 chunk = await self._http.next_chunk()
-                self._sent_bytes += len(chunk)
-                self._check_size(self._sent_bytes)
+                self._check_size(self._http.body_bytes)
                 if decompressor:
                     decompressor.feed(chunk)
                     chunk = b""

@@ -80,11 +80,12 @@ class HttpRequest(Struct, eq=False):
     _limiter: Limiter
     id: str = ""
     started: float = field(default_factory=time.monotonic)
+    body_bytes: int = 0
+    """How many `next_chunk` has given."""
     body_ended: bool = False
     has_responded: bool = False
     """Whether the status has been sent."""
     _permit: Permit | None = None
-    _body_bytes: int = 0
     _waited: float = 0.0
     _progress_goal: int = _MIN_PROGRESS_BYTES
 
@@ -151,15 +152,15 @@ class HttpRequest(Struct, eq=False):
                 chunk, self.body_ended = await self._receive_in_time()
         except EOFError:
             raise ModelbayError(
-                "invalid_input", f"the body was cut off after {self._body_bytes:,} bytes"
+                "invalid_input", f"the body was cut off after {self.body_bytes:,} bytes"
             ) from None
-        self._body_bytes += len(chunk)
+        self.body_bytes += len(chunk)
         return chunk
 
     async def _receive_in_time(self) -> tuple[bytes, bool]:
         """Only time spent waiting for the client counts, so a slow disk does not fail an import."""
-        if self._body_bytes >= self._progress_goal:
-            self._progress_goal = self._body_bytes + _MIN_PROGRESS_BYTES
+        if self.body_bytes >= self._progress_goal:
+            self._progress_goal = self.body_bytes + _MIN_PROGRESS_BYTES
             self._waited = 0.0
         timeout = self.settings.client_timeout
         began = time.monotonic()
@@ -168,7 +169,7 @@ class HttpRequest(Struct, eq=False):
                 return await self.stream.receive()
         except TimeoutError:
             message = (
-                f"the body stalled after {self._body_bytes:,} bytes, for {timeout:g} s (client_timeout); "
+                f"the body stalled after {self.body_bytes:,} bytes, for {timeout:g} s (client_timeout); "
                 "send it again"
             )
             raise ModelbayError("request_timeout", message) from None
@@ -227,9 +228,9 @@ class HttpRequest(Struct, eq=False):
 
         Returns whether the end of the body came.
         """
-        limit = self._body_bytes + _MAX_DISCARDED_BYTES
+        limit = self.body_bytes + _MAX_DISCARDED_BYTES
         with suppress(ModelbayError):
-            while not self.stream.has_whole_body and self._body_bytes < limit:
+            while not self.stream.has_whole_body and self.body_bytes < limit:
                 await self.next_chunk()
         return self.stream.has_whole_body
 
