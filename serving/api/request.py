@@ -192,9 +192,7 @@ class HttpRequest(Struct, eq=False):
             await stream.send_body(b"".join(response.body), is_last=True)
             return
 
-        body_will_not_come = not stream.has_whole_body and (response.status == 408 or stream.expects_continue)
-        if body_will_not_come and not stream.expects_continue:
-            headers.append((b"connection", b"close"))
+        body_will_not_come = self._gives_up_on_body(response.status)
         await self.start_response(response.status, headers)
         for chunk in _in_chunks(response.body):
             await self.write(chunk)
@@ -205,7 +203,7 @@ class HttpRequest(Struct, eq=False):
     async def start_response(self, status: int, headers: Headers) -> None:
         """Begin an answer in parts. `write` and `end_response` follow."""
         self.has_responded = True
-        if self.stream.expects_continue and not self.stream.has_whole_body:  # It may send it now, or not.
+        if self._gives_up_on_body(status):
             headers = [*headers, (b"connection", b"close")]
         await self.stream.send_head(status, [*headers, *self._common_headers()])
 
@@ -215,6 +213,10 @@ class HttpRequest(Struct, eq=False):
 
     async def end_response(self) -> None:
         await self.stream.send_body(b"", is_last=True)
+
+    def _gives_up_on_body(self, status: int) -> bool:
+        """The client has stalled, or still waits to be asked for its body. Its connection is then closed."""
+        return not self.stream.has_whole_body and (status == 408 or self.stream.expects_continue)
 
     def _common_headers(self) -> Headers:
         id = self.id.encode()
