@@ -27,6 +27,10 @@ _DirectRequest = tuple[str, str, bytes, dict[bytes, bytes], DirectStream]
 """The arguments of `App.handle`."""
 
 
+class _TooManyPipelined(Exception):
+    """Stops the parser, which reports any exception of a callback as an `HttpParserError`."""
+
+
 async def asgi_app(scope: dict[str, Any], *_: Any) -> None:
     """What uvicorn calls. The request's stream stands for ASGI's `receive` and `send`."""
     state = scope["state"]
@@ -206,18 +210,16 @@ class Connection(HttpToolsProtocol):
         self._answering = None
         self._heard_at = time.monotonic()
         if self._closes_after_answer or (self._ignores_input and not self.pipeline):
-            self._outbox.flush()
-            self.transport.close()
-        elif self.flow.read_paused and not self.transport.is_closing():
-            self.flow.resume_reading()
+            self._close()
+        elif self.flow.read_paused:
+            self._resume_reading()
         if self.pipeline and not self.transport.is_closing():
             self._start_asgi_task(*self.pipeline.pop())
 
     def shutdown(self) -> None:
         self._closes_after_answer = True
         if not (self._answering and self._answering.has_whole_body):
-            self._outbox.flush()
-            self.transport.close()
+            self._close()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         if self._answering:  # It is pipelined behind a direct request, of which uvicorn knows nothing.
@@ -235,7 +237,7 @@ class Connection(HttpToolsProtocol):
 
     def _give_to_uvicorn(self, headers: dict[bytes, bytes]) -> None:
         if len(self.pipeline) >= _MAX_PIPELINED:
-            raise OverflowError  # The parser stops, and reports an error.
+            raise _TooManyPipelined
         HttpToolsProtocol.on_message_begin(self)
         self.url = self._url
         self.scope["state"].update(app=self._app, headers=headers)
@@ -271,8 +273,12 @@ class Connection(HttpToolsProtocol):
             del request  # An idle connection holds nothing of its last request.
             self.on_response_complete()
 
+    def _close(self) -> None:
+        self._outbox.flush()
+        self.transport.close()
+
     def _resume_reading(self) -> None:
-        """uvicorn may have stopped reading at the end of a large body, and would not see the client leave."""
+        """A large body pauses reading, and a connection that does not read cannot see its client leave."""
         if not self.transport.is_closing():
             self.flow.resume_reading()
 
