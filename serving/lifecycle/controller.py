@@ -187,7 +187,7 @@ class Controller:
             active=PoolView(self.active.revision, self.active.state),
             other=PoolView(other.revision, other.state) if other else None,
             plan=self.plan,
-            operation=self._operations[0] if self._operations else None,
+            operation=self._current,
             superseded=len(self._operations) > 1,
             tries_left=self._tries_left,
             on_demand=self._on_demand,
@@ -324,7 +324,7 @@ class Controller:
 
     async def _load_active(self) -> None:
         """Load the active revision: to wake, to retry, or to go back to it after a failed operation."""
-        operation = self._operations[0] if self._operations else None
+        operation = self._current
         model = self.history[-1].model
         if operation:
             kind = "refused" if operation.error else "wake"
