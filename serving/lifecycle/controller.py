@@ -223,7 +223,7 @@ class Controller:
         changes_anything = (
             trial or operation.cause or (operation.history, operation.plan) != (self.history, self.plan)
         )
-        if operation.replay and trial and trial.other.serving and _can_run(trial.other, operation.target):
+        if operation.replay and trial and _serves(trial.other, operation.target):
             try:
                 await self._prepare_replay(operation)
                 await operation.replay.run(trial.other, operation.raise_if_cancelled)
@@ -538,7 +538,7 @@ class Controller:
         spare = [pool for pool in spare if pool is not active]
         kept = None
         if self.plan:
-            suitable = [pool for pool in spare if pool.serving and _can_run(pool, self.plan.other)]
+            suitable = [pool for pool in spare if _serves(pool, self.plan.other)]
             if suitable:
                 kept = suitable[-1]
                 kept.change_revision(self.plan.other)
@@ -588,8 +588,9 @@ class Controller:
 
     def _may_finish_loading(self, pool: Pool, operation: Operation) -> bool:
         """Whether a load goes on despite a new operation: only one of the active revision that it can use."""
-        can_use_it = operation.kind not in ("restart", "stop") and _can_run(pool, operation.history[-1])
-        return self._is_loading_active and can_use_it
+        if not self._is_loading_active or operation.kind in ("restart", "stop"):
+            return False
+        return same_workers(pool.revision, operation.history[-1])
 
     def _running_workers(self) -> int:
         return max((len(pool.running()) for pool in self.pools() if pool.serving), default=0)
@@ -601,8 +602,9 @@ class Controller:
         self._journal.record(state, reason, kind)
 
 
-def _can_run(pool: Pool, revision: Revision) -> bool:
-    return same_workers(pool.revision, revision)
+def _serves(pool: Pool, revision: Revision) -> bool:
+    """Whether the pool is serving, on workers that would do for that revision."""
+    return pool.serving and same_workers(pool.revision, revision)
 
 
 def _loaded(pool: Pool) -> str:
