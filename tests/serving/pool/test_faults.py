@@ -81,7 +81,7 @@ def test_a_suspect_still_runs_alone_after_a_loss_that_is_not_its_fault():
     async def lose_workers():
         queue = Queue(on_work=lambda: None)
         channel = Mock(receive=AsyncMock(side_effect=EOFError))
-        batcher = Batcher(queue, BackendSettings, Mock())
+        batcher = Batcher(queue, BackendSettings, Mock(), shared_buffer=None)
         model = Mock(streams=False, batchable=True, most_at_once=None, batch_seconds=None)
         version = Version(None, Distro(), "disthash")
         ticket = queue.admit(Request("r", [Item(b"1", True)] * 2), version, math.inf, max_queue=2)
