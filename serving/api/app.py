@@ -22,7 +22,6 @@ from serving.errors import ModelbayError
 from serving.management import Management
 from serving.service import Service
 from serving.translation import translate
-from serving.worker.shared_buffer import Lease
 
 _NATIVE = (health, models, backends, predict, jobs, backup)
 _COMPATIBLE = (common, embeddings, completions, decisions, inference, repository)
@@ -61,11 +60,6 @@ class App:
         except HTTPException:
             return None
         return (raw_path.decode(), query) if route.direct else None
-
-    def lease_for_body(self, path: str, size: int) -> Lease | None:
-        """Where to read the large body of a request for a direct route, if it has a place of its own."""
-        route, arguments = self._router.match("POST", self._without_prefix(path))
-        return route.lease_for_body(self._service, size, **arguments) if route.lease_for_body else None
 
     async def handle(
         self, method: str, path: str, query: bytes, headers: dict[bytes, bytes], stream: Stream

@@ -15,6 +15,7 @@ from serving.api.request import HttpRequest
 from serving.concurrency import compute
 from serving.errors import ModelbayError
 from serving.worker.chunks import Buffer, Chunks
+from serving.worker.shared_buffer import Lease
 from settings.checking import Record
 
 R = TypeVar("R", bound=Record)
@@ -80,11 +81,27 @@ async def read_body(http: HttpRequest, backend_id: str | None = None) -> bytes:
     return await compute(sum(map(len, parts)) // _JOIN_SPEED, b"".join, parts)
 
 
-async def read_chunks(http: HttpRequest, backend_id: str) -> Chunks:
-    """Read a body as `read_body` does, but leave it where it arrived."""
-    parts = _take_arrived(http, backend_id) or await _read_arriving(http, backend_id)
-    lease = http.stream.take_lease()
-    return Chunks([lease.view], lease) if lease else Chunks(parts)
+async def read_chunks(http: HttpRequest, backend_id: str, lease_for: Callable[[int], Lease | None]) -> Chunks:
+    """Read a body as `read_body` does, but without joining it. A large one goes into a lease, if it can."""
+    if parts := _take_arrived(http, backend_id):
+        return Chunks(parts)
+    size = http.content_length or 0
+    is_plain = b"content-encoding" not in http.headers
+    can_lease = http.stream.can_read_into and is_plain and size <= http.settings.max_body_size
+    if can_lease and (lease := lease_for(size)):
+        await _read_into(lease.view, http, backend_id)
+        return Chunks([lease.view], lease)
+    return Chunks(await _read_arriving(http, backend_id))
+
+
+async def _read_into(memory: memoryview, http: HttpRequest, backend_id: str) -> None:
+    permit = http.permit(backend_id)
+    http.stream.read_into(memory)
+    try:
+        while not http.body_ended:
+            permit.charge(len(await http.next_chunk()))
+    finally:
+        http.stream.read_into(None)  # After an error, the memory is soon another request's.
 
 
 async def _read_arriving(http: HttpRequest, backend_id: str | None) -> Sequence[Buffer]:

@@ -14,7 +14,6 @@ from serving.api.admission import Limiter, Permit
 from serving.api.response import Headers, Response
 from serving.errors import ModelbayError
 from serving.worker.chunks import Buffer
-from serving.worker.shared_buffer import Lease
 from settings.server import ServerSettings
 
 _SAFE_ID = re.compile(rb"[A-Za-z0-9._:=+/-]{1,128}")
@@ -33,14 +32,18 @@ class Stream:
     expects_continue: bool
     """Whether the client waits to be told to send its body."""
     is_lost: bool
+    can_read_into = False
 
     def take_whole_body(self) -> list[bytes] | None:
         """The parts of the body, if it has all arrived and can be had without waiting."""
         return None
 
-    def take_lease(self) -> Lease | None:
-        """Once the body has been read: the shared memory that holds all of it, if it was read into any."""
-        return None
+    def read_into(self, memory: memoryview | None) -> None:
+        """Put the whole body in this memory as it comes, or with None stop doing so.
+
+        Only if `can_read_into`, and starting before the first `receive`. That still gives each chunk.
+        """
+        raise NotImplementedError
 
     async def receive(self) -> tuple[bytes, bool]:
         """The next bytes of the body, and whether they are the last. Raises EOFError if it is cut off."""

@@ -20,7 +20,6 @@ from typing import Any, Generic, Literal, TypeVar
 
 from werkzeug.routing import Map, Rule
 
-from serving.worker.shared_buffer import Lease
 from settings.checking import Record
 
 Access = Literal["open", "predict", "metrics", "admin"]
@@ -47,9 +46,6 @@ class Route:
     """Whether it reads or writes whole bundles. Only so many of those run at once."""
     direct: bool = False
     """Whether it may take the server's direct path: it is a POST on the loop, and does not stream."""
-    lease_for_body: Callable[..., Lease | None] | None = None
-    """Finds shared memory for a large body on the direct path, from the service, its size and the path's
-    parameters."""
     invalid_status: int = 400
     """The status of invalid_input, for a client that expects another."""
     described: dict[str, Any] = field(default_factory=dict)

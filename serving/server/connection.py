@@ -14,7 +14,7 @@ from serving.api.app import App
 from serving.concurrency import LARGE, spawn
 from serving.server.buffered_input import BufferedInput
 from serving.server.clients import Clients
-from serving.server.streams import AsgiStream, DirectStream, LeasedStream, Outbox
+from serving.server.streams import AsgiStream, DirectStream, LargeStream, Outbox
 
 _KEEP_ALIVE = 90.0  # Longer than clients' and proxies' pools keep a connection, so that they close it first.
 _MAX_HEAD_BYTES = 128 << 10
@@ -135,17 +135,17 @@ class Connection(HttpToolsProtocol):
     # Called by `BufferedInput`
 
     def get_buffer(self) -> memoryview:
-        if isinstance(self._direct, LeasedStream):
-            return self._direct.unfilled
+        if isinstance(self._direct, LargeStream):
+            return self._direct.next_buffer(_SCRATCH)[: self._direct_bytes_left]
         return _SCRATCH if self._direct or self._is_in_body else _SCRATCH_FOR_HEAD
 
     def buffer_updated(self, size: int) -> None:
-        if not isinstance(self._direct, LeasedStream):
+        if not isinstance(self._direct, LargeStream):
             self.data_received(_SCRATCH[:size])
             return
-        self._direct.mark_filled(size)
         self._heard_at = time.monotonic()
-        if self._direct.has_whole_body:
+        self.on_body(self._direct.take_read(size, _SCRATCH))
+        if not self._direct_bytes_left:
             self.on_message_complete()
             self._reset_parser()  # It has not seen these bytes, and still waits for them.
 
@@ -179,7 +179,10 @@ class Connection(HttpToolsProtocol):
         if self._direct_bytes_left < LARGE:
             self._direct = DirectStream(self.transport, self.flow, self.server_state, self._outbox)
         else:
-            self._direct = self._stream_for_large_body(target[0], headers)
+            self._direct = LargeStream(self.transport, self.flow, self.server_state, self._outbox)
+            # From its first large body on, a connection chooses where its bytes are read to.
+            if self.transport.get_protocol() is self:
+                self.transport.set_protocol(BufferedInput(self))
         self._answering = self._direct
         self._next_direct.set_result(("POST", *target, headers, self._direct))
         if not self._direct_task:
@@ -247,15 +250,6 @@ class Connection(HttpToolsProtocol):
         if self.pipeline:
             self.flow.resume_reading()  # uvicorn has paused it, and would not see the client leave.
         self._is_in_body = not self.parser.should_upgrade()
-
-    def _stream_for_large_body(self, path: str, headers: dict[bytes, bytes]) -> DirectStream:
-        """From its first large body on, a connection chooses where its bytes are read to."""
-        if self.transport.get_protocol() is self:
-            self.transport.set_protocol(BufferedInput(self))
-        is_plain = b"content-encoding" not in headers
-        if is_plain and (lease := self._app.lease_for_body(path, self._direct_bytes_left)):
-            return LeasedStream(self.transport, self.flow, self.server_state, self._outbox, lease)
-        return DirectStream(self.transport, self.flow, self.server_state, self._outbox)
 
     def _reset_parser(self) -> None:
         self.parser = httptools.HttpRequestParser(self)

@@ -11,7 +11,6 @@ from uvicorn.server import ServerState
 from serving.api.request import Stream
 from serving.api.response import JSON_TYPE, Headers, Response
 from serving.concurrency import LARGE
-from serving.worker.shared_buffer import Lease
 
 _MAX_UNREAD_BYTES = 1 << 20
 _ONLY_JSON = [JSON_TYPE]
@@ -202,34 +201,44 @@ class DirectStream(Stream):
         self._transport.abort()
 
 
-class LeasedStream(DirectStream):
-    """A direct request whose body goes from the socket straight to where its worker will read it."""
+class LargeStream(DirectStream):
+    """A direct request with a large body, which can go from the socket straight to where its route says."""
 
-    __slots__ = ("_lease", "unfilled")
+    __slots__ = ("_unfilled", "_was_asked")
+
+    can_read_into = True
 
     def __init__(
-        self,
-        transport: asyncio.Transport,
-        flow: FlowControl,
-        server: ServerState,
-        outbox: Outbox,
-        lease: Lease,
+        self, transport: asyncio.Transport, flow: FlowControl, server: ServerState, outbox: Outbox
     ) -> None:
         super().__init__(transport, flow, server, outbox)
-        self.unfilled = lease.view
-        self._lease: Lease | None = lease
+        self._unfilled: memoryview | None = None
+        self._was_asked = False
+
+    async def receive(self) -> tuple[bytes, bool]:
+        self._was_asked = True
+        return await super().receive()
+
+    def read_into(self, memory: memoryview | None) -> None:
+        if memory is not None:
+            for chunk in self._chunks:  # What came with the head.
+                memory[: len(chunk)] = chunk
+                memory = memory[len(chunk) :]
+        self._unfilled = memory
 
     def add_body(self, chunk: bytes, *, is_last: bool) -> None:
-        """For the part that was read along with the head."""
-        self.unfilled[: len(chunk)] = chunk
-        self.mark_filled(len(chunk))
+        if not (is_last or self._was_asked):  # Leave the rest in the socket until it has a place.
+            self._flow.pause_reading()
+        super().add_body(chunk, is_last=is_last)
 
-    def mark_filled(self, size: int) -> None:
-        """This many bytes have been written to the start of `unfilled`."""
-        filled: Any = self.unfilled[:size]
-        self.unfilled = self.unfilled[size:]
-        super().add_body(filled, is_last=not self.unfilled)
+    def next_buffer(self, scratch: memoryview) -> memoryview:
+        """Where the connection should read to."""
+        return scratch if self._unfilled is None else self._unfilled
 
-    def take_lease(self) -> Lease | None:
-        lease, self._lease = self._lease, None
-        return lease
+    def take_read(self, size: int, scratch: memoryview) -> Any:
+        """The bytes that the connection has read to `next_buffer`."""
+        if self._unfilled is None:
+            return bytes(scratch[:size])
+        filled = self._unfilled[:size]
+        self._unfilled = self._unfilled[size:]
+        return filled

@@ -21,7 +21,6 @@ from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.management import Management
 from serving.service import Service
-from serving.worker.shared_buffer import Lease
 
 routes = Routes()
 
@@ -176,16 +175,10 @@ def _declared(spec: dict[str, Any], otherwise: str = "INVALID") -> TensorMetadat
     return TensorMetadata(spec["name"], DATATYPE_OF.get(spec["dtype"], otherwise), shape)
 
 
-def _lease_for_body(service: Service, size: int, name: str, version: str | None = None) -> Lease | None:
-    backend = service.named(name)
-    return backend.lease_for_body(size) if backend else None
-
-
 @_model_route(
     "POST",
     "/infer",
     direct=True,
-    lease_for_body=_lease_for_body,
     described={
         "takes": {"application/json": Infer, "application/octet-stream": FILE},
         "gives": {"application/json": Inferred, "application/octet-stream": FILE},
@@ -194,7 +187,7 @@ def _lease_for_body(service: Service, size: int, name: str, version: str | None 
 async def infer(service: Service, http: HttpRequest, name: str, version: str | None = None) -> Response:
     """Run the model on tensors."""
     backend = _find(service, name)
-    asked, tensors, content = await tensor_messages.read(http, backend.id)
+    asked, tensors, content = await tensor_messages.read(http, backend)
     given = read_parameters(bytes(asked.parameters), service.settings.max_json_depth)
     parameters = {key: value for key, value in given.items() if key not in _PROTOCOL_PARAMETERS}
     request = new_request(http, backend, [], parameters, False, "inputs")

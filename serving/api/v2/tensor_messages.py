@@ -16,6 +16,7 @@ from serving.api.request import HttpRequest
 from serving.api.response import JSON_TYPE, JsonSplicer, Response
 from serving.concurrency import LARGE, compute
 from serving.errors import ModelbayError
+from serving.lifecycle.backend import Backend
 from serving.pool.request import Budget
 from serving.worker.chunks import Buffer, Chunks
 
@@ -108,9 +109,9 @@ class Inferred(Struct):
     id: str | UnsetType = UNSET
 
 
-async def read(http: HttpRequest, backend_id: str) -> tuple[Infer, tuple[Tensor, ...], Any]:
+async def read(http: HttpRequest, backend: Backend) -> tuple[Infer, tuple[Tensor, ...], Any]:
     """The request, its tensors, and their bytes end to end. Binary ones stay where they are in the body."""
-    body = await bodies.read_chunks(http, backend_id)
+    body = await bodies.read_chunks(http, backend.id, backend.lease_for_body)
     given = http.headers.get(_LENGTH_KEY)
     if given is None:
         json_length = len(body)

@@ -1,8 +1,11 @@
 """Large tensors are read into memory that the workers share, and no request's bytes replace another's."""
 
+import json
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -32,6 +35,18 @@ def running(tmp_path_factory):
 def request_for(content, id="test", **parameters):
     body, headers = tensor_request(content, **parameters)
     return post(checksums.INFER, body, X_Request_Id=id, **headers)
+
+
+def bytes_in_shared_buffer(server):
+    for link in Path(f"/proc/{server.process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if "modelbay-inputs" in link.readlink().name:
+                return 512 * link.stat().st_blocks
+    raise AssertionError("the server has no shared buffer")
+
+
+def checksum_in_answer(connection):
+    return json.loads(read_response(connection)[2])["outputs"][0]["data"][0]
 
 
 def test_a_range_is_taken_until_its_lease_is_dropped():
@@ -84,6 +99,40 @@ def test_the_tensor_of_a_client_that_left_stays_until_its_worker_has_read_it(run
     wait_until(lambda: f"read {zlib.crc32(abandoned)}" in str(running.client.logs("b")), seconds=10)
 
 
+def test_a_refused_body_never_reaches_the_shared_buffer(launch, folder):
+    server = launch(MODELBAY_TOKEN="a-token-for-this-test", MODELBAY_MAX_BODY_SIZE="2MiB")
+    server.client.start("b", server.add(folder(checksums.bundle())))
+    token = {"Authorization": "Bearer a-token-for-this-test"}
+    with Clients(server) as clients:
+        for size, offered, status in ((MIB, {}, 401), (3 * MIB, token, 413)):
+            body, headers = tensor_request(os.urandom(size))
+            assert read_response(clients.send(post(checksums.INFER, body, **headers, **offered)))[0] == status
+    assert bytes_in_shared_buffer(server) == 0
+    server.http.headers.update(token)
+    assert checksums.is_right(server.http, os.urandom(MIB))
+    assert bytes_in_shared_buffer(server) >= MIB
+
+
+def test_the_rest_of_a_body_that_was_refused_halfway_overwrites_no_other(launch, folder, tmp_path):
+    server = launch(MODELBAY_MAX_QUEUE_SIZE="2MiB", MODELBAY_MAX_BODY_SIZE="8MiB")
+    server.client.start("b", server.add(folder(checksums.bundle())))
+    refused, waiting, gate = request_for(bytes(6 * MIB)), os.urandom(MIB), tmp_path / "gate"
+    with Clients(server) as clients:
+        clients.send(request_for(b"1", gate=str(gate)))
+        wait_until(gate.with_suffix(".reached").exists)
+        too_much = clients.send(refused[: 3 * MIB])
+        assert read_response(too_much)[0] == 429
+
+        staying = clients.send(request_for(waiting))
+        wait_until(lambda: server.client.backend("b")["queue"] == 1)
+        too_much.sendall(refused[3 * MIB :] + request_for(b"2"))
+        wait_until(lambda: server.client.backend("b")["queue"] == 2)
+        gate.touch()
+        assert checksum_in_answer(staying) == zlib.crc32(waiting)
+        assert checksum_in_answer(too_much) == zlib.crc32(b"2")
+    assert bytes_in_shared_buffer(server) <= 3 * MIB
+
+
 def test_tensors_stay_apart_beside_stalled_uploads_and_through_a_switch(running, folder):
     new = running.add(folder(checksums.bundle(note="another version")))
     contents = [os.urandom(130_000 + 40_000 * number) for number in range(48)]  # More than the buffer holds.
@@ -97,6 +146,6 @@ def test_tensors_stay_apart_beside_stalled_uploads_and_through_a_switch(running,
 
     def buffers():
         maps = psutil.Process(running.process.pid).memory_maps(grouped=False)
-        return sum("modelbay-inputs" in each.path for each in maps)
+        return sum("modelbay-inputs" in mapping.path for mapping in maps)
 
     wait_until(lambda: buffers() == 1, seconds=10)  # The old pool's is freed.
