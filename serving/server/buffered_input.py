@@ -33,6 +33,7 @@ class BufferedInput(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._receiver.connection_lost(exc)
+        del self._receiver  # Under TLS the transport keeps this object, which would make a cycle.
 
     def pause_writing(self) -> None:
         self._receiver.pause_writing()
