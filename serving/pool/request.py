@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from backends.messages import Call, Item, Outcome
 from serving.errors import ModelbayError
+from serving.worker.chunks import Chunks
 from storage.records import Version
 
 Purpose = Literal["client", "job", "copy"]
@@ -93,9 +94,13 @@ class Request(Struct):
         return size
 
     def copy(self, purpose: Purpose) -> Self:
-        """The same input, for the server's own use."""
+        """The same input, for the server's own use. It holds nothing of the client's connection or lease."""
+        items = self.items
+        if isinstance(items[0].content, Chunks):  # Only ever a request's one item.
+            items = [replace(items[0], content=bytes(items[0].content))]
         return replace(
             self,
+            items=items,
             purpose=purpose,
             arrived=time.monotonic(),
             budget=_default_budget(),

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from serving.pool.pool import Pool
 from serving.pool.request import Answer, Request
-from serving.worker.chunks import Chunks
 
 _MAX_BYTES = 16 << 20
 _KEY_BYTES = 2048
@@ -55,14 +54,11 @@ class ReplayBuffer:
         # A large request counts for several, as it takes longer to tell apart.
         self._room_in_window -= size // _BYTES_PER_REQUEST
 
-        if isinstance(request.items[0].content, Chunks):  # It would keep its place in the shared buffer.
-            [item] = request.items
-            request = replace(request, items=[replace(item, content=bytes(item.content))])
+        request = request.copy("copy")
         key = _key(request)
         if key in self._entries:
             self._bytes -= self._entries.pop(key)[1]
-        # A copy, which holds on to nothing of the client's connection.
-        self._entries[key] = (Recorded(request.copy("copy"), answer, pool.settings.options), size)
+        self._entries[key] = (Recorded(request, answer, pool.settings.options), size)
         self._bytes += size
         self.trim(max_requests)
 

@@ -161,7 +161,7 @@ class Trial:
         if is_busy or len(self._copies) >= _MAX_WAITING_COPIES or waiting_bytes > _MAX_WAITING_COPY_BYTES:
             self._dropped += 1
             return
-        self._copies.append((request, answer))
+        self._copies.append((request.copy("copy"), answer))
         if not self._is_sending_copies:
             self._is_sending_copies = True
             spawn(self._send_copies())
@@ -191,7 +191,9 @@ class Trial:
             while self._copies:
                 copies, self._copies = self._copies, []
                 answers = (answer for _, answer in copies)
-                async for result in submit_copies(target, [request.copy("copy") for request, _ in copies]):
+                # Their timeouts start now.
+                requests = [replace(request, arrived=time.monotonic()) for request, _ in copies]
+                async for result in submit_copies(target, requests):
                     await self._record_copy(target, next(answers), result)
         finally:
             self._is_sending_copies = False

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from backends.messages import Call, Item
+from serving.pool.request import Request
 from serving.worker import shared_buffer
 from serving.worker.chunks import Chunks
 from serving.worker.protocol import Batch, frame_batch
@@ -76,6 +77,16 @@ def test_an_input_is_used_in_place_or_copied_or_else_attached():
     seen = shared_buffer.map_for_reading(os.dup(own.descriptor))
     assert [seen[start:end] for start, end in batch.shared.values()] == [*map(bytes, arrived)]
     assert attachments == contents[2:]
+
+
+def test_the_servers_copy_of_a_request_does_not_keep_its_lease():
+    buffer = shared_buffer.SharedBuffer()
+    lease = buffer.lease_for_body(16 * MIB)
+    lease.view[:4] = b"kept"
+    copy = Request("id", [Item(Chunks([lease.view], lease), False)], b"{}", False, "inputs").copy("copy")
+    del lease
+    buffer.lease_for_body(16 * MIB).view[:4] = b"next"
+    assert copy.items[0].content[:4] == b"kept"
 
 
 def test_the_tensor_of_a_client_that_left_stays_until_its_worker_has_read_it(running, tmp_path):
