@@ -5,7 +5,6 @@ Whatever the model's code raises fails a request, not the worker: `SystemExit` a
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -29,8 +28,6 @@ from backends.tensors.runner import TensorRunner
 HOOKS = ("preprocess", "postprocess")
 BATCH_BUDGET = 256 << 20
 """Once the prepared items hold this many bytes, they are run before any more are prepared."""
-
-_error_of = attrgetter("error")
 
 
 class PreparedCall(msgspec.Struct):
@@ -72,7 +69,7 @@ class Pipeline:
         answered: set[int] = set()
         out_of_memory = False
         for outcomes, batch_failed in self._attempt(calls):
-            if set(map(_error_of, outcomes)) != {None}:
+            if any(outcome.error is not None for outcome in outcomes):
                 self.memory.check_device()
                 out_of_memory |= any(outcome.out_of_memory for outcome in outcomes)
                 outcomes = [outcome for outcome in outcomes if last_try or not outcome.out_of_memory]

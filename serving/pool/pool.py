@@ -21,6 +21,7 @@ from serving.launchers.base import Launcher, Process, WorkerSpec
 from serving.launchers.cores import usable_cores
 from serving.metrics import Metrics
 from serving.pool import autoscale
+from serving.pool.batcher import Batcher
 from serving.pool.queue import Queue
 from serving.pool.replica import Replica, ReplicaContext
 from serving.pool.request import Request
@@ -227,7 +228,11 @@ class Pool:
         # No batch mates are to be expected, unless it is one of many that move here from another pool.
         is_alone = self._requests_come_singly and not request.admitted and not self.queue.request_count
         ticket = self.queue.admit(request, version, timeout, self.settings.max_queue)
-        if not (ticket.ended or (is_alone and self._start_at_once(ticket))):
+        if ticket.ended:
+            return ticket
+        if is_alone and ticket.waiting == 1 and (batcher := self._idle_batcher()):
+            batcher.send_alone(ticket)  # Queueing takes longer than a small model.
+        else:
             self.queue.enqueue(ticket)
         return ticket
 
@@ -271,14 +276,12 @@ class Pool:
                 self.resize(size)
             await asyncio.sleep(autoscale.TICK)
 
-    def _start_at_once(self, ticket: Ticket) -> bool:
-        """Hand a lone item to an idle worker, if there is one. Queueing takes longer than a small model."""
-        if ticket.waiting == 1 and self.state is PoolState.SERVING:
+    def _idle_batcher(self) -> Batcher | None:
+        if self.state is PoolState.SERVING:
             for replica in self._longest_idle_first():
                 if replica.batcher.can_start_batch and not replica.leaving:
-                    replica.batcher.send_alone(ticket)
-                    return True
-        return False
+                    return replica.batcher
+        return None
 
     def _schedule_dispatch(self) -> None:
         """Dispatch at the end of the loop's turn, so that requests which came together share a batch."""
