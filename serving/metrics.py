@@ -25,6 +25,8 @@ _MAX_PENDING = 256
 
 
 class _Histogram:
+    """Cumulative bucket counts. Owned by a meter."""
+
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.counts = dict.fromkeys(bounds, 0)
         self.total = 0.0
@@ -125,6 +127,8 @@ class Metrics(Collector):
 
 
 class _Gauges(Collector):
+    """Series that are read from the backends at each scrape, on the event loop."""
+
     def __init__(self, backends: Callable[[], list[schemas.Backend]]) -> None:
         self._backends = backends
 

@@ -92,6 +92,8 @@ class Routes(list[Route]):
 
 
 class Router:
+    """Finds the route for a method and a path. Owned by the app, on the event loop."""
+
     def __init__(self, routes: Iterable[Route]) -> None:
         rules = [Rule(route.path, endpoint=route, methods=[route.method]) for route in routes]
         self._urls = Map(rules, strict_slashes=False, merge_slashes=False).bind("")

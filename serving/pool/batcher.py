@@ -67,6 +67,7 @@ class Batcher:
         self._holds_suspect = False
         self._unacknowledged: Batch | None = None
         self._leases: list[Lease] = []
+        """The ranges that the worker may still read. Dropping one sooner would give it another's input."""
 
     @property
     def can_start_batch(self) -> bool:

@@ -73,6 +73,8 @@ async def accept_tls(
 
 
 class _Handshake:
+    """Stands for a connection among the `Clients` until its TLS handshake ends. On the event loop."""
+
     def __init__(
         self,
         accepted: socket.socket,

@@ -18,7 +18,11 @@ _SIZE = 32 << 20
 
 @dataclass(eq=False)
 class Lease:
-    """A range of a shared buffer. It is taken for as long as this object lives, whatever its views do."""
+    """A range of a shared buffer. It is taken for as long as this object lives, whatever its views do.
+
+    A request holds it, through its item's `Chunks`. A batcher holds it too, or that request, until the worker
+    has answered. So a client that leaves cannot free a range that is still being read.
+    """
 
     buffer: "SharedBuffer"
     end: int

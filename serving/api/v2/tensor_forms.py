@@ -48,7 +48,10 @@ def gives_own_tensors(model: Description) -> bool:
 
 
 class Whole:
-    """The tensors together are one item."""
+    """The tensors together are one item.
+
+    A form belongs to one request's task, which may lend it to a thread while it waits in `compute`.
+    """
 
     def __init__(
         self, tensors: tuple[Tensor, ...], content: Any, wanted: tuple[str, ...], max_items: int
