@@ -96,8 +96,9 @@ class Request(Struct):
     def copy(self, purpose: Purpose) -> Self:
         """The same input, for the server's own use. It holds nothing of the client's connection or lease."""
         items = self.items
-        if isinstance(items[0].content, Chunks):  # Only ever a request's one item.
-            items = [replace(items[0], content=bytes(items[0].content))]
+        content = items[0].content
+        if isinstance(content, Chunks) and content.lease:  # Such a request has only this item.
+            items = [replace(items[0], content=bytes(content))]
         return replace(
             self,
             items=items,

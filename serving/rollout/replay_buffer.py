@@ -74,7 +74,7 @@ class ReplayBuffer:
 def _key(request: Request) -> int:
     """Tell requests apart cheaply: of a long input, read only the start, the end, and bytes from all over."""
     first = request.items[0]
-    content = first.content
+    content = bytes(first.content)  # It may be `Chunks`.
     asked = (request.size, request.parameters, *request.item_parameters, request.outputs, first.tensors)
     samples = (content[:_KEY_BYTES], content[-_KEY_BYTES:], content[:: 1 + len(content) // _KEY_SAMPLES])
     return hash((asked, *samples))
