@@ -101,7 +101,7 @@ async def _read_into(memory: memoryview, http: HttpRequest, backend_id: str) -> 
         while not http.body_ended:
             permit.charge(len(await http.next_chunk()))
     finally:
-        http.stream.read_into(None)  # After an error, the memory is soon another request's.
+        http.stream.stop_reading_into()  # After an error, the memory is soon another request's.
 
 
 async def _read_arriving(http: HttpRequest, backend_id: str | None) -> Sequence[Buffer]:

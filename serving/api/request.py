@@ -38,11 +38,14 @@ class Stream:
         """The parts of the body, if it has all arrived and can be had without waiting."""
         return None
 
-    def read_into(self, memory: memoryview | None) -> None:
-        """Put the whole body in this memory as it comes, or with None stop doing so.
+    def read_into(self, memory: memoryview) -> None:
+        """Put the body in this memory as it comes. Only if `can_read_into`, and before the first `receive`.
 
-        Only if `can_read_into`, and starting before the first `receive`. That still gives each chunk.
+        That then gives views of the memory, which may be reused, so rely on nothing but their lengths.
         """
+        raise NotImplementedError
+
+    def stop_reading_into(self) -> None:
         raise NotImplementedError
 
     async def receive(self) -> tuple[bytes, bool]:

@@ -204,7 +204,7 @@ class DirectStream(Stream):
 class LargeStream(DirectStream):
     """A direct request with a large body, which can go from the socket straight to where its route says."""
 
-    __slots__ = ("_unfilled", "_was_asked")
+    __slots__ = ("_is_being_read", "_unfilled")
 
     can_read_into = True
 
@@ -213,21 +213,23 @@ class LargeStream(DirectStream):
     ) -> None:
         super().__init__(transport, flow, server, outbox)
         self._unfilled: memoryview | None = None
-        self._was_asked = False
+        self._is_being_read = False
 
     async def receive(self) -> tuple[bytes, bool]:
-        self._was_asked = True
+        self._is_being_read = True
         return await super().receive()
 
-    def read_into(self, memory: memoryview | None) -> None:
-        if memory is not None:
-            for chunk in self._chunks:  # What came with the head.
-                memory[: len(chunk)] = chunk
-                memory = memory[len(chunk) :]
+    def read_into(self, memory: memoryview) -> None:
+        for chunk in self._chunks:  # What came with the head.
+            memory[: len(chunk)] = chunk
+            memory = memory[len(chunk) :]
         self._unfilled = memory
 
+    def stop_reading_into(self) -> None:
+        self._unfilled = None
+
     def add_body(self, chunk: bytes, *, is_last: bool) -> None:
-        if not (is_last or self._was_asked):  # Leave the rest in the socket until it has a place.
+        if not (is_last or self._is_being_read):  # Leave the rest in the socket until it has a place.
             self._flow.pause_reading()
         super().add_body(chunk, is_last=is_last)
 
