@@ -66,6 +66,16 @@ def test_large_tensors_arrive_whole_over_tls(launch, folder, tmp_path):
         assert checksums.is_right(server.http, os.urandom(size))
 
 
+def test_an_idle_tls_client_does_not_hold_up_a_shutdown(launch, tmp_path):
+    certificate, key = certify(tmp_path)
+    flags = ("--tls-certificate", certificate, "--tls-key", key)
+    server = launch(*flags, MODELBAY_CA_FILE=str(certificate), MODELBAY_CLIENT_TIMEOUT="10")
+    assert server.http.get("/health").is_success  # Its connection stays in the client's pool, unread.
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+    assert "ERROR" not in server.log  # As there is when the wait for connections runs out.
+
+
 def test_clients_that_never_shake_hands_are_dropped(launch, tmp_path):
     certificate, key = certify(tmp_path)
     flags = ("--tls-certificate", certificate, "--tls-key", key)

@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import socket
 import string
 import time
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote_from_bytes
 
@@ -270,6 +272,10 @@ class Connection(HttpToolsProtocol):
     def _close(self) -> None:
         self._outbox.flush()
         self.transport.close()
+        if self.scheme == "https" and (under_tls := self.transport.get_extra_info("socket")):
+            # TLS would wait for the client's closing message, which an idle client does not send.
+            with suppress(OSError), under_tls.dup() as duplicate:
+                duplicate.shutdown(socket.SHUT_RD)
 
     def _resume_reading(self) -> None:
         """A large body pauses reading, and a connection that does not read cannot see its client leave."""
