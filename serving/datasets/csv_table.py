@@ -1,0 +1,96 @@
+"""Find the table in a CSV file: its delimiter, its header and the cells under it."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TextIO
+
+from serving.datasets.rows import row_too_large
+from serving.datasets.text import numbered_lines
+from serving.errors import ModelbayError
+
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_ROWS = 50
+_MAX_C_LONG = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    names: list[str]
+    """Up to the last column that has a name."""
+
+
+class _MalformedCsv(ModelbayError):
+    """The quotes do not pair up under the delimiter that was tried."""
+
+
+def find_header(text: TextIO, max_row_bytes: int) -> Header:
+    """Return the first row with a cell `expected` beside another. Rows above it are titles."""
+    for delimiter in _DELIMITERS:
+        try:
+            for line, cells in itertools.islice(
+                _records(text, delimiter, max_row_bytes), _HEADER_SEARCH_ROWS
+            ):
+                names = [cell.lower() for cell in cells if cell]
+                if "expected" in names and len(names) > 1:
+                    return Header(line, delimiter, cells)
+        except _MalformedCsv:
+            continue
+    first = next((line for _, line in numbered_lines(text, max_row_bytes) if line.strip()), b"")
+    raise ModelbayError(
+        "invalid_input",
+        'the set has no header with a column "expected" beside the input; it starts '
+        f'{first.decode().strip()[:80]!r}. Name the column of right answers "expected", and the others '
+        '"input" or after the model\'s columns',
+    )
+
+
+def body_rows(text: TextIO, header: Header, max_row_bytes: int) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line number and the cells, one for each column, of every row under the header."""
+    width = len(header.names)
+    for line, cells in _records(text, header.delimiter, max_row_bytes):
+        if line <= header.line or cells == header.names:  # Files joined with `cat` repeat the header.
+            continue
+        if len(cells) > width:
+            raise ModelbayError(
+                "invalid_input",
+                f"line {line} has {len(cells)} cells, but the header on line {header.line} has {width}; "
+                f"name every column, and put double quotes around a cell that holds {header.delimiter!r}",
+            )
+        yield line, cells + [""] * (width - len(cells))
+
+
+def _records(text: TextIO, delimiter: str, max_row_bytes: int) -> Iterator[tuple[int, list[str]]]:
+    """Yield each non-empty row's first line number, and its trimmed cells up to the last filled one."""
+    first_line = 1
+    size = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for _, content in numbered_lines(text, max_row_bytes):
+            size += len(content)
+            if size > max_row_bytes:
+                raise row_too_large(f"the quoted text that starts on line {first_line}", max_row_bytes)
+            yield content.decode()
+
+    # The csv module has one limit for the whole process, 128 KiB by default, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), min(max_row_bytes, _MAX_C_LONG)))
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for record in reader:
+            cells = [cell.strip() for cell in record]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield first_line, cells
+            first_line = reader.line_num + 1
+            size = 0
+    except csv.Error as error:
+        raise _MalformedCsv(
+            "invalid_input",
+            f"line {first_line} is not valid CSV ({error}); a cell that starts with a double quote must end "
+            'with one, and those inside it are doubled, as in "say ""hi"""',
+        ) from None
