@@ -46,10 +46,14 @@ _PATTERNS = {
     Kind.COMMA_OR_THOUSANDS: r"[+-]?[1-9][0-9]{0,2},[0-9]{3}",
     Kind.DECIMAL_POINT: rf"[+-]?(?:{_WHOLE}?\.[0-9]+{_EXPONENT}?|{_WHOLE}{_EXPONENT})",
     Kind.DECIMAL_COMMA: rf"[+-]?{_WHOLE},[0-9]+{_EXPONENT}?",
-    Kind.FORMATTED_NUMBER: rf"[-+(\u2212]?(?:{_UNIT}\s?)?-?{_AMOUNT}(?:\s?{_UNIT})?[-)]?",
+    Kind.FORMATTED_NUMBER: rf"[-+(]?(?:{_UNIT}\s?)?-?{_AMOUNT}(?:\s?{_UNIT})?[-)]?",
     Kind.MISSING_MARKER: r"n/?a|nan|null|none|[-?]|-?inf(?:inity)?|\#(?:n/a|div/0!|value!|ref!|num!|name\?)",
     Kind.BOOLEAN: r"true|false",
 }
+_ASCII_NUMERALS = str.maketrans(
+    {"\N{MINUS SIGN}": "-"}
+    | {chr(ord(each) + 0xFEE0): each for each in "0123456789+-.,"}  # Full-width forms.
+)
 _KINDS = re.compile("|".join(f"(?P<{kind.name}>{form})" for kind, form in _PATTERNS.items()), re.IGNORECASE)
 
 
@@ -103,6 +107,7 @@ class Column:
     def _kind_of(self, cell: str, line: int) -> Kind:
         if cell[0] in "[{" and cell[-1] in "]}":
             return self._json_kind(cell.encode(), line)
+        cell = _in_ascii(cell)
         match = _KINDS.fullmatch(cell)
         if match is None or match.lastgroup is None:
             return Kind.TEXT
@@ -159,12 +164,16 @@ def _shown_decimal_mark(kinds: Container[Kind]) -> str | None:
     return "." if has_point else ","
 
 
+def _in_ascii(number: str) -> str:
+    return number if number.isascii() else number.translate(_ASCII_NUMERALS)
+
+
 def _integer(cell: str) -> int | None:
-    return int(cell) if cell else None
+    return int(_in_ascii(cell)) if cell else None
 
 
 def _decimal(cell: str) -> float | None:
-    return float(cell.replace(",", ".")) if cell else None
+    return float(_in_ascii(cell).replace(",", ".")) if cell else None
 
 
 def _boolean(cell: str) -> bool | None:
