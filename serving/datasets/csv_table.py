@@ -3,6 +3,7 @@
 import csv
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -29,23 +30,26 @@ class _MalformedCsv(ModelbayError):
 
 def find_header(text: TextIO, max_row_bytes: int) -> Header:
     """Return the first row with a cell `expected` beside another. Rows above it are titles."""
-    for delimiter in _DELIMITERS:
-        try:
-            for line, cells in itertools.islice(
-                _records(text, delimiter, max_row_bytes), _HEADER_SEARCH_ROWS
-            ):
-                names = [cell.lower() for cell in cells if cell]
-                if "expected" in names and len(names) > 1:
-                    return Header(line, delimiter, cells)
-        except _MalformedCsv:
-            continue
+    headers = [
+        header for delimiter in _DELIMITERS if (header := _header_with(text, delimiter, max_row_bytes))
+    ]
+    if headers:
+        return min(headers, key=lambda header: header.line)
     first = next((line for _, line in numbered_lines(text, max_row_bytes) if line.strip()), b"")
     raise ModelbayError(
         "invalid_input",
-        'the set has no header with a column "expected" beside the input; it starts '
-        f'{first.decode().strip()[:80]!r}. Name the column of right answers "expected", and the others '
-        '"input" or after the model\'s columns',
+        f"the set starts {first.decode().strip()[:80]!r}, which is neither JSON Lines (that starts "
+        'with "{") nor a CSV header with a column "expected" and either "input" or the model\'s own columns',
     )
+
+
+def _header_with(text: TextIO, delimiter: str, max_row_bytes: int) -> Header | None:
+    with suppress(_MalformedCsv):
+        for line, cells in itertools.islice(_records(text, delimiter, max_row_bytes), _HEADER_SEARCH_ROWS):
+            names = [cell.lower() for cell in cells if cell]
+            if "expected" in names and len(names) > 1:
+                return Header(line, delimiter, cells)
+    return None
 
 
 def body_rows(text: TextIO, header: Header, max_row_bytes: int) -> Iterator[tuple[int, list[str]]]:
