@@ -9,6 +9,8 @@ from typing import BinaryIO, TextIO
 from serving.datasets.rows import row_too_large
 from serving.errors import ModelbayError
 
+_SAVE_AS_UTF8 = 'save the file as UTF-8 (in Excel, "CSV UTF-8")'
+
 
 @contextmanager
 def decoded(file: BinaryIO) -> Iterator[TextIO]:
@@ -31,14 +33,16 @@ def decoded(file: BinaryIO) -> Iterator[TextIO]:
 
 def utf8_of(text: str, where: str) -> bytes:
     """Encode text that came from `decoded`, or raise if the file had another encoding."""
+    if "\0" in text:
+        raise ModelbayError(
+            "invalid_input",
+            f"{where} has a NUL character, as binary files and UTF-16 without a byte order mark do; "
+            f"remove it, or {_SAVE_AS_UTF8}",
+        )
     try:
-        if "\0" not in text:
-            return text.encode()
+        return text.encode()
     except UnicodeEncodeError:
-        pass
-    raise ModelbayError(
-        "invalid_input", f'{where} is not UTF-8 text; save the file as UTF-8 (in Excel, "CSV UTF-8")'
-    )
+        raise ModelbayError("invalid_input", f"{where} is not UTF-8 text; {_SAVE_AS_UTF8}") from None
 
 
 def numbered_lines(text: TextIO, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:
