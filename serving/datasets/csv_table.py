@@ -55,6 +55,8 @@ def _header_with(text: TextIO, delimiter: str, max_row_bytes: int) -> Header | N
 def body_rows(text: TextIO, header: Header, max_row_bytes: int) -> Iterator[tuple[int, list[str]]]:
     """Yield the line number and the cells, one for each column, of every row under the header."""
     width = len(header.names)
+    # A first column without a name is the row index that pandas and R write.
+    unnamed = [index for index in range(1, width) if not header.names[index]]
     for line, cells in _records(text, header.delimiter, max_row_bytes):
         if line <= header.line or cells == header.names:  # Files joined with `cat` repeat the header.
             continue
@@ -64,7 +66,15 @@ def body_rows(text: TextIO, header: Header, max_row_bytes: int) -> Iterator[tupl
                 f"line {line} has {len(cells)} cells, but the header on line {header.line} has {width}; "
                 f"name every column, and put double quotes around a cell that holds {header.delimiter!r}",
             )
-        yield line, cells + [""] * (width - len(cells))
+        cells += [""] * (width - len(cells))
+        for index in unnamed:
+            if cells[index]:
+                raise ModelbayError(
+                    "invalid_input",
+                    f"line {line} has a value in column {index + 1}, which the header does not name; "
+                    "name the column, or remove it",
+                )
+        yield line, cells
 
 
 def _records(text: TextIO, delimiter: str, max_row_bytes: int) -> Iterator[tuple[int, list[str]]]:
