@@ -117,7 +117,7 @@ class Column:
         return kind
 
     def _json_kind(self, cell: bytes, line: int) -> Kind:
-        if deeper_than(cell, self._max_depth):
+        if deeper_than(cell, self._max_depth - 1):  # The row itself is one level, as in JSON Lines.
             raise ModelbayError(
                 "invalid_input",
                 f'line {line} is nested deeper than max_json_depth ({self._max_depth}) in "{self.name}"',
