@@ -10,10 +10,10 @@ from werkzeug.formparser import FormDataParser
 from werkzeug.http import parse_options_header
 
 from serving.api.decompression import ENCODINGS, Decompressor
-from serving.api.json_text import count_values, parse_json
 from serving.api.request import HttpRequest
 from serving.concurrency import compute
 from serving.errors import ModelbayError
+from serving.json_text import count_values, parse_json
 from serving.worker.chunks import Buffer, Chunks
 from serving.worker.shared_buffer import Lease
 from settings.checking import Record

@@ -9,7 +9,8 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from backends.messages import Item
-from serving.api import bodies, json_text
+from serving import json_text
+from serving.api import bodies
 from serving.api.manage.backends import BACKEND
 from serving.api.openapi import FILE, form
 from serving.api.request import HttpRequest

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from backends.messages import Item, Outcome
 from serving import revisions
-from serving.api.json_text import deeper_than, longer_than
+from serving.json_text import deeper_than, longer_than
 from serving.launchers.cores import usable_cores
 from serving.lifecycle.states import TRANSITIONS, advance
 from serving.pool.batcher import fair_share
@@ -35,13 +35,13 @@ SLICES = st.sampled_from([1, 2, 7, 1 << 16])
 
 @given(JSON, st.integers(0, 6), SLICES)
 def test_depth_is_measured_without_parsing(value, limit, size):
-    with patch("serving.api.json_text._SLICE", size):
+    with patch("serving.json_text._SLICE", size):
         assert deeper_than(json.dumps(value).encode(), limit) == (depth(value) > limit)
 
 
 @given(st.lists(JSON, max_size=6), st.integers(1, 6), SLICES)
 def test_length_is_measured_without_parsing(values, limit, size):
-    with patch("serving.api.json_text._SLICE", size):
+    with patch("serving.json_text._SLICE", size):
         assert longer_than(json.dumps(values, separators=(",", ":")).encode(), limit) == (len(values) > limit)
 
 

@@ -12,7 +12,7 @@ from backends.messages import Description, Item, Outcome, Tensor
 from backends.plugins.options import unknown
 from backends.tensors import datatypes
 from backends.tensors.datatypes import INPUT, OUTPUT
-from serving.api import json_text
+from serving import json_text
 from serving.api.v2.tensor_messages import Part, invalid
 from serving.concurrency import compute
 from serving.errors import ModelbayError

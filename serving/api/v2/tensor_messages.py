@@ -11,7 +11,8 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from backends.messages import Tensor
 from backends.plugins.options import unknown
 from backends.tensors import datatypes
-from serving.api import bodies, json_text
+from serving import json_text
+from serving.api import bodies
 from serving.api.request import HttpRequest
 from serving.api.response import JSON_TYPE, JsonSplicer, Response
 from serving.concurrency import LARGE, compute
