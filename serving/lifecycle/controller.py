@@ -608,4 +608,6 @@ def _serves(pool: Pool, revision: Revision) -> bool:
 
 
 def _loaded(pool: Pool) -> str:
-    return f"every worker has loaded {pool.revision.model} and passed its examples"
+    loaded = f"every worker has loaded {pool.revision.model}"
+    has_examples = pool.version and pool.version.manifest.declared.examples
+    return f"{loaded} and passed its examples" if has_examples else f"{loaded}, which has no examples"
