@@ -1,9 +1,10 @@
 """Move batches from a queue to one worker, and its outcomes back."""
 
+import asyncio
 import itertools
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,9 @@ from settings.backend import BackendSettings
 
 _FIRST_BATCH_SIZE = 8
 _BACKGROUND_BATCH_SECONDS = 0.2  # A client may come to wait behind a batch of jobs or copies.
+_COPY_BATCH_SECONDS = 0.025  # While clients keep coming, one is sure to.
+_RECENT_CLIENT_SECONDS = 5.0
+_BATCHES_TIMED = 8
 _REGROWTH = 0.01  # Items per batch. Each try at a size that does not fit in memory costs a load.
 
 
@@ -54,7 +58,10 @@ class Batcher:
         self._shared_buffer = shared_buffer
         self._call_ids = itertools.count()
         self._seconds_per_item: float | None = None
+        self._recent_batches: deque[tuple[int, float]] = deque(maxlen=_BATCHES_TIMED)
+        """The size and the seconds of each."""
         self._max_items_in_memory = math.inf
+        self._paused: asyncio.Event | None = None
 
         # About the present worker.
         self.has_answered = False
@@ -65,13 +72,14 @@ class Batcher:
         self._batch_started_at = 0.0
         self._batch_size = 0
         self._holds_suspect = False
+        self._holds_copies = False
         self._unacknowledged: Batch | None = None
         self._leases: list[Lease] = []
         """The ranges that the worker may still read. Dropping one sooner would give it another's input."""
 
     @property
     def can_start_batch(self) -> bool:
-        return self._channel is not None and not self.held and not self._unacknowledged
+        return self._channel is not None and not (self.held or self._unacknowledged or self._paused)
 
     @property
     def can_join_batch(self) -> bool:
@@ -86,12 +94,33 @@ class Batcher:
         usual = min(2 * self._longest_wait, self._settings().stall_limit * 3 / 4)
         return silence if self.held and silence > usual else 0
 
+    @property
+    def items_per_second(self) -> float | None:
+        """Over its last batches, with the present one as if it ended now. None if it has had none."""
+        batches = list(self._recent_batches)
+        if self.held:
+            batches.append((len(self.held), time.monotonic() - self._batch_started_at))
+        if not batches:
+            return None
+        return sum(size for size, _ in batches) / max(sum(seconds for _, seconds in batches), 1e-9)
+
+    def pause(self) -> asyncio.Event:
+        """Start no batch until `resume`. The event is set once the worker is idle."""
+        self._paused = asyncio.Event()
+        if not self.held:
+            self._paused.set()
+        return self._paused
+
+    def resume(self) -> None:
+        self._paused = None
+
     async def run(self, channel: Channel, model: Description, on_progress: Callable[[], None]) -> None:
         """Receive a loaded worker's outcomes, until the channel raises."""
         self._channel = channel
         self._model = model
         self._disthash = None
         self.has_answered = False
+        self._holds_copies = False
         channel.pause_timeout()
         try:
             while True:
@@ -112,6 +141,9 @@ class Batcher:
             if size > 1 or self.held:
                 size = fair_share(size, workers, self._free_capacity(purpose))
             self._holds_suspect = False
+            if purpose == "copy":  # A guess, until the batch has been timed.
+                self._queue.charge_copies(_BACKGROUND_BATCH_SECONDS)
+                self._holds_copies = True
             self._send(self._queue.take(purpose, size))
 
     def send_alone(self, ticket: Ticket) -> None:
@@ -152,7 +184,9 @@ class Batcher:
             seconds = min(settings.stall_limit / 2, model.batch_seconds or math.inf)
             limit = min(limit, self._items_within(seconds) or _FIRST_BATCH_SIZE)
         if purpose != "client" and self._queue.opened_at and not self.held:
-            limit = min(limit, self._items_within(_BACKGROUND_BATCH_SECONDS) or 1)
+            has_clients = time.monotonic() - self._queue.last_client_at < _RECENT_CLIENT_SECONDS
+            seconds = _COPY_BATCH_SECONDS if purpose == "copy" and has_clients else _BACKGROUND_BATCH_SECONDS
+            limit = min(limit, self._items_within(seconds) or 1)
         return limit - len(self.held)
 
     def _items_within(self, seconds: float) -> int | None:
@@ -231,10 +265,19 @@ class Batcher:
         self.last_progress = now
         if not self.held and not self._unacknowledged:
             channel.pause_timeout()
-            self._leases.clear()
-            self.has_answered = True
-            if self._batch_size and not self._model.streams:
-                self._seconds_per_item = (now - self._batch_started_at) / self._batch_size
+            self._end_batch(now - self._batch_started_at)
+
+    def _end_batch(self, seconds: float) -> None:
+        self._leases.clear()
+        self.has_answered = True
+        if self._batch_size and not self._model.streams:
+            self._seconds_per_item = seconds / self._batch_size
+            self._recent_batches.append((self._batch_size, seconds))
+            if self._holds_copies:
+                self._queue.charge_copies(seconds)
+        self._holds_copies = False
+        if self._paused:
+            self._paused.set()
 
     def _count_step(self, message: Outcomes) -> None:
         """Forget the calls that the worker has dropped, and count those that took part in its step."""

@@ -10,18 +10,20 @@ from backends.messages import Outcome
 from serving.concurrency import wait_for_event
 from serving.errors import ModelbayError
 from serving.pool.deadlines import Deadlines
-from serving.pool.request import Purpose, Request, too_many_inputs
+from serving.pool.request import Overloaded, Purpose, Request, too_many_inputs
 from serving.pool.ticket import Entry, Ticket
 from storage.records import Version
 
 _MAX_BATCH_BYTES = 256 << 20
+_COPY_SHARE = 0.1
 
 
 class Queue:
     """Holds each ticket from `admit` until it ends. Owned by a pool, on the event loop.
 
     There is a lane for each purpose, served in strict order. Within a lane, requests take turns item by item.
-    Suspects, the items that may have killed a worker, go before all lanes, one at a time.
+    Suspects, the items that may have killed a worker, go before all lanes, one at a time. Copies get a tenth
+    of one worker's time even when the others never let up, or a busy backend could not be judged.
     """
 
     def __init__(self, on_work: Callable[[], None], stalled_for: Callable[[], float] = lambda: 0) -> None:
@@ -30,6 +32,9 @@ class Queue:
         self.closed = False
         self.refusal: ModelbayError | None = None
         """What requests get once it is closed. With None, they move on to the next pool."""
+        self.last_client_at = 0.0
+        """When the latest client's request arrived."""
+        self._copies_due_at = 0.0
         self._on_work = on_work
         self._new_future = asyncio.get_running_loop().create_future
         self._lanes: dict[Purpose, OrderedDict[Ticket, None]] = {
@@ -76,10 +81,16 @@ class Queue:
 
     def next_purpose(self) -> Purpose | None:
         """The lane that the next batch comes from, if any has work."""
+        if self._lanes["copy"] and time.monotonic() >= self._copies_due_at:
+            return "copy"
         for purpose, lane in self._lanes.items():
             if lane and (self.opened_at or purpose == "copy"):
                 return purpose
         return None
+
+    def charge_copies(self, seconds: float) -> None:
+        """Copies have had a worker for this long. They go last until the others have had their share."""
+        self._copies_due_at = time.monotonic() + seconds * (1 - _COPY_SHARE) / _COPY_SHARE
 
     def items_waiting(self, purpose: Purpose) -> int:
         return self._item_counts[purpose]
@@ -99,8 +110,10 @@ class Queue:
                 raise too_many_inputs(max_queue)
             if not self.closed:
                 message = f"the queue is full (max_queue is {max_queue}); try again soon"
-                raise ModelbayError("queue_full", message)
+                raise Overloaded("queue_full", message)
 
+        if request.purpose == "client":
+            self.last_client_at = request.arrived
         request.admitted = True
         request.started = False
         deadlines = self.deadlines
@@ -250,4 +263,6 @@ class Queue:
     def _time_out(self, ticket: Ticket) -> None:
         stage = "running" if ticket.started_at else "waiting"
         message = f"the request was still {stage} after {ticket.timeout:g} s, the backend's timeout"
-        self.end(ticket, ModelbayError("deadline_exceeded", message))
+        has_waited = not ticket.started_at or ticket.started_at - ticket.request.arrived > ticket.timeout / 10
+        kind = Overloaded if has_waited else ModelbayError
+        self.end(ticket, kind("deadline_exceeded", message))

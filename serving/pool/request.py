@@ -156,6 +156,10 @@ def too_many_inputs(limit: int) -> ModelbayError:
     )
 
 
+class Overloaded(ModelbayError):
+    """A request failed because others were ahead of it: the queue was full, or it timed out after waiting."""
+
+
 class Piece(Struct, frozen=True):
     """A part of one item's output, for a caller who streams."""
 
