@@ -5,8 +5,8 @@ import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -15,13 +15,14 @@ from backends.errors import BundleError
 from backends.messages import Assignment, Description, MediaLimits
 from backends.plugins import placing
 from backends.plugins.catalog import Catalog
-from serving.concurrency import run_blocking, spawn
+from serving.concurrency import run_blocking, spawn, wait_for_event
 from serving.errors import ModelbayError
 from serving.launchers.base import Launcher, Process, WorkerSpec
 from serving.launchers.cores import usable_cores
 from serving.metrics import Metrics
 from serving.pool import autoscale
 from serving.pool.batcher import Batcher
+from serving.pool.deaths import Deaths
 from serving.pool.queue import Queue
 from serving.pool.replica import Replica, ReplicaContext
 from serving.pool.request import Request
@@ -39,6 +40,7 @@ from storage.registry import Registry
 
 _CRASH_LOOP_FAILURES = 4
 _MIN_STALL_SECONDS = 2.0
+_MAX_SECONDS_TO_PAUSE = 1.0
 
 log = logging.getLogger("modelbay")
 
@@ -92,6 +94,7 @@ class Pool:
         """Why it could not load, or has crashed."""
         self.queue = Queue(self._schedule_dispatch, self._stalled_for)
         self.meter = dependencies.metrics.meter(backend_id, revision.model)
+        self.deaths = Deaths()
         self.replicas: list[Replica] = []
         self.size = self.settings.worker_range.initial
         """How many workers it should have."""
@@ -131,6 +134,14 @@ class Pool:
     def batch_sizes(self) -> dict[int, int]:
         total = sum((replica.batcher.batch_sizes for replica in self.replicas), self._past_batch_sizes)
         return dict(sorted(total.items()))
+
+    def items_per_second(self) -> float | None:
+        """How fast its running workers have been getting through their work. None if that is not known."""
+        rates = [replica.batcher.items_per_second for replica in self.running()]
+        known = [rate for rate in rates if rate is not None]
+        if not rates:
+            return 0.0
+        return len(rates) * sum(known) / len(known) if known else None
 
     def problem(self) -> str | None:
         """Why a pool that should be serving is not getting through its requests, if it is not."""
@@ -217,9 +228,12 @@ class Pool:
         if self.settings.worker_range.minimum < self.settings.worker_range.maximum:
             spawn(self._autoscale())
 
-    def put(self, request: Request, timeout: float) -> Ticket | None:
-        """Queue a request, or raise why not. None means that it should ask the next pool."""
-        version = self._dependencies.registry.get(self.revision.model)
+    def put(self, request: Request, timeout: float, version: Version | None = None) -> Ticket | None:
+        """Queue a request, or raise why not. None means that it should ask the next pool.
+
+        `version` gives it another distro than the stored one.
+        """
+        version = version or self._dependencies.registry.get(self.revision.model)
         if not version:
             if self.queue.closed and not self.queue.refusal:  # It was deleted once this pool had retired.
                 return None
@@ -239,6 +253,29 @@ class Pool:
     def lease_for_body(self, size: int) -> Lease | None:
         """Memory that the workers can read a request's tensors from, if there is room."""
         return self._shared_buffer.lease_for_body(size) if self._shared_buffer else None
+
+    @asynccontextmanager
+    async def one_worker_paused(self, max_seconds: float) -> AsyncIterator[None]:
+        """Leave one worker's cores free, so that another pool's worker can be timed on equal terms."""
+        running = self.running()
+        if not running or (self.description and self.description.streams):  # It might never run empty.
+            yield
+            return
+        batcher = running[0].batcher
+
+        def resume() -> None:
+            batcher.resume()
+            self._schedule_dispatch()
+
+        timer = None
+        try:
+            await wait_for_event(batcher.pause(), _MAX_SECONDS_TO_PAUSE)
+            timer = self._loop.call_later(max_seconds, resume)
+            yield
+        finally:
+            if timer:
+                timer.cancel()
+            resume()
 
     def change_revision(self, revision: Revision) -> None:
         """Carry on as a revision that needs the same workers."""
@@ -318,6 +355,7 @@ class Pool:
             backend_id=self.backend_id,
             queue=self.queue,
             meter=self.meter,
+            deaths=self.deaths,
             worker_log=self._worker_log,
             shared_buffer=self._shared_buffer,
             settings=lambda: self.settings,

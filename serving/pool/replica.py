@@ -14,6 +14,7 @@ from serving.launchers.base import Process
 from serving.metrics import Meter
 from serving.pool.batcher import Batcher
 from serving.pool.channel import Channel, ProtocolError, UnreadError
+from serving.pool.deaths import Deaths
 from serving.pool.queue import Queue
 from serving.pool.retries import Loss, LossKind
 from serving.pool.worker_log import WorkerLog
@@ -37,6 +38,7 @@ class ReplicaContext:
     backend_id: str
     queue: Queue
     meter: Meter
+    deaths: Deaths
     worker_log: WorkerLog
     shared_buffer: SharedBuffer | None
     settings: Callable[[], BackendSettings]
@@ -201,6 +203,8 @@ class Replica:
         if lost:
             ids = ", ".join(sorted({ticket.request.id for ticket, _ in lost}))
             log.warning("a worker was lost holding %s", ids, extra={"backend": self._context.backend_id})
+        if loaded_at and not process.stranded:
+            self._context.deaths.record(fault or f"a worker {exit_cause}", (ticket for ticket, _ in lost))
         if not fault:
             fault = f"a worker {exit_cause}{self._context.worker_log.last_lines(process.pid)}"
         if isinstance(error, _NoHandshake):

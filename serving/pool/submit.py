@@ -9,6 +9,7 @@ from serving.errors import ModelbayError
 from serving.pool.pool import Pool
 from serving.pool.request import Answer, Request, Result
 from serving.pool.ticket import Ticket
+from storage.records import Version
 
 _CANCELLED = ModelbayError("cancelled", "the caller has left")
 
@@ -47,12 +48,12 @@ async def submit(pool: Pool, request: Request) -> Result:
 
 
 async def submit_copies(
-    pool: Pool, requests: Sequence[Request], timeout: float | None = None
+    pool: Pool, requests: Sequence[Request], timeout: float | None = None, version: Version | None = None
 ) -> AsyncGenerator[Result, None]:
     """Queue the server's own requests together, and give their results in order. Closing withdraws them."""
     tickets: list[Ticket | None] = [None] * len(requests)
     with suppress(ModelbayError):  # The version is gone from the disk.
-        tickets = [pool.put(request, timeout or pool.settings.timeout) for request in requests]
+        tickets = [pool.put(request, timeout or pool.settings.timeout, version) for request in requests]
     try:
         for ticket in tickets:
             if ticket:
