@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from backends.plugins.base import Bundle, Device, Placement, Runtime
     from backends.plugins.context import Context
     from backends.plugins.hookspecs import hookimpl
+    from backends.plugins.metric import Metric
     from backends.plugins.runner import Runner, Step, StreamingRunner, TensorOptions, TensorSpec
     from backends.tensors.runner import TensorRunner
     from serving.client.client import Client
@@ -23,6 +24,7 @@ __all__ = [
     "Context",
     "Device",
     "InputError",
+    "Metric",
     "ModelbayError",
     "Placement",
     "Runner",
@@ -40,6 +42,7 @@ _NAMES_BY_MODULE = {
     "backends.errors": ("BundleError", "InputError"),
     "backends.plugins.hookspecs": ("hookimpl",),
     "backends.plugins.base": ("Bundle", "Device", "Placement", "Runtime"),
+    "backends.plugins.metric": ("Metric",),
     "backends.plugins.runner": ("Runner", "Step", "StreamingRunner", "TensorOptions", "TensorSpec"),
     "backends.tensors.runner": ("TensorRunner",),
     "serving.client.client": ("Client",),

@@ -11,6 +11,7 @@ import pluggy
 from backends.errors import BundleError, Unrecognised
 from backends.plugins import hookspecs
 from backends.plugins.base import Bundle, Device, Runtime
+from backends.plugins.metric import Metric
 from backends.plugins.options import checked_options, checked_settings, unknown
 
 
@@ -24,7 +25,7 @@ class Availability:
 
 
 class Catalog:
-    """The runtimes and devices of the installed plugins, by name.
+    """The runtimes, devices and metrics of the installed plugins, by name.
 
     The server and each worker build their own. Its tables never change, so any thread may read
     them. A plugin that fails to load is recorded as broken, and does not affect the others.
@@ -33,6 +34,7 @@ class Catalog:
     def __init__(self, entries: Iterable[EntryPoint] | None = None) -> None:
         self._runtimes: dict[str, Runtime] = {}
         self._devices: dict[str, Device] = {}
+        self._metrics: dict[str, Metric] = {}
         self._broken: dict[str, str] = {}
         found = entry_points(group="modelbay") if entries is None else entries
         # Built-ins first, so that a plugin that reuses a name is the one reported.
@@ -50,8 +52,10 @@ class Catalog:
         manager.check_pending()
         runtimes = _by_name(manager.hook.modelbay_runtimes(), Runtime, self._runtimes)
         devices = _by_name(manager.hook.modelbay_devices(), Device, self._devices)
+        metrics = _by_name(manager.hook.modelbay_metrics(), Metric, self._metrics)
         self._runtimes |= runtimes
         self._devices |= devices
+        self._metrics |= metrics
 
     def runtimes(self) -> list[Availability]:
         """List the runtimes, and the broken plugins too, as nothing says what those would have provided."""
@@ -60,6 +64,9 @@ class Catalog:
 
     def devices(self) -> list[Availability]:
         return [*map(_availability, self._devices.values())]
+
+    def metrics(self) -> Mapping[str, Metric]:
+        return self._metrics
 
     def runtime(self, impl: str) -> Runtime:
         """Find the runtime for `name` or `name.variant`, where the name may be an alias."""

@@ -1,0 +1,1 @@
+"""The built-in ways to score a version on a labelled set."""
