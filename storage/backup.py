@@ -29,7 +29,7 @@ SUMS = "SHA256SUMS"
 DATABASES = ("state.db", "jobs.db")
 
 # Restored in this order. A server refuses blobs without a format file, so it never opens a partial restore.
-_PARTS = ("blobs", "models", *DATABASES, "format")
+_PARTS = ("blobs", "models", "evaluations", *DATABASES, "format")
 _IGNORED_IN_TARGET = {"lock", TEMPORARY, "lost+found"}
 
 
@@ -48,6 +48,11 @@ def written_sums(sums: Mapping[str, str]) -> bytes:
         marker = "\\" if escaped != path else ""
         lines.append(f"{marker}{sha256}  {escaped}\n")
     return os.fsencode("".join(lines))
+
+
+def is_private(path: str) -> bool:
+    """Whether only the server's user may read this file, as it holds users' data."""
+    return path in DATABASES or path.startswith("evaluations/")
 
 
 def check(backup: Path) -> Report:
@@ -125,12 +130,12 @@ def _store(member: IO[bytes], into: Path | None, path: str) -> str:
     sha256 = hashlib.sha256()
     target = into / path if into else Path(os.devnull)
     target.parent.mkdir(parents=True, exist_ok=True)
-    mode = OWNER_ONLY if path in DATABASES else 0o666
+    mode = OWNER_ONLY if is_private(path) else 0o666
     with open(target, "xb" if into else "wb", opener=partial(os.open, mode=mode)) as file:
         while chunk := member.read(CHUNK):
             sha256.update(chunk)
             file.write(chunk)
-    if into and "/" in path:
+    if into and "/" in path and not is_private(path):
         target.chmod(0o444)
     return sha256.hexdigest()
 

@@ -7,7 +7,7 @@ import msgspec
 
 from storage.sqlite import Sqlite
 
-Table = Literal["distros", "counters", "backends", "declarations"]
+Table = Literal["distros", "counters", "backends", "declarations", "policies", "evaluations"]
 
 _EVENTS_KEPT = 1000
 _SCHEMA = """
@@ -15,6 +15,8 @@ CREATE TABLE IF NOT EXISTS distros (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS counters (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS backends (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS declarations (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS policies (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS evaluations (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS events (
     id INTEGER PRIMARY KEY,
     backend TEXT NOT NULL, time TEXT NOT NULL, state TEXT NOT NULL, reason TEXT NOT NULL
@@ -25,18 +27,24 @@ CREATE TABLE IF NOT EXISTS event_kinds (id INTEGER PRIMARY KEY, kind TEXT NOT NU
 CREATE TRIGGER IF NOT EXISTS delete_event_kind AFTER DELETE ON events BEGIN
     DELETE FROM event_kinds WHERE id = old.id;
 END;
+CREATE TABLE IF NOT EXISTS event_reports (id INTEGER PRIMARY KEY, report TEXT NOT NULL);
+CREATE TRIGGER IF NOT EXISTS delete_event_report AFTER DELETE ON events BEGIN
+    DELETE FROM event_reports WHERE id = old.id;
+END;
 """
 
 
 class Event(msgspec.Struct, frozen=True):
     """A change of state. `kind` is its cause: start, restore, switch, canary, shadow, promote, rollback,
-    change, restart, stop, sleep, wake, retry, resume, refused or failed. Older events have none.
+    change, compare, restart, stop, sleep, wake, retry, resume, refused or failed. Older events have none.
+    The last event of a change has its `report`: the replay, the evaluation and the trial that judged it.
     """
 
     time: str
     state: str
     reason: str
     kind: str | None = None
+    report: dict[str, Any] | None = None
 
 
 class Database(Sqlite):
@@ -59,13 +67,24 @@ class Database(Sqlite):
     def delete(self, table: Table, key: str) -> None:
         self._run(f"DELETE FROM {table} WHERE key = ?", key)
 
-    def events(self, backend: str) -> list[Event]:
+    def events(self, backend: str, *, with_reports: bool = True) -> list[Event]:
         rows = self._run(
-            "SELECT time, state, reason, kind FROM events LEFT JOIN event_kinds USING (id) "
-            "WHERE backend = ? ORDER BY id",
+            "SELECT time, state, reason, kind, CASE WHEN ? THEN report END FROM events "
+            "LEFT JOIN event_kinds USING (id) LEFT JOIN event_reports USING (id) WHERE backend = ? ORDER BY id",
+            with_reports,
             backend,
         )
-        return [Event(*row) for row in rows]
+        return [
+            Event(time, state, reason, kind, report and msgspec.json.decode(report))
+            for time, state, reason, kind, report in rows
+        ]
+
+    def add_report(self, backend: str, report: Any) -> None:
+        """Attach it to the backend's last event, unless that has one."""
+        last = "SELECT id, ? FROM events WHERE backend = ? ORDER BY id DESC LIMIT 1"
+        self._run(
+            f"INSERT OR IGNORE INTO event_reports {last}", msgspec.json.encode(report).decode(), backend
+        )
 
     def add_event(self, backend: str, event: Event) -> None:
         with self._transaction() as connection:

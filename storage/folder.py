@@ -35,6 +35,8 @@ class StorageFolder:
         self.blobs = root / "blobs"
         self.database = root / "state.db"
         self.jobs = root / "jobs.db"
+        self.evaluations = root / "evaluations"
+        self.samples = root / "samples"
         self.temporary = root / TEMPORARY
         self._lock = locked(root)
         try:
