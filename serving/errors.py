@@ -21,6 +21,7 @@ STATUSES = {
     "digest_mismatch": 422,
     "load_failed": 422,
     "replay_refused": 422,
+    "evaluation_refused": 422,
     "queue_full": 429,
     "model_error": 500,
     "worker_crashed": 500,

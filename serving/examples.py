@@ -41,17 +41,21 @@ class Examples(Struct):
     """True if the bundle has no examples, so that any given here were generated."""
 
 
-def examples_of(registry: Registry, manifest: Manifest, backend: schemas.Backend) -> Examples:
+def own_examples(registry: Registry, manifest: Manifest) -> list[Example]:
     def input_of(example: dict[str, Any]) -> Any:
         if "input" in example:
             return example["input"]
         with registry.contents(manifest) as bundle:
             return {"b64": base64.b64encode((bundle.tree / example["file"]).read_bytes()).decode()}
 
-    if own := manifest.declared.examples:
-        return Examples(
-            [Example(input_of(example), example.get("parameters", {})) for example in own], made_up=False
-        )
+    return [
+        Example(input_of(example), example.get("parameters", {})) for example in manifest.declared.examples
+    ]
+
+
+def examples_of(registry: Registry, manifest: Manifest, backend: schemas.Backend) -> Examples:
+    if own := own_examples(registry, manifest):
+        return Examples(own, made_up=False)
     parameters = {"max_tokens": 32} if backend.task == "text-generation" else {}
     made_up = [] if file_for(backend) else [Example(input_for(backend, _MAX_VALUES), parameters)]
     return Examples(made_up, made_up=True)

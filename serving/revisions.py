@@ -35,6 +35,12 @@ class Plan(msgspec.Struct, frozen=True):
     probation: float = 0
     """Seconds. For a canary or a shadow, of the probation that follows its promotion."""
     max_failures: int = 5
+    max_latency_ratio: float | None = None
+    """The switch's own limit. The policy's holds as well."""
+    forced: bool = False
+    """Whether the switch overrode the policy, which then has no say in the trial either."""
+    evaluated: bool = False
+    """Whether the new version has passed the backend's evaluation set."""
 
     @property
     def candidate(self) -> Revision | None:

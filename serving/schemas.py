@@ -88,8 +88,28 @@ class Worker(Struct):
     """Its address in the cluster, if the server has one."""
 
 
+class Difference(Struct, frozen=True):
+    """A replayed request that two versions answer differently. Each text is cut to 200 characters."""
+
+    request: str
+    input: str
+    active: str
+    candidate: str
+
+
+class Timing(Struct, frozen=True):
+    """The workers' median time for a request, over the `requests` that each version ran alone, in turn."""
+
+    requests: int
+    active_ms: float
+    candidate_ms: float
+    ratio: float
+
+
 class Replay(Struct, frozen=True):
-    """`status` is passed, refused or skipped. `latency_ratio` is the new time over the old."""
+    """`status` is passed, refused or skipped. `latency_ratio` is the new time over the old: that of `timing`
+    if there is one, or else a rough one. Only the answer to a dry run has `differences`.
+    """
 
     status: str
     reason: str | None
@@ -97,6 +117,73 @@ class Replay(Struct, frozen=True):
     agreement: float | None = None
     latency_ratio: float | None = None
     warnings: list[str] = []
+    timing: Timing | None = None
+    differences: list[Difference] = []
+
+
+class ChangedRow(Struct, frozen=True):
+    """A row of an evaluation set, and what each version made of it. Each text is cut to 200 characters."""
+
+    row: str
+    input: str
+    expected: str
+    active: str | None
+    candidate: str
+
+
+class LabelScore(Struct, frozen=True):
+    """Each version's score on the rows that expect one label. For f1 too, it is the share that are right."""
+
+    label: str
+    rows: int
+    active: float | None
+    candidate: float
+
+
+class Evaluation(Struct, frozen=True):
+    """Two versions' scores on a backend's set. `status` is passed, refused or skipped.
+
+    `difference` is the candidate's score less the active version's, and `interval` holds it with 95%
+    confidence. The set is too small to be `conclusive` if the policy's limit lies within that. Of the rows
+    that `regressed`, `regressions` has the 50 worst; `improvements` has 10. `labels` has the 100 worst.
+    """
+
+    status: str
+    metric: str
+    rows: int
+    active: float | None = None
+    candidate: float | None = None
+    regressions: list[ChangedRow] = []
+    reason: str | None = None
+    higher_is_better: bool = True
+    difference: float | None = None
+    interval: tuple[float, float] | None = None
+    conclusive: bool | None = None
+    failed: int = 0
+    regressed: int = 0
+    improved: int = 0
+    improvements: list[ChangedRow] = []
+    labels: list[LabelScore] = []
+    warnings: list[str] = []
+
+
+class EvaluationSet(Struct, frozen=True):
+    """A backend's labelled set. `labels` counts those that it expects, if it is a classifier's."""
+
+    metric: str
+    rows: int
+    labels: int | None
+    size: int
+    digest: str
+    created: str
+
+
+class Progress(Struct, frozen=True):
+    """How far a version is through the rows of an evaluation set."""
+
+    model: str
+    done: int
+    total: int
 
 
 class Tally(Struct, frozen=True):
@@ -109,7 +196,9 @@ class Tally(Struct, frozen=True):
 
 class Trial(Struct, frozen=True):
     """`failures` counts the new version's errors on requests that the old one answered. `agreement` is over
-    the `compared` outputs, and `dropped` counts the copies that were not sent.
+    the `compared` outputs, and `dropped` counts the copies that were not sent. `deaths` counts its workers that
+    died with no request to blame, which are failures too. `overloaded` counts the requests that it had no
+    time for, where the old version would have had none either, which are not.
     """
 
     mode: str
@@ -121,11 +210,24 @@ class Trial(Struct, frozen=True):
     compared: int
     agreement: float | None
     dropped: int
+    deaths: int = 0
+    overloaded: int = 0
+    timing: Timing | None = None
+    warnings: list[str] = []
+
+
+class Report(Struct, frozen=True):
+    """All that a change was judged by."""
+
+    replay: Replay | None = None
+    evaluation: Evaluation | None = None
+    trial: Trial | None = None
 
 
 class Rollout(Struct, frozen=True):
     """How the last change of revision went: none, in_progress, canary, shadow, probation, succeeded, failed
-    or rolled_back. `kind` says what it was: a switch, promote, rollback or change.
+    or rolled_back. `kind` says what it was: a switch, promote, rollback or change. In the answer to a dry
+    run, `kind` is compare, and `status` is passed or refused.
     """
 
     status: str = "none"
@@ -133,6 +235,7 @@ class Rollout(Struct, frozen=True):
     replay: Replay | None = None
     trial: Trial | None = None
     kind: str | None = None
+    evaluation: Evaluation | None = None
 
 
 class Startup(Struct):
@@ -162,6 +265,11 @@ class Backend(Struct):
     facts: dict[str, Any]
     batch_sizes: dict[int, int]
     startup: Startup | None
+    policy: dict[str, Any] = {}
+    evaluation: EvaluationSet | None = None
+    sample: int = 0
+    """How many recent requests a switch would replay."""
+    progress: Progress | None = None
 
 
 class LogLine(Struct):

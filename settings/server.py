@@ -10,6 +10,7 @@ from pydantic import ByteSize, Field, JsonValue, field_validator, model_validato
 
 from settings.backend import BackendId, BackendSettings
 from settings.checking import Record
+from settings.policy import Policy
 
 Token = Annotated[str, Field(pattern=r"^[!-~]+$")]
 Size = Annotated[ByteSize, Field(gt=0)]
@@ -79,6 +80,7 @@ class ServerSettings(Record):
     memory_folder: Path = Path("/dev/shm")
     environments: dict[BackendId, Path] = Field(default_factory=dict)
     runtimes: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
+    policy: Policy = Field(default_factory=Policy)
     backends: tuple[Declaration, ...] = ()
 
     @field_validator(*PATHS)
