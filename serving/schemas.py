@@ -178,6 +178,19 @@ class EvaluationSet(Struct, frozen=True):
     created: str
 
 
+class Policy(Struct, frozen=True):
+    """The rules for every switch of a backend. Null means no limit."""
+
+    min_agreement: float | None
+    max_latency_ratio: float | None
+    min_score: float | None
+    max_score_drop: float
+    probation: float
+    max_failures: int
+    require_evidence: bool
+    keep_sample: bool
+
+
 class Progress(Struct, frozen=True):
     """How far a version is through the rows of an evaluation set."""
 
@@ -196,9 +209,9 @@ class Tally(Struct, frozen=True):
 
 class Trial(Struct, frozen=True):
     """`failures` counts the new version's errors on requests that the old one answered. `agreement` is over
-    the `compared` outputs, and `dropped` counts the copies that were not sent. `deaths` counts its workers that
-    died with no request to blame, which are failures too. `overloaded` counts the requests that it had no
-    time for, where the old version would have had none either, which are not.
+    the `compared` outputs, and `dropped` counts the copies that were not sent. `deaths` counts its workers
+    that died with no request to blame, which are failures too. `overloaded` counts the requests that it had
+    no time for, where the old version would have had none either, which are not.
     """
 
     mode: str
@@ -265,11 +278,11 @@ class Backend(Struct):
     facts: dict[str, Any]
     batch_sizes: dict[int, int]
     startup: Startup | None
-    policy: dict[str, Any] = {}
-    evaluation: EvaluationSet | None = None
-    sample: int = 0
+    policy: Policy
+    evaluation: EvaluationSet | None
+    sample: int
     """How many recent requests a switch would replay."""
-    progress: Progress | None = None
+    progress: Progress | None
 
 
 class LogLine(Struct):

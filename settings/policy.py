@@ -12,7 +12,7 @@ MAX_PROBATION = 30 * 24 * 3600
 
 class Policy(Record):
     min_agreement: StrictFloat | None = Field(default=None, ge=0, le=1)
-    """Minimum share of outputs that must match the active version's. After a passed evaluation it only warns."""
+    """Minimum share of outputs that must match the active version's, unless the evaluation passed."""
     max_latency_ratio: StrictFloat | None = Field(default=None, gt=0)
     """How many times as long as the active version the new one may take."""
     min_score: StrictFloat | None = None
@@ -34,7 +34,7 @@ class Policy(Record):
         return {} if given is None else given
 
     def overlaid(self, keys: Mapping[str, Any]) -> Self:
-        return self.parse(self.model_dump() | dict(keys))
+        return self.parse(self.model_dump(exclude_unset=True) | dict(keys))
 
 
 class PolicyChanges(Policy):

@@ -70,7 +70,8 @@ class Database(Sqlite):
     def events(self, backend: str, *, with_reports: bool = True) -> list[Event]:
         rows = self._run(
             "SELECT time, state, reason, kind, CASE WHEN ? THEN report END FROM events "
-            "LEFT JOIN event_kinds USING (id) LEFT JOIN event_reports USING (id) WHERE backend = ? ORDER BY id",
+            "LEFT JOIN event_kinds USING (id) LEFT JOIN event_reports USING (id) "
+            "WHERE backend = ? ORDER BY id",
             with_reports,
             backend,
         )

@@ -17,7 +17,7 @@ from typing import BinaryIO
 import msgspec
 
 from storage.disk import OWNER_ONLY, link_or_copy, sync
-from storage.errors import Damaged
+from storage.errors import Damaged, TooLarge
 from storage.folder import StorageFolder
 
 _ROWS = "rows.jsonl"
@@ -56,7 +56,7 @@ class EvaluationStore:
         """A file that is gone once it is closed."""
         return tempfile.TemporaryFile(dir=self._temporary)
 
-    def add(self, lines: Iterable[bytes]) -> tuple[str, str, int]:
+    def add(self, lines: Iterable[bytes], max_size: int) -> tuple[str, str, int]:
         """Store rows. Returns their folder, their digest and their size."""
         name, sha256 = uuid.uuid4().hex, hashlib.sha256()
         draft = self._temporary / name
@@ -67,6 +67,8 @@ class EvaluationStore:
                 for line in lines:
                     sha256.update(line)
                     file.write(line)
+                    if file.tell() > max_size:
+                        raise TooLarge(f"the set is larger than max_bundle_size ({max_size:,} bytes)")
                 size = file.tell()
             sync(draft / _ROWS)
             sync(draft)
