@@ -1,0 +1,1 @@
+"""Score versions on a backend's labelled set."""
