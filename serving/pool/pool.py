@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+import msgspec
+
 from backends.errors import BundleError
-from backends.messages import Assignment, Description, MediaLimits
+from backends.messages import Assignment, Description, Item, MediaLimits
 from backends.plugins import placing
 from backends.plugins.catalog import Catalog
 from serving.concurrency import run_blocking, spawn, wait_for_event
 from serving.errors import ModelbayError
+from serving.examples import own_examples
 from serving.launchers.base import Launcher, Process, WorkerSpec
 from serving.launchers.cores import usable_cores
 from serving.metrics import Metrics
@@ -161,6 +164,25 @@ class Pool:
     def would_answer_alike(self, version: Version, options: dict[str, Any]) -> bool:
         """Whether an answer from that version and distro, under those options, is this pool's answer too."""
         return version is self.version and options == self.settings.options
+
+    async def examples(self) -> list[Request]:
+        """The bundle's own, as copies. None for a sealed one: what is in it stays out of reports."""
+        version = self.version
+        if not version or version.manifest.sealed:
+            return []
+        try:
+            examples = await run_blocking(own_examples, self._dependencies.registry, version.manifest)
+        except OSError:  # A version with damaged files is one to switch away from.
+            return []
+        return [
+            Request(
+                f"example {number}",
+                [Item(msgspec.json.encode(example.input), is_json=True)],
+                msgspec.json.encode(example.parameters),
+                purpose="copy",
+            )
+            for number, example in enumerate(examples, 1)
+        ]
 
     # Loading
 
