@@ -8,16 +8,20 @@ from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import uvloop
+from msgspec.structs import replace
 
 from serving import schemas
+from serving.evaluation.sets import LabelledSet
 from serving.lifecycle.backend import Backend
 from serving.lifecycle.operations import Operation
 from serving.pool.request import Answer, Request
 from serving.revisions import Strategy
 from serving.service import Service
 from settings.guards import Guards
+from settings.policy import PolicyChanges
 from settings.server import ServerSettings
 from storage.database import Event
+from storage.evaluations import StoredSet
 from storage.records import Manifest, Version
 
 P = ParamSpec("P")
@@ -50,6 +54,7 @@ class Management:
         self.settings = service.settings
         self.catalog = service.catalog
         self.registry = service.registry
+        self.evaluations = service.evaluations
         self.staged = service.staged
 
     def delete_version(self, address: str) -> Version:
@@ -77,8 +82,8 @@ class Management:
         return backend.status() if backend else None
 
     @_on_loop
-    async def events(self, id: str) -> list[Event]:
-        return await self._service.backend(id).events()
+    async def events(self, id: str, *, with_reports: bool = True) -> list[Event]:
+        return await self._service.backend(id).events(with_reports=with_reports)
 
     @_on_loop
     async def logs(self, id: str, after: int) -> list[schemas.LogLine]:
@@ -117,10 +122,52 @@ class Management:
 
     @_on_loop
     async def change(
-        self, id: str, changes: Mapping[str, Any], strategy: Strategy | None, *, wait: bool
+        self,
+        id: str,
+        changes: Mapping[str, Any],
+        strategy: Strategy | None,
+        *,
+        force: bool = False,
+        wait: bool,
     ) -> schemas.Backend:
         backend = self._service.backend(id)
-        return await _status_after(backend, self._service.change(id, changes, strategy), wait)
+        return await _status_after(backend, self._service.change(id, changes, strategy, force=force), wait)
+
+    @_on_loop
+    async def compare(
+        self, id: str, model: str, digest: str | None, changes: Mapping[str, Any], guards: Guards
+    ) -> schemas.Backend:
+        """The backend's status, with the comparison as its `rollout`. Raises only if there is no verdict."""
+        backend = self._service.backend(id)
+        operation = self._service.compare(id, model, digest, changes, guards)
+        await operation.done.wait()
+        error = operation.error
+        if error and (operation.cancelled or error.status != 422):
+            raise error
+        return replace(backend.status(), rollout=operation.rollout())
+
+    @_on_loop
+    async def cancel(self, id: str) -> schemas.Backend:
+        backend = self._service.backend(id)
+        operation = await backend.cancel()
+        await operation.done.wait()
+        return backend.status()
+
+    @_on_loop
+    async def change_policy(self, id: str, changes: PolicyChanges, *, replaces: bool) -> schemas.Policy:
+        backend = self._service.backend(id)
+        await backend.change_policy(changes, replaces=replaces)
+        return backend.status().policy
+
+    @_on_loop
+    async def labelled_set(self, id: str) -> LabelledSet | None:
+        return self._service.backend(id).safeguards.labelled
+
+    @_on_loop
+    async def change_set(
+        self, id: str, stored: StoredSet | None, instead_of: LabelledSet | None = None
+    ) -> None:
+        await self._service.backend(id).change_set(stored, instead_of)
 
     @_on_loop
     async def promote(self, id: str, probation: float | None, *, force: bool, wait: bool) -> schemas.Backend:

@@ -1,6 +1,6 @@
 """Everything that a server is, apart from HTTP: a registry, plugins, backends and jobs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -19,6 +19,7 @@ from serving.launchers.local import LocalLauncher
 from serving.lifecycle.backend import Backend
 from serving.lifecycle.journal import SHUTDOWN, Journal, Stored
 from serving.lifecycle.operations import Operation
+from serving.lifecycle.safeguards import Safeguards, Stores
 from serving.metrics import Metrics
 from serving.pool.pool import Dependencies
 from serving.revisions import Revision, Strategy
@@ -27,11 +28,13 @@ from settings.guards import Guards
 from settings.server import ServerSettings
 from storage.bundle import StagedBundle
 from storage.database import Database
+from storage.evaluations import EvaluationStore
 from storage.folder import StorageFolder
 from storage.jobs import JobStore
 from storage.names import nearest
 from storage.records import Manifest
 from storage.registry import Registry
+from storage.samples import SampleStore
 from storage.staging import Limits
 from storage.vault import Vault
 
@@ -39,8 +42,8 @@ from storage.vault import Vault
 class Service:
     """Owns the storage folder, the backends and the jobs. Lives on the event loop, and is made there.
 
-    Other threads go through `Management`. Only `settings`, `catalog`, `registry`, `database` and `staged`
-    are safe on any thread.
+    Other threads go through `Management`. Only `settings`, `catalog`, `registry`, `database`,
+    `evaluations` and `staged` are safe on any thread.
     """
 
     def __init__(self, settings: ServerSettings) -> None:
@@ -69,8 +72,20 @@ class Service:
         )
         job_store = JobStore(self._folder.jobs, settings.max_jobs, settings.max_jobs_size, settings.job_ttl)
         self.jobs = Jobs(job_store, settings.max_jobs_size, self.backends.get)
-        for id, stored in self.database.all("backends").items():
-            self.add_backend(id, msgspec.convert(stored, Stored))
+        stored_backends = self.database.all("backends")
+        self._stores = self._open_stores(stored_backends.keys())
+        self.evaluations = self._stores.evaluations
+        for id, stored in stored_backends.items():
+            self.add_backend(id, msgspec.convert(stored, Stored), is_stored=True)
+
+    def _open_stores(self, ids: Collection[str]) -> Stores:
+        """Removes what a crash in the middle of a stop has left of other backends."""
+        for table in ("policies", "evaluations"):
+            for id in self.database.all(table).keys() - ids:
+                self.database.delete(table, id)
+        sets = {stored["folder"] for stored in self.database.all("evaluations").values()}
+        evaluations, samples = EvaluationStore(self._folder, sets), SampleStore(self._folder, ids)
+        return Stores(self.database, evaluations, samples, self.catalog, self.settings.policy)
 
     def mark_started(self) -> None:
         self.started = True
@@ -85,6 +100,7 @@ class Service:
                 await backend.stop(SHUTDOWN, forget=False)
         for backend in backends:
             await backend.settled()
+            await backend.safeguards.close(forget=False)
         await self.jobs.wait()
         await run_blocking(self._dependencies.launcher.close)
 
@@ -144,10 +160,11 @@ class Service:
 
     # Adding and removing backends
 
-    def add_backend(self, id: str, stored: Stored) -> Backend:
+    def add_backend(self, id: str, stored: Stored, *, is_stored: bool = False) -> Backend:
         """Add a backend that has not loaded. Unless it is stored, deal with its id's old jobs first."""
         self._refuse_to_add(id)
-        backend = self.backends[id] = Backend(id, stored, self._dependencies, self._journal(id))
+        safeguards = Safeguards(id, self._stores, is_stored=is_stored)
+        backend = self.backends[id] = Backend(id, stored, self._dependencies, self._journal(id), safeguards)
         return backend
 
     async def fail_jobs_unless_starting(self, id: str) -> None:
@@ -194,6 +211,8 @@ class Service:
     async def _stop(self, backend: Backend, reason: str, *, forget: bool) -> None:
         operation = await backend.stop(reason, forget=forget)
         await operation.wait()
+        with suppress(OSError):  # Then the server's next start does it.
+            await backend.safeguards.close(forget=True)
         del self.backends[backend.id]
         self.metrics.drop(backend=backend.id)
         try:
@@ -232,9 +251,16 @@ class Service:
         self.refuse_taken_names(id, changes.get("aliases"))
         return self.backend(id).switch(self._find(model, digest), changes, strategy, guards)
 
-    def change(self, id: str, changes: Mapping[str, Any], strategy: Strategy | None) -> Operation:
+    def compare(
+        self, id: str, model: str, digest: str | None, changes: Mapping[str, Any], guards: Guards
+    ) -> Operation:
+        return self.backend(id).compare(self._find(model, digest), changes, guards)
+
+    def change(
+        self, id: str, changes: Mapping[str, Any], strategy: Strategy | None, *, force: bool = False
+    ) -> Operation:
         self.refuse_taken_names(id, changes.get("aliases"))
-        return self.backend(id).change(changes, strategy)
+        return self.backend(id).change(changes, strategy, force=force)
 
     async def rollback(
         self, id: str, if_current: str | None, strategy: Strategy | None, if_target: str | None = None

@@ -1,19 +1,26 @@
-"""The checks that a new version must pass during a switch: replay, canary, shadow and probation."""
+"""What one switch asks of the new version, on top of the backend's policy."""
 
 from typing import Self
 
 from pydantic import Field, StrictFloat, StrictInt, model_validator
 
 from settings.checking import Record, SettingsError
+from settings.policy import MAX_PROBATION
 
-MAX_PROBATION = 30 * 24 * 3600
+_LIMITS = ("max_latency_ratio", "min_score", "max_score_drop")
 
 
 class Guards(Record):
     force: bool = False
-    """Switch without first replaying recent requests on the new version."""
+    """Switch without the replay, the evaluation and the backend's policy."""
     min_agreement: StrictFloat | None = Field(default=None, ge=0, le=1)
     """Minimum share of replayed outputs that must match the active version."""
+    max_latency_ratio: StrictFloat | None = Field(default=None, gt=0)
+    """How many times as long as the active version the new one may take."""
+    min_score: StrictFloat | None = None
+    """The worst score on the evaluation set that may ship."""
+    max_score_drop: StrictFloat | None = Field(default=None, ge=0)
+    """How much worse than the active version's the score may be."""
     canary: StrictFloat | None = Field(default=None, gt=0, le=100)
     """Send this percentage of requests to the new version, until promote or rollback."""
     shadow: bool = False
@@ -29,8 +36,9 @@ class Guards(Record):
             raise SettingsError("give canary or shadow, not both", "shadow")
         if self.force and self.min_agreement:
             raise SettingsError("force skips the replay that min_agreement needs; give one of them", "force")
-        if "max_failures" in self.model_fields_set and not self.needs_both:
-            raise SettingsError("max_failures is for a canary, a shadow or a probation", "max_failures")
+        for key in _LIMITS:
+            if self.force and getattr(self, key) is not None:
+                raise SettingsError(f"force skips the check that {key} needs; give one of them", "force")
         return self
 
     @property

@@ -9,19 +9,24 @@ from msgspec.structs import replace
 from backends.messages import Description
 from serving import revisions, schemas
 from serving.errors import ModelbayError
+from serving.evaluation.sets import LabelledSet, unknown_labels
 from serving.lifecycle import router
 from serving.lifecycle.controller import Controller
 from serving.lifecycle.journal import Journal, Stored
 from serving.lifecycle.operations import Kind, Operation
+from serving.lifecycle.safeguards import Safeguards
 from serving.lifecycle.status import status_of
 from serving.pool.pool import Dependencies, same_workers
 from serving.pool.request import Answer, Request
 from serving.revisions import History, Plan, Revision, Strategy
-from serving.rollout.replay import Replay
+from serving.rollout.checks import Checks
+from serving.rollout.rules import Rules
 from serving.worker.shared_buffer import Lease
 from settings.backend import WORKER_KEYS, BackendSettings
 from settings.guards import Guards
+from settings.policy import PolicyChanges
 from storage.database import Event
+from storage.evaluations import StoredSet
 from storage.records import Manifest
 
 
@@ -32,11 +37,14 @@ class Backend:
     as an operation. It raises at once if it is refused; later failures are the operation's.
     """
 
-    def __init__(self, id: str, stored: Stored, dependencies: Dependencies, journal: Journal) -> None:
+    def __init__(
+        self, id: str, stored: Stored, dependencies: Dependencies, journal: Journal, safeguards: Safeguards
+    ) -> None:
         self.id = id
+        self.safeguards = safeguards
         self._journal = journal
         self._registry = dependencies.registry
-        self._controller = Controller(id, stored, dependencies, journal)
+        self._controller = Controller(id, stored, dependencies, journal, safeguards)
 
     # What it is
 
@@ -122,8 +130,8 @@ class Backend:
     def logs(self, after: int) -> list[schemas.LogLine]:
         return self._controller.worker_log.after(after)
 
-    async def events(self) -> list[Event]:
-        return await self._journal.events()
+    async def events(self, *, with_reports: bool = True) -> list[Event]:
+        return await self._journal.events(with_reports=with_reports)
 
     async def learn_task(self) -> str | None:
         """The task. A lazy backend that has never loaded does so now, to find out."""
@@ -173,33 +181,36 @@ class Backend:
     def switch(
         self, manifest: Manifest, changes: Mapping[str, Any], strategy: Strategy, guards: Guards
     ) -> Operation:
-        """Load a version, try it as the guards say, and move traffic to it."""
+        """Load a version, try it as the policy and the guards say, and move traffic to it."""
         revision = Revision(manifest.ref, manifest.digest, self._changed_settings(changes), strategy)
-        self._refuse_if_busy()
-        history, plan = self._controller.history, self._controller.plan
-        replay = Replay(guards.min_agreement, force=guards.force)
-        is_probation = plan is not None and not plan.candidate
-
-        if guards.canary or guards.shadow:
-            if is_probation:
-                message = (
-                    f'"{self.id}" is on probation, and has room for one trial; promote or roll back first'
-                )
-                raise ModelbayError("operation_in_progress", message)
-            plan = Plan(
-                mode="shadow" if guards.shadow else "canary",
-                other=revision,
-                percent=guards.canary or 0,
-                probation=guards.probation or 0,
-                max_failures=guards.max_failures,
+        rules = self.safeguards.rules(guards)
+        if "max_failures" in guards.model_fields_set and not (guards.needs_both or rules.limits.probation):
+            raise ModelbayError(
+                "invalid_input", "max_failures is for a canary, a shadow or a probation", "max_failures"
             )
-            return self._submit("switch", history, plan, strategy, replay)
+        self._refuse_if_busy()
+        if not (guards.canary or guards.shadow):
+            return self._replace_active("switch", revision, rules)
 
-        if not (is_probation and revision.model == self.revision.model):  # A repeat leaves it running.
-            if plan:  # A version that has not passed its probation is nothing to go back to.
-                history = revisions.without_trial(history, plan)
-            plan = _probation(history[-1], revision, guards.probation or 0, guards.max_failures)
-        return self._submit("switch", revisions.extended(history, revision), plan, strategy, replay)
+        history, plan = self._controller.history, self._controller.plan
+        if plan and not plan.candidate:
+            message = f'"{self.id}" is on probation, and has room for one trial; promote or roll back first'
+            raise ModelbayError("operation_in_progress", message)
+        plan = replace(
+            _probation(revision, rules),
+            mode="shadow" if guards.shadow else "canary",
+            percent=guards.canary or 0,
+        )
+        return self._submit("switch", history, plan, strategy, self.safeguards.checks(rules))
+
+    def compare(self, manifest: Manifest, changes: Mapping[str, Any], guards: Guards) -> Operation:
+        """Load a version and check it as a switch would, but move no traffic."""
+        revision = Revision(manifest.ref, manifest.digest, self._changed_settings(changes))
+        checks = self.safeguards.checks(self.safeguards.rules(guards), is_dry_run=True)
+        self._refuse_if_busy()
+        return self._submit(
+            "compare", revisions.extended(self._controller.history, revision), None, checks=checks
+        )
 
     def promote(self, probation: float | None, *, force: bool = False) -> Operation:
         """Make the candidate active. In probation, end it early, or change its length."""
@@ -209,19 +220,42 @@ class Backend:
             last = self._controller.rollout
             since = f"; its last rollout is {last.status}: {last.reason}" if last.reason else ""
             raise ModelbayError("version_conflict", f'"{self.id}" has no canary, shadow or probation{since}')
+        plan = replace(plan, forced=plan.forced or force)
+        required = 0 if plan.forced else self.safeguards.policy.probation
+        refusal = trial.promotion_refusal() if trial and (plan.candidate or not probation) else None
+        if not plan.candidate and (probation or 0) < min(required, plan.probation):
+            refusal = refusal or f"the policy asks for {required:g} s of probation"
+        if refusal and not force:
+            raise ModelbayError("replay_refused", f"{refusal}. To promote it anyway, use --force")
         if not plan.candidate:
             return self._submit("promote", history, replace(plan, probation=probation) if probation else None)
 
-        if trial and not force and (refusal := trial.promotion_refusal()):
-            raise ModelbayError("replay_refused", f"{refusal}. To promote it anyway, use --force")
-        seconds = plan.probation if probation is None else probation
-        following = _probation(self.revision, plan.other, seconds, plan.max_failures)
-        return self._submit("promote", revisions.extended(history, plan.other), following, "overlap")
+        seconds = max(required, plan.probation if probation is None else probation)
+        following = None
+        if seconds and not same_workers(self.revision, plan.other):
+            following = replace(plan, mode="probation", other=self.revision, percent=0, probation=seconds)
+        checks = None
+        if self.safeguards.labelled and not plan.forced:  # The set or the policy may be newer than the trial.
+            checks = Checks(self.safeguards.rules(Guards()), self.safeguards.labelled, sample=None)
+        return self._submit("promote", revisions.extended(history, plan.other), following, "overlap", checks)
 
-    def change(self, changes: Mapping[str, Any], strategy: Strategy | None) -> Operation:
-        """Change settings. The other version of a trial changes too, or the trial's end would undo this."""
+    def change(
+        self, changes: Mapping[str, Any], strategy: Strategy | None, *, force: bool = False
+    ) -> Operation:
+        """Change settings. The other version of a trial changes too, or the trial's end would undo this.
+
+        Other options can make another model of it, so a policy or a set binds them as it does a switch.
+        """
         changed = replace(self.revision, settings=self._changed_settings(changes))
         history, plan = self._controller.history, self._controller.plan
+        has_new_options = changed.settings.get("options", {}) != self.revision.settings.get("options", {})
+        if has_new_options and self.safeguards.are_set and self.revision.ran and not force:
+            self._refuse_if_busy()
+            if plan:
+                message = f"new options cannot be checked in a {plan.mode}; promote or roll back first"
+                raise ModelbayError("operation_in_progress", message, "options")
+            changed = replace(changed, strategy=strategy or changed.strategy)
+            return self._replace_active("change", changed, self.safeguards.rules(Guards()))
         if not plan:
             return self._load("change", changed, strategy)
 
@@ -255,6 +289,28 @@ class Backend:
                 raise ModelbayError("version_conflict", message)
             check_target(history[-1])
             return self._submit("rollback", history, plan, strategy or self.revision.strategy)
+
+    async def cancel(self) -> Operation:
+        """Call off the operation that is loading or checking a version, and never step back."""
+        async with self._controller.commit_lock:
+            operation = self._controller.operation
+            if not operation or operation.committed or operation.kind in ("start", "restore", "rollback"):
+                message = f'"{self.id}" has no switch, comparison or change that can still be cancelled'
+                raise ModelbayError("version_conflict", message)
+            self._controller.cancel(operation, "cancelled on request")
+            return operation
+
+    async def change_set(self, stored: StoredSet | None, instead_of: LabelledSet | None = None) -> None:
+        """Judge later switches by this evaluation set, or by none."""
+        self._refuse_unless_stored()
+        version = self._registry.get(self.revision.model)
+        if stored and version and (fault := unknown_labels(stored, version)):
+            raise ModelbayError("invalid_input", fault)
+        await self.safeguards.change_set(stored, instead_of, until_unused=self.settled)
+
+    async def change_policy(self, changes: PolicyChanges, *, replaces: bool) -> None:
+        self._refuse_unless_stored()
+        await self.safeguards.change_policy(changes, replaces=replaces)
 
     async def stop(self, reason: str, *, forget: bool) -> Operation:
         """Drain, and end the workers. Unless it is forgotten, it comes back at the server's next start."""
@@ -295,6 +351,26 @@ class Backend:
             history = revisions.stepped_back(history, self._exists)
         return history, None
 
+    def _replace_active(self, kind: Kind, revision: Revision, rules: Rules) -> Operation:
+        """Make a revision the active one once it has passed its checks, on probation if the rules say so."""
+        history, plan = self._controller.history, self._controller.plan
+        is_repeat = plan is not None and not plan.candidate and revision.model == self.revision.model
+        if not is_repeat:  # A repeat leaves the probation running.
+            if plan:  # A version that has not passed its probation is nothing to go back to.
+                history = revisions.without_trial(history, plan)
+            has_probation = rules.limits.probation and not same_workers(history[-1], revision)
+            plan = _probation(history[-1], rules) if has_probation else None
+            if plan and revision.strategy == "replace":
+                message = (
+                    "the policy's probation runs both versions at once, so it needs the overlap strategy; "
+                    "use that, or set probation=0, or use --force"
+                )
+                raise ModelbayError("invalid_input", message, "strategy")
+        history = revisions.extended(history, revision)
+        operation = self._submit(kind, history, plan, revision.strategy, self.safeguards.checks(rules))
+        operation.trial_is_optional = not (is_repeat or rules.guards.probation)
+        return operation
+
     def _load(self, kind: Kind, revision: Revision, strategy: Strategy | None = None) -> Operation:
         """Make a revision the active one, with no guards."""
         self._refuse_if_busy()
@@ -311,11 +387,12 @@ class Backend:
         history: History,
         plan: Plan | None,
         strategy: Strategy | None = None,
-        replay: Replay | None = None,
+        checks: Checks | None = None,
     ) -> Operation:
-        return self._controller.submit(
-            Operation(kind, history, plan, strategy or history[-1].strategy, replay)
-        )
+        operation = Operation(kind, history, plan, strategy or history[-1].strategy, checks)
+        if kind in ("promote", "rollback") and self._controller.plan:
+            operation.earlier = self._controller.trial_report()
+        return self._controller.submit(operation)
 
     def _refuse_if_busy(self, *, unless_cancellable: bool = False) -> None:
         self._refuse_if_stopping()
@@ -323,8 +400,18 @@ class Backend:
         if not operation or (unless_cancellable and operation.kind != "rollback"):
             return
         way_out = "stop the backend" if operation.kind in ("rollback", "start", "restore") else "roll it back"
+        if operation.kind == "compare":
+            way_out = "cancel it"
         message = f'"{self.id}" is busy with a {operation.kind}; wait for it, or {way_out}'
         raise ModelbayError("operation_in_progress", message)
+
+    def _refuse_unless_stored(self) -> None:
+        """What is set for a backend that is not stored itself would be lost at a restart."""
+        self._refuse_if_stopping()
+        if not self.revision.ran:
+            raise ModelbayError(
+                "operation_in_progress", f'"{self.id}" has not started yet; try again once it runs'
+            )
 
     def _refuse_if_stopping(self) -> None:
         if self.stopping:
@@ -333,7 +420,9 @@ class Backend:
     def _uncommitted(self) -> Operation | None:
         """The operation that someone asked for, while a rollback can still drop it."""
         operation = self._controller.operation
-        return operation if operation and not operation.committed and operation.kind != "restore" else None
+        if operation and not operation.committed and operation.kind not in ("restore", "compare"):
+            return operation
+        return None
 
     def _changed_settings(self, changes: Mapping[str, Any], base: Revision | None = None) -> dict[str, Any]:
         return BackendSettings.parse((base or self.revision).settings).changed(changes).given()
@@ -343,8 +432,12 @@ class Backend:
         return version is not None and version.manifest.digest == revision.digest
 
 
-def _probation(old: Revision, new: Revision, seconds: float, max_failures: int) -> Plan | None:
-    """The plan for a probation, if one is asked for. A revision that keeps the same workers needs none."""
-    if not seconds or same_workers(old, new):
-        return None
-    return Plan("probation", old, probation=seconds, max_failures=max_failures)
+def _probation(other: Revision, rules: Rules) -> Plan:
+    return Plan(
+        "probation",
+        other,
+        probation=rules.limits.probation,
+        max_failures=rules.limits.max_failures,
+        max_latency_ratio=rules.guards.max_latency_ratio,
+        forced=rules.guards.force,
+    )

@@ -5,6 +5,8 @@ import logging
 import time
 from collections import deque
 
+from msgspec.structs import replace
+
 from backends.messages import Description
 from serving import revisions
 from serving.concurrency import spawn, wait_for_event
@@ -12,13 +14,13 @@ from serving.errors import ModelbayError
 from serving.lifecycle.journal import Journal, Stored
 from serving.lifecycle.operations import ROLLOUT_KINDS, Operation
 from serving.lifecycle.planner import PoolView, Situation, Step, next_step
+from serving.lifecycle.safeguards import Safeguards
 from serving.lifecycle.states import TRANSITIONS, advance
 from serving.pool.pool import Dependencies, Pool, PoolState, same_workers, unavailable
 from serving.pool.worker_log import WorkerLog
 from serving.revisions import Revision
-from serving.rollout.replay_buffer import ReplayBuffer
 from serving.rollout.trial import Trial
-from serving.schemas import Rollout, State
+from serving.schemas import Report, Rollout, State
 from serving.translation import translate
 from settings.backend import BackendSettings
 
@@ -35,13 +37,20 @@ class Controller:
 
     One task, `_reconcile`, takes every step, so no two steps overlap. That task is never cancelled: an
     operation is called off by failing its load. Other tasks on the loop use the public methods, read the
-    public fields, and add to `replay_buffer`.
+    public fields, and use `safeguards`.
 
     Requests go to `active`, unless `trial` says otherwise. A pool is replaced before it is retired, so a
     request that it hands back finds its successor.
     """
 
-    def __init__(self, backend_id: str, stored: Stored, dependencies: Dependencies, journal: Journal) -> None:
+    def __init__(
+        self,
+        backend_id: str,
+        stored: Stored,
+        dependencies: Dependencies,
+        journal: Journal,
+        safeguards: Safeguards,
+    ) -> None:
         self.state = State.INITIALIZED
         self.history = stored.history
         self.plan = stored.plan
@@ -52,7 +61,7 @@ class Controller:
         """Of the model that ran last."""
         self.last_error: str | None = None
         self.stopping = False
-        self.replay_buffer = ReplayBuffer()
+        self.safeguards = safeguards
         self.worker_log = WorkerLog(backend_id)
         self.commit_lock = asyncio.Lock()
         """Held while the journal is written. Whoever may cancel an operation takes it first, and so meets
@@ -110,7 +119,7 @@ class Controller:
         if self._loading and not self._may_finish_loading(self._loading, operation):
             self._loading.cancel_load(reason)
 
-        if operation.kind == "switch" and operation.plan and self.history[-1].ran:
+        if (operation.begins_trial or operation.kind == "compare") and self.history[-1].ran:
             self._tries_left = _TRIES_TO_GO_BACK  # A trial needs the active revision, even from Error.
         self.stopping = is_stop
         self._operations.append(operation)
@@ -119,6 +128,19 @@ class Controller:
                 self._cut_streams_if_awaited(pool)
         self._wake_task()
         return operation
+
+    def cancel(self, operation: Operation, reason: str) -> None:
+        """Call off an operation that has not committed. Hold `commit_lock`."""
+        operation.cancel(reason)
+        if self._loading and operation is self._current and not self._is_loading_active:
+            self._loading.cancel_load(reason)
+        self._wake_task()
+
+    def trial_report(self) -> Report:
+        """What the present trial has shown, and the switch that began it."""
+        return Report(
+            self.rollout.replay, self.rollout.evaluation, self.trial.status() if self.trial else None
+        )
 
     async def settled(self) -> None:
         """Return once no operation or load is under way."""
@@ -146,6 +168,7 @@ class Controller:
             Step.START_ASLEEP: self._start_asleep,
             Step.LOAD_BESIDE: self._load_beside,
             Step.LOAD_IN_PLACE: self._load_in_place,
+            Step.COMPARE: self._compare,
             Step.REFUSE_TRIAL: self._refuse_trial,
             Step.FINISH: self._finish,
             Step.EXIT: self._exit,
@@ -223,11 +246,11 @@ class Controller:
         changes_anything = (
             trial or operation.cause or (operation.history, operation.plan) != (self.history, self.plan)
         )
-        if operation.replay and trial and _serves(trial.other, operation.target):
+        if operation.checks and trial and _serves(trial.other, operation.target):
             try:
-                await self._prepare_replay(operation)
-                await operation.replay.run(trial.other, operation.raise_if_cancelled)
-            except ModelbayError as error:
+                await self._prepare_checks(operation)
+                await self._run_checks(operation, trial.other)
+            except Exception as error:
                 self._record_failure(operation, error)
                 return
         await self._commit(operation)
@@ -261,7 +284,7 @@ class Controller:
         operation = self._operations[0]
         pool = self._new_pool(operation.target)
         try:
-            await self._prepare_replay(operation)
+            await self._prepare_checks(operation)
             await self._load_and_commit(operation, pool, self._running_workers())
         except Exception as error:
             self._record_failure(operation, error)
@@ -280,7 +303,7 @@ class Controller:
         workers = self._running_workers()
         pool = self._pending_pool(operation.target)
         try:
-            await self._prepare_replay(operation)
+            await self._prepare_checks(operation, unloads_old=True)
             if was_serving and not operation.committed:  # Before giving up a model that works.
                 await pool.verify()
                 operation.raise_if_cancelled()
@@ -298,11 +321,39 @@ class Controller:
         if pool.settings.lazy and not (was_serving or self.plan or self._demanded):
             await self._sleep("it is lazy, and was loaded only to be checked")
 
+    async def _compare(self) -> None:
+        operation = self._operations[0]
+        is_loaded = (
+            self.trial and self.plan and self.plan.candidate and _serves(self.trial.other, operation.target)
+        )
+        pool = self.trial.other if self.trial and is_loaded else self._new_pool(operation.target)
+        try:
+            await self._prepare_checks(operation)
+            await self._load_and_check(operation, pool, workers_before=0)
+        except Exception as error:
+            operation.fail(error)
+        else:
+            operation.applied = True
+        if not is_loaded:
+            await self._retire(pool)
+        self._enter(State.RUNNING, str(operation.error or f"{operation.summary} passed"), "compare")
+
     async def _refuse_trial(self) -> None:
-        message = "a trial needs a running version beside it; switch without one"
-        self._record_failure(self._operations[0], ModelbayError("load_failed", message))
+        operation = self._operations[0]
+        if operation.trial_is_optional:
+            operation.plan = None
+        elif operation.kind == "compare":
+            operation.fail(ModelbayError("not_ready", "there is no running version to compare it with"))
+        else:
+            message = "a trial needs a running version beside it; switch without one"
+            self._record_failure(operation, ModelbayError("load_failed", message))
 
     async def _finish(self) -> None:
+        report = self._operations[0].report()
+        if report.replay:  # Clients' requests are not for storing.
+            report = replace(report, replay=replace(report.replay, differences=[]))
+        if report != Report():
+            self._journal.record_report(report)
         await self._journal.flush()
         operation = self._operations.popleft()
         if operation.kind in ROLLOUT_KINDS:
@@ -328,7 +379,7 @@ class Controller:
         model = self.history[-1].model
         if operation:
             kind = "refused" if operation.error else "wake"
-            reason = str(operation.error or "a trial needs it")
+            reason = str(operation.error or f"a {operation.kind} needs it")
             intent = f"going back to {model}, as {reason}"
         else:
             kind = "retry" if self.state is State.ERROR else "wake"
@@ -406,6 +457,7 @@ class Controller:
             # If the old version has no workers, requests wait for it, and do not go to the new one.
             operation = Operation("rollback", history, None, "replace", cause=cause, committed=True)
             self._tries_left = _TRIES_TO_GO_BACK
+        operation.earlier = self.trial_report()
         self.history = operation.history
         self.plan = None
         self.rollout = operation.rollout()
@@ -445,31 +497,39 @@ class Controller:
         await self._retire(old)
         self._enter(State.CLEANED, f"{reason}; the next request loads it", "sleep")
 
-    async def _prepare_replay(self, operation: Operation) -> None:
-        if operation.replay:
+    async def _prepare_checks(self, operation: Operation, *, unloads_old: bool = False) -> None:
+        if operation.checks:
             old = self.trial.old if self.trial else self.active  # Not a version that is itself on probation.
-            recorded = self.replay_buffer.newest_first()
-            await operation.replay.prepare(recorded, old, old.description or self.description)
+            model = old.description or self.description
+            await operation.unless_cancelled(operation.checks.prepare(old, model, unloads_old=unloads_old))
 
-    async def _load_and_commit(self, operation: Operation, pool: Pool, workers_before: int) -> None:
+    async def _run_checks(self, operation: Operation, candidate: Pool) -> None:
+        if operation.checks:
+            await operation.unless_cancelled(operation.checks.run(candidate))
+            if operation.plan and operation.checks.has_passed_set:
+                operation.plan = replace(operation.plan, evaluated=True)
+
+    async def _load_and_check(self, operation: Operation, pool: Pool, workers_before: int) -> None:
         self._enter(State.LOADING, operation.summary, operation.event_kind)
         operation.raise_if_cancelled()
         if self.stopping:  # Only an operation that has committed gets here.
             raise ModelbayError("load_failed", "the backend is stopping")
         self._loading = pool
         try:
-            await pool.load(workers_before)
-            if operation.replay:
-                await operation.replay.run(pool, operation.raise_if_cancelled)
+            if not pool.serving:
+                await pool.load(workers_before)
+            await self._run_checks(operation, pool)
         finally:
             self._loading = None
         pool.raise_if_failed()
-        await self._commit(operation)
 
-        if operation.replay and operation.replay.force:  # Earlier requests may mean nothing to this version.
-            self.replay_buffer.trim(0)
-        replayed = operation.replay.summary if operation.replay else ""
-        self._enter(State.LOADED, _loaded(pool) + replayed, operation.event_kind)
+    async def _load_and_commit(self, operation: Operation, pool: Pool, workers_before: int) -> None:
+        await self._load_and_check(operation, pool, workers_before)
+        await self._commit(operation)
+        if operation.checks and operation.checks.force:  # Earlier requests may mean nothing to this version.
+            self.safeguards.sample.trim(0)
+        checked = operation.checks.summary if operation.checks else ""
+        self._enter(State.LOADED, _loaded(pool) + checked, operation.event_kind)
 
     async def _commit(self, operation: Operation) -> None:
         """Store the operation's history and plan, and only then put them in force."""
@@ -480,7 +540,7 @@ class Controller:
                 await self._journal.commit(Stored(operation.history, operation.plan, rollout))
             self.history, self.plan = operation.history, operation.plan
             operation.committed = True
-        self.replay_buffer.trim(BackendSettings.parse(operation.target.settings).sample_size)
+        self.safeguards.sample.trim(BackendSettings.parse(operation.target.settings).sample_size)
 
     async def _store_with_retries(self) -> None:
         """Store what is already in force. After a disk error, keep trying in the background."""
@@ -501,13 +561,9 @@ class Controller:
 
     def _record_failure(self, operation: Operation, exception: Exception) -> None:
         """Give the operation its error. If no pool is serving, the next steps see to that."""
-        if not operation.cancelled:
-            cause = translate(exception)
-            verb = "was refused" if cause.code == "replay_refused" else "did not load"
-            code = "load_failed" if cause.code == "model_not_found" else cause.code
-            operation.error = ModelbayError(code, f"{operation.target.model} {verb}: {cause}", cause.param)
-            if operation.kind == "restore":  # That was the active revision itself.
-                self._tries_left = 0
+        operation.fail(exception)
+        if operation.kind == "restore" and not operation.cancelled:  # That was the active revision itself.
+            self._tries_left = 0
         self.last_error = str(operation.error)
         if self.active.serving:
             self._enter(State.RUNNING, self.last_error, "refused")
@@ -553,7 +609,8 @@ class Controller:
         elif trial and (trial.active, trial.other, trial.plan.mode) == (active, other, self.plan.mode):
             trial.change_terms(self.plan)
         else:
-            self.trial = Trial(self.plan, active, other or self._new_pool(self.plan.other), self._wake_task)
+            other = other or self._new_pool(self.plan.other)
+            self.trial = Trial(self.plan, active, other, lambda: self.safeguards.policy, self._wake_task)
 
         active.allow_shrinking(not self.trial)  # In a trial, either may get all the traffic at any moment.
         if self.trial:

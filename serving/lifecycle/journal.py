@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from serving.revisions import History, Plan
-from serving.schemas import Rollout, State, now
+from serving.schemas import Report, Rollout, State, now
 from storage.database import Database, Event
 
 T = TypeVar("T")
@@ -52,14 +52,20 @@ class Journal:
         """Log an event, and store it in the background."""
         level = logging.ERROR if state is State.ERROR else logging.INFO
         log.log(level, "%s: %s", state, reason, extra={"backend": self._backend_id})
-        self._writer.submit(self._store_event, Event(now(), state.value, reason, kind))
+        self._writer.submit(
+            self._store_or_log, self._database.add_event, Event(now(), state.value, reason, kind)
+        )
+
+    def record_report(self, report: Report) -> None:
+        """Store it in the background, with the last event."""
+        self._writer.submit(self._store_or_log, self._database.add_report, report)
 
     async def flush(self) -> None:
         """Return once the events so far are stored."""
         await self._run(lambda: None)
 
-    async def events(self) -> list[Event]:
-        return await self._run(self._database.events, self._backend_id)
+    async def events(self, *, with_reports: bool = False) -> list[Event]:
+        return await self._run(lambda: self._database.events(self._backend_id, with_reports=with_reports))
 
     async def clear_events(self) -> None:
         await self._run(self._database.trim_events, self._backend_id, 0)
@@ -82,9 +88,9 @@ class Journal:
             await self._run(self._database.put, "declarations", self._backend_id, self._declaration)
             self._declaration = None
 
-    def _store_event(self, event: Event) -> None:
+    def _store_or_log(self, store: Callable[[str, T], None], value: T) -> None:
         try:
-            self._database.add_event(self._backend_id, event)
+            store(self._backend_id, value)
         except OSError as error:  # A full disk must not stop a backend halfway through a change.
             log.error("the event was not stored: %s", error, extra={"backend": self._backend_id})
 

@@ -1,15 +1,17 @@
 """One change to a backend, from when it is asked for until it is done."""
 
 import asyncio
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from serving.errors import ModelbayError
 from serving.revisions import History, Plan, Revision, Strategy
-from serving.rollout.replay import Replay
-from serving.schemas import Rollout
+from serving.rollout.checks import Checks
+from serving.schemas import Report, Rollout
+from serving.translation import translate
 
-Kind = Literal["start", "restore", "switch", "promote", "rollback", "change", "restart", "stop"]
+Kind = Literal["start", "restore", "switch", "compare", "promote", "rollback", "change", "restart", "stop"]
 
 ROLLOUT_KINDS: tuple[Kind, ...] = ("switch", "promote", "rollback", "change")
 """Those that the status reports as `rollout`."""
@@ -24,7 +26,7 @@ class Operation:
     plan: Plan | None
     """What the history and the trial will be once this commits."""
     strategy: Strategy = "overlap"
-    replay: Replay | None = None
+    checks: Checks | None = None
     cause: str = ""
     """Why nobody had to ask for it, or why the backend stops."""
     committed: bool = False
@@ -33,7 +35,23 @@ class Operation:
     """Whether requests go where it wanted them to."""
     cancelled: bool = False
     error: ModelbayError | None = None
+    earlier: Report = field(default_factory=Report)
+    """For one that ends a trial: what the switch and the trial found."""
+    trial_is_optional: bool = False
+    """Whether only the policy wants its probation, which must not stop a broken version's replacement."""
     done: asyncio.Event = field(default_factory=asyncio.Event)
+    _checking: asyncio.Task[None] | None = None
+
+    @property
+    def begins_trial(self) -> bool:
+        """Whether it puts a version on trial, which needs the old one running."""
+        is_guarded = self.kind == "switch" or (self.kind == "change" and self.checks is not None)
+        return is_guarded and self.plan is not None
+
+    @property
+    def needs_active(self) -> bool:
+        """Whether the active revision should be running before its target is loaded."""
+        return self.begins_trial or bool(self.checks and self.checks.needs_active)
 
     @property
     def adds_candidate(self) -> bool:
@@ -56,21 +74,50 @@ class Operation:
         cause = f": {self.cause}" if self.cause else ""
         return f"{self.target.model} ({self.kind}{trial}){cause}"
 
+    def report(self) -> Report:
+        checks, earlier = self.checks, self.earlier
+        if not checks:
+            return earlier
+        return Report(checks.replay or earlier.replay, checks.evaluation or earlier.evaluation, earlier.trial)
+
     def rollout(self) -> Rollout:
-        """How it reads in the status once it is done."""
-        report = self.replay.report if self.replay else None
-        if self.error:
+        """How it reads in the status once it is done, or in the answer to a dry run."""
+        if self.kind == "compare":
+            status = "refused" if self.error else "passed"
+        elif self.error:
             status = "rolled_back" if self.cancelled else "failed"
-            return Rollout(status, str(self.error), report, kind=self.kind)
-        status = "rolled_back" if self.kind == "rollback" else "succeeded"
-        return Rollout(status, self.summary, report, kind=self.kind)
+        else:
+            status = "rolled_back" if self.kind == "rollback" else "succeeded"
+        report = self.report()
+        reason = str(self.error or self.summary)
+        return Rollout(status, reason, report.replay, kind=self.kind, evaluation=report.evaluation)
+
+    async def unless_cancelled(self, check: Coroutine[Any, Any, None]) -> None:
+        """Run a part of its checks, in a task of its own, so that `cancel` can end it at once."""
+        self._checking = asyncio.create_task(check)
+        if self.cancelled:
+            self._checking.cancel()
+        await asyncio.wait([self._checking])
+        self.raise_if_cancelled()
+        self._checking.result()
+
+    def fail(self, exception: Exception) -> None:
+        """Take this as its error, unless it was cancelled, which is then the cause."""
+        if not self.cancelled:
+            cause = translate(exception)
+            verb = "did not load"
+            if cause.code in ("replay_refused", "evaluation_refused"):
+                verb = "would be refused" if self.kind == "compare" else "was refused"
+            code = "load_failed" if cause.code == "model_not_found" else cause.code
+            self.error = ModelbayError(code, f"{self.target.model} {verb}: {cause}", cause.param)
 
     def cancel(self, reason: str) -> None:
         if not (self.committed or self.error):
             self.cancelled = True
-            self.error = ModelbayError("load_failed", f"{self.target.model} did not load: {reason}")
-            if self.replay:
-                self.replay.cancel()
+            outcome = "was not compared" if self.kind == "compare" else "did not load"
+            self.error = ModelbayError("load_failed", f"{self.target.model} {outcome}: {reason}")
+            if self._checking:
+                self._checking.cancel()
 
     def raise_if_cancelled(self) -> None:
         if self.cancelled and self.error:

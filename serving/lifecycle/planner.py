@@ -23,6 +23,8 @@ class Step(Enum):
     """Load its target while the active pool goes on serving."""
     LOAD_IN_PLACE = auto()
     """Unload the active pool first. Requests wait for the target."""
+    COMPARE = auto()
+    """Check its target beside the active pool, and change nothing."""
     REFUSE_TRIAL = auto()
     FINISH = auto()
     EXIT = auto()
@@ -95,6 +97,10 @@ def _step_for_operation(operation: Operation, now: Situation) -> Step:
     settings = BackendSettings.parse(target.settings)
     may_sleep = bool(settings.lazy or settings.idle_timeout) and not operation.plan
 
+    if operation.kind == "compare":
+        if is_serving:
+            return Step.COMPARE
+        return Step.LOAD_ACTIVE if now.tries_left else Step.REFUSE_TRIAL
     if operation.adds_candidate:
         if other_will_do:
             return Step.KEEP_WORKERS
@@ -107,8 +113,10 @@ def _step_for_operation(operation: Operation, now: Situation) -> Step:
         if is_first and settings.lazy and may_sleep:
             return Step.START_ASLEEP
 
-    if operation.kind == "switch" and operation.plan and not is_serving:  # A trial needs the old version.
-        return Step.LOAD_ACTIVE if now.tries_left else Step.REFUSE_TRIAL
+    if operation.needs_active and not is_serving and now.tries_left:
+        return Step.LOAD_ACTIVE
+    if operation.begins_trial and not is_serving:
+        return Step.REFUSE_TRIAL
     if now.other and now.plan and now.plan.candidate:  # It makes room. A probation's old version must stay.
         return Step.UNLOAD_OTHER
     if is_serving and (operation.strategy == "overlap" or operation.adds_candidate):

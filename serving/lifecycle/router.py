@@ -21,7 +21,7 @@ async def route(controller: Controller, request: Request) -> Answer:
     while result is None:  # The pool was retired first, so ask its successor.
         pool = controller.pool_for_request()
         if trial := controller.trial:
-            pool, result = await _route_in_trial(controller, trial, request)
+            pool, result = await _route_in_trial(controller, trial, trial.route(request), request)
         else:
             result = await submit(pool, request)
             if trial := controller.trial:  # It began while the request waited.
@@ -29,11 +29,17 @@ async def route(controller: Controller, request: Request) -> Answer:
     if isinstance(result, ModelbayError):
         raise ModelbayError(*result.args)  # A new one, or it and this frame would hold each other.
 
-    if pool is controller.active or (trial and pool is trial.old):
-        controller.replay_buffer.add(request, result, pool)
-    if trial:
-        trial.compare(pool, request, result)
+    _learn_from(controller, trial, pool, request, result)
     return result
+
+
+def _learn_from(
+    controller: Controller, trial: Trial | None, pool: Pool, request: Request, answer: Answer
+) -> None:
+    if pool is controller.active or (trial and pool is trial.old):
+        controller.safeguards.sample.add(request, answer, pool)
+    if trial:
+        trial.compare(pool, request, answer)
 
 
 async def route_to_version(controller: Controller, version: str, request: Request) -> Answer:
@@ -42,9 +48,13 @@ async def route_to_version(controller: Controller, version: str, request: Reques
     while result is None:
         pool = controller.pool_for_request()
         check_version(pool.backend_id, pool.revision.model, version)
-        result = await submit(pool, request)
+        if trial := controller.trial:
+            _, result = await _route_in_trial(controller, trial, pool, request, is_named=True)
+        else:
+            result = await submit(pool, request)
     if isinstance(result, ModelbayError):
         raise ModelbayError(*result.args)
+    _learn_from(controller, trial, pool, request, result)
     return result
 
 
@@ -57,11 +67,18 @@ def check_version(backend_id: str, active: str, version: str) -> None:
         raise ModelbayError("model_not_found", message)
 
 
-async def _route_in_trial(controller: Controller, trial: Trial, request: Request) -> tuple[Pool, Result]:
-    pool = trial.route(request)
+async def _route_in_trial(
+    controller: Controller, trial: Trial, pool: Pool, request: Request, *, is_named: bool = False
+) -> tuple[Pool, Result]:
+    """If the request names its version, the old one is asked only to judge a failure, which stands."""
     trial.open_request(request)
     try:
-        return await _review(controller, trial, pool, request, await submit(pool, request))
+        result = await submit(pool, request)
+        if not is_named:
+            return await _review(controller, trial, pool, request, result)
+        has_succeeded = isinstance(result, Answer) and not result.non_finite
+        await _review(controller, trial, pool, request if has_succeeded else request.copy("client"), result)
+        return pool, result
     except asyncio.CancelledError:
         if pool is trial.new and trial.wants_probe(request):
             probe = request.copy("client")
@@ -115,7 +132,7 @@ async def _fall_back(
     if isinstance(result, Answer):
         fault = fault_of(failure, result)
         if fault or second_try.streaming:
-            trial.record_new_result(fault)
+            trial.record_failure(request, failure, fault)
             return old, result
     elif request.purpose == "job" and result.code == "not_ready":
         return old, result  # The job stays queued, and the old version gets its turn later.

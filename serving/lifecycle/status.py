@@ -20,6 +20,8 @@ def status_of(
 
     active, pool, model = controller.history[-1], controller.active, controller.description
     places = [replica.placed for replica in pool.replicas if replica.placed and pool.serving]
+    safeguards = controller.safeguards
+    checks = controller.operation.checks if controller.operation else None
     return schemas.Backend(
         id=id,
         state=controller.state.value,
@@ -40,6 +42,10 @@ def status_of(
         facts=model.facts if model else {},
         batch_sizes=pool.batch_sizes(),
         startup=pool.startup,
+        policy=schemas.Policy(**safeguards.policy.model_dump()),
+        evaluation=safeguards.labelled.status() if safeguards.labelled else None,
+        sample=safeguards.sample.count(),
+        progress=checks.progress if checks else None,
     )
 
 

@@ -1,158 +1,219 @@
 """Try a loaded candidate on requests that the active version has answered, before any client meets it."""
 
-import asyncio
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 
 import msgspec
 from msgspec.structs import replace
 
-from backends.messages import Description
-from serving import schemas
+from backends.messages import Description, Outcome
 from serving.concurrency import compute
-from serving.errors import ModelbayError
 from serving.pool.pool import Pool
-from serving.pool.request import Answer, Purpose
+from serving.pool.request import Answer, Purpose, Request, Result
 from serving.pool.submit import submit_copies
-from serving.rollout import agreement, verdicts
-from serving.rollout.replay_buffer import Recorded
+from serving.previews import preview, preview_input
+from serving.rollout import agreement, timing, verdicts
+from serving.rollout.outputs import Outputs
+from serving.rollout.replay_buffer import Recorded, ReplayBuffer
 from serving.rollout.verdicts import Findings
+from serving.schemas import Difference
 
 _MAX_SECONDS = 60.0
 _REFRESH_SECONDS = 5.0
+_DIFFERENCES_SHOWN = 50
 
 _Pair = tuple[Recorded, Answer]
 """A recorded request, and the candidate's answer to it."""
 
 
 class Replay:
-    """The replay of one switch. Owned by its operation, and run by the controller's task."""
+    """The replay of one switch. Owned by its checks, on the event loop.
 
-    def __init__(self, min_agreement: float | None, *, force: bool) -> None:
-        self.report: schemas.Replay | None = None
-        self.force = force
-        self._min_agreement = min_agreement
+    With no recent requests, the active version's examples stand in. Nobody chose them as a test of other
+    versions, so what they show is only a warning.
+    """
+
+    def __init__(self, sample: ReplayBuffer) -> None:
+        self.why_skipped: str | None = None
+        self._sample = sample
         self._recorded: list[Recorded] = []
+        self._examples: list[Request] = []
+        self._answered_examples: list[Recorded] = []
         self._old_model: Description | None = None
-        self._asking: asyncio.Task[tuple[list[_Pair], str | None]] | None = None
+        self._differences: list[Difference] = []
 
     @property
-    def summary(self) -> str:
-        """A clause to add to the event's reason."""
-        if not self.report:
-            return ""
-        if self.report.status == "skipped":
-            return f"; replay was skipped, as {self.report.reason}"
-        return "; ".join([f"; replay passed on {self.report.requests} request(s)", *self.report.warnings])
+    def has_unanswered_requests(self) -> bool:
+        """Whether there are requests from before a restart, which the active version has to answer first."""
+        return bool(self._sample.restored)
 
-    async def prepare(self, recorded: Sequence[Recorded], old: Pool, old_model: Description | None) -> None:
+    @property
+    def has_recent_requests(self) -> bool:
+        return bool(self._recorded)
+
+    def requests(self) -> list[Request]:
+        return [entry.request for entry in self._recorded] or self._examples
+
+    def differences(self) -> list[Difference]:
+        return self._differences
+
+    async def prepare(self, old: Pool, old_model: Description | None) -> None:
         """Choose the requests. While the old version still runs, it renews answers that are out of date."""
         self._old_model = old_model
-        if self.force:
-            return
-        self._recorded = [
+        recorded = [
             replace(entry, outdated=not old.would_answer_alike(entry.answer.version, entry.options))
-            for entry in recorded
+            for entry in self._sample.newest_first()
         ]
-        outdated = [entry for entry in self._recorded if entry.outdated]
-        if not (old.serving and outdated):
-            return
+        if old.serving:
+            unanswered = [entry.request for entry in recorded if entry.outdated] + self._sample.restored
+            recorded = [entry for entry in recorded if not entry.outdated] + await _answered(old, unanswered)
+        self._recorded = recorded
+        if not recorded:
+            self._examples = await old.examples()
+            if old.serving:
+                self._answered_examples = await _answered(old, self._examples)
 
-        requests = [entry.request.copy("client") for entry in outdated]
-        results = [result async for result in submit_copies(old, requests, _REFRESH_SECONDS)]
-        self._recorded = [entry for entry in self._recorded if not entry.outdated]
-        for entry, result in zip(outdated, results, strict=True):
-            if isinstance(result, Answer):
-                self._recorded.append(replace(entry, answer=result, outdated=False))
-
-    async def run(self, candidate: Pool, raise_if_cancelled: Callable[[], None]) -> None:
-        """Replay the requests, and write the report. Raises `replay_refused`."""
-        if self.force:
-            self.report = schemas.Replay("skipped", "force was given")
-            return
-        is_enabled = candidate.settings.sample_size > 0
-        raise_if_cancelled()
-        self._asking = asyncio.create_task(self._ask(candidate, self._recorded if is_enabled else []))
-        await asyncio.wait([self._asking])
-        raise_if_cancelled()
-        pairs, fault = self._asking.result()
-        size = sum(old.answer.size + new.size for old, new in pairs)
-        found = await compute(size, _findings, pairs, fault, self._old_model, candidate.description)
-        raise_if_cancelled()
-
-        refusal = verdicts.replay_refusal(found, self._min_agreement)
-        reason: str | None
-        if refusal:
-            status, reason = "refused", refusal
-        elif pairs:
-            status, reason = "passed", None
+    async def run(self, candidate: Pool) -> Findings:
+        deaths_before = candidate.deaths.total
+        if not candidate.settings.sample_size:
+            self.why_skipped = "sample_size is 0"
+            self._recorded, self._examples = [], []
+            return Findings()
+        if self._recorded:
+            found = await self._findings(*await _ask(candidate, self._recorded), candidate)
         else:
-            status, reason = "skipped", "there are no recent requests" if is_enabled else "sample_size is 0"
-        warnings = verdicts.replay_warnings(found)
-        self.report = schemas.Replay(
-            status, reason, found.requests, found.agreement, _latency_ratio(pairs), warnings
-        )
-        if refusal:
-            way_out = 'To switch anyway, use --force ("force": true)'
-            raise ModelbayError("replay_refused", f"{refusal.rstrip('.')}. {way_out}")
-
-    def cancel(self) -> None:
-        """Withdraw the requests that are out. `run` then raises by its `raise_if_cancelled`."""
-        if self._asking:
-            self._asking.cancel()
-
-    async def _ask(self, candidate: Pool, left: list[Recorded]) -> tuple[list[_Pair], str | None]:
-        """The candidate's answers up to its first fault. They go in batches like the old, for fair times."""
-        pairs: list[_Pair] = []
-        purpose: Purpose = "client" if candidate.serving else "copy"  # A busy canary has no spare time.
-        deadline = time.monotonic() + _MAX_SECONDS
-        while left and time.monotonic() < deadline:
-            count = max(1, left[0].answer.outcomes[0].batch_size // len(left[0].request.items))
-            batch, left = left[:count], left[count:]
-            requests = [entry.request.copy(purpose) for entry in batch]
-            async with aclosing(submit_copies(candidate, requests)) as results:
-                for recorded in batch:
-                    result = await anext(results)
-                    if fault := agreement.fault_of(result, recorded.answer):
-                        old = recorded.answer.version.manifest.ref
-                        id = recorded.request.id
-                        return pairs, f"it fails the request {id}, which {old} answered: {fault}"
-                    assert isinstance(result, Answer)
-                    pairs.append((recorded, result))
-        return pairs, None
-
-
-def _latency_ratio(pairs: list[_Pair]) -> float | None:
-    ratios = [new.worker_seconds / max(old.answer.worker_seconds, 1e-6) for old, new in pairs]
-    return round(statistics.median(ratios), 3) if ratios else None
-
-
-def _findings(
-    pairs: list[_Pair], fault: str | None, old_model: Description | None, new_model: Description | None
-) -> Findings:
-    task = old_model.task if old_model else None
-    votes = [
-        vote for old, new in pairs if not old.outdated for vote in agreement.votes(old.answer, new, task)
-    ]
-    found = Findings(len(pairs) + bool(fault), fault, round(statistics.fmean(votes), 4) if votes else None)
-    if not (old_model and new_model and old_model.task == new_model.task == "embedding"):
+            found = await self._run_examples(candidate)
+        if (deaths := candidate.deaths.total - deaths_before) and not found.fault:
+            found.warnings.append(
+                f"its workers died {deaths} time(s); the last: {candidate.deaths.last_cause}"
+            )
         return found
 
-    vectors = []
-    for recorded, answer in pairs:
-        pair = [
-            msgspec.json.decode(agreement.as_json(given.outcomes[0])) for given in (recorded.answer, answer)
+    async def _run_examples(self, candidate: Pool) -> Findings:
+        self.why_skipped = "there are no recent requests"
+        old_answers = {entry.request.id: entry for entry in self._answered_examples}
+        pairs: list[_Pair] = []
+        faults = []
+        for example, result in zip(self._examples, await _results(candidate, self._examples), strict=True):
+            old = old_answers.get(example.id)
+            if fault := agreement.fault_of(result, old.answer if old else None):
+                faults.append(f"{example.id}: {fault}")
+            elif old and isinstance(result, Answer):
+                pairs.append((old, result))
+
+        found = await self._findings(pairs, None, candidate)
+        warnings = [
+            f"on the old version's examples, {warning}" for warning in verdicts.replay_warnings(found)
         ]
-        if all(map(agreement.is_vector, pair)):
-            vectors.append(pair)
+        if faults:
+            count = f"{len(faults)} of the old version's {len(self._examples)} example(s)"
+            warnings.insert(0, f"it fails {count}; the first is {faults[0]}")
+        return Findings(dimensions=_dimensions(self._old_model, candidate.description, []), warnings=warnings)
+
+    async def _findings(self, pairs: list[_Pair], fault: str | None, candidate: Pool) -> Findings:
+        size = sum(old.answer.size + new.size for old, new in pairs)
+        found, self._differences = await compute(
+            size, _compare, pairs, self._old_model, candidate.description
+        )
+        return dataclasses.replace(found, requests=len(pairs) + bool(fault), fault=fault)
+
+
+async def _results(pool: Pool, requests: Sequence[Request], timeout: float | None = None) -> list[Result]:
+    purpose: Purpose = "client" if pool.serving else "copy"  # A busy pool has little spare time.
+    async with aclosing(
+        submit_copies(pool, [request.copy(purpose) for request in requests], timeout)
+    ) as results:
+        return [result async for result in results]
+
+
+async def _answered(pool: Pool, requests: Sequence[Request]) -> list[Recorded]:
+    """Those of the requests that the pool answers."""
+    results = await _results(pool, requests, _REFRESH_SECONDS)
+    return [
+        Recorded(request, result, pool.settings.options)
+        for request, result in zip(requests, results, strict=True)
+        if isinstance(result, Answer)
+    ]
+
+
+async def _ask(candidate: Pool, left: list[Recorded]) -> tuple[list[_Pair], str | None]:
+    """The candidate's answers up to its first fault. They go in batches like the old, for like times."""
+    pairs: list[_Pair] = []
+    purpose: Purpose = "client" if candidate.serving else "copy"
+    deadline = time.monotonic() + _MAX_SECONDS
+    while left and time.monotonic() < deadline:
+        count = max(1, left[0].answer.outcomes[0].batch_size // len(left[0].request.items))
+        batch, left = left[:count], left[count:]
+        requests = [entry.request.copy(purpose) for entry in batch]
+        async with aclosing(submit_copies(candidate, requests)) as results:
+            for recorded in batch:
+                result = await anext(results)
+                if fault := agreement.fault_of(result, recorded.answer):
+                    old = recorded.answer.version.manifest.ref
+                    return pairs, f"it fails the request {recorded.request.id}, which {old} answered: {fault}"
+                assert isinstance(result, Answer)
+                pairs.append((recorded, result))
+    return pairs, None
+
+
+def _compare(
+    pairs: list[_Pair], old_model: Description | None, new_model: Description | None
+) -> tuple[Findings, list[Difference]]:
+    task = old_model.task if old_model else None
+    outputs, differences = Outputs(), []
+    for old, new in pairs:
+        if not old.outdated and not all(outputs.add(old.answer, new, task)):
+            differences.append(_difference(old, new, task))
+
+    times = [(old.answer.worker_seconds, new.worker_seconds) for old, new in pairs]
+    vectors = _vectors(pairs) if _are_embedders(old_model, new_model) else []
+    found = Findings(
+        agreement=outputs.agreement,
+        dimensions=_dimensions(old_model, new_model, vectors),
+        cosine=statistics.median(agreement.cosine(*pair) for pair in vectors) if vectors else None,
+        latency_ratio=round(statistics.median(new / max(old, 1e-6) for old, new in times), 3)
+        if times
+        else None,
+        seems_slow=bool(times) and statistics.median(map(timing.ratio, times)) > verdicts.LARGE_SLOWDOWN,
+        warnings=outputs.warnings(),
+    )
+    return found, differences[:_DIFFERENCES_SHOWN]
+
+
+def _difference(old: Recorded, new: Answer, task: str | None) -> Difference:
+    """The first item that they disagree on."""
+
+    def shown(outcome: Outcome) -> str:
+        return preview(bytes(agreement.as_json(outcome)))
+
+    return next(
+        Difference(old.request.id, preview_input(item), shown(first), shown(second))
+        for item, first, second in zip(old.request.items, old.answer.outcomes, new.outcomes, strict=True)
+        if agreement.outcomes_agree(first, second, task) is False
+    )
+
+
+def _are_embedders(old_model: Description | None, new_model: Description | None) -> bool:
+    return bool(old_model and new_model and old_model.task == new_model.task == "embedding")
+
+
+def _vectors(pairs: list[_Pair]) -> list[list[list[float]]]:
+    decoded = (
+        [msgspec.json.decode(agreement.as_json(given.outcomes[0])) for given in (recorded.answer, answer)]
+        for recorded, answer in pairs
+    )
+    return [pair for pair in decoded if all(map(agreement.is_vector, pair))]
+
+
+def _dimensions(
+    old_model: Description | None, new_model: Description | None, vectors: list[list[list[float]]]
+) -> tuple[int, int] | None:
+    if not (old_model and new_model and _are_embedders(old_model, new_model)):
+        return None
     old_size, new_size = old_model.facts.get("dimensions"), new_model.facts.get("dimensions")
     if vectors and not (old_size and new_size):  # A handler's model declares none.
         old_size, new_size = map(len, vectors[0])
-    return dataclasses.replace(
-        found,
-        cosine=statistics.median(agreement.cosine(*pair) for pair in vectors) if vectors else None,
-        dimensions=(old_size, new_size) if old_size and new_size else None,
-    )
+    return (old_size, new_size) if old_size and new_size else None

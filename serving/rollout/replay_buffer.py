@@ -28,9 +28,12 @@ class Recorded(Struct, frozen=True):
 
 
 class ReplayBuffer:
-    """Owned by a controller, on the event loop."""
+    """Owned by a backend's safeguards, on the event loop."""
 
     def __init__(self) -> None:
+        self.restored: list[Request] = []
+        """From before a restart, newest first. They have no answers, and give way to new requests."""
+        self.changes = 0
         self._entries: OrderedDict[int, tuple[Recorded, int]] = OrderedDict()
         self._bytes = 0
         self._room_in_window = 0
@@ -66,6 +69,19 @@ class ReplayBuffer:
         while len(self._entries) > max_requests or self._bytes > _MAX_BYTES:
             _, (_, size) = self._entries.popitem(last=False)
             self._bytes -= size
+        del self.restored[max_requests - len(self._entries) :]
+        self.changes += 1
+
+    def count(self) -> int:
+        return len(self._entries) + len(self.restored)
+
+    def requests(self) -> list[Request]:
+        """Newest first, and within the buffer's size."""
+        requests, size = [], 0
+        for request in [recorded.request for recorded in self.newest_first()] + self.restored:
+            if (size := size + request.size) <= _MAX_BYTES:
+                requests.append(request)
+        return requests
 
     def newest_first(self) -> list[Recorded]:
         return [recorded for recorded, _ in reversed(self._entries.values())]

@@ -9,19 +9,20 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from serving import schemas
-from serving.concurrency import compute, spawn
 from serving.errors import ModelbayError
 from serving.pool.pool import Pool, PoolState
-from serving.pool.request import Answer, Request, Result
-from serving.pool.submit import submit_copies
+from serving.pool.request import Answer, Overloaded, Request, Result
 from serving.revisions import Plan
-from serving.rollout import agreement, verdicts
-from serving.rollout.verdicts import Evidence, Verdict
+from serving.rollout import agreement, timing, verdicts
+from serving.rollout.copies import Copies
+from serving.rollout.verdicts import Evidence, Limits, Verdict
+from settings.policy import Policy
 
 _LATENCIES_KEPT = 1000
 _MAX_PROBE_BYTES = 8 << 20
-_MAX_WAITING_COPIES = 32
-_MAX_WAITING_COPY_BYTES = 16 << 20
+# How much slower a version must be for its overload to be its own fault: timed in turn, or at a glance.
+_SLOWER_IN_TURN = 1.5
+_SLOWER_AT_A_GLANCE = 3.0
 
 
 class _Tally:
@@ -55,11 +56,19 @@ class Trial:
     requests, and those that need it wait there.
     """
 
-    def __init__(self, plan: Plan, active: Pool, other: Pool, on_verdict: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        active: Pool,
+        other: Pool,
+        policy: Callable[[], Policy],
+        on_verdict: Callable[[], None],
+    ) -> None:
         self.plan = plan
         self.active = active
         self.other = other
         self.old, self.new = (other, active) if plan.mode == "probation" else (active, other)
+        self._policy = policy
         self._on_verdict = on_verdict
         self._created_at = time.monotonic()
         self._tallies = {self.old: _Tally(), self.new: _Tally()}
@@ -68,12 +77,13 @@ class Trial:
         self._open_requests: dict[int, float] = {}
         self._probes: set[int] = set()
         self._last_success_at = 0.0
-        self._copies: list[tuple[Request, Answer]] = []
-        self._is_sending_copies = False
+        self._copies = Copies(self.old, self.new, self._record_copy, self._act_on_evidence)
         self._failures = 0
-        self._compared = 0
-        self._agreed = 0
-        self._dropped = 0
+        self._overloaded = 0
+        self._deaths = 0
+        self._old_deaths_excused = self.old.deaths.unexplained
+        self.old.deaths.on_unexplained = None
+        self.new.deaths.on_unexplained = self._record_death
 
     @property
     def seconds_left(self) -> float | None:
@@ -91,15 +101,17 @@ class Trial:
             return self._rollback
         # A request that hangs has not failed yet, so time counts only up to the oldest that is open.
         seconds = self._seconds_at(min(self._open_requests.values(), default=time.monotonic()))
-        crash = self.new.fault if self.new.state is PoolState.CRASHED else None
-        evidence = Evidence(list(self._recent_faults), seconds, crash)
-        return verdicts.judge_trial(self.plan, self.new.revision.model, evidence)
+        return verdicts.judge_trial(
+            self.plan, self.new.revision.model, self._evidence(seconds), self._limits()
+        )
 
     def promotion_refusal(self) -> str | None:
-        """Why a shadow should not be promoted: a canary like it would have been rolled back."""
-        evidence = Evidence(list(self._recent_faults), 0)
-        verdict = verdicts.judge_trial(replace(self.plan, mode="canary"), self.new.revision.model, evidence)
-        return verdict.reason if verdict else None
+        """Why not to promote it now: a canary like it would be rolled back, or it breaks a limit."""
+        model, evidence = self.new.revision.model, self._evidence(0)
+        verdict = verdicts.judge_trial(replace(self.plan, mode="canary"), model, evidence)
+        if verdict and self.plan.candidate and not evidence.new_fault:
+            return verdict.reason
+        return verdicts.limit_breach(model, evidence, self._limits(), is_final=True)
 
     def route(self, request: Request) -> Pool:
         if self._rollback or self.plan.mode == "shadow":
@@ -140,34 +152,36 @@ class Trial:
             self._last_success_at = time.monotonic()
             return
         self._failures += 1
-        verdict = self.verdict()
-        if verdict and verdict.action == "rollback":
-            self._rollback = verdict
-            self._on_verdict()
+        self._act_on_evidence()
+
+    def record_failure(self, request: Request, failure: Answer | ModelbayError, fault: str | None) -> None:
+        """The old version has answered what the new one could not, if only because it was idle."""
+        if isinstance(failure, Overloaded) and not self._is_overload_its_own_fault():
+            self._overloaded += 1
+            self._time(request)
+        else:
+            self.record_new_result(fault)
 
     def compare(self, pool: Pool, request: Request, answer: Answer) -> None:
         """Have the other version answer this request too, in its spare time."""
-        if self.plan.mode == "shadow":
-            is_wanted = pool is self.old and self.new.serving
-        else:  # A backend that keeps no sample does not want requests run twice.
-            is_wanted = self.plan.mode == "canary" and pool is self.new and self.old.settings.sample_size > 0
-        if not is_wanted:
+        mode, limits = self.plan.mode, self._limits()
+        answering, target = (self.old, self.new) if mode == "shadow" else (self.new, self.old)
+        if pool is not answering or not (target.serving and self._may_run_twice()):
             return
-
-        is_busy = self.active.queue.waiting > self.active.size * self.active.settings.max_batch_size
-        waiting_bytes = sum(
-            request.size + answer.size for request, answer in [*self._copies, (request, answer)]
-        )
-        if is_busy or len(self._copies) >= _MAX_WAITING_COPIES or waiting_bytes > _MAX_WAITING_COPY_BYTES:
-            self._dropped += 1
-            return
-        self._copies.append((request.copy("copy"), answer))
-        if not self._is_sending_copies:
-            self._is_sending_copies = True
-            spawn(self._send_copies())
+        if mode != "probation":
+            is_busy = self.active.queue.waiting > self.active.size * self.active.settings.max_batch_size
+            self._copies.compare(target, request, answer, is_busy=is_busy)
+        elif limits.min_agreement:
+            self._copies.sample(target, request, answer)
+        if limits.max_latency_ratio or self._copies.seems_slow:
+            self._time(request)
 
     def status(self) -> schemas.Trial:
-        seconds_left = self.seconds_left
+        seconds_left, outputs, times = (
+            self.seconds_left,
+            self._copies.outputs,
+            timing.summary(self._copies.times),
+        )
         return schemas.Trial(
             mode=self.plan.mode,
             percent=self.plan.percent if self.plan.mode == "canary" else None,
@@ -175,35 +189,77 @@ class Trial:
             old=self._tallies[self.old].status(self.old.revision.model),
             new=self._tallies[self.new].status(self.new.revision.model),
             failures=self._failures,
-            compared=self._compared,
-            agreement=round(self._agreed / self._compared, 4) if self._compared else None,
-            dropped=self._dropped,
+            compared=outputs.compared,
+            agreement=outputs.agreement,
+            dropped=self._copies.dropped,
+            deaths=self._deaths,
+            overloaded=self._overloaded,
+            timing=times,
+            warnings=verdicts.trial_warnings(outputs.agreement, times, self._deaths) + outputs.warnings(),
         )
+
+    def _evidence(self, seconds: float) -> Evidence:
+        return Evidence(
+            recent=self._recent_faults,
+            seconds=seconds,
+            new_fault=self.new.fault if self.new.state is PoolState.CRASHED else None,
+            deaths=self._deaths,
+            last_death=self.new.deaths.last_cause,
+            votes=self._copies.votes,
+            ratios=list(map(timing.ratio, self._copies.times)),
+        )
+
+    def _limits(self) -> Limits:
+        if self.plan.forced:
+            return Limits()
+        policy = self._policy()
+        ratios = filter(None, (policy.max_latency_ratio, self.plan.max_latency_ratio))
+        return Limits(None if self.plan.evaluated else policy.min_agreement, min(ratios, default=None))
+
+    def _act_on_evidence(self) -> None:
+        verdict = self.verdict()
+        if verdict and verdict.action == "rollback":
+            self._rollback = verdict
+            self._on_verdict()
+
+    def _may_run_twice(self) -> bool:
+        """A backend that keeps no sample does not want that, unless it has asked for a shadow."""
+        return self.plan.mode == "shadow" or self.old.settings.sample_size > 0
+
+    def _time(self, request: Request) -> None:
+        if self.old.serving and self.new.serving and self._may_run_twice():
+            self._copies.time(request)
+
+    def _is_overload_its_own_fault(self) -> bool:
+        """Whether the old version would have coped with the same traffic, as far as can be told."""
+        old, new = self.old, self.new
+        if new.settings.max_queue < old.settings.max_queue or new.settings.timeout < old.settings.timeout:
+            return True
+        if new.settings.worker_range.maximum < old.settings.worker_range.maximum:
+            return True
+        times = timing.summary(self._copies.times)
+        if times and times.requests >= 3 and times.ratio > _SLOWER_IN_TURN:
+            return True
+        old_rate, new_rate = old.items_per_second(), new.items_per_second()
+        return old_rate is not None and new_rate is not None and old_rate > _SLOWER_AT_A_GLANCE * new_rate
+
+    def _record_death(self, cause: str) -> None:
+        if self.old.deaths.unexplained > self._old_deaths_excused:  # The machine kills those of both.
+            self._old_deaths_excused += 1
+        else:
+            self._deaths += 1
+            self.record_new_result(f"a death that no request was to blame for: {cause}")
+
+    def _record_copy(self, result: Result, old_answer: Answer) -> None:
+        """The shadow has had a copy. Copies that pile up are the server's doing, and no fault of it."""
+        if result is not None:
+            self.count(self.new, result)
+            if isinstance(result, Overloaded) and not self._is_overload_its_own_fault():
+                self._overloaded += 1
+            else:
+                self.record_new_result(agreement.fault_of(result, old_answer))
 
     def _seconds_at(self, moment: float) -> float:
         """Since the trial began, with both versions up."""
         starts = [self._created_at, self.old.queue.opened_at, self.new.queue.opened_at]
         return max(0.0, moment - max(starts)) if all(starts) else 0.0
-
-    async def _send_copies(self) -> None:
-        target = self.new if self.plan.mode == "shadow" else self.old
-        try:
-            while self._copies:
-                copies, self._copies = self._copies, []
-                answers = (answer for _, answer in copies)
-                # Their timeouts start now.
-                requests = [replace(request, arrived=time.monotonic()) for request, _ in copies]
-                async for result in submit_copies(target, requests):
-                    await self._record_copy(target, next(answers), result)
-        finally:
-            self._is_sending_copies = False
-
-    async def _record_copy(self, target: Pool, answer: Answer, result: Result) -> None:
-        if result is not None and target is self.new:
-            self.count(target, result)
-            self.record_new_result(agreement.fault_of(result, answer))
-        if isinstance(result, Answer):
-            task = self.old.description.task if self.old.description else None
-            votes = await compute(answer.size + result.size, agreement.votes, answer, result, task)
-            self._compared += len(votes)
-            self._agreed += sum(votes)

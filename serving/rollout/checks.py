@@ -1,0 +1,229 @@
+"""Everything that a loaded candidate must pass before any traffic moves: replay, timing and evaluation."""
+
+from collections.abc import Sequence
+
+from backends.messages import Description
+from serving import schemas
+from serving.concurrency import run_blocking
+from serving.errors import ModelbayError
+from serving.evaluation.answers import request_for
+from serving.evaluation.evaluator import Evaluator
+from serving.evaluation.sets import LabelledSet
+from serving.pool.pool import Pool
+from serving.pool.request import Request
+from serving.rollout import timing, verdicts
+from serving.rollout.replay import Replay
+from serving.rollout.replay_buffer import ReplayBuffer
+from serving.rollout.rules import Rules
+
+_ROWS_TO_TIME = 12
+_WAY_OUT = 'To switch anyway, use --force ("force": true)'
+
+
+class Checks:
+    """Those of one operation, which owns them. The controller runs them, in a task that may be cancelled.
+
+    They stop at the first refusal, except in a dry run. A promotion has no `sample`: its trial has stood in
+    for the replay and the timing.
+    """
+
+    def __init__(
+        self,
+        rules: Rules,
+        labelled: LabelledSet | None,
+        sample: ReplayBuffer | None,
+        *,
+        is_dry_run: bool = False,
+    ) -> None:
+        self.force = rules.guards.force
+        self.evaluation: schemas.Evaluation | None = None
+        self._rules = rules
+        self._is_dry_run = is_dry_run
+        self._replay = Replay(sample) if sample else None
+        self._evaluator = Evaluator(labelled, rules.limits) if labelled else None
+        self._old: Pool | None = None
+        self._old_seconds: list[float | None] | None = None
+        """Set if the old version is unloaded before the candidate loads."""
+        self._found: verdicts.Findings | None = None
+        self._timing: schemas.Timing | None = None
+        self._refusal: str | None = None
+        """Other than the evaluation's."""
+        self._warnings = list(rules.warnings)
+
+    @property
+    def needs_active(self) -> bool:
+        """Whether an active version that is not loaded should be, to compare with."""
+        limits = self._rules.limits
+        has_limits = limits.max_latency_ratio or limits.min_agreement or limits.require_evidence
+        has_kept_sample = self._replay and self._replay.has_unanswered_requests
+        return not self.force and bool(self._evaluator or self._is_dry_run or has_limits or has_kept_sample)
+
+    @property
+    def progress(self) -> schemas.Progress | None:
+        return self._evaluator.progress if self._evaluator else None
+
+    @property
+    def has_passed_set(self) -> bool:
+        """Whether the set has shown the candidate to be no worse, so that it may disagree."""
+        evaluation = self.evaluation
+        return evaluation is not None and evaluation.status == "passed" and evaluation.active is not None
+
+    @property
+    def replay(self) -> schemas.Replay | None:
+        if not (self._replay and (found := self._found)):
+            return None
+        if self.force:
+            return schemas.Replay("skipped", "force was given")
+        reason = self._refusal or self._replay.why_skipped
+        return schemas.Replay(
+            status="refused" if self._refusal else "skipped" if reason else "passed",
+            reason=reason,
+            requests=found.requests,
+            agreement=found.agreement,
+            latency_ratio=self._timing.ratio if self._timing else found.latency_ratio,
+            warnings=self._warnings,
+            timing=self._timing,
+            differences=self._replay.differences() if self._is_dry_run else [],
+        )
+
+    @property
+    def summary(self) -> str:
+        """Clauses to add to the event's reason."""
+        clauses = [""]
+        if replay := self.replay:
+            if replay.status == "skipped":
+                clauses.append(f"replay was skipped, as {replay.reason}")
+            else:
+                clauses.append(f"replay passed on {replay.requests} request(s)")
+            clauses += replay.warnings
+        if (evaluation := self.evaluation) and evaluation.status == "passed":
+            clauses.append(f"evaluation passed with {evaluation.metric} {evaluation.candidate:.4g}")
+        return "; ".join(clauses)
+
+    async def prepare(self, old: Pool, old_model: Description | None, *, unloads_old: bool) -> None:
+        """Call before the candidate loads. Gets from the old version what it cannot give later."""
+        self._old = old
+        if self.force:
+            return
+        if self._replay:
+            await self._replay.prepare(old, old_model)
+        if unloads_old and old.serving:
+            if self._rules.limits.max_latency_ratio:
+                self._old_seconds = await timing.time_alone(old, await self._requests_to_time())
+            if self._evaluator:
+                await self._evaluator.score_active(old)
+
+    async def run(self, candidate: Pool) -> None:
+        """Raises `replay_refused` or `evaluation_refused`."""
+        if self.force:
+            self._found = verdicts.Findings()
+            if self._evaluator:
+                self.evaluation = self._evaluator.without_scores("skipped", "force was given")
+            return
+        if self._evaluator:
+            self.evaluation = self._evaluator.refusal_of_labels(candidate)
+        if self._replay and self._goes_on:
+            await self._check_replay(self._replay, candidate)
+        if self._replay and self._goes_on:
+            await self._check_latency(candidate)
+        if self._evaluator and self._goes_on and not self.evaluation:
+            await self._check_score(self._evaluator, candidate)
+        if self._found and self._goes_on:
+            self._check_evidence(self._found)
+
+        if self.evaluation and self.evaluation.status == "refused":
+            raise ModelbayError(
+                "evaluation_refused", f"{str(self.evaluation.reason).rstrip('.')}. {_WAY_OUT}"
+            )
+        if self._refusal:
+            raise ModelbayError("replay_refused", f"{self._refusal.rstrip('.')}. {_WAY_OUT}")
+
+    @property
+    def _goes_on(self) -> bool:
+        is_refused = self._refusal or (self.evaluation and self.evaluation.status == "refused")
+        return self._is_dry_run or not is_refused
+
+    async def _check_replay(self, replay: Replay, candidate: Pool) -> None:
+        self._found = found = await replay.run(candidate)
+        self._warnings += verdicts.replay_warnings(found)
+        self._refuse(verdicts.replay_refusal(found, self._rules.guards.min_agreement))
+
+    async def _check_latency(self, candidate: Pool) -> None:
+        assert self._old
+        assert self._found
+        limit, rough = self._rules.limits.max_latency_ratio, self._found.latency_ratio
+        is_worth_timing = limit or self._is_dry_run or rough is None or self._found.seems_slow
+        pairs = []
+        if self._old_seconds is not None:
+            both = zip(
+                self._old_seconds,
+                await timing.time_alone(candidate, await self._requests_to_time()),
+                strict=False,
+            )
+            pairs = [(old, new) for old, new in both if old is not None and new is not None]
+        elif is_worth_timing and self._old.serving and self._old is not candidate:
+            pairs = await timing.Stopwatch(self._old, candidate).time_all(await self._requests_to_time())
+        self._timing = timing.summary(pairs)
+
+        if not self._timing:
+            if self._found.seems_slow:
+                self._warnings.append(f"it seems to take {rough:.3g} times as long as the old version")
+            if limit and self._old is not candidate:
+                self._cannot_check(
+                    "max_latency_ratio", "there was no request that both versions could be timed on"
+                )
+        elif limit and self._timing.ratio > limit:
+            self._refuse(f"{verdicts.slowdown(self._timing)}, and max_latency_ratio is {limit:g}")
+        elif self._timing.ratio > verdicts.LARGE_SLOWDOWN:
+            self._warnings.append(verdicts.slowdown(self._timing))
+
+    async def _check_score(self, evaluator: Evaluator, candidate: Pool) -> None:
+        assert self._old
+        await evaluator.score_active(self._old)
+        if evaluator.why_no_baseline and self._rules.must_check("max_score_drop"):
+            reason = f"max_score_drop cannot be checked: {evaluator.why_no_baseline}"
+            self.evaluation = evaluator.without_scores("refused", reason)
+            return
+        self.evaluation = await evaluator.judge(candidate)
+        if evaluator.why_no_baseline:
+            self.evaluation.warnings.append(f"max_score_drop was not checked: {evaluator.why_no_baseline}")
+
+    def _check_evidence(self, found: verdicts.Findings) -> None:
+        """The policy's rules that depend on what the other checks had to go by."""
+        limits = self._rules.limits
+        if limits.require_evidence and not (self._evaluator or found.requests):
+            self._refuse(
+                "the policy has require_evidence, and there is no evaluation set and no recent request"
+            )
+        if limits.min_score is not None and not self._evaluator:
+            self._cannot_check("min_score", "the backend has no evaluation set")
+        if not limits.min_agreement:
+            return
+        if found.agreement is None:
+            if not self.has_passed_set:
+                self._cannot_check("min_agreement", "there were no requests to compare")
+        elif shortfall := verdicts.agreement_shortfall(found, limits.min_agreement):
+            if self.has_passed_set:
+                self._warnings.append(f"{shortfall}, which the passed evaluation allows")
+            else:
+                self._refuse(shortfall)
+
+    async def _requests_to_time(self) -> Sequence[Request]:
+        assert self._replay
+        if self._evaluator and not self._replay.has_recent_requests:
+            return list(
+                map(request_for, await run_blocking(self._evaluator.labelled.first_rows, _ROWS_TO_TIME))
+            )
+        return self._replay.requests()
+
+    def _cannot_check(self, key: str, reason: str) -> None:
+        if self._rules.must_check(key):
+            self._refuse(f"{key} cannot be checked: {reason}")
+        else:
+            self._warnings.append(f"{key} was not checked: {reason}")
+
+    def _refuse(self, reason: str | None) -> None:
+        """The first reason stands. A dry run shows the others as warnings."""
+        if reason and self._refusal:
+            self._warnings.append(reason)
+        self._refusal = self._refusal or reason
