@@ -11,7 +11,7 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from serving.api import auth, bodies, health, jobs, openapi, predict
 from serving.api.admission import Limiter
-from serving.api.manage import backends, backup, console, models
+from serving.api.manage import backends, backup, console, models, safeguards
 from serving.api.manage.bridge import FlaskBridge
 from serving.api.openai import common, completions, decisions, embeddings
 from serving.api.request import HttpRequest, Stream
@@ -23,7 +23,7 @@ from serving.management import Management
 from serving.service import Service
 from serving.translation import translate
 
-_NATIVE = (health, models, backends, predict, jobs, backup)
+_NATIVE = (health, models, backends, safeguards, predict, jobs, backup)
 _COMPATIBLE = (common, embeddings, completions, decisions, inference, repository)
 ROUTES: list[Route] = [route for module in (*_NATIVE, *_COMPATIBLE) for route in module.routes]
 """Those that the OpenAPI description lists."""

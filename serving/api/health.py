@@ -46,6 +46,7 @@ class Health(Struct):
 class Plugins(Struct):
     runtimes: list[Availability]
     devices: list[Availability]
+    metrics: list[str]
 
 
 def _obstacle(service: Service) -> str | None:
@@ -100,8 +101,9 @@ async def metrics(service: Service, http: HttpRequest) -> Response:
 
 @routes("GET", "/api/v1/plugins")
 def plugins(management: Management) -> Plugins:
-    """The installed runtimes and devices, and why any cannot be used."""
-    return Plugins(management.catalog.runtimes(), management.catalog.devices())
+    """The installed runtimes, devices and metrics, and why any cannot be used."""
+    catalog = management.catalog
+    return Plugins(catalog.runtimes(), catalog.devices(), list(catalog.metrics()))
 
 
 def check_ready(backend: Backend) -> None:

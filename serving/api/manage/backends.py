@@ -8,13 +8,15 @@ from serving.api.health import Status, check_ready
 from serving.api.request import HttpRequest
 from serving.api.routing import Reply, Routes
 from serving.concurrency import run_blocking
+from serving.errors import ModelbayError
 from serving.examples import Examples, examples_of
 from serving.management import Management
 from serving.revisions import Strategy
 from serving.service import Service
 from settings.backend import BackendId, BackendSettings
 from settings.checking import Record
-from settings.guards import MAX_PROBATION, Guards
+from settings.guards import Guards
+from settings.policy import MAX_PROBATION
 from storage.database import Event
 
 routes = Routes()
@@ -39,6 +41,11 @@ class Wait(Record):
     """False answers at once, with 202."""
 
 
+class EventsQuery(Record):
+    reports: bool = True
+    """False leaves the reports out."""
+
+
 class LogsQuery(Record):
     after: int = Field(default=0, ge=0)
     """Only lines with a higher `seq`."""
@@ -59,13 +66,15 @@ class Start(_Target):
 class Switch(_Target, Guards):
     strategy: Strategy = "overlap"
     """`replace` unloads the old version first, for when two copies do not fit."""
+    dry_run: bool = False
+    """Load, check and report, but move no traffic. `rollout` in the answer has the verdict."""
 
 
 class Promote(Record):
     probation: StrictFloat | None = Field(default=None, ge=0, le=MAX_PROBATION)
     """Seconds of probation to follow. Default: as the switch said."""
     force: bool = False
-    """Promote a shadow that has been failing."""
+    """Promote a shadow that has been failing, or against the backend's policy."""
 
 
 class Restart(Record):
@@ -74,7 +83,8 @@ class Restart(Record):
 
 
 class Change(Restart, BackendSettings):
-    pass
+    force: bool = False
+    """Change `options` without the checks of the backend's policy and evaluation set."""
 
 
 class Rollback(Restart):
@@ -110,7 +120,9 @@ def read_backend(management: Management, id: str) -> schemas.Backend:
 @routes("PATCH", BACKEND, statuses=(200, 202))
 def change_backend(management: Management, id: str, query: Wait, body: Change) -> Reply[schemas.Backend]:
     """Change settings without dropping requests. Null brings a default back."""
-    return _reply(management.change(id, body.changes(), body.strategy, wait=query.wait), query)
+    return _reply(
+        management.change(id, body.changes(), body.strategy, force=body.force, wait=query.wait), query
+    )
 
 
 @routes("DELETE", BACKEND)
@@ -122,10 +134,29 @@ def stop_backend(management: Management, id: str) -> schemas.Backend:
 @routes("POST", f"{BACKEND}/switch", statuses=(200, 202))
 def switch_backend(management: Management, id: str, query: Wait, body: Switch) -> Reply[schemas.Backend]:
     """Change the version without dropping requests. If the new one fails, the old one stays."""
+    if body.dry_run:
+        _check_dry_run(query, body)
+        return Reply(management.compare(id, body.model, body.digest, body.changes(), body), 200)
     status = management.switch(
         id, body.model, body.digest, body.changes(), body.strategy, body, wait=query.wait
     )
     return _reply(status, query)
+
+
+def _check_dry_run(query: Wait, body: Switch) -> None:
+    if not query.wait:
+        raise ModelbayError(
+            "invalid_input", "a dry run's report is in its answer, so it needs wait=true", "wait"
+        )
+    if body.strategy == "replace":
+        message = "a dry run loads both versions at once, so it needs the overlap strategy"
+        raise ModelbayError("invalid_input", message, "strategy")
+
+
+@routes("POST", f"{BACKEND}/cancel")
+def cancel_operation(management: Management, id: str) -> schemas.Backend:
+    """Call off a switch, a dry run or a change that is still loading or checking its version."""
+    return management.cancel(id)
 
 
 @routes("POST", f"{BACKEND}/promote", statuses=(200, 202))
@@ -166,9 +197,9 @@ async def backend_examples(service: Service, http: HttpRequest, id: str) -> Exam
 
 
 @routes("GET", f"{BACKEND}/events")
-def backend_events(management: Management, id: str) -> Events:
+def backend_events(management: Management, id: str, query: EventsQuery) -> Events:
     """The last 1,000 changes of state, oldest first."""
-    return Events(management.events(id))
+    return Events(management.events(id, with_reports=query.reports))
 
 
 @routes("GET", f"{BACKEND}/logs")

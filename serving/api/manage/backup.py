@@ -24,7 +24,10 @@ _TAR = "application/x-tar"
 def download_backup(management: Management) -> flask.Response:
     """Stream the storage folder as it is now, for `modelbay restore`."""
     with ExitStack() as held:
-        files, links = snapshot.contents(held.enter_context(management.registry.snapshot()))
+        with management.evaluations.none_removed():
+            copy = held.enter_context(management.registry.snapshot())
+            management.evaluations.copy_into(copy)
+        files, links = snapshot.contents(copy)
         sizes = {path: packing.size_of(file) for path, file in files.items()}
         sizes[backup.SUMS] = len(backup.written_sums(dict.fromkeys(files, "0" * 64)))
         headers = [packing.header(path, link_to=target) for path, target in links.items()]
@@ -47,7 +50,7 @@ def _archive(files: dict[str, Path], links: list[bytes], held: ExitStack) -> Ite
     with held:
         yield b""
         for path, file in files.items():
-            mode = OWNER_ONLY if path in backup.DATABASES else 0o644
+            mode = OWNER_ONLY if backup.is_private(path) else 0o644
             yield from packing.member(path, packing.size_of(file), hashed(path), mode)
     yield from links
     yield from packing.tar({backup.SUMS: backup.written_sums(sums)})
