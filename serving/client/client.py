@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -10,6 +11,8 @@ from urllib.parse import quote
 
 from serving.client.sources import open_source
 from serving.client.transport import Connection, Json, Progress, with_progress
+from serving.datasets.rows import encode_row
+from serving.datasets.sources import rows_of
 from serving.errors import ModelbayError
 from serving.revisions import Strategy
 
@@ -51,7 +54,7 @@ class Client:
         return self._call("GET", "/health")
 
     def plugins(self) -> Json:
-        """List the server's runtimes and devices, and whether each is available."""
+        """List the server's runtimes and devices, with whether each is available, and its metrics."""
         return self._call("GET", "/api/v1/plugins")
 
     def import_model(
@@ -156,10 +159,65 @@ class Client:
     ) -> Json:
         """Change a backend's version without losing a request.
 
-        Besides backend settings, it takes force, min_agreement, canary, shadow, probation and max_failures.
+        Besides backend settings, it takes force, canary, shadow, probation, and limits that tighten the
+        backend's policy: min_agreement, max_latency_ratio, min_score, max_score_drop and max_failures.
         """
         body = _without_none(model=model, strategy=strategy, digest=digest) | settings
         return self._call("POST", api_path("backends", id, "switch"), body=body, params={"wait": wait})
+
+    def compare(self, id: str, model: str, *, digest: str | None = None, **settings: Any) -> Json:
+        """Check a version as `switch` would, but move no traffic. It takes the same settings and limits.
+
+        Returns the report, whose `status` is passed or refused.
+        """
+        return dict(self.switch(id, model, digest=digest, dry_run=True, **settings)["rollout"])
+
+    def cancel(self, id: str) -> Json:
+        """Call off a switch, a comparison or a change that is still loading or checking its version."""
+        return self._call("POST", api_path("backends", id, "cancel"))
+
+    def policy(self, id: str) -> Json:
+        """Get the rules that every switch of a backend must meet."""
+        return self._call("GET", api_path("backends", id, "policy"))
+
+    def set_policy(self, id: str, /, **keys: Any) -> Json:
+        """Change keys of a backend's policy. None resets one to the server's default."""
+        return self._call("PATCH", api_path("backends", id, "policy"), body=keys)
+
+    def evaluation(self, id: str) -> Json:
+        """Describe the labelled set that every switch of a backend is scored on."""
+        return self._call("GET", api_path("backends", id, "evaluation"))
+
+    def set_evaluation(
+        self,
+        id: str,
+        source: str | os.PathLike[str] | None = None,
+        *,
+        metric: str | None = None,
+        progress: Progress | None = None,
+    ) -> Json:
+        """Upload a labelled set: JSON Lines, CSV, or a folder with a sub-folder of files for each label.
+
+        Without a `source`, change only the `metric` of the set that the backend has.
+        """
+        path, query = api_path("backends", id, "evaluation"), _without_none(metric=metric)
+        if source is None:
+            return self._call("PATCH", path, params=query)
+        with tempfile.TemporaryFile() as file:  # So that a fault in the last row is found before the upload.
+            try:
+                file.writelines(map(encode_row, rows_of(Path(source))))
+            except OSError as error:
+                raise ModelbayError("invalid_input", f"cannot prepare {source}: {error.strerror}") from None
+            size = file.tell()
+            file.seek(0)
+            chunks = iter(lambda: file.read(1 << 20), b"")
+            headers = {"Content-Type": "application/jsonl", "Content-Length": str(size)}
+            return self._call(
+                "PUT", path, params=query, headers=headers, content=with_progress(chunks, size, progress)
+            )
+
+    def delete_evaluation(self, id: str) -> Json:
+        return self._call("DELETE", api_path("backends", id, "evaluation"))
 
     def promote(
         self, id: str, *, probation: float | None = None, force: bool = False, wait: bool = True
@@ -191,7 +249,7 @@ class Client:
         return self._call("POST", api_path("backends", id, "rollback"), body=body, params={"wait": wait})
 
     def set(self, id: str, *, strategy: Strategy | None = None, wait: bool = True, **settings: Any) -> Json:
-        """Change a backend's settings. None resets one to its default."""
+        """Change a backend's settings. None resets one. With `force`, new options skip the policy."""
         body = _without_none(strategy=strategy) | settings
         return self._call("PATCH", api_path("backends", id), body=body, params={"wait": wait})
 
@@ -209,7 +267,7 @@ class Client:
         return self._call("GET", api_path("backends", id, "examples"))
 
     def events(self, id: str) -> list[Json]:
-        """List a backend's changes of state, oldest first."""
+        """List a backend's changes of state, oldest first. The last one of a switch has its `report`."""
         return list(self._call("GET", api_path("backends", id, "events"))["events"])
 
     def logs(self, id: str, *, after: int = 0) -> list[Json]:
