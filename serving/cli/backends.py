@@ -3,13 +3,13 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 import typer
 
-from serving.cli import completing, output
+from serving.cli import completing, output, reports
 from serving.cli.models import already_imported_message, upload
 from serving.cli.options import (
     Command,
@@ -19,10 +19,11 @@ from serving.cli.options import (
     parse_pairs,
     parse_value,
     with_guards,
+    with_limits,
     with_remote,
     with_settings,
 )
-from serving.cli.status import describe_replay, describe_trial
+from serving.cli.status import describe_progress, describe_trial
 from serving.client.sources import is_source
 from serving.errors import ModelbayError
 from serving.load_warnings import load_warnings
@@ -67,14 +68,18 @@ def _resolve_model(remote: Remote, target: str, name: str | None, version: str |
     return target
 
 
-def _run_with_progress(remote: Remote, id: str, operation: Callable[[], dict[str, Any]]) -> None:
-    """Run an operation while showing the workers' progress, then print its outcome."""
+@contextmanager
+def _showing_progress(remote: Remote, id: str, *, is_dry_run: bool = False) -> Iterator[None]:
+    """Show the workers' progress meanwhile. Ctrl-C calls off an evaluation or a dry run on the server too."""
     finished = threading.Event()
 
     def watch(update: Callable[..., None]) -> None:
         while not finished.wait(0.2):
             with suppress(ModelbayError):
                 status = remote.client.backend(id)
+                if progress := status.get("progress"):
+                    update(progress["done"], progress["total"], f"{id}: {describe_progress(progress)}")
+                    continue
                 states = ", ".join(worker["state"].lower() for worker in status["workers"])
                 update(0, None, f"{id}: {status['state']}" + (f" (workers: {states})" if states else ""))
 
@@ -83,11 +88,23 @@ def _run_with_progress(remote: Remote, id: str, operation: Callable[[], dict[str
         if sys.stderr.isatty():
             watcher.start()
         try:
-            status = operation()
+            yield
+        except KeyboardInterrupt:
+            with suppress(ModelbayError):
+                if is_dry_run or remote.client.backend(id).get("progress"):
+                    remote.client.cancel(id)
+                    output.note("cancelled")
+            raise
         finally:
             finished.set()
             if watcher.is_alive():
                 watcher.join(2)
+
+
+def _run_with_progress(remote: Remote, id: str, operation: Callable[[], dict[str, Any]]) -> None:
+    """Run an operation while showing the workers' progress, then print its outcome."""
+    with _showing_progress(remote, id):
+        status = operation()
     text = _describe_outcome(id, status)
     if not status["candidate"] and status["rollout"]["status"] != "in_progress":  # Else the facts are stale.
         output.warn(load_warnings(status["facts"]))
@@ -108,26 +125,40 @@ def _describe_outcome(id: str, status: dict[str, Any]) -> str:
 
 
 def _run_rollout(
-    remote: Remote,
-    id: str,
-    operation: Callable[[], dict[str, Any]],
-    expected: str | None,
-    *,
-    verbose: bool = False,
+    remote: Remote, id: str, operation: Callable[[], dict[str, Any]], expected: str | None
 ) -> dict[str, Any]:
-    """Run a switch or promotion and report its replay. With `expected`, wait to see if that version stays."""
-    status = operation()
-    replay = status["rollout"]["replay"]
-    # For a plain switch run by a script, report the replay only if it has warnings.
-    if replay and (verbose or replay["warnings"] or sys.stderr.isatty()):
-        output.note(f"replay {describe_replay(replay)}")
-    if expected and status["rollout"]["status"] == "probation":
+    """Run a change and print its report, refused or not. With `expected`, see if that version stays."""
+    try:
+        status = operation()
+    except ModelbayError as error:
+        if error.code in ("replay_refused", "evaluation_refused"):
+            with suppress(ModelbayError):
+                reports.print_brief(remote.client.backend(id)["rollout"])
+        raise
+    reports.print_brief(status["rollout"] | {"trial": None})
+    if not expected:
+        return status
+    if status["rollout"]["status"] == "probation":
         output.note(f"{output.ref(status['model'])} is {describe_trial(status)}")
     # Ask even if the probation is over: it may have ended in a rollback before the server replied.
-    if expected:
+    try:
         status = remote.client.await_verdict(id, expected)
-        output.note(status["rollout"]["reason"])
+    finally:
+        _print_last_trial(remote, id)
+    output.note(status["rollout"]["reason"])
     return status
+
+
+def _print_last_trial(remote: Remote, id: str) -> None:
+    """The status forgets a trial when it ends, but the events do not."""
+    with suppress(ModelbayError):
+        kept = [event["report"] for event in remote.client.events(id) if event.get("report")]
+        if kept and kept[-1]["trial"] and kept[-1]["trial"]["mode"] == "probation":
+            reports.print_brief({"trial": kept[-1]["trial"]})
+
+
+def _has_policy_probation(status: dict[str, Any]) -> bool:
+    return bool(status.get("policy", {}).get("probation"))
 
 
 @with_remote
@@ -149,9 +180,11 @@ def start(
 
 @with_remote
 @with_settings
+@with_limits
 @with_guards
 def switch(
     remote: Remote,
+    limits: dict[str, Any],
     guards: dict[str, Any],
     settings: dict[str, Any],
     id: Id,
@@ -162,27 +195,49 @@ def switch(
     digest: Digest = None,
     wait: Wait = True,
 ) -> None:
-    """Change a backend's version without losing a request. With --probation, wait until that ends."""
-    remote.client.backend(id)  # Fail on an unknown id before a long upload.
+    """Change a backend's version without losing a request. If it has a probation, wait until that ends."""
+    before = remote.client.backend(id)  # Fail on an unknown id before a long upload.
     ref = _resolve_model(remote, model, name, version)
 
     def request() -> dict[str, Any]:
         return remote.client.switch(
-            id, ref, strategy=strategy or "overlap", digest=digest, wait=wait, **guards, **settings
+            id, ref, strategy=strategy or "overlap", digest=digest, wait=wait, **limits, **guards, **settings
         )
 
-    awaits_verdict = wait and bool(guards.get("probation")) and not guards.keys() & {"canary", "shadow"}
-    _run_with_progress(
-        remote,
-        id,
-        lambda: _run_rollout(
-            remote,
-            id,
-            request,
-            expected=output.ref(remote.client.model(ref)) if awaits_verdict else None,
-            verbose=bool(guards),
-        ),
-    )
+    has_probation = guards.get("probation") or (_has_policy_probation(before) and not guards.get("force"))
+    awaits_verdict = wait and has_probation and not guards.keys() & {"canary", "shadow"}
+    expected = output.ref(remote.client.model(ref)) if awaits_verdict else None
+    _run_with_progress(remote, id, lambda: _run_rollout(remote, id, request, expected))
+
+
+@with_remote
+@with_settings
+@with_limits
+def compare(
+    remote: Remote,
+    limits: dict[str, Any],
+    settings: dict[str, Any],
+    id: Id,
+    model: Target,
+    name: Name = None,
+    version: Version = None,
+    digest: Digest = None,
+) -> None:
+    """Compare a version with the active one, with no switch. Exits with 1 if it would be refused."""
+    before = remote.client.backend(id)
+    ref = _resolve_model(remote, model, name, version)
+    with _showing_progress(remote, id, is_dry_run=True):
+        report = remote.client.compare(id, ref, digest=digest, **limits, **settings)
+
+    def print_report() -> None:
+        reports.print_whole(report)
+        verdict = f"{ref} would pass as a switch from {output.ref(before['model'])}"
+        output.say("")
+        output.say(verdict if report["status"] == "passed" else report["reason"])
+
+    remote.show(report, print_report)
+    if report["status"] != "passed":
+        raise typer.Exit(1)
 
 
 @with_remote
@@ -191,15 +246,27 @@ def promote(
     id: Id,
     probation: Probation = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Promote a shadow even if it has been failing.")
+        bool, typer.Option("--force", help="Promote it even if it has been failing, or against the policy.")
     ] = False,
     wait: Wait = True,
 ) -> None:
     """Make the canary or the shadow active, or end probation early."""
     before = remote.client.backend(id)
     expected = output.ref(before["candidate"] or before["model"]) if wait else None
-    request = functools.partial(remote.client.promote, id, probation=probation, force=force, wait=wait)
+
+    def request() -> dict[str, Any]:
+        status = remote.client.promote(id, probation=probation, force=force, wait=wait)
+        if before["candidate"]:  # A probation's report comes at its end.
+            reports.print_brief({"trial": before["rollout"]["trial"]})
+        return status
+
     _run_with_progress(remote, id, lambda: _run_rollout(remote, id, request, expected))
+
+
+@with_remote
+def cancel(remote: Remote, id: Id) -> None:
+    """Call off a switch or a comparison that is still loading or scoring its version."""
+    _run_with_progress(remote, id, lambda: remote.client.cancel(id))
 
 
 @with_remote
@@ -231,6 +298,9 @@ def set_(
         ),
     ] = None,
     strategy: StrategyOption = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Change options without the backend's policy and evaluation.")
+    ] = False,
     wait: Wait = True,
 ) -> None:
     """Change a backend's settings without dropping requests."""
@@ -238,7 +308,15 @@ def set_(
     settings |= {key.replace("-", "_"): value for key, value in typed.items()}
     if not settings or settings.keys() & {"id", "strategy", "wait"}:
         raise ModelbayError("invalid_input", "name the settings to change, such as --workers 2")
-    _run_with_progress(remote, id, lambda: remote.client.set(id, strategy=strategy, wait=wait, **settings))
+    if force:
+        settings["force"] = True
+    expected = None
+    if wait and "options" in settings and not force:
+        before = remote.client.backend(id)
+        if _has_policy_probation(before) and not before["rollout"]["trial"]:
+            expected = output.ref(before["model"])
+    request = functools.partial(remote.client.set, id, strategy=strategy, wait=wait, **settings)
+    _run_with_progress(remote, id, lambda: _run_rollout(remote, id, request, expected))
 
 
 @with_remote
@@ -256,7 +334,9 @@ def stop(remote: Remote, id: Id) -> None:
 COMMANDS: dict[str, Command] = {
     "start": start,
     "switch": switch,
+    "compare": compare,
     "promote": promote,
+    "cancel": cancel,
     "rollback": rollback,
     "set": set_,
     "restart": restart,

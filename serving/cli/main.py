@@ -8,7 +8,18 @@ from typing import Annotated
 
 import typer
 
-from serving.cli import backends, backup, bench, completing, local, models, output, predicting, status
+from serving.cli import (
+    backends,
+    backup,
+    bench,
+    completing,
+    local,
+    models,
+    output,
+    predicting,
+    safeguards,
+    status,
+)
 from serving.cli.init import scaffold
 from serving.errors import ModelbayError
 
@@ -33,7 +44,7 @@ def build() -> typer.Typer:
     panels = {
         "On this machine": [local, scaffold],
         "Models": [models],
-        "Backends": [backends, status, predicting, bench],
+        "Backends": [backends, safeguards, status, predicting, bench],
         "Backups": [backup],
     }
     for panel, modules in panels.items():

@@ -181,14 +181,29 @@ Probation = Annotated[
 ]
 
 
-def _guards(
-    force: Annotated[
-        bool, _guard("Do not replay recent requests on the new version first.", "--force")
-    ] = False,
+def _limits(
     min_agreement: Annotated[
         float | None,
         _guard("Minimum share of replayed outputs that must match the active version.", metavar="0..1"),
     ] = None,
+    max_latency_ratio: Annotated[
+        float | None,
+        _guard("How many times as long as the active version the new one may take.", metavar="N"),
+    ] = None,
+    min_score: Annotated[
+        float | None, _guard("The worst score on the evaluation set that may ship.", metavar="SCORE")
+    ] = None,
+    max_score_drop: Annotated[
+        float | None, _guard("How much worse than the active version's the score may be.", metavar="DROP")
+    ] = None,
+) -> dict[str, Any]:
+    return {key: value for key, value in locals().items() if value is not None}
+
+
+def _guards(
+    force: Annotated[
+        bool, _guard("Switch without the replay, the evaluation and the backend's policy.", "--force")
+    ] = False,
     canary: Annotated[
         float | None, _guard("Send this percentage of requests to the new version.", metavar="PERCENT")
     ] = None,
@@ -221,5 +236,6 @@ def parse_pairs(texts: list[str] | None, read: Callable[[str], Any] = parse_valu
 
 
 with_remote = _expand("remote", _remote)
+with_limits = _expand("limits", _limits)
 with_guards = _expand("guards", _guards)
 with_settings = _expand("settings", _settings)

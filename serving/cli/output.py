@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from rich import filesize
 from rich.console import Console
@@ -56,18 +56,18 @@ def size(count: int) -> str:
     return filesize.decimal(count)
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:
     grid = Table(box=None, pad_edge=False, show_header=any(columns))
     for column in columns:
         grid.add_column(column, overflow="fold")
     for row in rows:
         grid.add_row(*(Text(printable(str(cell))) for cell in row))
-    console = Console()
+    console = Console(file=file)
     if not console.is_terminal:
         console.width = 10_000  # In a pipe, a row is one line.
     with console.capture() as captured:
         console.print(grid)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=file)
 
 
 @contextmanager

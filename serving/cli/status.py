@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from serving.cli import completing, output
+from serving.cli import completing, output, reports
 from serving.cli.options import Command, Id, Remote, with_remote
 from serving.load_warnings import load_warnings
 
@@ -53,18 +53,22 @@ def _print_details(backend: dict[str, Any], events: list[dict[str, Any]]) -> Non
     facts |= {key: backend["facts"].get(key) for key in ("engine", "engine_reason")}
     rollout = backend["rollout"]
     facts["rollout"] = rollout["reason"] and f"{rollout['status']}: {rollout['reason']}"
-    facts["replay"] = rollout["replay"] and describe_replay(rollout["replay"])
+    facts["replay"] = rollout["replay"] and reports.describe_replay(rollout["replay"])
+    facts["evaluation"] = rollout.get("evaluation") and reports.describe_evaluation(rollout["evaluation"])
+    facts["warnings"] = "; ".join(reports.warnings_of(rollout))
+    if progress := backend.get("progress"):
+        facts["progress"] = describe_progress(progress)
     if trial := rollout["trial"]:
-        agreement = (
-            f"agreement {trial['agreement']:.0%} on {trial['compared']} outputs" if trial["compared"] else ""
-        )
-        parts = (describe_trial(backend), f"{trial['failures']} failure(s)", agreement)
-        facts["trial"] = ", ".join(filter(None, parts))
+        facts["trial"] = f"{describe_trial(backend)}, {reports.describe_evidence(trial)}"
         for side in ("old", "new"):
             template = "{model}: {requests} requests, {errors} errors"
             if trial[side]["median_ms"]:
                 template += ", median {median_ms:g} ms, p95 {p95_ms:g} ms"
             facts[side] = template.format(**trial[side])
+    facts["evaluation set"] = backend.get("evaluation") and reports.describe_set(backend["evaluation"])
+    facts["policy"] = " ".join(
+        f"{key}={json.dumps(value)}" for key, value in backend.get("policy", {}).items() if value
+    )
     facts["settings"] = " ".join(f"{key}={json.dumps(value)}" for key, value in backend["settings"].items())
     output.table(("", ""), [(key, value) for key, value in facts.items() if value not in (None, "")])
     print()
@@ -104,13 +108,8 @@ def logs(
         lines = remote.client.logs(id, after=seen)
 
 
-def describe_replay(replay: dict[str, Any]) -> str:
-    if replay["status"] != "passed":
-        return f"{replay['status']}: {replay['reason']}"
-    agreement = "not measured" if replay["agreement"] is None else f"{replay['agreement']:.0%}"
-    warnings = "".join(f"; WARNING: {warning}" for warning in replay["warnings"])
-    latency = f"{replay['latency_ratio']:.2f} times the latency"
-    return f"passed on {replay['requests']} request(s): agreement {agreement}, {latency}{warnings}"
+def describe_progress(progress: dict[str, Any]) -> str:
+    return f"scoring {progress['model']}: {progress['done']:,} of {progress['total']:,} rows"
 
 
 def describe_trial(status: dict[str, Any]) -> str:
