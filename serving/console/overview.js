@@ -15,7 +15,7 @@ export function overviewTab(id) {
   const node = h("div.stack");
   let showsAll = false;
   async function update(backend) {
-    const { events } = await get(path("backends", id, "events"));
+    const { events } = await get(`${path("backends", id, "events")}?reports=false`);
     const more = () => ((showsAll = !showsAll), update(backend));
     patch(
       node,
@@ -92,7 +92,8 @@ function workers({ workers }) {
 function entry({ time: at, state, reason, kind }) {
   const isChange = state === "Running" && CHANGES.includes(kind);
   const isRefusal = state === "Running" && kind === "refused";
-  const mark = (isChange || isRefusal) && kind;
+  const isComparison = state === "Running" && kind === "compare";
+  const mark = (isChange || isRefusal || isComparison) && kind;
   return h(
     isChange ? "li.change" : isRefusal || state === "Error" ? "li.fault" : "li",
     h("div", h("strong", state), mark && h("span.mark", mark), h("time", { datetime: at }, time(at))),

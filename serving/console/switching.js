@@ -16,7 +16,7 @@ export function switchTab(id) {
       listed = Date.now();
       offer(versions, hint, (await get(path("models"))).models, backend);
     }
-    const { events } = await get(path("backends", id, "events"));
+    const { events } = await get(`${path("backends", id, "events")}?reports=false`);
     const { replay, trial } = backend.rollout;
     patch(
       progress,
@@ -109,7 +109,8 @@ function switchForm(id, versions, hint) {
 
 function lastChange(id, backend, events) {
   const { status, reason, trial } = backend.rollout;
-  const steps = events.slice(events.slice(0, -1).findLastIndex((each) => RESTING.includes(each.state)) + 1);
+  const changes = events.filter((each) => each.kind !== "compare");
+  const steps = changes.slice(changes.slice(0, -1).findLastIndex((each) => RESTING.includes(each.state)) + 1);
   const step = ({ state, time: at, reason: why }) =>
     h("li", { title: why }, badge(state), h("small", time(at)));
   const rollBack = () => confirmChange(id, backend, "rollback", describeRollback);
