@@ -2,8 +2,9 @@
 
 import { call, get, path } from "./api.js";
 import { h, patch } from "./dom.js";
-import { duration, number, percent, ref, time } from "./format.js";
-import { ask, badge, button, card, choice, facts, field, form, problem } from "./widgets.js";
+import { ref, time } from "./format.js";
+import { replayReport, trialReport } from "./reports.js";
+import { ask, badge, button, card, choice, field, form, problem } from "./widgets.js";
 
 const RESTING = ["Running", "Error", "Exited"];
 
@@ -180,50 +181,4 @@ function describeRollback({ id, model, candidate, previous, rollout }) {
   const stays = leaving === target || (change === "switch" && leaving === rollout.trial?.new.model);
   const body = { if_target: target, if_current: stays ? null : leaving };
   return { title: `Roll ${id} back?`, verb: "Roll back", effect, body };
-}
-
-function trialReport({ mode, old, new: young, ...trial }) {
-  const ms = (value) => (value == null ? "–" : duration(value));
-  const row = (name, read) =>
-    h("tr", h("th", { scope: "row" }, name), h("td", read(old)), h("td", read(young)));
-  const heads = ["Old version", "New version"].map((name) => h("th", { scope: "col" }, name));
-  return card(
-    "Side by side",
-    h(
-      "table.sides",
-      h("thead", h("tr", h("td"), heads)),
-      h(
-        "tbody",
-        row("Version", (side) => side.model),
-        row("Requests", (side) => number(side.requests)),
-        row("Errors", (side) => number(side.errors)),
-        row("Median", (side) => ms(side.median_ms)),
-        row("95th percentile", (side) => ms(side.p95_ms)),
-      ),
-    ),
-    facts({
-      Agreement: trial.compared
-        ? `${percent(trial.agreement)} of ${number(trial.compared)}`
-        : mode === "probation"
-          ? null
-          : "Nothing compared yet",
-      "Only the new one failed": trial.failures,
-      Share: mode === "canary" ? `${trial.percent}%` : null,
-      "Time left": trial.seconds_left == null ? null : `${Math.ceil(trial.seconds_left)} s`,
-    }),
-  );
-}
-
-function replayReport(replay, outcome) {
-  return card(
-    ["Replay of recent requests ", badge(replay.status)],
-    replay.reason && !outcome?.includes(replay.reason.slice(0, -1)) && h("p", replay.reason),
-    replay.status !== "skipped" &&
-      facts({
-        Requests: replay.requests,
-        Agreement: replay.agreement == null ? null : percent(replay.agreement),
-        Latency: replay.latency_ratio == null ? null : `${number(replay.latency_ratio)} times the old`,
-      }),
-    replay.warnings.map((warning) => h("p.warning", warning)),
-  );
 }

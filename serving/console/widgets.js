@@ -17,6 +17,7 @@ export function badge(word) {
 export const card = (title, ...content) =>
   h("section.card", { "data-key": [title].flat()[0] }, title && h("h2", title), content);
 export const problem = (message) => h("p.problem", { role: "alert" }, message);
+export const warning = (...message) => h("p.warning", message);
 export const field = (label, input, hint) =>
   h("label.field", h("span", label), input, hint && h("small", hint));
 export const choice = (label, attributes) => h("label.choice", h("input", attributes), label);
@@ -35,6 +36,22 @@ export function table(columns, rows) {
     ),
   );
 }
+
+/** A small table that keeps its columns on a narrow screen. Each row begins with its name. */
+export function sides(columns, rows) {
+  const heads = columns.map((name) => (name ? h("th", { scope: "col" }, name) : h("td")));
+  const row = ([name, ...cells]) =>
+    h(
+      "tr",
+      h("th", { scope: "row" }, name),
+      cells.map((cell) => h("td", cell)),
+    );
+  return h("table.sides", h("thead", h("tr", heads)), h("tbody", rows.map(row)));
+}
+
+/** A box for what may be long, which the keyboard can scroll too. */
+export const scrolling = (label, content) =>
+  h("div.scroll", { tabindex: 0, role: "group", "aria-label": label }, content);
 
 export function facts(entries) {
   const known = Object.entries(entries).filter(([, value]) => value != null && value !== "");
