@@ -3,6 +3,9 @@
 export const ref = (version) => (version ? `${version.name}:${version.version}` : null);
 export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 2 : 0 });
 export const percent = (share) => `${(100 * share).toLocaleString("en", { maximumFractionDigits: 2 })}%`;
+export const score = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4 });
+export const signed = (value) =>
+  value.toLocaleString("en", { maximumSignificantDigits: 3, signDisplay: "exceptZero" });
 export const duration = (ms) => (ms < 1000 ? `${number(ms)} ms` : `${number(ms / 1000)} s`);
 export const shortDigest = (digest) => digest.slice(7, 19);
 

@@ -2,6 +2,7 @@
 
 import { call, get, path } from "./api.js";
 import { h, patch } from "./dom.js";
+import { evaluationReport } from "./evaluation.js";
 import { ref, time } from "./format.js";
 import { replayReport, trialReport } from "./reports.js";
 import { ask, badge, button, card, choice, field, form, problem } from "./widgets.js";
@@ -18,12 +19,12 @@ export function switchTab(id) {
       offer(versions, hint, (await get(path("models"))).models, backend);
     }
     const { events } = await get(`${path("backends", id, "events")}?reports=false`);
-    const { replay, trial } = backend.rollout;
+    const { trial } = backend.rollout;
     patch(
       progress,
       lastChange(id, backend, events),
       h("div", trial && trialReport(trial)),
-      h("div", replay && replayReport(replay, backend.rollout.reason)),
+      checkReports(backend.rollout),
     );
   }
   return {
@@ -31,6 +32,11 @@ export function switchTab(id) {
     update,
   };
 }
+
+const checkReports = ({ evaluation, replay, reason }) => [
+  evaluation && evaluationReport(evaluation, reason),
+  replay && replayReport(replay, reason),
+];
 
 /** The backend's own model comes first, and newer versions before older. */
 function offer(select, hint, models, backend) {
