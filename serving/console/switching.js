@@ -5,6 +5,7 @@ import { h, patch } from "./dom.js";
 import { evaluationReport } from "./evaluation.js";
 import { ref, time } from "./format.js";
 import { replayReport, trialReport } from "./reports.js";
+import { evidenceWarning, safeguardsCard } from "./safeguards.js";
 import { ask, badge, button, card, choice, field, form, problem } from "./widgets.js";
 
 const RESTING = ["Running", "Error", "Exited"];
@@ -12,8 +13,11 @@ const RESTING = ["Running", "Error", "Exited"];
 export function switchTab(id) {
   const versions = h("select", { name: "model", required: true });
   const [progress, hint] = [h("div.stack.progress"), h("div")];
+  const [caution, safeguards] = [h("div", { "aria-live": "polite" }), h("div")];
   let listed = 0;
   async function update(backend) {
+    patch(caution, evidenceWarning(backend));
+    patch(safeguards, safeguardsCard(backend));
     if (Date.now() - listed > 5000) {
       listed = Date.now();
       offer(versions, hint, (await get(path("models"))).models, backend);
@@ -27,10 +31,8 @@ export function switchTab(id) {
       checkReports(backend.rollout),
     );
   }
-  return {
-    node: h("div.columns.uneven", card("New version", switchForm(id, versions, hint)), progress),
-    update,
-  };
+  const beginning = card("New version", switchForm(id, { versions, hint, caution }));
+  return { node: h("div.columns.uneven", h("div.stack", beginning, safeguards), progress), update };
 }
 
 const checkReports = ({ evaluation, replay, reason }) => [
@@ -54,7 +56,7 @@ function offer(select, hint, models, backend) {
   patch(hint, ordered.filter(isOwn).length < 2 && h("small", "This model has one version. ", link, "."));
 }
 
-function switchForm(id, versions, hint) {
+function switchForm(id, { versions, hint, caution }) {
   // The choices under More may be out of sight, so they must not carry over to the next switch unseen.
   async function submit({ model, mode, share, probation, agreement, force, replace }) {
     const body = {
@@ -107,9 +109,10 @@ function switchForm(id, versions, hint) {
     field(
       "Probation, in seconds",
       amount("probation"),
-      "Once it is active, the old version stays ready to step in.",
+      "Once it is active, the old version stays ready to step in. If the policy asks for longer, that holds.",
     ),
     more,
+    caution,
     h("button.primary", "Switch"),
   );
 }

@@ -1,0 +1,91 @@
+// What a backend will judge its next switch by: its policy, its labelled set and its recent requests.
+
+import { h } from "./dom.js";
+import { number, percent, quoted, score } from "./format.js";
+import { card, facts, warning } from "./widgets.js";
+
+// A set's status does not say which way its metric runs, so a plugin's is described both ways.
+const SCORES = ["accuracy", "f1"];
+const ERRORS = ["mae", "wer"];
+
+const setCommand = (id) => h("code", `modelbay evaluation ${quoted(id)} FILE`);
+
+export function safeguardsCard({ id, policy, evaluation, sample }) {
+  return card(
+    "What a switch is judged by",
+    facts({
+      "Evaluation set": evaluation ? describeSet(evaluation) : "None",
+      "Recent requests": sample ? `${number(sample)} to replay` : "None",
+    }),
+    h("h3", "Policy"),
+    h(
+      "ul.rules",
+      { "aria-label": "Policy" },
+      rulesInForce(policy, evaluation?.metric).map((rule) => h("li", rule)),
+    ),
+    h(
+      "small",
+      "Change the policy with ",
+      h("code", `modelbay policy ${quoted(id)} KEY=VALUE`),
+      ", and the set with ",
+      setCommand(id),
+      ".",
+    ),
+  );
+}
+
+/** A warning, if a switch would have no inputs to try the new version on. */
+export function evidenceWarning({ id, policy, evaluation, sample }) {
+  if (evaluation || sample) return null;
+  const outcome = policy.require_evidence
+    ? "The policy requires evidence, so a switch will be refused."
+    : "A version that gives wrong answers would pass.";
+  return warning(
+    h("strong", "There is nothing to judge a new version by:"),
+    ` no evaluation set, and no recent requests to replay. ${outcome} Add a labelled set with `,
+    setCommand(id),
+    ".",
+  );
+}
+
+function describeSet({ rows, labels, metric }) {
+  const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+  return `${count(rows, "row")}${labels ? ` with ${count(labels, "label")}` : ""}, scored by ${metric}`;
+}
+
+/** `metric` is that of the backend's set, if it has one. */
+function rulesInForce(policy, metric) {
+  const rules = [];
+  if (policy.min_score != null) {
+    rules.push(
+      metric
+        ? `Its ${metric} must be ${policy.min_score} or better.`
+        : `Its score must be ${policy.min_score} or better, which cannot be checked without a set.`,
+    );
+  }
+  if (metric) rules.push(describeDrop(metric, policy.max_score_drop));
+  if (policy.min_agreement) {
+    const waiver = metric ? ", unless the evaluation passes" : "";
+    rules.push(
+      `At least ${percent(policy.min_agreement)} of its answers must match the old version's${waiver}.`,
+    );
+  }
+  if (policy.max_latency_ratio)
+    rules.push(`It may take at most ${policy.max_latency_ratio} times as long as the old version.`);
+  if (policy.probation) rules.push(`Every switch has at least ${number(policy.probation)} s of probation.`);
+  rules.push(
+    `A canary or a probation is rolled back once the new version alone fails ${policy.max_failures} of its last 100 requests.`,
+  );
+  if (policy.require_evidence)
+    rules.push("A switch is refused if there is nothing to judge it by, or a limit cannot be checked.");
+  if (policy.keep_sample) rules.push("Recent requests are kept on disk, to replay after a restart.");
+  return rules;
+}
+
+function describeDrop(metric, drop) {
+  if (!drop) return `Its ${metric} may be no worse than the old version's.`;
+  if (SCORES.includes(metric)) return `Its ${metric} may be at most ${score(drop)} below the old version's.`;
+  if (ERRORS.includes(metric))
+    return `Its ${metric} may be at most ${percent(drop)} above the old version's.`;
+  return `Its ${metric} may be at most ${score(drop)} below the old version's, or ${percent(drop)} above if lower is better.`;
+}
