@@ -72,7 +72,7 @@ function switchForm(id, { versions, hint, caution }) {
       await call("POST", `${path("backends", id, "switch")}?wait=false`, body);
     } catch (error) {
       if (agreement.value || force.checked || replace.checked) more.open = true;
-      throw error;
+      throw new Error(withWayOut(error.message));
     }
     agreement.value = "";
     force.checked = replace.checked = false;
@@ -82,7 +82,7 @@ function switchForm(id, { versions, hint, caution }) {
     "details",
     h("summary", "More"),
     field("Least agreement on replay, in percent", amount("agreement", { max: 100 })),
-    choice("Skip the replay", { type: "checkbox", name: "force" }),
+    choice("Skip the replay, the evaluation and the policy", { type: "checkbox", name: "force" }),
     choice("Unload the old version first, as two do not fit", { type: "checkbox", name: "replace" }),
   );
   const share = field(
@@ -118,7 +118,8 @@ function switchForm(id, { versions, hint, caution }) {
 }
 
 function lastChange(id, backend, events) {
-  const { status, reason, trial } = backend.rollout;
+  const { status, kind, reason, trial } = backend.rollout;
+  const outcome = reason && withWayOut(reason, kind === "promote" ? "force it, under Promote" : undefined);
   const changes = events.filter((each) => each.kind !== "compare");
   const steps = changes.slice(changes.slice(0, -1).findLastIndex((each) => RESTING.includes(each.state)) + 1);
   const step = ({ state, time: at, reason: why }) =>
@@ -131,9 +132,7 @@ function lastChange(id, backend, events) {
     h(
       "div",
       { "aria-live": "polite" },
-      status === "failed"
-        ? problem(reason.replace(/use --force .*$/, "skip the replay, under More."))
-        : h("p", reason ?? steps.at(-1)?.reason),
+      status === "failed" ? problem(outcome) : h("p", outcome ?? steps.at(-1)?.reason),
     ),
     h(
       "div.actions",
@@ -143,24 +142,41 @@ function lastChange(id, backend, events) {
   );
 }
 
+/** The server's refusals end with the command's flag. This names the page's own control instead. */
+const withWayOut = (message, way = "skip the checks, under More") =>
+  message.replace(/use --force( \("force": true\))?$/, `${way}.`);
+
 /** The kind of change that is under way. */
 const changeInProgress = ({ status, kind }) => (status === "in_progress" ? kind : null);
 
 /**
  * A dialog for what `describe` makes of the backend. It acts only if that, and the settings, are still the
- * same when it is confirmed. `describe` gives null if there is nothing to act on.
+ * same when it is confirmed. `describe` gives null if there is nothing to act on, and `forcing` labels
+ * the choice to force, if there is one.
  */
 function confirmChange(id, backend, action, describe) {
   const state = (status) => JSON.stringify([describe(status), status.settings]);
-  const { title, verb, effect, body } = describe(backend);
-  async function submit() {
+  const { title, verb, effect, body, forcing } = describe(backend);
+  async function submit({ force }) {
     if (state(await get(path("backends", id))) !== state(backend))
       throw new Error(
         `${id} has changed since this was opened, so nothing was done. Cancel, and look again.`,
       );
-    await call("POST", `${path("backends", id, action)}?wait=false`, body);
+    try {
+      await call(
+        "POST",
+        `${path("backends", id, action)}?wait=false`,
+        force?.checked ? { ...body, force: true } : body,
+      );
+    } catch (error) {
+      throw new Error(withWayOut(error.message, "force it"));
+    }
   }
-  ask({ title, verb, submit }, h("p", effect));
+  ask(
+    { title, verb, submit },
+    h("p", effect),
+    forcing && choice(forcing, { type: "checkbox", name: "force" }),
+  );
 }
 
 function describePromotion({ rollout: { trial } }) {
@@ -169,7 +185,8 @@ function describePromotion({ rollout: { trial } }) {
     trial.mode === "probation"
       ? ["Keep", `Its probation ends, and ${trial.old.model} is unloaded.`]
       : ["Promote", `It takes all requests from ${trial.old.model}.`];
-  return { title: `${verb} ${trial.new.model}?`, verb, effect, body: {} };
+  const forcing = "Force it, even if it has been failing or the policy is against it";
+  return { title: `${verb} ${trial.new.model}?`, verb, effect, body: {}, forcing };
 }
 
 function describeRollback({ id, model, candidate, previous, rollout }) {
