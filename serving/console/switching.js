@@ -1,6 +1,7 @@
 // Begin a switch, follow it, and decide a trial.
 
 import { call, get, path } from "./api.js";
+import { checkingCard, isComparing } from "./checking.js";
 import { h, patch } from "./dom.js";
 import { evaluationReport } from "./evaluation.js";
 import { ref, time } from "./format.js";
@@ -15,6 +16,20 @@ export function switchTab(id) {
   const [progress, hint] = [h("div.stack.progress"), h("div")];
   const [caution, safeguards] = [h("div", { "aria-live": "polite" }), h("div")];
   let listed = 0;
+  let isWaiting = false;
+  // A dry run's report is only in its answer, so the page keeps it until it is dismissed or out of date.
+  let comparison = null;
+  async function compare(body) {
+    comparison = null;
+    isWaiting = true;
+    try {
+      const answer = await call("POST", path("backends", id, "switch"), { ...body, dry_run: true });
+      comparison = { ...answer, compared: body.model };
+    } finally {
+      isWaiting = false;
+    }
+  }
+  const dismiss = () => void (comparison = null);
   async function update(backend) {
     patch(caution, evidenceWarning(backend));
     patch(safeguards, safeguardsCard(backend));
@@ -23,16 +38,29 @@ export function switchTab(id) {
       offer(versions, hint, (await get(path("models"))).models, backend);
     }
     const { events } = await get(`${path("backends", id, "events")}?reports=false`);
-    const { trial } = backend.rollout;
+    const { rollout, model } = backend;
+    if (changeInProgress(rollout) || ref(comparison?.model) !== ref(model)) dismiss();
+    const isDryRun = !changeInProgress(rollout) && (isWaiting || isComparing(backend, events));
     patch(
       progress,
-      lastChange(id, backend, events),
-      h("div", trial && trialReport(trial)),
-      checkReports(backend.rollout),
+      checkingCard(backend, isDryRun),
+      comparison && [comparisonCard(comparison, dismiss), checkReports(comparison.rollout)],
+      lastChange(id, backend, events, isDryRun),
+      rollout.trial && trialReport(rollout.trial),
+      !comparison && checkReports(rollout),
     );
   }
-  const beginning = card("New version", switchForm(id, { versions, hint, caution }));
+  const beginning = card("New version", switchForm(id, { versions, hint, caution }, { compare, dismiss }));
   return { node: h("div.columns.uneven", h("div.stack", beginning, safeguards), progress), update };
+}
+
+function comparisonCard({ model, compared, rollout: { status, reason } }, dismiss) {
+  return card(
+    ["Comparison ", badge(status)],
+    status === "passed" ? h("p", { role: "status" }, `${compared} would pass.`) : problem(withWayOut(reason)),
+    h("p.muted", `Nothing was changed: ${ref(model)} is still active.`),
+    button("Dismiss", dismiss),
+  );
 }
 
 const checkReports = ({ evaluation, replay, reason }) => [
@@ -56,9 +84,9 @@ function offer(select, hint, models, backend) {
   patch(hint, ordered.filter(isOwn).length < 2 && h("small", "This model has one version. ", link, "."));
 }
 
-function switchForm(id, { versions, hint, caution }) {
+function switchForm(id, { versions, hint, caution }, { compare, dismiss }) {
   // The choices under More may be out of sight, so they must not carry over to the next switch unseen.
-  async function submit({ model, mode, share, probation, agreement, force, replace }) {
+  async function submit({ model, mode, share, probation, agreement, force, replace }, pressed) {
     const body = {
       model: model.value,
       canary: mode.value === "canary" ? share.valueAsNumber : null,
@@ -68,15 +96,22 @@ function switchForm(id, { versions, hint, caution }) {
       force: force.checked,
       strategy: replace.checked ? "replace" : "overlap",
     };
+    const hasChoices = agreement.value || force.checked || replace.checked;
+    if (pressed === comparing) {
+      if (hasChoices) more.open = true; // They still hold for the switch that follows.
+      return compare({ model: body.model, min_agreement: body.min_agreement, strategy: body.strategy });
+    }
     try {
       await call("POST", `${path("backends", id, "switch")}?wait=false`, body);
     } catch (error) {
-      if (agreement.value || force.checked || replace.checked) more.open = true;
+      if (hasChoices) more.open = true;
       throw new Error(withWayOut(error.message));
     }
+    dismiss();
     agreement.value = "";
     force.checked = replace.checked = false;
   }
+  const comparing = h("button", "Compare");
   const amount = (name, rest) => h("input", { name, type: "number", step: "any", min: 0, ...rest });
   const more = h(
     "details",
@@ -113,11 +148,13 @@ function switchForm(id, { versions, hint, caution }) {
     ),
     more,
     caution,
-    h("button.primary", "Switch"),
+    h("div.actions", h("button.primary", "Switch"), comparing),
+    h("small", "Compare makes the same checks, but moves no traffic."),
   );
 }
 
-function lastChange(id, backend, events) {
+/** During a dry run it has no buttons, as Roll back would be taken for the way to cancel that. */
+function lastChange(id, backend, events, isDryRun) {
   const { status, kind, reason, trial } = backend.rollout;
   const outcome = reason && withWayOut(reason, kind === "promote" ? "force it, under Promote" : undefined);
   const changes = events.filter((each) => each.kind !== "compare");
@@ -134,11 +171,13 @@ function lastChange(id, backend, events) {
       { "aria-live": "polite" },
       status === "failed" ? problem(outcome) : h("p", outcome ?? steps.at(-1)?.reason),
     ),
-    h(
-      "div.actions",
-      describeRollback(backend) && button("Roll back", rollBack),
-      trial && button(trial.mode === "probation" ? "Keep it now" : "Promote", promote, { kind: "primary" }),
-    ),
+    !isDryRun &&
+      h(
+        "div.actions",
+        { "data-key": "actions" },
+        describeRollback(backend) && button("Roll back", rollBack),
+        trial && button(trial.mode === "probation" ? "Keep it now" : "Promote", promote, { kind: "primary" }),
+      ),
   );
 }
 

@@ -119,7 +119,7 @@ export function button(label, action, { kind = "plain", ...attributes } = {}) {
   return h(`button.${kind}`, { type: "button", "data-key": kind, onclick, ...attributes }, label);
 }
 
-/** `submit` gets the form's elements. What it throws is shown at the form's end. */
+/** `submit` gets the form's elements, and the button pressed. What it throws is shown at the form's end. */
 export function form(submit, ...content) {
   const failure = h("div.failure");
   function onsubmit(event) {
@@ -127,7 +127,7 @@ export function form(submit, ...content) {
     replace(failure);
     once(
       node,
-      () => submit(node.elements),
+      () => submit(node.elements, event.submitter),
       (message) => replace(failure, problem(message)),
     );
   }
