@@ -108,4 +108,4 @@ def _mismatch(board: Scoreboard, metric: Metric, first: Answered) -> str | None:
 
 
 def _rounded(score: float) -> float:
-    return float(f"{score:.6g}")
+    return float(f"{score:.10g}")
