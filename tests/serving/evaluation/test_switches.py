@@ -1,0 +1,222 @@
+"""Every switch is scored on the backend's labelled set."""
+
+import json
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.servers import COMMAND, environment, failures, refused, run, traffic, wait_until
+from tests.serving.evaluation.parity import Parity, lines
+
+slow = pytest.mark.slow
+
+
+def test_a_worse_version_is_refused_and_a_better_one_ships(parity):
+    parity.start(rows=200, wrong_below=20, policy={"min_agreement": 0.99})
+    parity.ask(range(30))
+    done = parity.server.cli("switch", "b", parity.add(wrong_below=40))
+    assert (done.returncode, parity.version) == (1, "1")
+    assert "evaluation refused on 200 rows: accuracy 0.9 -> 0.8" in done.stderr
+    assert ["line", "21", "20", "even", "even", "odd"] in map(str.split, done.stderr.splitlines())
+    report = parity.status["rollout"]["evaluation"]
+    assert (report["status"], report["regressed"], len(report["regressions"])) == ("refused", 20, 20)
+    assert report["labels"] == [
+        {"label": label, "rows": 100, "active": 0.9, "candidate": 0.8} for label in ("even", "odd")
+    ]
+    assert parity.client.events("b")[-1]["report"]["evaluation"] == report
+
+    rollout = parity.client.switch("b", parity.add())["rollout"]
+    assert (rollout["evaluation"]["candidate"], rollout["evaluation"]["improved"]) == (1, 20)
+    assert "which the passed evaluation allows" in rollout["replay"]["warnings"][-1]
+
+
+@slow
+def test_each_version_is_run_on_the_set_once(parity, tmp_path):
+    notes = [tmp_path / "old", tmp_path / "new"]
+    parity.start(rows=50, notes=str(notes[0]), settings={"sample_size": 0})
+    model = parity.add(notes=str(notes[1]))
+    assert parity.client.compare("b", model)["status"] == "passed"
+    parity.put(lines(range(50))).raise_for_status()  # The same rows.
+    parity.client.switch("b", model)
+    last_row = [file.read_text().split().count("49") for file in notes]  # The first ones are also timed.
+    assert last_row == [1, 1]
+
+    parity.put(lines(range(51))).raise_for_status()
+    parity.client.compare("b", parity.add())
+    assert notes[1].read_text().split().count("49") == 2
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["overlap", "replace"])
+def test_failed_rows_count_as_wrong_and_no_client_sees_them(parity, strategy):
+    parity.start(rows=100)
+    with traffic(parity.server, "b", clients=4, item=lambda tag: 1000) as results:
+        model = parity.add(fails=[3, 4, 5])
+        with refused("evaluation_refused", "is 0.97, against the active version's 1", "--force"):
+            parity.client.switch("b", model, strategy=strategy)
+    assert (failures(results), {answer["model"]["version"] for *_, answer in results}) == ([], {"1"})
+    report = parity.status["rollout"]["evaluation"]
+    assert (report["failed"], "not this number" in report["regressions"][0]["candidate"]) == (3, True)
+    assert parity.client.switch("b", model, force=True)["rollout"]["evaluation"]["status"] == "skipped"
+
+
+@slow
+def test_a_version_whose_workers_die_in_the_evaluation_is_refused(parity):
+    parity.start(rows=400, policy={"max_failures": 2}, settings={"sample_size": 0, "max_batch_size": 4})
+    with refused("evaluation_refused", "its workers died"):
+        parity.client.switch("b", parity.add(dies_at=60))
+
+
+@slow
+def test_labels_are_compared_before_the_mapping_and_unknown_ones_are_refused(parity, name):
+    parity.start()
+    parity.client.set_distro(f"{name}:1", mapping=["gerade", "ungerade"])
+    for label, hint in [("gerade", "before the mapping"), (0, "not its number"), ("Even", '"even", "odd"')]:
+        reply = parity.put(json.dumps({"input": 2, "expected": label}))
+        assert (reply.status_code, hint in reply.json()["error"]["message"]) == (400, True)
+    assert (parity.status["evaluation"], list(parity.server.storage.glob("evaluations/*"))) == (None, [])
+
+    parity.put(lines(range(10))).raise_for_status()
+    assert parity.client.compare("b", parity.add(delay=0))["evaluation"]["active"] == 1
+    assert parity.server.output("b", 1)[0]["label"] == "ungerade"
+    with refused("evaluation_refused", 'the set expects "odd"'):
+        parity.client.switch("b", parity.add({"labels": ["even", "other"]}))
+
+
+@slow
+def test_a_set_that_no_version_gets_right_does_not_pass_as_no_drop(parity):
+    parity.start()
+    parity.put('{"input": "two", "expected": "even"}').raise_for_status()
+    with refused("evaluation_refused", "no row right", "line 1 expects even, and fails"):
+        parity.client.switch("b", parity.add(delay=0))
+
+
+def test_a_bad_upload_leaves_the_set_as_it_was(parity, tmp_path):
+    parity.start(rows=3)
+    before = parity.client.evaluation("b")
+    for content, query, words in [
+        (lines([1]) + "{", {}, "line 2"),
+        (lines([1]), {"metric": "mae"}, "line 1: mae cannot score"),
+        (lines([1]), {"metric": "acuracy"}, "accuracy"),
+        ('{"file": "/etc/passwd", "expected": "odd"}', {}, "modelbay evaluation"),
+    ]:
+        reply = parity.put(content, **query)
+        assert (reply.status_code, words in reply.json()["error"]["message"]) == (400, True), reply.text
+    assert parity.client.evaluation("b") == before
+    assert parity.client.set_evaluation("b", metric="f1") == before | {"metric": "f1"}
+
+    (tmp_path / "set.csv").write_text("Input;Expected\r\n1;odd\r\n;\r\n2;even\r\n", encoding="utf-8-sig")
+    done = parity.server.cli("evaluation", "b", tmp_path / "set.csv")
+    assert done.stdout == "b is evaluated on 2 rows with 2 labels, scored by f1\n"
+    parity.client.delete_evaluation("b")
+    with refused("not_found", "no evaluation set"):
+        parity.client.evaluation("b")
+    wait_until(lambda: not list(parity.server.storage.glob("evaluations/*")))
+
+
+@slow
+def test_compare_reports_and_changes_nothing(parity):
+    parity.start(rows=200)
+    parity.ask([1, 500])
+    before, worse = parity.status, parity.add(wrong_below=10)
+    done = parity.server.cli("compare", "b", worse)
+    rows = [line.split() for line in done.stdout.splitlines()]
+    assert (done.returncode, f"{worse} would be refused" in done.stdout) == (1, True)
+    assert ["odd", "100", "1.000", "0.950"] in rows
+    assert ["1", '[{"label":"odd","score":1.0}]', '[{"label":"even","score":1.0}]'] in [
+        row[1:] for row in rows
+    ]
+    assert parity.status | {"batch_sizes": 0} == before | {"batch_sizes": 0}
+    assert parity.client.events("b")[-1]["report"]["replay"]["differences"] == []
+
+    done = parity.server.cli("compare", "b", parity.add(wrong_below=1), "--json")
+    assert (done.returncode, json.loads(done.stdout)["evaluation"]["candidate"]) == (0, 0.995)
+    assert parity.client.compare("b", parity.add(wrong_below=1), min_score=1)["status"] == "refused"
+
+
+@slow
+def test_a_version_that_does_not_load_is_a_verdict_too(parity, puppet):
+    parity.start()
+    report = parity.client.compare("b", parity.server.add(puppet(fail="no weights")))
+    assert (report["status"], "no weights" in report["reason"]) == ("refused", True)
+    assert (parity.status["state"], parity.status["last_error"]) == ("Running", None)
+
+
+@slow
+def test_an_evaluation_shows_progress_and_can_be_cancelled(parity):
+    parity.start(rows=5000, settings={"max_batch_size": 1})
+    model = parity.add(delay=0.01)
+
+    def is_scoring():
+        progress = parity.status["progress"]
+        return progress and (progress["model"], progress["total"]) == (model, 5000) and progress["done"]
+
+    with ThreadPoolExecutor() as threads:
+        switching = threads.submit(parity.client.switch, "b", model)
+        wait_until(is_scoring)
+        status = parity.client.cancel("b")
+        with refused("load_failed", "cancelled on request"):
+            switching.result()
+    assert (status["model"]["version"], status["progress"], len(status["workers"])) == ("1", None, 1)
+    with refused("version_conflict", "can still be cancelled"):
+        parity.client.cancel("b")
+
+    with subprocess.Popen(
+        [COMMAND, "compare", "b", model], env=environment(MODELBAY_URL=parity.server.url)
+    ) as command:
+        wait_until(is_scoring)
+        command.send_signal(signal.SIGINT)
+    assert (command.returncode, parity.status["state"], len(parity.status["workers"])) == (130, "Running", 1)
+
+
+@slow
+def test_a_backend_that_is_never_idle_is_still_scored(parity):
+    parity.start(rows=20, delay=0.005, settings={"max_batch_size": 1})
+    with traffic(parity.server, "b", clients=8, item=lambda tag: 7, pause=0) as results:
+        assert parity.client.switch("b", parity.add())["rollout"]["evaluation"]["active"] == 1
+    assert failures(results) == []
+
+
+@slow
+def test_a_sleeping_backend_wakes_to_be_compared_with(parity):
+    parity.start(rows=50, settings={"lazy": True})
+    with refused("evaluation_refused", "against the active version's 1"):
+        parity.client.switch("b", parity.add(wrong_below=9))
+
+
+@slow
+def test_a_promotion_is_scored_on_a_set_that_came_after_the_switch(parity):
+    parity.start()
+    parity.client.switch("b", parity.add(wrong_below=9), shadow=True)
+    parity.put(lines(range(50))).raise_for_status()
+    with refused("evaluation_refused"):
+        parity.client.promote("b")
+    assert parity.status["rollout"]["status"] == "shadow"
+    assert parity.client.promote("b", force=True)["model"]["version"] == "2"
+
+
+@slow
+def test_a_backup_keeps_the_set_and_the_policy_and_a_stop_does_not(launch, folder, name, tmp_path):
+    first = Parity(launch(), folder, name)
+    first.start(rows=50, policy={"min_score": 0.99})
+    worse = first.add(wrong_below=1)
+    first.client.backup(tmp_path / "backup.tar")
+    assert run("restore", tmp_path / "backup.tar", "--storage", tmp_path / "second/storage").returncode == 0
+    second = Parity(launch(folder="second"), folder, name)
+    with refused("evaluation_refused", "0.98, worse than min_score"):
+        second.client.switch("b", worse)
+
+    [rows] = second.server.storage.glob("evaluations/*/rows.jsonl")
+    assert rows.stat().st_mode & 0o077 == 0
+    rows.write_text(lines(range(3)))
+    with refused("digest_mismatch", "upload it again"):
+        second.client.switch("b", first_unscored := second.add(delay=0))
+    second.put(lines(range(50))).raise_for_status()
+    second.client.switch("b", first_unscored)
+
+    second.client.stop("b")
+    status = second.client.start("b", worse)
+    assert (status["evaluation"], status["policy"]["min_score"]) == (None, None)
+    assert list(second.server.storage.glob("evaluations/*")) == []
