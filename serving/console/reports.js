@@ -79,8 +79,9 @@ export function replayReport(replay, outcome) {
 /** Without a `timing`, in which the versions took turns, there is at most a rough ratio. */
 function latencyFacts(timing, roughRatio) {
   if (!timing) return { Latency: roughRatio == null ? null : `About ${number(roughRatio)} times the old` };
+  const medians = `${duration(timing.active_ms)} old, ${duration(timing.candidate_ms)} new`;
   return {
     Latency: `${number(timing.ratio)} times the old`,
-    [`Timed in turn, on ${number(timing.requests)}`]: `${duration(timing.active_ms)} old, ${duration(timing.candidate_ms)} new`,
+    [`Median of ${number(timing.requests)} timed`]: medians,
   };
 }

@@ -17,7 +17,7 @@ export function safeguardsCard({ id, policy, evaluation, sample }) {
       "Evaluation set": evaluation ? describeSet(evaluation) : "None",
       "Recent requests": sample ? `${number(sample)} to replay` : "None",
     }),
-    h("h3", "Policy"),
+    h("h3", "Policy for a new version"),
     h(
       "ul.rules",
       { "aria-label": "Policy" },
