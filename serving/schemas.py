@@ -97,7 +97,7 @@ class Difference(Struct, frozen=True):
     candidate: str
 
 
-class Timing(Struct, frozen=True):
+class PairedTiming(Struct, frozen=True):
     """The workers' median time for a request, over the `requests` that each version ran alone, in turn."""
 
     requests: int
@@ -117,7 +117,7 @@ class Replay(Struct, frozen=True):
     agreement: float | None = None
     latency_ratio: float | None = None
     warnings: list[str] = []
-    timing: Timing | None = None
+    timing: PairedTiming | None = None
     differences: list[Difference] = []
 
 
@@ -171,6 +171,7 @@ class EvaluationSet(Struct, frozen=True):
     """A backend's labelled set. `labels` counts those that it expects, if it is a classifier's."""
 
     metric: str
+    higher_is_better: bool
     rows: int
     labels: int | None
     size: int
@@ -225,7 +226,7 @@ class Trial(Struct, frozen=True):
     dropped: int
     deaths: int = 0
     overloaded: int = 0
-    timing: Timing | None = None
+    timing: PairedTiming | None = None
     warnings: list[str] = []
 
 

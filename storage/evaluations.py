@@ -32,6 +32,7 @@ class StoredSet(msgspec.Struct, frozen=True):
     rows: int
     size: int
     metric: str
+    higher_is_better: bool
     labels: tuple[str, ...]
     """The labels that it expects, if its metric has labels and they are few enough to be a classifier's."""
     created: str

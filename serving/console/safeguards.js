@@ -4,10 +4,6 @@ import { h } from "./dom.js";
 import { number, percent, quoted, score } from "./format.js";
 import { card, facts, warning } from "./widgets.js";
 
-// A set's status does not say which way its metric runs, so a plugin's is described both ways.
-const SCORES = ["accuracy", "f1"];
-const ERRORS = ["mae", "wer"];
-
 const setCommand = (id) => h("code", `modelbay evaluation ${quoted(id)} FILE`);
 
 export function safeguardsCard({ id, policy, evaluation, sample }) {
@@ -21,7 +17,7 @@ export function safeguardsCard({ id, policy, evaluation, sample }) {
     h(
       "ul.rules",
       { "aria-label": "Policy" },
-      rulesInForce(policy, evaluation?.metric).map((rule) => h("li", rule)),
+      rulesInForce(policy, evaluation).map((rule) => h("li", rule)),
     ),
     h(
       "small",
@@ -53,8 +49,8 @@ function describeSet({ rows, labels, metric }) {
   return `${count(rows, "row")}${labels ? ` with ${count(labels, "label")}` : ""}, scored by ${metric}`;
 }
 
-/** `metric` is that of the backend's set, if it has one. */
-function rulesInForce(policy, metric) {
+function rulesInForce(policy, evaluation) {
+  const metric = evaluation?.metric;
   const rules = [];
   if (policy.min_score != null) {
     rules.push(
@@ -63,7 +59,7 @@ function rulesInForce(policy, metric) {
         : `Its score must be ${policy.min_score} or better, which cannot be checked without a set.`,
     );
   }
-  if (metric) rules.push(describeDrop(metric, policy.max_score_drop));
+  if (metric) rules.push(describeDrop(evaluation, policy.max_score_drop));
   if (policy.min_agreement) {
     const waiver = metric ? ", unless the evaluation passes" : "";
     rules.push(
@@ -82,10 +78,8 @@ function rulesInForce(policy, metric) {
   return rules;
 }
 
-function describeDrop(metric, drop) {
+function describeDrop({ metric, higher_is_better }, drop) {
   if (!drop) return `Its ${metric} may be no worse than the old version's.`;
-  if (SCORES.includes(metric)) return `Its ${metric} may be at most ${score(drop)} below the old version's.`;
-  if (ERRORS.includes(metric))
-    return `Its ${metric} may be at most ${percent(drop)} above the old version's.`;
-  return `Its ${metric} may be at most ${score(drop)} below the old version's, or ${percent(drop)} above if lower is better.`;
+  const margin = higher_is_better ? `${score(drop)} below` : `${percent(drop)} above`;
+  return `Its ${metric} may be at most ${margin} the old version's.`;
 }

@@ -150,6 +150,6 @@ def _answered(row: Row, result: Result, metric: Metric, labels: Sequence[str]) -
         output = bytes(result.outcomes[0].output)
         try:
             answered.answer = metric.read_answer(msgspec.json.decode(output), row.expected, labels)
-        except (ValueError, RecursionError) as error:
+        except Exception as error:  # A plugin's metric may meet any output.
             answered.error = preview_value(f"{error}: {preview(output)}")
     return answered

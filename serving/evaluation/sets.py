@@ -40,7 +40,13 @@ class LabelledSet:
         stored = self.stored
         labels = len(stored.labels) or None
         return schemas.EvaluationSet(
-            stored.metric, stored.rows, labels, stored.size, stored.digest, stored.created
+            stored.metric,
+            stored.higher_is_better,
+            stored.rows,
+            labels,
+            stored.size,
+            stored.digest,
+            stored.created,
         )
 
     def first_rows(self, count: int) -> list[Row]:
@@ -61,7 +67,16 @@ def store_rows(store: EvaluationStore, rows: Iterable[Row], metric: Metric, max_
     """Write a set that no backend has yet. This blocks."""
     survey = _Survey(metric)
     folder, digest, size = store.add(map(encode_row, survey.checked(rows)), max_size)
-    return StoredSet(folder, digest, survey.rows, size, metric.name, survey.labels(), schemas.now())
+    return StoredSet(
+        folder,
+        digest,
+        survey.rows,
+        size,
+        metric.name,
+        metric.higher_is_better,
+        survey.labels(),
+        schemas.now(),
+    )
 
 
 def with_metric(labelled: LabelledSet, metric: Metric) -> StoredSet:
@@ -70,7 +85,9 @@ def with_metric(labelled: LabelledSet, metric: Metric) -> StoredSet:
     with labelled.store.open_rows(labelled.stored) as file:
         for _ in survey.checked(map(decode_row, file)):
             pass
-    return replace(labelled.stored, metric=metric.name, labels=survey.labels())
+    return replace(
+        labelled.stored, metric=metric.name, higher_is_better=metric.higher_is_better, labels=survey.labels()
+    )
 
 
 def unknown_labels(stored: StoredSet, version: Version) -> str | None:
@@ -107,7 +124,7 @@ class _Survey:
         for row in rows:
             try:
                 self._metric.read_expected(row.expected)
-            except ValueError as error:
+            except (ValueError, TypeError) as error:
                 expected = preview(msgspec.json.encode(row.expected))
                 message = f"{row.name}: {self._metric.name} cannot score the expected {expected}: {error}"
                 raise ModelbayError(

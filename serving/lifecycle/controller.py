@@ -667,4 +667,4 @@ def _serves(pool: Pool, revision: Revision) -> bool:
 def _loaded(pool: Pool) -> str:
     loaded = f"every worker has loaded {pool.revision.model}"
     has_examples = pool.version and pool.version.manifest.declared.examples
-    return f"{loaded} and passed its examples" if has_examples else f"{loaded}, which has no examples"
+    return f"{loaded} and passed its examples" if has_examples else loaded

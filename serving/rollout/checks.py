@@ -45,7 +45,7 @@ class Checks:
         self._old_seconds: list[float | None] | None = None
         """Set if the old version is unloaded before the candidate loads."""
         self._found: verdicts.Findings | None = None
-        self._timing: schemas.Timing | None = None
+        self._timing: schemas.PairedTiming | None = None
         self._refusal: str | None = None
         """Other than the evaluation's."""
         self._warnings = list(rules.warnings)
@@ -152,17 +152,16 @@ class Checks:
         assert self._old
         assert self._found
         limit, rough = self._rules.limits.max_latency_ratio, self._found.latency_ratio
-        is_worth_timing = limit or self._is_dry_run or rough is None or self._found.seems_slow
+        is_wanted = bool(limit or self._is_dry_run)
+        may_be_slow = rough is None or self._found.seems_slow
         pairs = []
         if self._old_seconds is not None:
-            both = zip(
-                self._old_seconds,
-                await timing.time_alone(candidate, await self._requests_to_time()),
-                strict=False,
-            )
+            new_seconds = await timing.time_alone(candidate, await self._requests_to_time())
+            both = zip(self._old_seconds, new_seconds, strict=False)
             pairs = [(old, new) for old, new in both if old is not None and new is not None]
-        elif is_worth_timing and self._old.serving and self._old is not candidate:
-            pairs = await timing.Stopwatch(self._old, candidate).time_all(await self._requests_to_time())
+        elif (is_wanted or may_be_slow) and self._old.serving and self._old is not candidate:
+            stopwatch = timing.Stopwatch(self._old, candidate)
+            pairs = await stopwatch.time_all(await self._requests_to_time(), in_brief=not is_wanted)
         self._timing = timing.summary(pairs)
 
         if not self._timing:

@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from serving.pool.pool import Pool
 from serving.pool.request import Answer, Request
 from serving.pool.submit import submit_copies
-from serving.schemas import Timing
+from serving.schemas import PairedTiming
 
 Pair = tuple[float, float]
 """The seconds that the old version's worker took for an input, and the new one's."""
 
 _MAX_INPUTS = 12
+_MAX_INPUTS_IN_BRIEF = 3
 _MIN_INPUTS = 2
 _RUNS_PER_INPUT = 3  # The first warms up.
 _SECONDS = 5.0
@@ -29,11 +30,11 @@ def ratio(pair: Pair) -> float:
     return (new + _OVERHEAD) / (old + _OVERHEAD)
 
 
-def summary(pairs: Sequence[Pair]) -> Timing | None:
+def summary(pairs: Sequence[Pair]) -> PairedTiming | None:
     if not pairs:
         return None
     old_ms, new_ms = (round(1000 * statistics.median(side), 3) for side in zip(*pairs, strict=True))
-    return Timing(len(pairs), old_ms, new_ms, round(statistics.median(map(ratio, pairs)), 3))
+    return PairedTiming(len(pairs), old_ms, new_ms, round(statistics.median(map(ratio, pairs)), 3))
 
 
 class Stopwatch:
@@ -45,9 +46,10 @@ class Stopwatch:
         self._is_new_first = False
         self._usual_seconds = 0.0
 
-    async def time_all(self, requests: Sequence[Request]) -> list[Pair]:
+    async def time_all(self, requests: Sequence[Request], *, in_brief: bool) -> list[Pair]:
+        """`in_brief` is enough for a warning, but not for a verdict."""
         pairs = []
-        for request, counts in _schedule(requests):
+        for request, counts in _schedule(requests, _MAX_INPUTS_IN_BRIEF if in_brief else _MAX_INPUTS):
             if (pair := await self.time(request)) and counts:
                 pairs.append(pair)
         return pairs
@@ -73,17 +75,17 @@ class Stopwatch:
 async def time_alone(pool: Pool, requests: Sequence[Request]) -> list[float | None]:
     """For versions that are never loaded together. Both get the same inputs, in the same order."""
     seconds = []
-    for request, counts in _schedule(requests):
+    for request, counts in _schedule(requests, _MAX_INPUTS):
         taken = await _seconds_for(pool, request)
         if counts:
             seconds.append(taken)
     return seconds
 
 
-def _schedule(requests: Sequence[Request]) -> Iterator[tuple[Request, bool]]:
+def _schedule(requests: Sequence[Request], max_inputs: int) -> Iterator[tuple[Request, bool]]:
     """Each request to run, and whether its time counts."""
     deadline = time.monotonic() + _SECONDS
-    for number, request in enumerate(itertools.islice(itertools.cycle(requests), _MAX_INPUTS)):
+    for number, request in enumerate(itertools.islice(itertools.cycle(requests), max_inputs)):
         if number >= _MIN_INPUTS and time.monotonic() > deadline:
             return
         for run in range(_RUNS_PER_INPUT):

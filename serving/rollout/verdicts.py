@@ -9,7 +9,7 @@ from typing import Literal
 
 from serving.revisions import Plan
 from serving.rollout.agreement import MIN_COSINE
-from serving.schemas import Timing
+from serving.schemas import PairedTiming
 
 WINDOW = 100
 """How many of the new version's last requests are judged."""
@@ -103,7 +103,7 @@ def _upper_bound(share: float, count: int) -> float:
     return (share + _SURE**2 / (2 * count) + spread) / (1 + _SURE**2 / count)
 
 
-def trial_warnings(agreement: float | None, timing: Timing | None, deaths: int) -> list[str]:
+def trial_warnings(agreement: float | None, timing: PairedTiming | None, deaths: int) -> list[str]:
     warnings = agreement_warnings(agreement)
     if timing and timing.requests >= _MIN_RATIOS_AT_END and timing.ratio > LARGE_SLOWDOWN:
         warnings.append(slowdown(timing))
@@ -114,11 +114,11 @@ def trial_warnings(agreement: float | None, timing: Timing | None, deaths: int) 
 
 def agreement_warnings(agreement: float | None) -> list[str]:
     if agreement is not None and agreement < _LOW_AGREEMENT:
-        return [f"only {agreement:.0%} of its outputs agree with the old version's"]
+        return [f"its agreement with the old version is only {agreement:.0%}"]
     return []
 
 
-def slowdown(timing: Timing) -> str:
+def slowdown(timing: PairedTiming) -> str:
     times = f"{timing.candidate_ms:,.4g} ms against {timing.active_ms:,.4g} ms"
     return f"it takes {timing.ratio:.3g} times as long as the old version ({times})"
 

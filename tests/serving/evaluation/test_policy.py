@@ -141,7 +141,7 @@ def test_a_policys_probation_does_not_keep_a_broken_version_in_place(launch, pup
 @pytest.mark.parametrize(
     ("options", "warning"),
     [
-        ({"wrong_below": 100}, "WARNING: only 0% of its outputs agree"),
+        ({"wrong_below": 100}, "WARNING: its agreement with the old version is only 0%"),
         ({"always": "odd"}, "WARNING: its output is constant"),
         ({"always": []}, "WARNING: 6 of its 6 outputs are empty"),
         ({"delay": 0.05}, "times as long as the old version"),
