@@ -23,15 +23,19 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 
 @pytest.mark.slow
 def test_a_days_work(server, puppet, name, tmp_path):
-    def out(*arguments, **more):
+    def out(*arguments, stderr="", **more):
         result = server.cli(*arguments, **more)
-        assert (result.returncode, result.stderr) == (0, "")
+        assert (result.returncode, result.stderr) == (0, stderr)
         return result.stdout
 
     assert out("import", puppet(mark=1)).startswith(f"Imported {name}:1 (python, ")
     assert "already there" in out("import", puppet(mark=1))
     assert out("start", "b", name, "--max-queue", 9) == f"b is running {name}:1\n"
-    assert out("switch", "b", puppet(mark=2), "--strategy", "replace") == f"b is running {name}:2\n"
+    skipped = "WARNING: replay skipped: there are no recent requests\n"
+    assert (
+        out("switch", "b", puppet(mark=2), "--strategy", "replace", stderr=skipped)
+        == f"b is running {name}:2\n"
+    )
     assert json.loads(out("predict", "b", "some [bold]text")) == {"echo": "some [bold]text", "mark": 2}
     assert json.loads(out("predict", "b", "-", "--json", input='{"input": [1]}'))["output"]["echo"] == [1]
     assert out("status").splitlines()[1].split() == ["b", "Running", f"{name}:2", "1", "cpu", "0"]

@@ -119,6 +119,7 @@ def test_the_commands_pass_on_a_loads_warnings_once_as_text(launch, folder, pupp
     assert warned(server.cli("status")) == [f"{source.name}: {CAUTION}"]
     assert warned(server.cli("start", "b", source)) == [CAUTION]
     assert warned(server.cli("status", "b", "--json")) == [CAUTION]
-    assert warned(server.cli("switch", "b", puppet(), "--canary", 50)) == []  # They are the old version's.
-    assert warned(server.cli("promote", "b")) == []
-    assert warned(server.cli("switch", "b", source)) == [CAUTION]
+    skipped = "replay skipped: there are no recent requests"
+    assert warned(server.cli("switch", "b", puppet(), "--canary", 50)) == [skipped]  # Not the old version's.
+    assert warned(server.cli("promote", "b")) == [skipped]
+    assert warned(server.cli("switch", "b", source)) == [skipped, CAUTION]

@@ -93,8 +93,10 @@ def test_with_nothing_to_replay_it_is_skipped_and_sampling_can_be_off(server, pu
     server.client.set("b", sample_size=2)
     for item in "abc":
         server.output("b", item)
-    server.client.switch("b", server.add(puppet(notes=str(tmp_path / "notes"))))
-    assert sorted((tmp_path / "notes").read_text().split()) == ["b", "c"]
+    report = server.client.switch("b", server.add(puppet(notes=str(tmp_path / "notes"))))["rollout"]["replay"]
+    seen = (tmp_path / "notes").read_text().split()
+    assert (report["requests"], sorted(seen[:2]), set(seen)) == (2, ["b", "c"], {"b", "c"})
+    assert len(seen) == 2 or report["timing"]  # A version that seems slow is timed on them too.
 
 
 def test_nan_that_the_active_version_gives_too_and_plain_null_pass(server, puppet, bad):
