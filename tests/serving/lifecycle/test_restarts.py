@@ -197,8 +197,12 @@ def test_json_logs_carry_the_request_id(launch, puppet):
     request_id = reply.headers["X-Request-Id"]
     assert "Traceback" not in reply.text
     wait_until(lambda: f"[{request_id}] RuntimeError: poisoned" in server.log)
-    entries = [json.loads(line) for line in server.log.splitlines()]
-    assert [each["level"] for each in entries if each.get("request_id") == request_id] == ["error"]
+
+    def levels():
+        entries = map(json.loads, server.log.splitlines())
+        return [each["level"] for each in entries if each.get("request_id") == request_id]
+
+    assert wait_until(levels) == ["error"]
 
 
 @pytest.mark.slow
