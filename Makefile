@@ -38,7 +38,7 @@ test-gpu: install
 	$(BIN)/pytest -m gpu
 
 chaos: .venv/.runtimes
-	CHAOS=full SEED=$(SEED) $(BIN)/pytest --capture=no --quiet tests/chaos tests/cluster
+	CHAOS=full SEED=$(SEED) $(BIN)/pytest --capture=no --quiet tests/chaos tests/cluster tests/serving/evaluation
 	$(BIN)/python benchmarks/resilience.py
 
 bench: install
