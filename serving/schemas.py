@@ -210,8 +210,8 @@ class Tally(Struct, frozen=True):
 
 class Trial(Struct, frozen=True):
     """`failures` counts the new version's errors on requests that the old one answered. `agreement` is over
-    the `compared` outputs, and `dropped` counts the copies that were not sent. `deaths` counts its workers
-    that died with no request to blame, which are failures too. `overloaded` counts the requests that it had
+    the `compared` outputs, and `dropped` counts the copies that were not sent. `deaths` counts how often its
+    workers died where the old version's did not: failures too. `overloaded` counts the requests that it had
     no time for, where the old version would have had none either, which are not.
     """
 

@@ -26,7 +26,6 @@ _FIRST_CHUNK_ROWS = 4
 _MAX_CHUNK_ROWS = 256
 _CHUNK_BYTES = 8 << 20
 _CHUNK_SECONDS = 1.0
-_MAX_DEATHS = 20
 _CHANGES_ANSWERS = ("options", "device", "environment", "strict_math")
 _WITH_FAILURES = ".failures"
 
@@ -60,6 +59,8 @@ class Answering:
     """One pool's run through a set. A task on the event loop owns it; threads read and write its files."""
 
     def __init__(self, labelled: LabelledSet, pool: Pool, version: Version) -> None:
+        self.deaths = 0
+        """Of the pool's workers, during the run."""
         self._labelled = labelled
         self._pool = pool
         distro = Distro(version.distro.threshold)  # Labels are compared before the mapping renames them.
@@ -76,10 +77,10 @@ class Answering:
             found = await run_blocking(store.cached_answers, stored, self._key + _WITH_FAILURES)
         return found
 
-    async def run(self, max_unexplained_deaths: int, on_progress: Callable[[int], None]) -> Path:
+    async def run(self, max_deaths: int, on_progress: Callable[[int], None]) -> Path:
         """Returns a file for `read_answers`. Raises `CannotAnswer`."""
         store, stored, deaths = self._labelled.store, self._labelled.stored, self._pool.deaths
-        total_before, unexplained_before = deaths.total, deaths.unexplained
+        deaths_before = deaths.total
         draft = await run_blocking(store.draft_answers)
         try:
             with await run_blocking(store.open_rows, stored) as rows, draft.open("wb") as answers:
@@ -88,20 +89,20 @@ class Answering:
                     on_progress(done)
                     count = await self._answer_chunk(chunk, answers)
                     done += len(chunk)
-                    died, unexplained = deaths.total - total_before, deaths.unexplained - unexplained_before
-                    if died >= _MAX_DEATHS or unexplained >= max_unexplained_deaths:
+                    self.deaths = deaths.total - deaths_before
+                    if self.deaths >= max_deaths:
                         raise CannotAnswer(
-                            f"its workers died {died} times in the set's first {done:,} rows; "
+                            f"its workers died {self.deaths} times in the set's first {done:,} rows; "
                             f"the last: {deaths.last_cause}"
                         )
-            key = self._cache_key(has_died=deaths.total > total_before)
+            key = self._cache_key()
             return await run_blocking(store.keep_answers, stored, key, draft)
         finally:
             draft.unlink(missing_ok=True)
 
-    def _cache_key(self, *, has_died: bool) -> str:
+    def _cache_key(self) -> str:
         """A run that may go otherwise next time gets a key that nobody will ask for."""
-        if has_died or self._error_codes - {"invalid_input", "model_error"}:
+        if self.deaths or self._error_codes - {"invalid_input", "model_error"}:
             return uuid.uuid4().hex
         return self._key + _WITH_FAILURES if "model_error" in self._error_codes else self._key
 

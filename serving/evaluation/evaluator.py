@@ -10,6 +10,8 @@ from serving.evaluation.sets import LabelledSet, unknown_labels
 from serving.pool.pool import Pool
 from settings.policy import Policy
 
+_MAX_ACTIVE_DEATHS = 20  # Its clients wait for each new worker.
+
 
 class Evaluator:
     """Scores the active version, then the candidate. Owned by a switch's checks, on the event loop."""
@@ -20,6 +22,7 @@ class Evaluator:
         self.why_no_baseline: str | None = None
         self._policy = policy
         self._baseline: Path | None = None
+        self._active_deaths = 0
 
     def without_scores(self, status: str, reason: str) -> schemas.Evaluation:
         stored = self.labelled.stored
@@ -57,7 +60,10 @@ class Evaluator:
         def show(done: int) -> None:
             self.progress = schemas.Progress(pool.revision.model, done, self.labelled.stored.rows)
 
+        max_deaths = _MAX_ACTIVE_DEATHS if is_active else self._active_deaths + self._policy.max_failures
         try:
-            return await answering.run(self._policy.max_failures, show)
+            return await answering.run(max_deaths, show)
         finally:
+            if is_active:
+                self._active_deaths = answering.deaths
             self.progress = None

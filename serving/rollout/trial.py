@@ -159,8 +159,10 @@ class Trial:
         if isinstance(failure, Overloaded) and not self._is_overload_its_own_fault():
             self._overloaded += 1
             self._time(request)
-        else:
-            self.record_new_result(fault)
+            return
+        if isinstance(failure, ModelbayError) and failure.code == "worker_crashed":
+            self._deaths += 1
+        self.record_new_result(fault)
 
     def compare(self, pool: Pool, request: Request, answer: Answer) -> None:
         """Have the other version answer this request too, in its spare time."""
@@ -248,7 +250,7 @@ class Trial:
             self._old_deaths_excused += 1
         else:
             self._deaths += 1
-            self.record_new_result(f"a death that no request was to blame for: {cause}")
+            self.record_new_result(f"{cause}, though no request was to blame")
 
     def _record_copy(self, result: Result, old_answer: Answer) -> None:
         """The shadow has had a copy. Copies that pile up are the server's doing, and no fault of it."""

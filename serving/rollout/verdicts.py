@@ -37,7 +37,7 @@ class Evidence:
     new_fault: str | None = None
     """Why the new version has no workers, if it has none."""
     deaths: int = 0
-    """How many more of its workers than of the old version's have died with no request to blame."""
+    """How often its workers have died where the old version's have not."""
     last_death: str = ""
     votes: Sequence[bool] = ()
     """Whether its last outputs agreed with the old version's."""
@@ -62,15 +62,15 @@ def judge_trial(plan: Plan, new: str, evidence: Evidence, limits: Limits = _NO_L
         return Verdict("rollback", f"{new} cannot run: {evidence.new_fault}")
     if plan.mode == "shadow":
         return None
-    if evidence.deaths >= plan.max_failures:
-        summary = f"the workers of {new} died {evidence.deaths} times, though no request was to blame"
-        return Verdict("rollback", f"{summary}; the last: {evidence.last_death}")
     faults, count = [*filter(None, evidence.recent)], len(evidence.recent)
     is_over = plan.mode == "probation" and evidence.seconds >= plan.probation
     # With few requests, the count is never reached. So at the end, the same share fails it too.
     if faults and len(faults) * WINDOW >= plan.max_failures * (count if is_over else WINDOW):
         summary = f"{new} failed {len(faults)} of its last {count} requests, which the old version answered"
         return Verdict("rollback", f"{summary}; the last: {faults[-1]}")
+    if evidence.deaths >= plan.max_failures:
+        summary = f"the workers of {new} died {evidence.deaths} times, where the old version's did not"
+        return Verdict("rollback", f"{summary}; the last: {evidence.last_death}")
     if breach := limit_breach(new, evidence, limits, is_final=is_over):
         return Verdict("rollback", breach)
     if is_over:
@@ -108,7 +108,7 @@ def trial_warnings(agreement: float | None, timing: PairedTiming | None, deaths:
     if timing and timing.requests >= _MIN_RATIOS_AT_END and timing.ratio > LARGE_SLOWDOWN:
         warnings.append(slowdown(timing))
     if deaths:
-        warnings.append(f"its workers died {deaths} time(s), though no request was to blame")
+        warnings.append(f"its workers died {deaths} time(s), where the old version's did not")
     return warnings
 
 

@@ -21,7 +21,7 @@ class Model:
 
     def answer(self, number, context, options):
         self.calls += 1
-        if self.calls == options.get("dies_at"):
+        if self.calls == options.get("dies_at") or number in options.get("dies_on", ()):
             os._exit(1)
         if number in options.get("fails", ()):
             raise RuntimeError("not this number")

@@ -39,9 +39,17 @@ def test_deaths_count_though_every_retry_succeeds(parity):
     parity.start()
     parity.client.switch("b", parity.add(dies_at=30), probation=600)
     with traffic(parity.server, "b", clients=1, item=counting()) as results:
-        assert "died 5 times, though no request was to blame" in rolled_back(parity)
+        assert "died 5 times, where the old version's did not" in rolled_back(parity)
     assert failures(results) == []
     assert parity.client.events("b")[-1]["report"]["trial"]["deaths"] == 5
+
+
+@slow
+def test_deaths_on_rare_inputs_add_up(parity):
+    parity.start()
+    parity.client.switch("b", parity.add(dies_on=[0, 150]), probation=600, max_failures=2)
+    parity.ask(range(151))
+    assert "died 2 times" in rolled_back(parity)
 
 
 @slow

@@ -67,6 +67,8 @@ def test_a_version_whose_workers_die_in_the_evaluation_is_refused(parity):
     parity.start(rows=400, policy={"max_failures": 2}, settings={"sample_size": 0, "max_batch_size": 4})
     with refused("evaluation_refused", "its workers died"):
         parity.client.switch("b", parity.add(dies_at=60))
+    with refused("evaluation_refused", "its workers died 2 times"):  # Its score alone would pass.
+        parity.client.switch("b", parity.add(dies_on=[300]))
 
 
 @slow
