@@ -11,6 +11,11 @@ _LENGTH = 200
 _FILE = re.compile(rb'\s*\{\s*"b64"\s*:')
 
 
+class _Score(msgspec.Struct, forbid_unknown_fields=True):
+    label: str
+    score: float
+
+
 def preview(json: bytes) -> str:
     """The start of a JSON value."""
     if _FILE.match(json[:100]):
@@ -21,6 +26,15 @@ def preview(json: bytes) -> str:
 def preview_value(value: Any) -> str:
     """Text as it is, and anything else as JSON."""
     return _cut(value) if isinstance(value, str) else preview(msgspec.json.encode(value))
+
+
+def preview_output(json: bytes) -> str:
+    """A classifier's answer as its best labels, so that two fit side by side. Any other as JSON."""
+    try:
+        scores = msgspec.json.decode(json, type=list[_Score])
+    except msgspec.DecodeError:
+        return preview(json)
+    return _cut(", ".join(f"{score.label} {score.score:.3f}" for score in scores[:3])) or "[]"
 
 
 def preview_input(item: Item) -> str:

@@ -46,7 +46,7 @@ class Health(Struct):
 class Plugins(Struct):
     runtimes: list[Availability]
     devices: list[Availability]
-    metrics: list[str]
+    metrics: list[Availability]
 
 
 def _obstacle(service: Service) -> str | None:
@@ -103,7 +103,8 @@ async def metrics(service: Service, http: HttpRequest) -> Response:
 def plugins(management: Management) -> Plugins:
     """The installed runtimes, devices and metrics, and why any cannot be used."""
     catalog = management.catalog
-    return Plugins(catalog.runtimes(), catalog.devices(), list(catalog.metrics()))
+    metrics = [Availability(name, True, None) for name in catalog.metrics()]
+    return Plugins(catalog.runtimes(), catalog.devices(), metrics)
 
 
 def check_ready(backend: Backend) -> None:

@@ -203,12 +203,12 @@ def _parse_per_label(texts: list[str]) -> Any:
 
 @with_remote
 def plugins(remote: Remote) -> None:
-    """List the server's runtimes and devices."""
+    """List the server's runtimes, devices and metrics."""
     found = remote.client.plugins()
     rows = [
         (kind.removesuffix("s"), plugin["name"], "yes" if plugin["available"] else f"no: {plugin['reason']}")
-        for kind in ("runtimes", "devices")
-        for plugin in found[kind]
+        for kind in ("runtimes", "devices", "metrics")
+        for plugin in found.get(kind, ())
     ]
     remote.show(found, lambda: output.table(("KIND", "NAME", "AVAILABLE"), rows))
 

@@ -54,7 +54,7 @@ class Client:
         return self._call("GET", "/health")
 
     def plugins(self) -> Json:
-        """List the server's runtimes and devices, with whether each is available, and its metrics."""
+        """List the server's runtimes, devices and metrics, and whether each is available."""
         return self._call("GET", "/api/v1/plugins")
 
     def import_model(

@@ -122,6 +122,8 @@ class Scoreboard:
             students_t = 1.96 + 2.4 / (groups - 1) + 8.3 / (groups - 1) ** 2.5
             margin = max(margin, students_t * standard_error)
         difference = self.candidate.score() - old
+        if self._metric.uses_labels and self._metric.higher_is_better and abs(difference) <= 1:  # Shares.
+            return max(-1, difference - margin), min(1, difference + margin)
         return difference - margin, difference + margin
 
     def by_label(self) -> list[LabelScore]:

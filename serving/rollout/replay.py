@@ -14,7 +14,7 @@ from serving.concurrency import compute
 from serving.pool.pool import Pool
 from serving.pool.request import Answer, Purpose, Request, Result
 from serving.pool.submit import submit_copies
-from serving.previews import preview, preview_input
+from serving.previews import preview_input, preview_output
 from serving.rollout import agreement, timing, verdicts
 from serving.rollout.outputs import Outputs
 from serving.rollout.replay_buffer import Recorded, ReplayBuffer
@@ -187,7 +187,7 @@ def _difference(old: Recorded, new: Answer, task: str | None) -> Difference:
     """The first item that they disagree on."""
 
     def shown(outcome: Outcome) -> str:
-        return preview(bytes(agreement.as_json(outcome)))
+        return preview_output(bytes(agreement.as_json(outcome)))
 
     return next(
         Difference(old.request.id, preview_input(item), shown(first), shown(second))

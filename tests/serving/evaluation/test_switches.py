@@ -127,9 +127,7 @@ def test_compare_reports_and_changes_nothing(parity):
     rows = [line.split() for line in done.stdout.splitlines()]
     assert (done.returncode, f"{worse} would be refused" in done.stdout) == (1, True)
     assert ["odd", "100", "1.000", "0.950"] in rows
-    assert ["1", '[{"label":"odd","score":1.0}]', '[{"label":"even","score":1.0}]'] in [
-        row[1:] for row in rows
-    ]
+    assert ["1", "odd", "1.000", "even", "1.000"] in [row[1:] for row in rows]
     assert parity.status | {"batch_sizes": 0} == before | {"batch_sizes": 0}
     assert parity.client.events("b")[-1]["report"]["replay"]["differences"] == []
 
