@@ -1,12 +1,12 @@
 """Get one version's answers to a set: from the cache, or else from its workers, in their spare time."""
 
+import itertools
 import math
 import time
-import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 
@@ -14,7 +14,6 @@ from backends.messages import Item
 from backends.plugins.metric import Metric
 from serving.concurrency import run_blocking
 from serving.datasets.rows import Row, decode_row
-from serving.errors import ModelbayError
 from serving.evaluation.sets import LabelledSet
 from serving.pool.pool import Pool
 from serving.pool.request import Answer, Request, Result
@@ -27,7 +26,7 @@ _MAX_CHUNK_ROWS = 256
 _CHUNK_BYTES = 8 << 20
 _CHUNK_SECONDS = 1.0
 _CHANGES_ANSWERS = ("options", "device", "environment", "strict_math")
-_WITH_FAILURES = ".failures"
+_UNSETTLED = ".unsettled"
 
 
 class Answered(msgspec.Struct, array_like=True):
@@ -39,6 +38,10 @@ class Answered(msgspec.Struct, array_like=True):
     expected: Any
     answer: Any = None
     error: str | None = None
+    fault: Literal["passing", "fatal"] | None = None
+    """A passing error may have a cause outside the version, so the row is tried again. A fatal one killed
+    its worker, so it never is."""
+    seconds: float = 0.0
 
 
 class CannotAnswer(Exception):
@@ -67,90 +70,103 @@ class Answering:
         self._version = Version(version.manifest, distro, canonical_hash(distro))
         settings = {key: getattr(pool.settings, key) for key in _CHANGES_ANSWERS}
         self._key = canonical_hash([version.manifest.digest, distro, settings, labelled.stored.metric])
-        self._error_codes: set[str] = set()
+        self._has_passing_faults = False
+        self._deaths_before = 0
+        self._max_deaths = 0
 
-    async def cached(self, *, with_failures: bool) -> Path | None:
-        """A candidate that failed rows is run again, as the cause may have been outside it, and be mended."""
-        store, stored = self._labelled.store, self._labelled.stored
-        found = await run_blocking(store.cached_answers, stored, self._key)
-        if with_failures and not found:
-            found = await run_blocking(store.cached_answers, stored, self._key + _WITH_FAILURES)
-        return found
+    async def cached(self, *, is_settled: bool = True) -> Path | None:
+        """An earlier run's answers. Those that are not settled have rows to try again."""
+        key = self._key if is_settled else self._key + _UNSETTLED
+        return await run_blocking(self._labelled.store.cached_answers, self._labelled.stored, key)
 
     async def run(self, max_deaths: int, on_progress: Callable[[int], None]) -> Path:
-        """Returns a file for `read_answers`. Raises `CannotAnswer`."""
-        store, stored, deaths = self._labelled.store, self._labelled.stored, self._pool.deaths
-        deaths_before = deaths.total
-        draft = await run_blocking(store.draft_answers)
-        try:
-            with await run_blocking(store.open_rows, stored) as rows, draft.open("wb") as answers:
+        """Run the rows that have no answer yet. Returns a file for `read_answers`. Raises `CannotAnswer`."""
+        store, stored = self._labelled.store, self._labelled.stored
+        self._deaths_before, self._max_deaths = self._pool.deaths.total, max_deaths
+        unsettled = await self.cached(is_settled=False)
+        with ExitStack() as held:
+            draft = await run_blocking(store.draft_answers)
+            held.callback(draft.unlink, missing_ok=True)
+            rows = held.enter_context(await run_blocking(store.open_rows, stored))
+            earlier = held.enter_context(unsettled.open("rb")) if unsettled else None
+            with draft.open("wb") as answers:
                 done, count = 0, _FIRST_CHUNK_ROWS
-                while chunk := await run_blocking(_read_chunk, rows, count):
+                while chunk := await run_blocking(_read_chunk, rows, earlier, count):
                     on_progress(done)
                     count = await self._answer_chunk(chunk, answers)
                     done += len(chunk)
-                    self.deaths = deaths.total - deaths_before
-                    if self.deaths >= max_deaths:
-                        raise CannotAnswer(
-                            f"its workers died {self.deaths} times in the set's first {done:,} rows; "
-                            f"the last: {deaths.last_cause}"
-                        )
-            key = self._cache_key()
+            key = self._key + _UNSETTLED if self._has_passing_faults else self._key
             return await run_blocking(store.keep_answers, stored, key, draft)
-        finally:
-            draft.unlink(missing_ok=True)
 
-    def _cache_key(self) -> str:
-        """A run that may go otherwise next time gets a key that nobody will ask for."""
-        if self.deaths or self._error_codes - {"invalid_input", "model_error"}:
-            return uuid.uuid4().hex
-        return self._key + _WITH_FAILURES if "model_error" in self._error_codes else self._key
-
-    async def _answer_chunk(self, rows: list[Row], answers: BinaryIO) -> int:
+    async def _answer_chunk(self, chunk: list[Row | Answered], answers: BinaryIO) -> int:
         """Returns how many rows the next chunk should have, to keep its outputs small and its time short."""
         pool, began = self._pool, time.monotonic()
-        requests = [request_for(row) for row in rows]
-        async with aclosing(submit_copies(pool, requests, math.inf, self._version)) as pending:
-            results = [result async for result in pending]
-        if pool.queue.closed:
-            raise CannotAnswer(pool.fault or "its workers were ended")
-        self._error_codes.update(result.code for result in results if isinstance(result, ModelbayError))
+        results = await self._ask([row for row in chunk if isinstance(row, Row)])
         labels = self._version.manifest.declared.labels
-        await run_blocking(_write_chunk, answers, rows, results, self._labelled.metric, labels)
+        answered = await run_blocking(_write_chunk, answers, chunk, results, self._labelled.metric, labels)
+        self._has_passing_faults |= any(row.fault == "passing" for row in answered)
 
         if pool.serving and pool.description and pool.description.streams:
             return _FIRST_CHUNK_ROWS  # They stay in the batch beside the clients' for many steps.
         size = sum(result.size for result in results if isinstance(result, Answer))
         room = min(2.0, _CHUNK_BYTES / max(size, 1), _CHUNK_SECONDS / (time.monotonic() - began))
-        return max(_FIRST_CHUNK_ROWS, min(_MAX_CHUNK_ROWS, int(len(rows) * room)))
+        return max(_FIRST_CHUNK_ROWS, min(_MAX_CHUNK_ROWS, int(len(chunk) * room)))
+
+    async def _ask(self, rows: list[Row]) -> list[Result]:
+        pool, results = self._pool, []
+        requests = [request_for(row) for row in rows]
+        async with aclosing(submit_copies(pool, requests, math.inf, self._version)) as pending:
+            async for result in pending:
+                if pool.queue.closed:
+                    raise CannotAnswer(pool.fault or "its workers were ended")
+                self.deaths = pool.deaths.total - self._deaths_before
+                if self.deaths >= self._max_deaths:
+                    raise CannotAnswer(
+                        f"its workers died {self.deaths} times by {rows[len(results)].name} of the set; "
+                        f"the last: {pool.deaths.last_cause}"
+                    )
+                results.append(result)
+        return results
 
 
-def _read_chunk(file: BinaryIO, count: int) -> list[Row]:
-    rows: list[Row] = []
+def _read_chunk(rows: BinaryIO, earlier: BinaryIO | None, count: int) -> list[Row | Answered]:
+    """The next rows. One whose earlier answer stands is given as that."""
+    chunk: list[Row | Answered] = []
     size = 0
-    while len(rows) < count and size < _CHUNK_BYTES and (line := file.readline()):
-        rows.append(decode_row(line))
-        size += len(line)
-    return rows
+    for line in itertools.islice(rows, count):
+        answered = msgspec.json.decode(earlier.readline(), type=Answered) if earlier else None
+        chunk.append(answered if answered and answered.fault != "passing" else decode_row(line))
+        if (size := size + len(line)) >= _CHUNK_BYTES:
+            break
+    return chunk
 
 
 def _write_chunk(
-    file: BinaryIO, rows: list[Row], results: list[Result], metric: Metric, labels: Sequence[str]
-) -> None:
-    answered = [_answered(row, result, metric, labels) for row, result in zip(rows, results, strict=True)]
+    file: BinaryIO, chunk: list[Row | Answered], results: list[Result], metric: Metric, labels: Sequence[str]
+) -> list[Answered]:
+    fresh = iter(results)
+    answered = [_answered(row, next(fresh), metric, labels) if isinstance(row, Row) else row for row in chunk]
     file.write(msgspec.json.Encoder().encode_lines(answered))
+    return answered
 
 
 def _answered(row: Row, result: Result, metric: Metric, labels: Sequence[str]) -> Answered:
     answered = Answered(row.name, preview(bytes(row.input)), metric.read_expected(row.expected))
     if not isinstance(result, Answer):
         answered.error = preview_value(str(result))
-    elif result.non_finite:
+        if result and result.code in ("worker_crashed", "deadline_exceeded"):  # With no timeout, it hung.
+            answered.fault = "fatal"
+        elif not (result and result.code == "invalid_input"):
+            answered.fault = "passing"
+        return answered
+
+    answered.seconds = result.worker_seconds
+    if result.non_finite:
         answered.error = "it gave NaN or an infinity"
-    else:
-        output = bytes(result.outcomes[0].output)
-        try:
-            answered.answer = metric.read_answer(msgspec.json.decode(output), row.expected, labels)
-        except Exception as error:  # A plugin's metric may meet any output.
-            answered.error = preview_value(f"{error}: {preview(output)}")
+        return answered
+    output = bytes(result.outcomes[0].output)
+    try:
+        answered.answer = metric.read_answer(msgspec.json.decode(output), row.expected, labels)
+    except Exception as error:  # A plugin's metric may meet any output.
+        answered.error = preview_value(f"{error}: {preview(output)}")
     return answered

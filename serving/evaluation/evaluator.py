@@ -1,16 +1,28 @@
 """The evaluation of one switch."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from serving import schemas
 from serving.concurrency import run_blocking
 from serving.evaluation import report
-from serving.evaluation.answers import Answering, CannotAnswer
+from serving.evaluation.answers import Answering, CannotAnswer, read_answers
 from serving.evaluation.sets import LabelledSet, unknown_labels
 from serving.pool.pool import Pool
 from settings.policy import Policy
 
 _MAX_ACTIVE_DEATHS = 20  # Its clients wait for each new worker.
+_DEATHS_PER_FATAL_ROW = 2
+
+
+@dataclass
+class Baseline:
+    """The active version's answers, and what it took to get them."""
+
+    answers: Path
+    worker_seconds: float = 0
+    fatal_rows: int = 0
+    passing_faults: int = 0
 
 
 class Evaluator:
@@ -19,14 +31,17 @@ class Evaluator:
     def __init__(self, labelled: LabelledSet, policy: Policy) -> None:
         self.labelled = labelled
         self.progress: schemas.Progress | None = None
-        self.why_no_baseline: str | None = None
+        self.baseline: Baseline | None = None
         self._policy = policy
-        self._baseline: Path | None = None
-        self._active_deaths = 0
+        self._why_no_baseline: str | None = None
+        self._is_active_broken = False
+        """Whether there is no baseline because the active version does not work, set or no set."""
 
     def without_scores(self, status: str, reason: str) -> schemas.Evaluation:
         stored = self.labelled.stored
-        return schemas.Evaluation(status, stored.metric, stored.rows, reason=reason)
+        return schemas.Evaluation(
+            status, stored.metric, stored.rows, reason=reason, higher_is_better=stored.higher_is_better
+        )
 
     def refusal_of_labels(self, candidate: Pool) -> schemas.Evaluation | None:
         fault = unknown_labels(self.labelled.stored, candidate.version) if candidate.version else None
@@ -34,36 +49,71 @@ class Evaluator:
 
     async def score_active(self, active: Pool) -> None:
         """Only the first call does anything."""
-        if self._baseline or self.why_no_baseline:
+        if self.baseline or self._why_no_baseline:
             return
         try:
-            self._baseline = await self._answers(active, is_active=True)
+            answers, _ = await self._answers(active, _MAX_ACTIVE_DEATHS, is_active=True)
+            baseline = await run_blocking(_read_baseline, answers)
         except CannotAnswer as error:
-            self.why_no_baseline = f"{active.revision.model} could not be scored, as {error}"
+            self._why_no_baseline = f"{active.revision.model} could not be scored, as {error}"
+            self._is_active_broken = not active.serving
+            return
+        if 2 * baseline.passing_faults > self.labelled.stored.rows:
+            self._why_no_baseline = (
+                f"{active.revision.model} fails {baseline.passing_faults:,} of the set's rows"
+            )
+            self._is_active_broken = True
+        else:
+            self.baseline = baseline
 
-    async def judge(self, candidate: Pool) -> schemas.Evaluation:
+    async def judge(self, candidate: Pool, *, needs_baseline: bool) -> schemas.Evaluation:
+        """Unless it `needs_baseline`, a broken active version does not keep another from taking its place."""
+        baseline = self.baseline
+        if not baseline and (needs_baseline or not self._is_active_broken):
+            return self.without_scores(
+                "refused", f"max_score_drop cannot be checked: {self._why_no_baseline}"
+            )
+        shared_deaths = _DEATHS_PER_FATAL_ROW * baseline.fatal_rows if baseline else 0
         try:
-            answers = await self._answers(candidate, is_active=False)
+            answers, deaths = await self._answers(candidate, shared_deaths + self._policy.max_failures)
         except CannotAnswer as error:
             return self.without_scores("refused", str(error))
-        return await run_blocking(report.evaluate, self.labelled, self._baseline, answers, self._policy)
 
-    async def _answers(self, pool: Pool, *, is_active: bool) -> Path:
+        old = baseline.answers if baseline else None
+        evaluation = await run_blocking(report.evaluate, self.labelled, old, answers, self._policy)
+        if deaths > shared_deaths:
+            evaluation.warnings.append(
+                f"its workers died {deaths} time(s); the last: {candidate.deaths.last_cause}"
+            )
+        if not baseline:
+            evaluation.warnings.append(f"max_score_drop was not checked: {self._why_no_baseline}")
+        return evaluation
+
+    async def _answers(self, pool: Pool, max_deaths: int, *, is_active: bool = False) -> tuple[Path, int]:
+        """Also returns how many workers died meanwhile."""
         if not pool.version:
             raise CannotAnswer("it is not in the registry")
         answering = Answering(self.labelled, pool, pool.version)
-        if cached := await answering.cached(with_failures=is_active):
-            return cached
+        if cached := await answering.cached():
+            return cached, 0
         if is_active and not pool.serving:
+            if cached := await answering.cached(is_settled=False):
+                return cached, 0
             raise CannotAnswer("it is not running")
 
         def show(done: int) -> None:
             self.progress = schemas.Progress(pool.revision.model, done, self.labelled.stored.rows)
 
-        max_deaths = _MAX_ACTIVE_DEATHS if is_active else self._active_deaths + self._policy.max_failures
         try:
-            return await answering.run(max_deaths, show)
+            return await answering.run(max_deaths, show), answering.deaths
         finally:
-            if is_active:
-                self._active_deaths = answering.deaths
             self.progress = None
+
+
+def _read_baseline(answers: Path) -> Baseline:
+    baseline = Baseline(answers)
+    for row in read_answers(answers):
+        baseline.worker_seconds += row.seconds
+        baseline.fatal_rows += row.fault == "fatal"
+        baseline.passing_faults += row.fault == "passing"
+    return baseline

@@ -65,6 +65,11 @@ def _with_comparison(report: Evaluation, board: Scoreboard, metric: Metric, poli
         limit, allowed = policy.max_score_drop * old, f"{100 * policy.max_score_drop:g}%"
         is_worse = new - old > limit + _ROUNDING * max(1, old)
 
+    if board.active.failed:
+        report.warnings.append(
+            f"the active version failed {board.active.failed:,} of the set's rows; "
+            f"the first is {board.active.first_error}"
+        )
     is_conclusive = not low < limit < high
     if not is_conclusive:
         report.warnings.append(

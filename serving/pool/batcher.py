@@ -135,16 +135,21 @@ class Batcher:
         """Give the worker its share of what waits. `workers` is how many share the queue."""
         if self._queue.has_suspects:
             self._holds_suspect = True
-            self._send([self._queue.take_suspect()])
+            ticket, index = self._queue.take_suspect()
+            self._note_purpose(ticket.request.purpose)
+            self._send([(ticket, index)])
         elif purpose := self._queue.next_purpose():
             size = self._queue.items_waiting(purpose)
             if size > 1 or self.held:
                 size = fair_share(size, workers, self._free_capacity(purpose))
             self._holds_suspect = False
-            if purpose == "copy":  # A guess, until the batch has been timed.
-                self._queue.charge_copies(_BACKGROUND_BATCH_SECONDS)
-                self._holds_copies = True
+            self._note_purpose(purpose)
             self._send(self._queue.take(purpose, size))
+
+    def _note_purpose(self, purpose: Purpose) -> None:
+        if purpose == "copy":
+            self._queue.charge_copies(_BACKGROUND_BATCH_SECONDS)  # A guess, until the batch has been timed.
+            self._holds_copies = True
 
     def send_alone(self, ticket: Ticket) -> None:
         """Give the idle worker a ticket's only item, which has not been queued."""

@@ -22,7 +22,7 @@ class Queue:
     """Holds each ticket from `admit` until it ends. Owned by a pool, on the event loop.
 
     There is a lane for each purpose, served in strict order. Within a lane, requests take turns item by item.
-    Suspects, the items that may have killed a worker, go before all lanes, one at a time. Copies get a tenth
+    Suspects, the items that may have killed a worker, go first, one at a time. Copies get a tenth
     of one worker's time even when the others never let up, or a busy backend could not be judged.
     """
 
@@ -61,7 +61,12 @@ class Queue:
 
     @property
     def has_suspects(self) -> bool:
-        return bool(self._suspects)
+        """Whether one should run now. A copy waits for its lane's turn, or it could keep killing workers."""
+        if not self._suspects:
+            return False
+        if self.next_purpose() in (None, "copy") or time.monotonic() >= self._copies_due_at:
+            return True
+        return any(ticket.request.purpose != "copy" for ticket, _ in self._suspects)
 
     @property
     def has_work(self) -> bool:
@@ -143,7 +148,10 @@ class Queue:
         self._on_work()
 
     def take_suspect(self) -> Entry:
-        return self._suspects.popleft()
+        """The oldest, but a copy only after all others."""
+        suspect = min(self._suspects, key=lambda entry: entry[0].request.purpose == "copy")
+        self._suspects.remove(suspect)
+        return suspect
 
     def take(self, purpose: Purpose, max_items: int) -> list[Entry]:
         """A batch for one distro. It takes one item from each request in turn, so no list holds others up."""

@@ -179,13 +179,9 @@ class Checks:
     async def _check_score(self, evaluator: Evaluator, candidate: Pool) -> None:
         assert self._old
         await evaluator.score_active(self._old)
-        if evaluator.why_no_baseline and self._rules.must_check("max_score_drop"):
-            reason = f"max_score_drop cannot be checked: {evaluator.why_no_baseline}"
-            self.evaluation = evaluator.without_scores("refused", reason)
-            return
-        self.evaluation = await evaluator.judge(candidate)
-        if evaluator.why_no_baseline:
-            self.evaluation.warnings.append(f"max_score_drop was not checked: {evaluator.why_no_baseline}")
+        self.evaluation = await evaluator.judge(
+            candidate, needs_baseline=self._rules.must_check("max_score_drop")
+        )
 
     def _check_evidence(self, found: verdicts.Findings) -> None:
         """The policy's rules that depend on what the other checks had to go by."""

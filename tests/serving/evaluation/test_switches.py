@@ -220,3 +220,35 @@ def test_a_backup_keeps_the_set_and_the_policy_and_a_stop_does_not(launch, folde
     status = second.client.start("b", worse)
     assert (status["evaluation"], status["policy"]["min_score"]) == (None, None)
     assert list(second.server.storage.glob("evaluations/*")) == []
+
+
+@slow
+def test_rows_that_the_active_version_failed_in_an_outage_are_tried_again(parity, tmp_path):
+    outage, notes = tmp_path / "outage", tmp_path / "notes"
+    parity.start(rows=100, turns=str(outage), fails=[*range(60, 100)], notes=str(notes))
+    worse = parity.add(wrong_below=30)
+    outage.touch()
+    report = parity.client.compare("b", worse)["evaluation"]
+    assert (report["active"], "the active version failed 40" in report["warnings"][0]) == (0.6, True)
+    parity.client.compare("b", worse)
+    assert notes.read_text().split().count("50") == 1
+    outage.unlink()
+    with refused("evaluation_refused", "against the active version's 1"):
+        parity.client.switch("b", worse)
+
+
+@slow
+def test_a_row_that_kills_the_active_version_does_so_in_one_evaluation_only(parity):
+    parity.start(rows=100, dies_on=[50, 60, 70], settings={"sample_size": 0})
+    assert parity.client.compare("b", parity.add(dies_on=[50, 60, 70], delay=0))["status"] == "passed"
+    pids = parity.server.pids("b")
+    report = parity.client.compare("b", parity.add(dies_at=90))["evaluation"]
+    assert (report["status"], report["active"], parity.server.pids("b")) == ("passed", 0.97, pids)
+    assert "its workers died 1 time(s)" in report["warnings"][-1]
+
+
+@slow
+def test_an_active_version_that_cannot_get_through_the_set_does_not_open_the_gate(parity):
+    parity.start(rows=30, dies_on=[*range(15, 30)], settings={"sample_size": 0})
+    with refused("evaluation_refused", "max_score_drop cannot be checked", "died 20 times"):
+        parity.client.switch("b", parity.add(wrong_below=30))
