@@ -70,6 +70,8 @@ class Controller:
         self._backend_id = backend_id
         self._dependencies = dependencies
         self._journal = journal
+        self._plan_report = Report(stored.rollout.replay, stored.rollout.evaluation)
+        """Of the checks that the version on trial has passed. `rollout` may be a later, refused switch's."""
         self._operations: deque[Operation] = deque()
         self._current: Operation | None = None
         """The operation that the present step is for."""
@@ -138,9 +140,7 @@ class Controller:
 
     def trial_report(self) -> Report:
         """What the present trial has shown, and the switch that began it."""
-        return Report(
-            self.rollout.replay, self.rollout.evaluation, self.trial.status() if self.trial else None
-        )
+        return replace(self._plan_report, trial=self.trial.status() if self.trial else None)
 
     async def settled(self) -> None:
         """Return once no operation or load is under way."""
@@ -250,6 +250,7 @@ class Controller:
             try:
                 await self._prepare_checks(operation)
                 await self._run_checks(operation, trial.other)
+                _raise_if_trial_objects(operation, trial)
             except Exception as error:
                 self._record_failure(operation, error)
                 return
@@ -540,6 +541,8 @@ class Controller:
                 await self._journal.commit(Stored(operation.history, operation.plan, rollout))
             self.history, self.plan = operation.history, operation.plan
             operation.committed = True
+        if operation.plan and (report := operation.report()).replay:
+            self._plan_report = report
         self.safeguards.sample.trim(BackendSettings.parse(operation.target.settings).sample_size)
 
     async def _store_with_retries(self) -> None:
@@ -662,6 +665,18 @@ class Controller:
 def _serves(pool: Pool, revision: Revision) -> bool:
     """Whether the pool is serving, on workers that would do for that revision."""
     return pool.serving and same_workers(pool.revision, revision)
+
+
+def _raise_if_trial_objects(operation: Operation, trial: Trial) -> None:
+    """The trial has gone on while the operation's checks ran, and may have turned against the version."""
+    if trial.other is not trial.new or (operation.checks and operation.checks.force):
+        return
+    if operation.kind == "promote":
+        refusal = trial.promotion_refusal()
+    else:
+        refusal = None if operation.adds_candidate else trial.limit_breach()
+    if reason := (verdict.reason if (verdict := trial.verdict()) else refusal):
+        raise ModelbayError("replay_refused", reason)
 
 
 def _loaded(pool: Pool) -> str:

@@ -111,7 +111,13 @@ class Trial:
         verdict = verdicts.judge_trial(replace(self.plan, mode="canary"), model, evidence)
         if verdict and self.plan.candidate and not evidence.new_fault:
             return verdict.reason
-        return verdicts.limit_breach(model, evidence, self._limits(), is_final=True)
+        return self.limit_breach()
+
+    def limit_breach(self) -> str | None:
+        """Which of the policy's limits the new version would break, if the trial ended now."""
+        return verdicts.limit_breach(
+            self.new.revision.model, self._evidence(0), self._limits(), is_final=True
+        )
 
     def route(self, request: Request) -> Pool:
         if self._rollback or self.plan.mode == "shadow":

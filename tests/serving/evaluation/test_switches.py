@@ -252,3 +252,29 @@ def test_an_active_version_that_cannot_get_through_the_set_does_not_open_the_gat
     parity.start(rows=30, dies_on=[*range(15, 30)], settings={"sample_size": 0})
     with refused("evaluation_refused", "max_score_drop cannot be checked", "died 20 times"):
         parity.client.switch("b", parity.add(wrong_below=30))
+
+
+@slow
+def test_a_canary_that_goes_bad_while_its_promotion_is_scored_is_rolled_back(parity):
+    parity.start(settings={"max_batch_size": 1})
+    model = parity.add(delay=0.02, fails=[-1])
+    parity.client.switch("b", model, canary=100)
+    parity.put(lines(range(200))).raise_for_status()
+    with ThreadPoolExecutor() as threads:
+        promoting = threads.submit(parity.client.promote, "b")
+        wait_until(lambda: (parity.status["progress"] or {}).get("model") == model)
+        parity.ask([-1] * 5)
+        with refused("replay_refused", "failed 5 of its last 5"):
+            promoting.result()
+    wait_until(lambda: parity.status["rollout"]["status"] == "rolled_back")
+    assert parity.version == "1"
+
+
+@slow
+def test_a_promotion_reports_its_own_switch_and_not_a_later_refused_one(parity):
+    parity.start(rows=10)
+    parity.client.switch("b", parity.add(delay=0), shadow=True)
+    parity.ask([-1])
+    with refused("replay_refused"):
+        parity.client.switch("b", parity.add(fails=[-1]))
+    assert parity.client.promote("b")["rollout"]["replay"]["status"] == "skipped"
