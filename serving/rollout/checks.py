@@ -53,8 +53,7 @@ class Checks:
     @property
     def needs_active(self) -> bool:
         """Whether an active version that is not loaded should be, to compare with."""
-        limits = self._rules.limits
-        has_limits = limits.max_latency_ratio or limits.min_agreement or limits.require_evidence
+        has_limits = self._has_limits_on_requests
         has_kept_sample = self._replay and self._replay.has_unanswered_requests
         return not self.force and bool(self._evaluator or self._is_dry_run or has_limits or has_kept_sample)
 
@@ -139,12 +138,17 @@ class Checks:
             raise ModelbayError("replay_refused", f"{self._refusal.rstrip('.')}. {_WAY_OUT}")
 
     @property
+    def _has_limits_on_requests(self) -> bool:
+        limits = self._rules.limits
+        return bool(limits.max_latency_ratio or limits.min_agreement or limits.require_evidence)
+
+    @property
     def _goes_on(self) -> bool:
         is_refused = self._refusal or (self.evaluation and self.evaluation.status == "refused")
         return self._is_dry_run or not is_refused
 
     async def _check_replay(self, replay: Replay, candidate: Pool) -> None:
-        self._found = found = await replay.run(candidate)
+        self._found = found = await replay.run(candidate, is_required=self._has_limits_on_requests)
         self._warnings += verdicts.replay_warnings(found)
         self._refuse(verdicts.replay_refusal(found, self._rules.guards.min_agreement))
 

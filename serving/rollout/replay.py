@@ -76,9 +76,10 @@ class Replay:
             if old.serving:
                 self._answered_examples = await _answered(old, self._examples)
 
-    async def run(self, candidate: Pool) -> Findings:
+    async def run(self, candidate: Pool, *, is_required: bool) -> Findings:
+        """Unless it `is_required` by a limit, the switch's own `sample_size: 0` turns it off."""
         deaths_before = candidate.deaths.total
-        if not candidate.settings.sample_size:
+        if not (candidate.settings.sample_size or (is_required and self._recorded)):
             self.why_skipped = "sample_size is 0"
             self._recorded, self._examples = [], []
             return Findings()

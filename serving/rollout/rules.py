@@ -31,12 +31,13 @@ def rules_for(policy: Policy, guards: Guards, *, higher_is_better: bool = True) 
         "probation": max,
         "max_failures": min,
     }
+    binds_failures = policy.probation or "max_failures" in policy.model_fields_set  # Not its mere default.
     tightened, warnings = {}, []
     for key, stricter in stricter_of.items():
         asked, stored = getattr(guards, key), getattr(policy, key)
         if asked is None or key not in guards.model_fields_set:
             continue
-        is_unset = stored is None or (key == "max_failures" and key not in policy.model_fields_set)
+        is_unset = stored is None or (key == "max_failures" and not binds_failures)
         if not is_unset and stricter(asked, stored) != asked:
             warnings.append(f"{key} {asked:g} is looser than the backend's policy, so {stored:g} holds")
         elif key != "min_agreement":

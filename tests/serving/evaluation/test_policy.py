@@ -21,9 +21,14 @@ def test_guards_only_tighten_a_policy():
         2,
         0.9,
         60,
-        20,
+        5,
     )
-    assert [warning.split()[0] for warning in rules.warnings] == ["max_latency_ratio", "probation"]
+    assert [warning.split()[0] for warning in rules.warnings] == [
+        "max_latency_ratio",
+        "probation",
+        "max_failures",
+    ]
+    assert rules_for(Policy(), Guards(canary=1, max_failures=20)).limits.max_failures == 20
     assert rules_for(policy, Guards(min_score=0.9), higher_is_better=False).limits.min_score == 0.8
     assert rules_for(Policy(max_failures=5), Guards(canary=1, max_failures=20)).limits.max_failures == 5
     assert rules_for(policy, Guards(force=True)).limits == Policy()
@@ -55,7 +60,7 @@ def test_a_policy_binds_every_way_in(parity, name):
     parity.ask(range(10))
     model = parity.add(wrong_below=5)
     with refused("replay_refused", "0.5, below 0.9"):
-        parity.client.switch("b", model, min_agreement=0.1)
+        parity.client.switch("b", model, min_agreement=0.1, sample_size=0)
     reply = parity.server.http.post("/v2/repository/models/b/load", json={})
     assert (reply.status_code, "below 0.9" in reply.text) == (422, True)
     with refused("replay_refused", "below 0.9"):
