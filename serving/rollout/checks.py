@@ -1,5 +1,6 @@
 """Everything that a loaded candidate must pass before any traffic moves: replay, timing and evaluation."""
 
+import time
 from collections.abc import Sequence
 
 from backends.messages import Description
@@ -111,6 +112,7 @@ class Checks:
                 self._old_seconds = await timing.time_alone(old, await self._requests_to_time())
             if self._evaluator:
                 await self._evaluator.score_active(old)
+                self._refuse_long_outage(self._evaluator, old)
 
     async def run(self, candidate: Pool) -> None:
         """Raises `replay_refused` or `evaluation_refused`."""
@@ -146,6 +148,19 @@ class Checks:
     def _goes_on(self) -> bool:
         is_refused = self._refusal or (self.evaluation and self.evaluation.status == "refused")
         return self._is_dry_run or not is_refused
+
+    def _refuse_long_outage(self, evaluator: Evaluator, old: Pool) -> None:
+        """With the old version unloaded, requests wait while the new one is scored, and could time out."""
+        seconds = evaluator.baseline.worker_seconds / old.size if evaluator.baseline else 0
+        timeout, last_client_at = old.settings.timeout, old.queue.last_client_at
+        has_clients = last_client_at and time.monotonic() - last_client_at < timeout
+        if has_clients and seconds > timeout / 2:
+            reason = (
+                f"under the replace strategy, clients would wait about {seconds:.0f} s while it is scored, and "
+                f"their timeout is {timeout:g} s; use overlap, a smaller set or a longer timeout"
+            )
+            self.evaluation = evaluator.without_scores("refused", reason)
+            raise ModelbayError("evaluation_refused", f"{reason}. {_WAY_OUT}")
 
     async def _check_replay(self, replay: Replay, candidate: Pool) -> None:
         self._found = found = await replay.run(candidate, is_required=self._has_limits_on_requests)

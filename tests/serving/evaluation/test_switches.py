@@ -278,3 +278,15 @@ def test_a_promotion_reports_its_own_switch_and_not_a_later_refused_one(parity):
     with refused("replay_refused"):
         parity.client.switch("b", parity.add(fails=[-1]))
     assert parity.client.promote("b")["rollout"]["replay"]["status"] == "skipped"
+
+
+@slow
+def test_replace_is_refused_if_clients_would_time_out_during_the_evaluation(parity):
+    parity.start(rows=60, delay=0.05, settings={"max_batch_size": 1, "timeout": 5})
+    model, pids = parity.add(), parity.server.pids("b")
+    with (
+        traffic(parity.server, "b", clients=1, item=lambda tag: 7, pause=0.2),
+        refused("evaluation_refused", "use overlap"),
+    ):
+        parity.client.switch("b", model, strategy="replace")
+    assert parity.server.pids("b") == pids
