@@ -9,7 +9,7 @@ from serving.concurrency import spawn
 from serving.errors import ModelbayError
 from serving.lifecycle.controller import Controller
 from serving.pool.pool import Pool
-from serving.pool.request import Answer, Request, Result
+from serving.pool.request import Answer, Overloaded, Request, Result
 from serving.pool.submit import submit
 from serving.rollout.agreement import fault_of
 from serving.rollout.trial import Trial
@@ -70,14 +70,13 @@ def check_version(backend_id: str, active: str, version: str) -> None:
 async def _route_in_trial(
     controller: Controller, trial: Trial, pool: Pool, request: Request, *, is_named: bool = False
 ) -> tuple[Pool, Result]:
-    """If the request names its version, the old one is asked only to judge a failure, which stands."""
     trial.open_request(request)
     try:
         result = await submit(pool, request)
         if not is_named:
             return await _review(controller, trial, pool, request, result)
-        has_succeeded = isinstance(result, Answer) and not result.non_finite
-        await _review(controller, trial, pool, request if has_succeeded else request.copy("client"), result)
+        if result is not None:
+            _review_named(controller, trial, pool, request, result)
         return pool, result
     except asyncio.CancelledError:
         if pool is trial.new and trial.wants_probe(request):
@@ -87,6 +86,25 @@ async def _route_in_trial(
         raise
     finally:
         trial.close_request(request)
+
+
+def _review_named(
+    controller: Controller, trial: Trial, pool: Pool, request: Request, result: Answer | ModelbayError
+) -> None:
+    """Count a result that its client gets as it is. The old version judges a failure in the background."""
+    trial.count(pool, result)
+    if pool is not trial.new:
+        return
+    if isinstance(result, Answer) and not result.non_finite:
+        trial.record_new_result(fault=None)
+    elif isinstance(result, Overloaded) or not trial.may_run_twice():
+        if isinstance(result, ModelbayError) and result.status not in (400, 413):
+            trial.record_failure(request, result, fault_of(result, None))
+    elif trial.has_room_for_probe(request):
+        probe = request.copy("client")
+        trial.open_probe(probe, since=request.arrived)
+        judging = spawn(_fall_back(controller, trial, probe, result))
+        judging.add_done_callback(lambda _: trial.close_request(probe))
 
 
 async def _run_probe(controller: Controller, trial: Trial, probe: Request) -> None:

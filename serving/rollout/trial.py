@@ -140,8 +140,10 @@ class Trial:
     def wants_probe(self, abandoned: Request) -> bool:
         """Whether to run a request again whose client has left: only if the new version may be hanging."""
         is_silent = not abandoned.streaming and self._last_success_at < abandoned.arrived
-        has_room = len(self._probes) < self.plan.max_failures and abandoned.size <= _MAX_PROBE_BYTES
-        return abandoned.purpose == "client" and is_silent and has_room
+        return abandoned.purpose == "client" and is_silent and self.has_room_for_probe(abandoned)
+
+    def has_room_for_probe(self, request: Request) -> bool:
+        return len(self._probes) < self.plan.max_failures and request.size <= _MAX_PROBE_BYTES
 
     def open_probe(self, probe: Request, since: float) -> None:
         self._probes.add(id(probe))
@@ -174,7 +176,7 @@ class Trial:
         """Have the other version answer this request too, in its spare time."""
         mode, limits = self.plan.mode, self._limits()
         answering, target = (self.old, self.new) if mode == "shadow" else (self.new, self.old)
-        if pool is not answering or not (target.serving and self._may_run_twice()):
+        if pool is not answering or not (target.serving and self.may_run_twice()):
             return
         if mode != "probation":
             is_busy = self.active.queue.waiting > self.active.size * self.active.settings.max_batch_size
@@ -230,12 +232,12 @@ class Trial:
             self._rollback = verdict
             self._on_verdict()
 
-    def _may_run_twice(self) -> bool:
+    def may_run_twice(self) -> bool:
         """A backend that keeps no sample does not want that, unless it has asked for a shadow."""
         return self.plan.mode == "shadow" or self.old.settings.sample_size > 0
 
     def _time(self, request: Request) -> None:
-        if self.old.serving and self.new.serving and self._may_run_twice():
+        if self.old.serving and self.new.serving and self.may_run_twice():
             self._copies.time(request)
 
     def _is_overload_its_own_fault(self) -> bool:

@@ -64,8 +64,12 @@ def test_an_input_that_kills_both_versions_counts_against_neither(server, puppet
 
 
 @slow
-def test_requests_that_name_the_version_count_and_keep_their_error(server, puppet, tmp_path):
-    server.client.start("b", server.add(puppet()))
+@pytest.mark.parametrize(("sample_size", "second_runs"), [(32, 5), (0, 0)])
+def test_requests_that_name_the_version_count_and_keep_their_error(
+    server, puppet, tmp_path, sample_size, second_runs
+):
+    (notes := tmp_path / "notes").touch()
+    server.client.start("b", server.add(puppet(notes=str(notes))), sample_size=sample_size)
     server.client.switch("b", server.add(puppet(turns=str(tmp_path))), probation=600)
     body = {"inputs": [{"name": "input", "datatype": "BYTES", "shape": [1], "data": ["x"]}]}
     assert [server.http.post("/v2/models/b/versions/2/infer", json=body).status_code for _ in range(5)] == [
@@ -75,6 +79,7 @@ def test_requests_that_name_the_version_count_and_keep_their_error(server, puppe
         lambda: (found := server.client.backend("b")["rollout"])["status"] == "rolled_back" and found
     )
     assert "failed 5 of its last 5" in rollout["reason"]
+    assert len(notes.read_text().splitlines()) == second_runs
 
 
 @slow
