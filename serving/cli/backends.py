@@ -231,7 +231,8 @@ def compare(
 
     def print_report() -> None:
         reports.print_whole(report)
-        verdict = f"{ref} would pass as a switch from {output.ref(before['model'])}"
+        old = before["previous" if before["rollout"]["status"] == "probation" else "model"]
+        verdict = f"{ref} would pass, compared with {output.ref(old)}"
         output.say("")
         output.say(verdict if report["status"] == "passed" else report["reason"])
 

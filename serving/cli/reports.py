@@ -7,6 +7,7 @@ from serving.cli import output
 from serving.logs import printable
 
 _ROWS_IN_BRIEF = 5
+_INPUT_WIDTH = 80
 _ROW_COLUMNS = ("INPUT", "EXPECTED", "ACTIVE", "CANDIDATE")
 
 Json = dict[str, Any]
@@ -83,7 +84,7 @@ def print_whole(report: Json) -> None:
         print()
         output.table(
             ("REQUEST", "INPUT", "ACTIVE", "CANDIDATE"),
-            [(row["request"], row["input"], row["active"], row["candidate"]) for row in differences],
+            [(row["request"], _cut(row["input"]), row["active"], row["candidate"]) for row in differences],
         )
 
 
@@ -104,7 +105,9 @@ def _print_rows(title: str, rows: list[Json], total: int, file: TextIO) -> None:
     if not rows:
         return
     print(file=file)
-    cells = [(row["row"], row["input"], row["expected"], row["active"], row["candidate"]) for row in rows]
+    cells = [
+        (row["row"], _cut(row["input"]), row["expected"], row["active"], row["candidate"]) for row in rows
+    ]
     output.table((title, *_ROW_COLUMNS), cells, file)
     if total > len(rows):
         print(f"and {total - len(rows):,} more", file=file)
@@ -116,6 +119,10 @@ def _latency(ratio: float, timing: Json | None) -> str:
     return (
         f"{ratio:.2f} times the latency ({timing['active_ms']:,.4g} ms -> {timing['candidate_ms']:,.4g} ms)"
     )
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _INPUT_WIDTH else text[: _INPUT_WIDTH - 3] + "..."
 
 
 def _score(score: float | None) -> str:

@@ -8,13 +8,11 @@ from msgspec.structs import replace
 
 from backends.plugins.metric import Metric
 from serving.evaluation.answers import Answered, read_answers
-from serving.evaluation.scoreboard import Scoreboard, extremes_of
+from serving.evaluation.scoreboard import Scoreboard, TooManyCounts, extremes_of
 from serving.evaluation.sets import LabelledSet
 from serving.previews import preview_value
 from serving.schemas import Evaluation
 from settings.policy import Policy
-
-_ROUNDING = 1e-6  # A drop of exactly the limit passes, and so does a float's last digit.
 
 
 def evaluate(labelled: LabelledSet, active: Path | None, candidate: Path, policy: Policy) -> Evaluation:
@@ -23,8 +21,12 @@ def evaluate(labelled: LabelledSet, active: Path | None, candidate: Path, policy
     extremes = None if metric.uses_labels else extremes_of(read_answers(candidate))
     board = Scoreboard(metric, labelled.stored.labels, extremes)
     baseline: Iterable[Answered | None] = read_answers(active) if active else itertools.repeat(None)
-    for old, new in zip(baseline, read_answers(candidate), strict=bool(active)):
-        board.add(old, new)
+    try:
+        for old, new in zip(baseline, read_answers(candidate), strict=bool(active)):
+            board.add(old, new)
+    except TooManyCounts:
+        reason = f"there are too many different answers for {metric.name}; use the metric accuracy"
+        return Evaluation("refused", metric.name, labelled.stored.rows, reason=reason)
 
     report = judge(board, metric, policy)
     if mismatch := _mismatch(board, metric, next(read_answers(candidate))):
@@ -49,7 +51,7 @@ def judge(board: Scoreboard, metric: Metric, policy: Policy) -> Evaluation:
             f"the first is {board.candidate.first_error}"
         )
     sign = 1 if metric.higher_is_better else -1
-    if policy.min_score is not None and sign * (new - policy.min_score) < -_ROUNDING:
+    if policy.min_score is not None and sign * (new - policy.min_score) < -board.noise:
         reason = f"its {metric.name} is {new:.4g}, worse than min_score ({policy.min_score:g})"
         report = replace(report, status="refused", reason=reason)
     return _with_comparison(report, board, metric, policy) if board.has_active else report
@@ -60,10 +62,10 @@ def _with_comparison(report: Evaluation, board: Scoreboard, metric: Metric, poli
     low, high = board.interval()
     if metric.higher_is_better:
         limit, allowed = -policy.max_score_drop, f"{policy.max_score_drop:g}"
-        is_worse = new - old < limit - _ROUNDING
+        is_worse = new - old < limit - board.noise
     else:
         limit, allowed = policy.max_score_drop * old, f"{100 * policy.max_score_drop:g}%"
-        is_worse = new - old > limit + _ROUNDING * max(1, old)
+        is_worse = new - old > limit + board.noise
 
     if board.active.failed:
         report.warnings.append(

@@ -18,9 +18,14 @@ _REGRESSIONS_KEPT = 50
 _IMPROVEMENTS_KEPT = 10
 _LABELS_KEPT = 100
 _NOISE = 1e-6  # Batching changes a float's last digits.
+_MAX_COUNTS = 100_000
 
 _Totals = defaultdict[str, float]
 Extremes = tuple[float, float]
+
+
+class TooManyCounts(Exception):
+    """A metric keeps a count for each label, and the set has too many to be labels."""
 
 
 def extremes_of(rows: Iterable[Answered]) -> Extremes | None:
@@ -50,6 +55,8 @@ class _Side:
         for key, count in counts.items():
             self._totals[key] += count
             self._groups[group][key] += count
+        if len(self._totals) > _MAX_COUNTS:
+            raise TooManyCounts
 
     def score(self, without_group: int | None = None) -> float:
         if without_group is None:
@@ -82,7 +89,7 @@ class _Largest:
 
 
 class Scoreboard:
-    """Takes a set's rows one by one, in memory that does not grow with them. One thread uses it."""
+    """Takes a set's rows one by one, in memory that grows only with its labels. One thread uses it."""
 
     def __init__(self, metric: Metric, labels: Iterable[str], extremes: Extremes | None) -> None:
         self.rows = 0
@@ -91,6 +98,8 @@ class Scoreboard:
         self.regressions = _Largest(_REGRESSIONS_KEPT)
         self.improvements = _Largest(_IMPROVEMENTS_KEPT)
         self.has_active = False
+        self.noise = _NOISE * (max(map(abs, extremes)) if extremes else 1)
+        """A change of score that is no change."""
         self._metric = metric
         self._labels = frozenset(labels)
         self._extremes = extremes
@@ -105,7 +114,7 @@ class Scoreboard:
             self.has_active = True
             old_score = self._count(self.active, active)
             gain = new_score - old_score if self._metric.higher_is_better else old_score - new_score
-            if abs(gain) > _NOISE * max(1, abs(old_score)):
+            if abs(gain) > self.noise:
                 (self.improvements if gain > 0 else self.regressions).add(abs(gain), active, candidate)
         self.rows += 1
 

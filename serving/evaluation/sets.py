@@ -93,7 +93,7 @@ def with_metric(labelled: LabelledSet, metric: Metric) -> StoredSet:
 def unknown_labels(stored: StoredSet, version: Version) -> str | None:
     """What is wrong, if the set expects labels that the version does not have."""
     known = [as_label(label) for label in version.manifest.declared.labels]
-    unknown = sorted(set(stored.labels) - set(known))
+    unknown = sorted(set(stored.labels) - {"", *known})  # "" expects no label to pass its threshold.
     if not (known and unknown):
         return None
     fault = (

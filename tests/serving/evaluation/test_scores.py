@@ -138,3 +138,8 @@ def test_an_answer_is_found_however_it_is_wrapped(output, labels, expected):
 
 def test_long_answers_that_differ_at_the_end_are_told_apart():
     assert report("accuracy", ["x" * 999], ["x" * 999], ["x" * 998 + "y"]).candidate == 0
+
+
+def test_an_error_is_judged_on_the_scale_of_its_targets():
+    assert report("mae", [1e-8, 2e-8], [1.1e-8, 2.1e-8], [1.5e-8, 2.5e-8]).status == "refused"
+    assert report("mae", [1e6, 2e6], [1e6, 2e6], [1e6 + 0.125, 2e6]).status == "passed"
