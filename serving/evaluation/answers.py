@@ -113,7 +113,8 @@ class Answering:
         return max(_FIRST_CHUNK_ROWS, min(_MAX_CHUNK_ROWS, int(len(chunk) * room)))
 
     async def _ask(self, rows: list[Row]) -> list[Result]:
-        pool, results = self._pool, []
+        pool = self._pool
+        results: list[Result] = []
         requests = [request_for(row) for row in rows]
         async with aclosing(submit_copies(pool, requests, math.inf, self._version)) as pending:
             async for result in pending:

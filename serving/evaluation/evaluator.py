@@ -81,7 +81,7 @@ class Evaluator:
 
         old = baseline.answers if baseline else None
         evaluation = await run_blocking(report.evaluate, self.labelled, old, answers, self._policy)
-        if deaths > shared_deaths:
+        if deaths:
             evaluation.warnings.append(
                 f"its workers died {deaths} time(s); the last: {candidate.deaths.last_cause}"
             )

@@ -156,8 +156,8 @@ class Checks:
         has_clients = last_client_at and time.monotonic() - last_client_at < timeout
         if has_clients and seconds > timeout / 2:
             reason = (
-                f"under the replace strategy, clients would wait about {seconds:.0f} s while it is scored, and "
-                f"their timeout is {timeout:g} s; use overlap, a smaller set or a longer timeout"
+                f"under the replace strategy, clients would wait about {seconds:.0f} s while it is scored, "
+                f"and their timeout is {timeout:g} s; use overlap, a smaller set or a longer timeout"
             )
             self.evaluation = evaluator.without_scores("refused", reason)
             raise ModelbayError("evaluation_refused", f"{reason}. {_WAY_OUT}")

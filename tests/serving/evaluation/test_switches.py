@@ -249,7 +249,7 @@ def test_a_row_that_kills_the_active_version_does_so_in_one_evaluation_only(pari
 
 @slow
 def test_an_active_version_that_cannot_get_through_the_set_does_not_open_the_gate(parity):
-    parity.start(rows=30, dies_on=[*range(15, 30)], settings={"sample_size": 0})
+    parity.start(rows=30, dies_on=[*range(5, 30)], settings={"sample_size": 0})
     with refused("evaluation_refused", "max_score_drop cannot be checked", "died 20 times"):
         parity.client.switch("b", parity.add(wrong_below=30))
 
