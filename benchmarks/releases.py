@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import Server, running
+from harness import Server, report, running, timed
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
@@ -47,6 +47,7 @@ class Model:
 """
 POLICY = {"max_latency_ratio": 2, "probation": 3}
 SET_ROWS = 500
+LARGE_SET_ROWS = 100_000
 SECONDS_PER_BATCH = 0.002
 BAD = ("labels swapped", "constant", "10 points worse", "10 times slower", "crashing", "failing 3%")
 GOOD = ("identical", "better", "identical, overloaded")
@@ -182,6 +183,22 @@ def _check_that_stopped(error: ModelbayError) -> str:
     return {"evaluation_refused": "evaluation", "rolled_back": "probation"}[error.code]
 
 
+def score_a_large_set(folder: Path, digits: Digits) -> None:
+    with (folder / "set.jsonl").open("w") as file:
+        for row in np.arange(LARGE_SET_ROWS) % len(digits.labels):
+            print(
+                json.dumps({"input": digits.pictures[row].tolist(), "expected": int(digits.labels[row])}),
+                file=file,
+            )
+    with running(folder / "large") as server:
+        server.client.start("digits", add(server, folder / "bundle", digits.active))
+        better, before = add(server, folder / "bundle", digits.better), server.peak_mb()
+        seconds = timed(lambda: server.client.set_evaluation("digits", folder / "set.jsonl"))
+        report(f"Uploading {LARGE_SET_ROWS:,} rows", seconds, "s")
+        report("Scoring both versions on them", timed(lambda: server.client.switch("digits", better)), "s")
+        report("Added to the server's peak memory", server.peak_mb() - before, "MB")
+
+
 def main(runs: int, kinds: list[str]) -> bool:
     digits, all_met = Digits(), True
     for name in ("active", "better", "worse"):
@@ -211,6 +228,7 @@ def main(runs: int, kinds: list[str]) -> bool:
                 f"| {kind} | {checks.total()} of {runs} | {by} | {seconds:.1f} | {counts} |{verdict}",
                 flush=True,
             )
+        score_a_large_set(Path(folder), digits)
     return all_met
 
 
