@@ -134,11 +134,13 @@ def _take_arrived(http: HttpRequest, backend_id: str | None) -> list[bytes] | No
 
 
 async def read_record(http: HttpRequest, kind: type[R]) -> R:
-    """The JSON object in the body, whatever the content type says. No body is an empty object.
+    """The JSON object in the body, whatever the content type says. Except in a PUT, no body is `{}`.
 
     It is parsed here in the server, so the objects that this makes are charged to the request too.
     """
     content = await read_body(http)
+    if http.method == "PUT" and not content.strip():  # An empty file must not wipe out what is stored.
+        raise ModelbayError("invalid_input", "the body is empty; send {} to reset every key")
     if len(content) > _MAX_UNCOUNTED_BYTES:
         values = await compute(len(content), count_values, content)
         if values > _MAX_VALUES:

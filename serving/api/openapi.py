@@ -94,7 +94,10 @@ def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
         schema = body.model_json_schema(ref_template=_REFERENCE.replace("name", "model"))
         schemas |= schema.pop("$defs", {})
         content = {"application/json": {"schema": schema}}
-        operation["requestBody"] = {"required": "required" in schema, "content": content}
+        operation["requestBody"] = {
+            "required": "required" in schema or route.method == "PUT",
+            "content": content,
+        }
     elif takes := route.described.get("takes"):
         operation["requestBody"] = {"required": True, "content": _content(takes, schemas)}
     return operation

@@ -75,8 +75,9 @@ class Checks:
         if self.force:
             return schemas.Replay("skipped", "force was given")
         reason = self._refusal or self._replay.why_skipped
+        status = "skipped" if reason else "passed"
         return schemas.Replay(
-            status="refused" if self._refusal else "skipped" if reason else "passed",
+            status="refused" if self._refusal else status,
             reason=reason,
             requests=found.requests,
             agreement=found.agreement,

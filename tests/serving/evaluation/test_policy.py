@@ -50,6 +50,7 @@ def test_a_policy_lies_over_the_servers_and_outlasts_a_rollback_and_a_restart(la
 
     server = launch(**defaults)
     assert server.client.policy("b") == Policy(max_failures=9, min_agreement=0.5).model_dump()
+    assert server.http.put("/api/v1/backends/b/policy", content="\n").status_code == 400
     replaced = server.http.put("/api/v1/backends/b/policy", json={"probation": 4}).json()
     assert replaced == Policy(max_failures=3, min_agreement=0.5, probation=4).model_dump()
 
