@@ -102,7 +102,9 @@ def add(server: Server, folder: Path, weights: np.ndarray, **options: Any) -> st
     folder.mkdir(exist_ok=True)
     np.save(folder / "weights.npy", weights)
     (folder / "handler.py").write_text(HANDLER)
-    (folder / "model.yaml").write_text(json.dumps({"options": {"seconds": SECONDS_PER_BATCH, **options}}))
+    (folder / "model.yaml").write_text(
+        json.dumps({"options": {"seconds": SECONDS_PER_BATCH, "run": -1, **options}})
+    )
     return "digits:" + server.client.import_model(folder, name="digits")["version"]
 
 
@@ -156,7 +158,7 @@ def ship(server: Server, folder: Path, digits: Digits, kind: str, run: int) -> O
     candidate = add(server, folder / "bundle", weights, run=run, **options)
 
     is_overloaded = kind.endswith("overloaded")
-    active = add(server, folder / "bundle", digits.active, run=-1)
+    active = add(server, folder / "bundle", digits.active)
     client.start("digits", active, **OVERLOADED if is_overloaded else {})
     client.set_policy("digits", **POLICY)
     client.set_evaluation("digits", folder / "set.jsonl")
@@ -196,6 +198,7 @@ def score_a_large_set(folder: Path, digits: Digits) -> None:
         seconds = timed(lambda: server.client.set_evaluation("digits", folder / "set.jsonl"))
         report(f"Uploading {LARGE_SET_ROWS:,} rows", seconds, "s")
         report("Scoring both versions on them", timed(lambda: server.client.switch("digits", better)), "s")
+        assert server.client.backend("digits")["rollout"]["evaluation"]["active"] > 0.9
         report("Added to the server's peak memory", server.peak_mb() - before, "MB")
 
 
