@@ -20,12 +20,12 @@ def preview(json: bytes) -> str:
     """The start of a JSON value."""
     if _FILE.match(json[:100]):
         return f"(a file of about {len(json) * 3 // 4:,} bytes)"
-    return _cut(json[: 4 * _LENGTH + 4].decode(errors="replace"))
+    return truncate(json[: 4 * _LENGTH + 4].decode(errors="replace"))
 
 
 def preview_value(value: Any) -> str:
     """Text as it is, and anything else as JSON."""
-    return _cut(value) if isinstance(value, str) else preview(msgspec.json.encode(value))
+    return truncate(value) if isinstance(value, str) else preview(msgspec.json.encode(value))
 
 
 def preview_output(json: bytes) -> str:
@@ -34,14 +34,14 @@ def preview_output(json: bytes) -> str:
         scores = msgspec.json.decode(json, type=list[_Score])
     except msgspec.DecodeError:
         return preview(json)
-    return _cut(", ".join(f"{score.label} {score.score:.3f}" for score in scores[:3])) or "[]"
+    return truncate(", ".join(f"{score.label} {score.score:.3f}" for score in scores[:3])) or "[]"
 
 
 def preview_input(item: Item) -> str:
     if item.tensors:
-        return _cut(", ".join(f"{tensor.name} {list(tensor.shape)}" for tensor in item.tensors))
+        return truncate(", ".join(f"{tensor.name} {list(tensor.shape)}" for tensor in item.tensors))
     return preview(bytes(item.content)) if item.is_json else f"(a file of {len(item.content):,} bytes)"
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _LENGTH else text[: _LENGTH - 3] + "..."
+def truncate(text: str, length: int = _LENGTH) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."

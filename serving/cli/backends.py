@@ -16,8 +16,7 @@ from serving.cli.options import (
     Id,
     Probation,
     Remote,
-    parse_pairs,
-    parse_value,
+    parse_changes,
     with_guards,
     with_limits,
     with_remote,
@@ -305,8 +304,7 @@ def set_(
     wait: Wait = True,
 ) -> None:
     """Change a backend's settings without dropping requests."""
-    typed = parse_pairs(changes, lambda text: None if text == "default" else parse_value(text))
-    settings |= {key.replace("-", "_"): value for key, value in typed.items()}
+    settings |= parse_changes(changes)
     if not settings or settings.keys() & {"id", "strategy", "wait"}:
         raise ModelbayError("invalid_input", "name the settings to change, such as --workers 2")
     if force:

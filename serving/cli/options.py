@@ -235,6 +235,12 @@ def parse_pairs(texts: list[str] | None, read: Callable[[str], Any] = parse_valu
     return {key: read(value) for key, _, value in (text.partition("=") for text in texts or ())}
 
 
+def parse_changes(texts: list[str] | None) -> dict[str, Any]:
+    """Parse KEY=VALUE changes. Keys may have dashes, and the value `default` becomes None."""
+    pairs = parse_pairs(texts, lambda text: None if text == "default" else parse_value(text))
+    return {key.replace("-", "_"): value for key, value in pairs.items()}
+
+
 with_remote = _expand("remote", _remote)
 with_limits = _expand("limits", _limits)
 with_guards = _expand("guards", _guards)

@@ -5,6 +5,7 @@ from typing import Any, TextIO
 
 from serving.cli import output
 from serving.logs import printable
+from serving.previews import truncate
 
 _ROWS_IN_BRIEF = 5
 _INPUT_WIDTH = 80
@@ -84,7 +85,10 @@ def print_whole(report: Json) -> None:
         print()
         output.table(
             ("REQUEST", "INPUT", "ACTIVE", "CANDIDATE"),
-            [(row["request"], _cut(row["input"]), row["active"], row["candidate"]) for row in differences],
+            [
+                (row["request"], truncate(row["input"], _INPUT_WIDTH), row["active"], row["candidate"])
+                for row in differences
+            ],
         )
 
 
@@ -106,7 +110,8 @@ def _print_rows(title: str, rows: list[Json], total: int, file: TextIO) -> None:
         return
     print(file=file)
     cells = [
-        (row["row"], _cut(row["input"]), row["expected"], row["active"], row["candidate"]) for row in rows
+        (row["row"], truncate(row["input"], _INPUT_WIDTH), row["expected"], row["active"], row["candidate"])
+        for row in rows
     ]
     output.table((title, *_ROW_COLUMNS), cells, file)
     if total > len(rows):
@@ -119,10 +124,6 @@ def _latency(ratio: float, timing: Json | None) -> str:
     return (
         f"{ratio:.2f} times the latency ({timing['active_ms']:,.4g} ms -> {timing['candidate_ms']:,.4g} ms)"
     )
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= _INPUT_WIDTH else text[: _INPUT_WIDTH - 3] + "..."
 
 
 def _score(score: float | None) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from serving.cli import output
-from serving.cli.options import Command, Id, Remote, parse_pairs, parse_value, with_remote
+from serving.cli.options import Command, Id, Remote, parse_changes, with_remote
 from serving.cli.reports import describe_set
 from serving.errors import ModelbayError
 
@@ -26,8 +26,7 @@ def policy(
     ] = None,
 ) -> None:
     """Show or change the rules that every switch of a backend must meet."""
-    typed = parse_pairs(changes, lambda text: None if text == "default" else parse_value(text))
-    keys = {key.replace("-", "_"): value for key, value in typed.items()}
+    keys = parse_changes(changes)
     found = remote.client.set_policy(id, **keys) if keys else remote.client.policy(id)
     rows = [
         (key, "-" if value is None else json.dumps(value).removesuffix(".0")) for key, value in found.items()

@@ -9,6 +9,7 @@ import msgspec
 
 from backends.execution.comparing import difference
 from backends.messages import Outcome
+from backends.metrics.outputs import is_number, is_scored_labels
 from backends.tensors import datatypes
 from serving.errors import ModelbayError
 from serving.pool.request import Answer, Result
@@ -82,7 +83,7 @@ def agree(old: bytes, new: bytes, task: str | None) -> bool | None:
     first, second = msgspec.json.decode(old), msgspec.json.decode(new)
     if task == "embedding" and is_vector(first) and is_vector(second):
         return len(first) == len(second) and cosine(first, second) > MIN_COSINE
-    if _is_labelled(first) and _is_labelled(second):
+    if is_scored_labels(first) and is_scored_labels(second):
         labels = [[str(score["label"]) for score in answer] for answer in (first, second)]
         is_detection = "box" in (first or second)[0] if first or second else False
         return sorted(labels[0]) == sorted(labels[1]) if is_detection else labels[0][:1] == labels[1][:1]
@@ -95,8 +96,4 @@ def cosine(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 def is_vector(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(number) in (int, float) for number in value)
-
-
-def _is_labelled(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(score, dict) and "label" in score for score in value)
+    return isinstance(value, list) and bool(value) and all(map(is_number, value))

@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 
 import msgspec
@@ -122,11 +122,13 @@ class Replay:
         return dataclasses.replace(found, requests=len(pairs) + bool(fault), fault=fault)
 
 
-async def _results(pool: Pool, requests: Sequence[Request], timeout: float | None = None) -> list[Result]:
+def _copies_for(pool: Pool, requests: Iterable[Request]) -> list[Request]:
     purpose: Purpose = "client" if pool.serving else "copy"  # A busy pool has little spare time.
-    async with aclosing(
-        submit_copies(pool, [request.copy(purpose) for request in requests], timeout)
-    ) as results:
+    return [request.copy(purpose) for request in requests]
+
+
+async def _results(pool: Pool, requests: Sequence[Request], timeout: float | None = None) -> list[Result]:
+    async with aclosing(submit_copies(pool, _copies_for(pool, requests), timeout)) as results:
         return [result async for result in results]
 
 
@@ -143,12 +145,11 @@ async def _answered(pool: Pool, requests: Sequence[Request]) -> list[Recorded]:
 async def _ask(candidate: Pool, left: list[Recorded]) -> tuple[list[_Pair], str | None]:
     """The candidate's answers up to its first fault. They go in batches like the old, for like times."""
     pairs: list[_Pair] = []
-    purpose: Purpose = "client" if candidate.serving else "copy"
     deadline = time.monotonic() + _MAX_SECONDS
     while left and time.monotonic() < deadline:
         count = max(1, left[0].answer.outcomes[0].batch_size // len(left[0].request.items))
         batch, left = left[:count], left[count:]
-        requests = [entry.request.copy(purpose) for entry in batch]
+        requests = _copies_for(candidate, (entry.request for entry in batch))
         async with aclosing(submit_copies(candidate, requests)) as results:
             for recorded in batch:
                 result = await anext(results)
