@@ -671,12 +671,15 @@ def _raise_if_trial_objects(operation: Operation, trial: Trial) -> None:
     """The trial has gone on while the operation's checks ran, and may have turned against the version."""
     if trial.other is not trial.new or (operation.checks and operation.checks.force):
         return
-    if operation.kind == "promote":
+    refusal = None
+    if verdict := trial.verdict():
+        refusal = verdict.reason
+    elif operation.kind == "promote":
         refusal = trial.promotion_refusal()
-    else:
-        refusal = None if operation.adds_candidate else trial.limit_breach()
-    if reason := (verdict.reason if (verdict := trial.verdict()) else refusal):
-        raise ModelbayError("replay_refused", reason)
+    elif not operation.adds_candidate:
+        refusal = trial.limit_breach()
+    if refusal:
+        raise ModelbayError("replay_refused", refusal)
 
 
 def _loaded(pool: Pool) -> str:

@@ -28,6 +28,7 @@ class Copies:
         self,
         old: Pool,
         new: Pool,
+        target: Pool,
         on_new_result: Callable[[Result, Answer], None],
         on_evidence: Callable[[], None],
     ) -> None:
@@ -38,33 +39,33 @@ class Copies:
         self.seems_slow = False
         """Whether the new version took far longer for the latest copy, though not on equal terms."""
         self.dropped = 0
+        self.target = target
+        """The version that gets the copies: the new one in a shadow, else the old."""
         self._old = old
         self._new = new
         self._on_new_result = on_new_result
         self._on_evidence = on_evidence
         self._stopwatch = timing.Stopwatch(old, new)
         self._waiting: list[tuple[Request, Answer]] = []
-        self._target = old
         self._to_time: Request | None = None
         self._timing_due_at = 0.0
         self._sample_due_at = 0.0
         self._is_sending = False
 
-    def compare(self, target: Pool, request: Request, answer: Answer, *, is_busy: bool) -> None:
+    def compare(self, request: Request, answer: Answer, *, is_busy: bool) -> None:
         """Have `target` answer this request too. On a busy backend, only one copy is out at a time."""
         size = sum(request.size + answer.size for request, answer in [*self._waiting, (request, answer)])
         if (is_busy and self._is_sending) or len(self._waiting) >= _MAX_WAITING or size > _MAX_WAITING_BYTES:
             self.dropped += 1
             return
-        self._target = target
         self._waiting.append((request.copy("copy"), answer))
         self._start_sending()
 
-    def sample(self, target: Pool, request: Request, answer: Answer) -> None:
+    def sample(self, request: Request, answer: Answer) -> None:
         """Compare only now and then, where the two versions would otherwise do all the work twice."""
         if not self._is_sending and time.monotonic() >= self._sample_due_at:
             self._sample_due_at = time.monotonic() + 4 * answer.running
-            self.compare(target, request, answer, is_busy=False)
+            self.compare(request, answer, is_busy=False)
 
     def time(self, request: Request) -> None:
         """Time both versions on this request, unless they have been timed just now."""
@@ -99,12 +100,12 @@ class Copies:
             replace(request, arrived=time.monotonic()) for request, _ in copies
         ]  # Timeouts start now.
         task = self._old.description.task if self._old.description else None
-        async for result in submit_copies(self._target, requests):
+        async for result in submit_copies(self.target, requests):
             answer = next(answers)
-            if self._target is self._new:
+            if self.target is self._new:
                 self._on_new_result(result, answer)
             if isinstance(result, Answer):
-                old, new = (answer, result) if self._target is self._new else (result, answer)
+                old, new = (answer, result) if self.target is self._new else (result, answer)
                 self.votes.extend(await compute(old.size + new.size, self.outputs.add, old, new, task))
                 self.seems_slow = (
                     timing.ratio((old.worker_seconds, new.worker_seconds)) > verdicts.LARGE_SLOWDOWN

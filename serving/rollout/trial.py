@@ -77,7 +77,8 @@ class Trial:
         self._open_requests: dict[int, float] = {}
         self._probes: set[int] = set()
         self._last_success_at = 0.0
-        self._copies = Copies(self.old, self.new, self._record_copy, self._act_on_evidence)
+        target = self.new if plan.mode == "shadow" else self.old
+        self._copies = Copies(self.old, self.new, target, self._record_copy, self._act_on_evidence)
         self._failures = 0
         self._overloaded = 0
         self._deaths = 0
@@ -174,24 +175,22 @@ class Trial:
 
     def compare(self, pool: Pool, request: Request, answer: Answer) -> None:
         """Have the other version answer this request too, in its spare time."""
-        mode, limits = self.plan.mode, self._limits()
-        answering, target = (self.old, self.new) if mode == "shadow" else (self.new, self.old)
-        if pool is not answering or not (target.serving and self.may_run_twice()):
+        answering = self.old if self.plan.mode == "shadow" else self.new
+        if pool is not answering or not (self._copies.target.serving and self.may_run_twice()):
             return
-        if mode != "probation":
+        limits = self._limits()
+        if self.plan.mode != "probation":
             is_busy = self.active.queue.waiting > self.active.size * self.active.settings.max_batch_size
-            self._copies.compare(target, request, answer, is_busy=is_busy)
+            self._copies.compare(request, answer, is_busy=is_busy)
         elif limits.min_agreement:
-            self._copies.sample(target, request, answer)
+            self._copies.sample(request, answer)
         if limits.max_latency_ratio or self._copies.seems_slow:
             self._time(request)
 
     def status(self) -> schemas.Trial:
-        seconds_left, outputs, times = (
-            self.seconds_left,
-            self._copies.outputs,
-            timing.summary(self._copies.times),
-        )
+        seconds_left = self.seconds_left
+        outputs = self._copies.outputs
+        times = timing.summary(self._copies.times)
         return schemas.Trial(
             mode=self.plan.mode,
             percent=self.plan.percent if self.plan.mode == "canary" else None,
