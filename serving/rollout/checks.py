@@ -18,6 +18,7 @@ from serving.rollout.replay_buffer import ReplayBuffer
 from serving.rollout.rules import Rules
 
 _ROWS_TO_TIME = 12
+_DIFFERENCES_SHOWN = 50
 _WAY_OUT = 'To switch anyway, use --force ("force": true)'
 
 
@@ -40,7 +41,7 @@ class Checks:
         self.evaluation: schemas.Evaluation | None = None
         self._rules = rules
         self._is_dry_run = is_dry_run
-        self._replay = Replay(sample) if sample else None
+        self._replay = Replay(sample, _DIFFERENCES_SHOWN if is_dry_run else 0) if sample else None
         self._evaluator = Evaluator(labelled, rules.limits) if labelled else None
         self._old: Pool | None = None
         self._old_seconds: list[float | None] | None = None
@@ -84,7 +85,7 @@ class Checks:
             latency_ratio=self._timing.ratio if self._timing else found.latency_ratio,
             warnings=self._warnings,
             timing=self._timing,
-            differences=self._replay.differences() if self._is_dry_run else [],
+            differences=self._replay.differences,
         )
 
     @property

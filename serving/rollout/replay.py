@@ -23,7 +23,6 @@ from serving.schemas import Difference
 
 _MAX_SECONDS = 60.0
 _REFRESH_SECONDS = 5.0
-_DIFFERENCES_SHOWN = 50
 
 _Pair = tuple[Recorded, Answer]
 """A recorded request, and the candidate's answer to it."""
@@ -36,14 +35,15 @@ class Replay:
     versions, so what they show is only a warning.
     """
 
-    def __init__(self, sample: ReplayBuffer) -> None:
+    def __init__(self, sample: ReplayBuffer, max_differences: int) -> None:
+        self.differences: list[Difference] = []
         self.why_skipped: str | None = None
         self._sample = sample
         self._recorded: list[Recorded] = []
         self._examples: list[Request] = []
         self._answered_examples: list[Recorded] = []
         self._old_model: Description | None = None
-        self._differences: list[Difference] = []
+        self._max_differences = max_differences
 
     @property
     def has_unanswered_requests(self) -> bool:
@@ -56,9 +56,6 @@ class Replay:
 
     def requests(self) -> list[Request]:
         return [entry.request for entry in self._recorded] or self._examples
-
-    def differences(self) -> list[Difference]:
-        return self._differences
 
     async def prepare(self, old: Pool, old_model: Description | None) -> None:
         """Choose the requests. While the old version still runs, it renews answers that are out of date."""
@@ -116,8 +113,8 @@ class Replay:
 
     async def _findings(self, pairs: list[_Pair], fault: str | None, candidate: Pool) -> Findings:
         size = sum(old.answer.size + new.size for old, new in pairs)
-        found, self._differences = await compute(
-            size, _compare, pairs, self._old_model, candidate.description
+        found, self.differences = await compute(
+            size, _compare, pairs, self._old_model, candidate.description, self._max_differences
         )
         return dataclasses.replace(found, requests=len(pairs) + bool(fault), fault=fault)
 
@@ -162,12 +159,14 @@ async def _ask(candidate: Pool, left: list[Recorded]) -> tuple[list[_Pair], str 
 
 
 def _compare(
-    pairs: list[_Pair], old_model: Description | None, new_model: Description | None
+    pairs: list[_Pair], old_model: Description | None, new_model: Description | None, max_differences: int
 ) -> tuple[Findings, list[Difference]]:
     task = old_model.task if old_model else None
-    outputs, differences = Outputs(), []
+    outputs = Outputs()
+    differences: list[Difference] = []
     for old, new in pairs:
-        if not old.outdated and not all(outputs.add(old.answer, new, task)):
+        votes = [] if old.outdated else outputs.add(old.answer, new, task)
+        if not all(votes) and len(differences) < max_differences:
             differences.append(_difference(old, new, task))
 
     times = [(old.answer.worker_seconds, new.worker_seconds) for old, new in pairs]
@@ -182,7 +181,7 @@ def _compare(
         seems_slow=bool(times) and statistics.median(map(timing.ratio, times)) > verdicts.LARGE_SLOWDOWN,
         warnings=outputs.warnings(),
     )
-    return found, differences[:_DIFFERENCES_SHOWN]
+    return found, differences
 
 
 def _difference(old: Recorded, new: Answer, task: str | None) -> Difference:
