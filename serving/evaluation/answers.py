@@ -25,8 +25,8 @@ _FIRST_CHUNK_ROWS = 4
 _MAX_CHUNK_ROWS = 256
 _CHUNK_BYTES = 8 << 20
 _CHUNK_SECONDS = 1.0
-_CHANGES_ANSWERS = ("options", "device", "environment", "strict_math")
-_UNSETTLED = ".unsettled"
+_SETTINGS_IN_CACHE_KEY = ("options", "device", "environment", "strict_math")
+_PARTIAL = ".partial"
 
 
 class Answered(msgspec.Struct, array_like=True):
@@ -38,8 +38,8 @@ class Answered(msgspec.Struct, array_like=True):
     expected: Any
     answer: Any = None
     error: str | None = None
-    fault: Literal["passing", "fatal"] | None = None
-    """A passing error may have a cause outside the version, so the row is tried again. A fatal one killed
+    fault: Literal["transient", "fatal"] | None = None
+    """A transient error may have a cause outside the version, so the row is tried again. A fatal one killed
     its worker, so it never is."""
     seconds: float = 0.0
 
@@ -58,7 +58,7 @@ def request_for(row: Row) -> Request:
     return Request("evaluation", [item], bytes(row.parameters), purpose="copy", admitted=True)
 
 
-class Answering:
+class EvaluationRun:
     """One pool's run through a set. A task on the event loop owns it; threads read and write its files."""
 
     def __init__(self, labelled: LabelledSet, pool: Pool, version: Version) -> None:
@@ -68,34 +68,34 @@ class Answering:
         self._pool = pool
         distro = Distro(version.distro.threshold)  # Labels are compared before the mapping renames them.
         self._version = Version(version.manifest, distro, canonical_hash(distro))
-        settings = {key: getattr(pool.settings, key) for key in _CHANGES_ANSWERS}
+        settings = {key: getattr(pool.settings, key) for key in _SETTINGS_IN_CACHE_KEY}
         self._key = canonical_hash([version.manifest.digest, distro, settings, labelled.stored.metric])
-        self._has_passing_faults = False
+        self._has_transient_faults = False
         self._deaths_before = 0
         self._max_deaths = 0
 
-    async def cached(self, *, is_settled: bool = True) -> Path | None:
-        """An earlier run's answers. Those that are not settled have rows to try again."""
-        key = self._key if is_settled else self._key + _UNSETTLED
+    async def cached(self, *, is_partial: bool = False) -> Path | None:
+        """An earlier run's answers. A partial run has rows to try again."""
+        key = self._key + _PARTIAL if is_partial else self._key
         return await run_blocking(self._labelled.store.cached_answers, self._labelled.stored, key)
 
     async def run(self, max_deaths: int, on_progress: Callable[[int], None]) -> Path:
         """Run the rows that have no answer yet. Returns a file for `read_answers`. Raises `CannotAnswer`."""
         store, stored = self._labelled.store, self._labelled.stored
         self._deaths_before, self._max_deaths = self._pool.deaths.total, max_deaths
-        unsettled = await self.cached(is_settled=False)
+        partial = await self.cached(is_partial=True)
         with ExitStack() as held:
             draft = await run_blocking(store.draft_answers)
             held.callback(draft.unlink, missing_ok=True)
             rows = held.enter_context(await run_blocking(store.open_rows, stored))
-            earlier = held.enter_context(unsettled.open("rb")) if unsettled else None
+            earlier = held.enter_context(partial.open("rb")) if partial else None
             with draft.open("wb") as answers:
                 done, count = 0, _FIRST_CHUNK_ROWS
                 while chunk := await run_blocking(_read_chunk, rows, earlier, count):
                     on_progress(done)
                     count = await self._answer_chunk(chunk, answers)
                     done += len(chunk)
-            key = self._key + _UNSETTLED if self._has_passing_faults else self._key
+            key = self._key + _PARTIAL if self._has_transient_faults else self._key
             return await run_blocking(store.keep_answers, stored, key, draft)
 
     async def _answer_chunk(self, chunk: list[Row | Answered], answers: BinaryIO) -> int:
@@ -104,7 +104,7 @@ class Answering:
         results = await self._ask([row for row in chunk if isinstance(row, Row)])
         labels = self._version.manifest.declared.labels
         answered = await run_blocking(_write_chunk, answers, chunk, results, self._labelled.metric, labels)
-        self._has_passing_faults |= any(row.fault == "passing" for row in answered)
+        self._has_transient_faults |= any(row.fault == "transient" for row in answered)
 
         if pool.serving and pool.description and pool.description.streams:
             return _FIRST_CHUNK_ROWS  # They stay in the batch beside the clients' for many steps.
@@ -136,7 +136,7 @@ def _read_chunk(rows: BinaryIO, earlier: BinaryIO | None, count: int) -> list[Ro
     size = 0
     for line in itertools.islice(rows, count):
         answered = msgspec.json.decode(earlier.readline(), type=Answered) if earlier else None
-        chunk.append(answered if answered and answered.fault != "passing" else decode_row(line))
+        chunk.append(answered if answered and answered.fault != "transient" else decode_row(line))
         if (size := size + len(line)) >= _CHUNK_BYTES:
             break
     return chunk
@@ -158,7 +158,7 @@ def _answered(row: Row, result: Result, metric: Metric, labels: Sequence[str]) -
         if result and result.code in ("worker_crashed", "deadline_exceeded"):  # With no timeout, it hung.
             answered.fault = "fatal"
         elif not (result and result.code == "invalid_input"):
-            answered.fault = "passing"
+            answered.fault = "transient"
         return answered
 
     answered.seconds = result.worker_seconds

@@ -6,7 +6,7 @@ from pathlib import Path
 from serving import schemas
 from serving.concurrency import run_blocking
 from serving.evaluation import report
-from serving.evaluation.answers import Answering, CannotAnswer, read_answers
+from serving.evaluation.answers import CannotAnswer, EvaluationRun, read_answers
 from serving.evaluation.sets import LabelledSet, unknown_labels
 from serving.pool.pool import Pool
 from settings.policy import Policy
@@ -22,7 +22,7 @@ class Baseline:
     answers: Path
     worker_seconds: float = 0
     fatal_rows: int = 0
-    passing_faults: int = 0
+    transient_faults: int = 0
 
 
 class Evaluator:
@@ -58,9 +58,9 @@ class Evaluator:
             self._why_no_baseline = f"{active.revision.model} could not be scored, as {error}"
             self._is_active_broken = not active.serving
             return
-        if 2 * baseline.passing_faults > self.labelled.stored.rows:
+        if 2 * baseline.transient_faults > self.labelled.stored.rows:
             self._why_no_baseline = (
-                f"{active.revision.model} fails {baseline.passing_faults:,} of the set's rows"
+                f"{active.revision.model} fails {baseline.transient_faults:,} of the set's rows"
             )
             self._is_active_broken = True
         else:
@@ -93,11 +93,11 @@ class Evaluator:
         """Also returns how many workers died meanwhile."""
         if not pool.version:
             raise CannotAnswer("it is not in the registry")
-        answering = Answering(self.labelled, pool, pool.version)
-        if cached := await answering.cached():
+        run = EvaluationRun(self.labelled, pool, pool.version)
+        if cached := await run.cached():
             return cached, 0
         if is_active and not pool.serving:
-            if cached := await answering.cached(is_settled=False):
+            if cached := await run.cached(is_partial=True):
                 return cached, 0
             raise CannotAnswer("it is not running")
 
@@ -105,7 +105,7 @@ class Evaluator:
             self.progress = schemas.Progress(pool.revision.model, done, self.labelled.stored.rows)
 
         try:
-            return await answering.run(max_deaths, show), answering.deaths
+            return await run.run(max_deaths, show), run.deaths
         finally:
             self.progress = None
 
@@ -115,5 +115,5 @@ def _read_baseline(answers: Path) -> Baseline:
     for row in read_answers(answers):
         baseline.worker_seconds += row.seconds
         baseline.fatal_rows += row.fault == "fatal"
-        baseline.passing_faults += row.fault == "passing"
+        baseline.transient_faults += row.fault == "transient"
     return baseline

@@ -65,28 +65,31 @@ def find_metric(catalog: Catalog, name: str) -> Metric:
 
 def store_rows(store: EvaluationStore, rows: Iterable[Row], metric: Metric, max_size: int) -> StoredSet:
     """Write a set that no backend has yet. This blocks."""
-    survey = _Survey(metric)
-    folder, digest, size = store.add(map(encode_row, survey.checked(rows)), max_size)
+    validator = _RowValidator(metric)
+    folder, digest, size = store.add(map(encode_row, validator.checked(rows)), max_size)
     return StoredSet(
         folder,
         digest,
-        survey.rows,
+        validator.rows,
         size,
         metric.name,
         metric.higher_is_better,
-        survey.labels(),
+        validator.labels(),
         schemas.now(),
     )
 
 
 def with_metric(labelled: LabelledSet, metric: Metric) -> StoredSet:
     """The same rows under another metric, if they suit it. This blocks."""
-    survey = _Survey(metric)
+    validator = _RowValidator(metric)
     with labelled.store.open_rows(labelled.stored) as file:
-        for _ in survey.checked(map(decode_row, file)):
+        for _ in validator.checked(map(decode_row, file)):
             pass
     return replace(
-        labelled.stored, metric=metric.name, higher_is_better=metric.higher_is_better, labels=survey.labels()
+        labelled.stored,
+        metric=metric.name,
+        higher_is_better=metric.higher_is_better,
+        labels=validator.labels(),
     )
 
 
@@ -112,8 +115,8 @@ def _listed(labels: Sequence[str]) -> str:
     return f"{named} and {more:,} more" if more > 0 else named
 
 
-class _Survey:
-    """Counts a set's rows and labels as they pass. One thread uses it, once."""
+class _RowValidator:
+    """Checks that a metric can score each row, and counts rows and labels. One thread uses it, once."""
 
     def __init__(self, metric: Metric) -> None:
         self.rows = 0

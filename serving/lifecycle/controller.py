@@ -250,7 +250,7 @@ class Controller:
             try:
                 await self._prepare_checks(operation)
                 await self._run_checks(operation, trial.other)
-                _raise_if_trial_objects(operation, trial)
+                _raise_if_trial_failed(operation, trial)
             except Exception as error:
                 self._record_failure(operation, error)
                 return
@@ -667,7 +667,7 @@ def _serves(pool: Pool, revision: Revision) -> bool:
     return pool.serving and same_workers(pool.revision, revision)
 
 
-def _raise_if_trial_objects(operation: Operation, trial: Trial) -> None:
+def _raise_if_trial_failed(operation: Operation, trial: Trial) -> None:
     """The trial has gone on while the operation's checks ran, and may have turned against the version."""
     if trial.other is not trial.new or (operation.checks and operation.checks.force):
         return

@@ -29,11 +29,11 @@ async def route(controller: Controller, request: Request) -> Answer:
     if isinstance(result, ModelbayError):
         raise ModelbayError(*result.args)  # A new one, or it and this frame would hold each other.
 
-    _learn_from(controller, trial, pool, request, result)
+    _record_answer(controller, trial, pool, request, result)
     return result
 
 
-def _learn_from(
+def _record_answer(
     controller: Controller, trial: Trial | None, pool: Pool, request: Request, answer: Answer
 ) -> None:
     if pool is controller.active or (trial and pool is trial.old):
@@ -54,7 +54,7 @@ async def route_to_version(controller: Controller, version: str, request: Reques
             result = await submit(pool, request)
     if isinstance(result, ModelbayError):
         raise ModelbayError(*result.args)
-    _learn_from(controller, trial, pool, request, result)
+    _record_answer(controller, trial, pool, request, result)
     return result
 
 

@@ -22,7 +22,7 @@ from settings.backend import BackendSettings
 
 _FIRST_BATCH_SIZE = 8
 _BACKGROUND_BATCH_SECONDS = 0.2  # A client may come to wait behind a batch of jobs or copies.
-_COPY_BATCH_SECONDS = 0.025  # While clients keep coming, one is sure to.
+_COPY_BATCH_SECONDS = 0.025  # Shorter while there is traffic, as a client is then sure to wait.
 _RECENT_CLIENT_SECONDS = 5.0
 _BATCHES_TIMED = 8
 _REGROWTH = 0.01  # Items per batch. Each try at a size that does not fit in memory costs a load.

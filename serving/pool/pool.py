@@ -166,7 +166,7 @@ class Pool:
         return version is self.version and options == self.settings.options
 
     async def examples(self) -> list[Request]:
-        """The bundle's own, as copies. None for a sealed one: what is in it stays out of reports."""
+        """The bundle's examples as requests. Empty if it is sealed, to keep its content out of reports."""
         version = self.version
         if not version or version.manifest.sealed:
             return []

@@ -182,7 +182,7 @@ class Checks:
             pairs = [(old, new) for old, new in both if old is not None and new is not None]
         elif (is_wanted or may_be_slow) and self._old.serving and self._old is not candidate:
             stopwatch = timing.Stopwatch(self._old, candidate)
-            pairs = await stopwatch.time_all(await self._requests_to_time(), in_brief=not is_wanted)
+            pairs = await stopwatch.time_all(await self._requests_to_time(), is_quick=not is_wanted)
         self._timing = timing.summary(pairs)
 
         if not self._timing:

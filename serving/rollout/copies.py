@@ -49,7 +49,7 @@ class Copies:
         self._waiting: list[tuple[Request, Answer]] = []
         self._to_time: Request | None = None
         self._timing_due_at = 0.0
-        self._sample_due_at = 0.0
+        self._comparison_due_at = 0.0
         self._is_sending = False
 
     def compare(self, request: Request, answer: Answer, *, is_busy: bool) -> None:
@@ -61,10 +61,10 @@ class Copies:
         self._waiting.append((request.copy("copy"), answer))
         self._start_sending()
 
-    def sample(self, request: Request, answer: Answer) -> None:
+    def compare_if_due(self, request: Request, answer: Answer) -> None:
         """Compare only now and then, where the two versions would otherwise do all the work twice."""
-        if not self._is_sending and time.monotonic() >= self._sample_due_at:
-            self._sample_due_at = time.monotonic() + 4 * answer.running
+        if not self._is_sending and time.monotonic() >= self._comparison_due_at:
+            self._comparison_due_at = time.monotonic() + 4 * answer.running
             self.compare(request, answer, is_busy=False)
 
     def time(self, request: Request) -> None:

@@ -140,7 +140,7 @@ async def _answered(pool: Pool, requests: Sequence[Request]) -> list[Recorded]:
 
 
 async def _ask(candidate: Pool, left: list[Recorded]) -> tuple[list[_Pair], str | None]:
-    """The candidate's answers up to its first fault. They go in batches like the old, for like times."""
+    """The candidate's answers up to its first fault. Batch sizes match the old, so times compare."""
     pairs: list[_Pair] = []
     deadline = time.monotonic() + _MAX_SECONDS
     while left and time.monotonic() < deadline:

@@ -16,7 +16,7 @@ Pair = tuple[float, float]
 """The seconds that the old version's worker took for an input, and the new one's."""
 
 _MAX_INPUTS = 12
-_MAX_INPUTS_IN_BRIEF = 3
+_MAX_QUICK_INPUTS = 3
 _MIN_INPUTS = 2
 _RUNS_PER_INPUT = 3  # The first warms up.
 _SECONDS = 5.0
@@ -46,10 +46,10 @@ class Stopwatch:
         self._is_new_first = False
         self._usual_seconds = 0.0
 
-    async def time_all(self, requests: Sequence[Request], *, in_brief: bool) -> list[Pair]:
-        """`in_brief` is enough for a warning, but not for a verdict."""
+    async def time_all(self, requests: Sequence[Request], *, is_quick: bool) -> list[Pair]:
+        """A quick timing is enough for a warning, but not for a verdict."""
         pairs = []
-        for request, counts in _schedule(requests, _MAX_INPUTS_IN_BRIEF if in_brief else _MAX_INPUTS):
+        for request, counts in _schedule(requests, _MAX_QUICK_INPUTS if is_quick else _MAX_INPUTS):
             if (pair := await self.time(request)) and counts:
                 pairs.append(pair)
         return pairs

@@ -20,9 +20,9 @@ from settings.policy import Policy
 
 _LATENCIES_KEPT = 1000
 _MAX_PROBE_BYTES = 8 << 20
-# How much slower a version must be for its overload to be its own fault: timed in turn, or at a glance.
-_SLOWER_IN_TURN = 1.5
-_SLOWER_AT_A_GLANCE = 3.0
+# How much slower a version must be for its overload to be its own fault: in latency, or in throughput.
+_MAX_LATENCY_RATIO = 1.5
+_MAX_THROUGHPUT_RATIO = 3.0
 
 
 class _Tally:
@@ -183,7 +183,7 @@ class Trial:
             is_busy = self.active.queue.waiting > self.active.size * self.active.settings.max_batch_size
             self._copies.compare(request, answer, is_busy=is_busy)
         elif limits.min_agreement:
-            self._copies.sample(request, answer)
+            self._copies.compare_if_due(request, answer)
         if limits.max_latency_ratio or self._copies.seems_slow:
             self._time(request)
 
@@ -247,10 +247,10 @@ class Trial:
         if new.settings.worker_range.maximum < old.settings.worker_range.maximum:
             return True
         times = timing.summary(self._copies.times)
-        if times and times.requests >= 3 and times.ratio > _SLOWER_IN_TURN:
+        if times and times.requests >= 3 and times.ratio > _MAX_LATENCY_RATIO:
             return True
         old_rate, new_rate = old.items_per_second(), new.items_per_second()
-        return old_rate is not None and new_rate is not None and old_rate > _SLOWER_AT_A_GLANCE * new_rate
+        return old_rate is not None and new_rate is not None and old_rate > _MAX_THROUGHPUT_RATIO * new_rate
 
     def _record_death(self, cause: str) -> None:
         if self.old.deaths.unexplained > self._old_deaths_excused:  # The machine kills those of both.

@@ -20,7 +20,7 @@ _LOW_AGREEMENT = 0.9
 _MIN_VOTES = 5
 _MIN_RATIOS_AT_END = 3
 _MIN_RATIOS = 8
-_SURE = 3.5  # In standard deviations. A trial is judged after every request, so a usual bound would slip.
+_Z_SCORE = 3.5  # High, as a trial is judged again after every request, and each look may err.
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,8 @@ def limit_breach(new: str, evidence: Evidence, limits: Limits, *, is_final: bool
 
 def _upper_bound(share: float, count: int) -> float:
     """Wilson's, for the true share."""
-    spread = _SURE * math.sqrt(share * (1 - share) / count + _SURE**2 / (4 * count**2))
-    return (share + _SURE**2 / (2 * count) + spread) / (1 + _SURE**2 / count)
+    spread = _Z_SCORE * math.sqrt(share * (1 - share) / count + _Z_SCORE**2 / (4 * count**2))
+    return (share + _Z_SCORE**2 / (2 * count) + spread) / (1 + _Z_SCORE**2 / count)
 
 
 def trial_warnings(agreement: float | None, timing: PairedTiming | None, deaths: int) -> list[str]:
