@@ -123,9 +123,18 @@ def _card_for(name, args, kwargs, inputs):
     if len(places) > 1:
         found = " and ".join(sorted(map(_name, places)))
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {found} in {name}")
-    if kwargs.get("generator") is not None:
+    if kwargs.get("generator") is not None and not getattr(kwargs["generator"], "is_on_card", False):
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     return places.pop()
+
+
+class _Generator(torch.Generator):
+    """It draws the CPU's numbers, so a seed gives the same text on both. A real card draws others."""
+
+    def __new__(cls, device="cpu"):
+        generator = super().__new__(cls)
+        generator.is_on_card = _card_named(device) is not None
+        return generator
 
 
 def _visible_cards():
@@ -150,5 +159,6 @@ def install():
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.device_count = _visible_cards
+    torch.Generator = _Generator
     torch.cuda.device = type("device", (contextlib.nullcontext,), {})
     PretendGpu().__enter__()

@@ -106,7 +106,7 @@ class CausalScorer:
         batch_size = max(1, PROMPT_TOKENS_PER_STEP // max(len(chunk.tokens) for chunk in chunks))
         for start in range(0, len(chunks), batch_size):
             rows += [
-                logits[0, [*self._letters.values()]]
+                logits[0, [*self._letters.values()]].cpu()
                 for logits in self._decoder.run(chunks[start : start + batch_size])
             ]
             yield

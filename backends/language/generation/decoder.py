@@ -83,7 +83,7 @@ class Decoder:
             print(f"Sequences are run one at a time{cache_note}: {reason}.", file=sys.stderr)
 
     def run(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:
-        """Run the chunks and return each one's logits, as float32 [logits_to_keep, vocabulary] on the CPU."""
+        """Run the chunks and return each one's logits, as float32 [logits_to_keep, vocabulary]."""
         with torch.inference_mode():
             logits = self._run_packed(chunks) if self.packed else [*map(self._run_single, chunks)]
         for chunk in chunks:
@@ -107,7 +107,7 @@ class Decoder:
         if chunk.update_cache:
             cache.model_cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         logits: torch.Tensor = output.logits[0]
-        return logits[len(logits) - chunk.logits_to_keep :].float().cpu()
+        return logits[len(logits) - chunk.logits_to_keep :].float()
 
     def _run_packed(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:
         ends = accumulate(len(chunk.tokens) for chunk in chunks)
@@ -128,7 +128,7 @@ class Decoder:
             )
         finally:
             self._chunks = ()
-        return list(output.logits[0].float().cpu().split([chunk.logits_to_keep for chunk in chunks]))
+        return list(output.logits[0].float().split([chunk.logits_to_keep for chunk in chunks]))
 
     def _as_batch(self, values: Sequence[int]) -> torch.Tensor:
         return torch.tensor([values], dtype=torch.long, device=self._model.device)

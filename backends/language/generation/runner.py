@@ -1,19 +1,20 @@
 """Text generation. Requests join and leave the running batch between tokens."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 
 from backends.errors import InputError
 from backends.huggingface import models
-from backends.language.generation import few_rows
+from backends.language.generation import few_rows, logprobs
 from backends.language.generation.config import GenerationConfig
-from backends.language.generation.decoder import Chunk, Decoder, KVCache
-from backends.language.generation.prompts import Prompt, Vocabulary, read_prompt
+from backends.language.generation.decoder import Chunk, Decoder
+from backends.language.generation.generation import Generation
+from backends.language.generation.prompts import Vocabulary, read_prompt
 from backends.language.generation.sampling import Sampler, Settings
-from backends.language.generation.text_stream import TextStream
 from backends.language.parameters import check_ids, checked_parameters
 from backends.plugins.context import Context
 from backends.plugins.runner import Step, StreamingRunner
@@ -21,111 +22,8 @@ from backends.plugins.runner import Step, StreamingRunner
 PROMPT_TOKENS_PER_STEP = 256
 """The budget for chunked prefill, so that a long prompt does not stall the other sequences' decoding."""
 
-
-class Generation:
-    """One request's sequence: its tokens, KV cache, sampler and output so far.
-
-    `Generator.prepare` creates it, and only `Generator.step` advances it.
-    """
-
-    def __init__(
-        self,
-        prompt: Prompt,
-        ids: list[int],
-        settings: Settings,
-        max_new_tokens: int,
-        vocabulary: Vocabulary,
-        config: GenerationConfig,
-    ) -> None:
-        self.ids = ids
-        self.prompt_length = len(ids)
-        self.max_new_tokens = max_new_tokens
-        self.cache = KVCache(len(ids) + max_new_tokens)
-        self.admitted = False
-        self._settings = settings
-        self._vocabulary = vocabulary
-        self._sampler = Sampler(
-            settings, ids, prompt.choice, config.processors(len(ids), max_new_tokens), config.warpers()
-        )
-        stops = [settings.stop] if isinstance(settings.stop, str) else settings.stop
-        stops = [*stops, *config.stops]
-        self._stream = TextStream(vocabulary.decode, [] if prompt.messages else ids, stops)
-        # Special tokens have no text, so the stream would not see them.
-        self._stop_tokens = {
-            vocabulary.special[stop] for stop in stops if stop in vocabulary.special
-        } | config.end_tokens
-        if prompt.messages and vocabulary.end_of_turn is not None:
-            self._stop_tokens.add(vocabulary.end_of_turn)
-        self._text = ""
-        self._logprobs: list[dict[str, Any]] = []
-        self._sent = (0, 0)  # How many characters and logprob entries have been streamed.
-        self._scores_prompt = settings.echo and settings.logprobs is not None
-        if settings.echo:
-            self._text = prompt.prompt if isinstance(prompt.prompt, str) else vocabulary.decode(ids)
-        if self._scores_prompt:
-            self._logprobs.append(vocabulary.describe(ids[0]) | {"logprob": None, "top_logprobs": None})
-
-    @property
-    def uncomputed_tokens(self) -> int:
-        return len(self.ids) - self.cache.length
-
-    def next_chunk(self, max_tokens: int) -> Chunk:
-        tokens = self.ids[self.cache.length :][:max_tokens]
-        if self._scores_prompt:
-            logits_to_keep = len(tokens)
-        elif len(tokens) == self.uncomputed_tokens:  # The next token is sampled after this chunk.
-            logits_to_keep = 1
-        else:
-            logits_to_keep = 0
-        return Chunk(tokens, self.cache, logits_to_keep)
-
-    def advance(self, logits: torch.Tensor, context: Context) -> Step:
-        """Take the logits of the chunk that just ran, and sample the next token once prefill is done."""
-        next_tokens = self.ids[self.cache.length - len(logits) + 1 :]
-        for row, token in zip(logits, next_tokens, strict=False):  # Only for a prompt that is being scored.
-            self._record_logprobs(row, token)
-        if self.uncomputed_tokens:
-            return Step()
-        hit_stop_token = False
-        if self.max_new_tokens:
-            token = self._sampler.choose(logits[-1])
-            self.ids.append(token)
-            hit_stop_token = token in self._stop_tokens
-            if not hit_stop_token:
-                self._record_logprobs(logits[-1], token)
-                self._text += self._stream.add(token)
-        generated = len(self.ids) - self.prompt_length
-        if not (hit_stop_token or self._stream.stopped or generated >= self.max_new_tokens):
-            return Step(self._next_delta())
-        self._text += self._stream.end()
-        context.usage |= {"input_tokens": self.prompt_length, "output_tokens": generated}
-        reason = "stop" if hit_stop_token or self._stream.stopped else "length"
-        output = self._output_since(0, 0) | {"finish_reason": reason}
-        if self._settings.token_ids:
-            new_ids = self.ids[self.prompt_length :]
-            output["token_ids"] = new_ids[:-1] if hit_stop_token else new_ids
-        return Step(self._next_delta(), done=True, output=output)
-
-    def _record_logprobs(self, logits: torch.Tensor, token: int) -> None:
-        """Record a token's log probability and top alternatives, before temperature, penalties and bias."""
-        if self._settings.logprobs is None:
-            return
-        logprobs = logits.log_softmax(0).clamp(min=-9999)
-
-        def entry(token_id: int) -> dict[str, Any]:
-            return self._vocabulary.describe(token_id) | {"logprob": float(logprobs[token_id])}
-
-        best = logprobs.topk(min(self._settings.logprobs, len(logprobs))).indices.tolist()
-        self._logprobs.append(entry(token) | {"top_logprobs": [*map(entry, best)]})
-
-    def _next_delta(self) -> dict[str, Any] | None:
-        sent = self._sent
-        self._sent = (len(self._text), len(self._logprobs))
-        return self._output_since(*sent) if sent != self._sent else None
-
-    def _output_since(self, characters: int, tokens: int) -> dict[str, Any]:
-        logprobs = {} if self._settings.logprobs is None else {"logprobs": self._logprobs[tokens:]}
-        return {"text": self._text[characters:], **logprobs}
+_Choice = tuple[int | None, list[logprobs.TokenLogprob]]
+"""A sequence's next token, if it needs one, and the log probabilities that it asked for."""
 
 
 class Generator(StreamingRunner):
@@ -148,6 +46,7 @@ class Generator(StreamingRunner):
             max_length=self._max_model_len,
             max_tokens=context.options["max_tokens"],
         )
+        self._sampler = Sampler(self._config.warpers())
         self.facts = {
             "max_model_len": self._max_model_len,
             "modalities": ["text"],
@@ -183,13 +82,16 @@ class Generator(StreamingRunner):
 
     def step(self, items: list[Any], contexts: list[Context]) -> list[Step | Exception]:
         chunks = self._schedule(items)
-        results = dict(zip(chunks, self._run([*chunks.values()]), strict=True))
+        ran = dict(zip(chunks, self._run([*chunks.values()]), strict=True))
+        logits = {item: rows for item, rows in ran.items() if not isinstance(rows, Exception)}
+        errors = {item: error for item, error in ran.items() if isinstance(error, Exception)}
+        results = errors | self._choose(logits)
         steps: list[Step | Exception] = []
         for item, context in zip(items, contexts, strict=True):
             try:
                 if isinstance(result := results.get(item), Exception):
                     raise result
-                steps.append(Step() if result is None else item.advance(result, context))
+                steps.append(Step() if result is None else item.advance(*result, context))
             except Exception as error:
                 steps.append(error)
         return steps
@@ -231,3 +133,45 @@ class Generator(StreamingRunner):
                     traceback.clear_frames(error.__traceback__)
                     return [error]
         return [self._run([chunk])[0] for chunk in chunks]
+
+    def _choose(self, logits: Mapping[Generation, torch.Tensor]) -> dict[Generation, _Choice | Exception]:
+        """Sample and score for all the sequences together, or if that fails, for each alone."""
+        try:
+            with torch.inference_mode():
+                return self._choose_together(logits)
+        except Exception as error:
+            if len(logits) == 1:
+                traceback.clear_frames(error.__traceback__)
+                return dict.fromkeys(logits, error)
+        return {item: self._choose({item: rows})[item] for item, rows in logits.items()}
+
+    def _choose_together(
+        self, logits: Mapping[Generation, torch.Tensor]
+    ) -> dict[Generation, _Choice | Exception]:
+        tokens: dict[Generation, int | None] = {}
+        if ready := [item for item in logits if item.needs_token]:
+            last_rows = torch.stack([logits[item][-1] for item in ready])
+            chosen = self._sampler.choose(last_rows, [item.sampling for item in ready])
+            tokens = dict(zip(ready, chosen, strict=True))
+        wanted = {item: item.tokens_to_score(len(rows), tokens.get(item)) for item, rows in logits.items()}
+        scores = iter(_scored(logits, wanted))
+        choices: dict[Generation, _Choice | Exception] = {}
+        for item, to_score in wanted.items():
+            choices[item] = (tokens.get(item), [*islice(scores, len(to_score))])
+            if item.needs_token and tokens[item] is None:
+                choices[item] = FloatingPointError("the model's logits are NaN; try another options.dtype")
+        return choices
+
+
+def _scored(
+    logits: Mapping[Generation, torch.Tensor], wanted: Mapping[Generation, list[int]]
+) -> list[logprobs.TokenLogprob]:
+    """Score each sequence's wanted tokens by the first rows of its logits, and return all in order."""
+    wanted = {item: tokens for item, tokens in wanted.items() if tokens}
+    if not wanted:
+        return []
+    return logprobs.score(
+        torch.cat([logits[item][: len(tokens)] for item, tokens in wanted.items()]),
+        [token for tokens in wanted.values() for token in tokens],
+        alternatives=max(item.sampling.settings.logprobs or 0 for item in wanted),
+    )

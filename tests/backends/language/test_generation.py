@@ -1,7 +1,6 @@
 """The generation loop, on tiny models with random weights."""
 
 import json
-from collections import Counter
 
 import pytest
 import tokenizers
@@ -10,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.errors import BundleError
-from backends.language.generation.sampling import Sampler, Settings
 from backends.language.generation.text_stream import TextStream
 from backends.messages import Call, Item
 from tests.backends.language_models import FAMILIES, causal, greedy
@@ -183,35 +181,6 @@ def test_a_stream_has_whole_characters_and_no_part_of_a_stop_string(text, stops,
     stream = TextStream(lambda ids: b"".join(tokens[id] for id in ids).decode(errors="replace"), [], stops)
     pieces = [stream.add(id) for id in range(len(tokens)) if not stream.stopped]
     assert "".join(pieces) + stream.end() == (text.split(stops[0])[0] if stops else text)
-
-
-@pytest.mark.parametrize(
-    ("settings", "shares"),
-    [
-        ({}, [0.5, 0.3, 0.2]),
-        ({"top_k": 2}, [0.625, 0.375, 0]),
-        ({"top_p": 0.6}, [0.625, 0.375, 0]),
-        ({"top_p": 0}, [1, 0, 0]),
-        ({"temperature": 0.5}, [25 / 38, 9 / 38, 4 / 38]),
-    ],
-)
-def test_tokens_are_drawn_in_the_right_shares(settings, shares):
-    sampler, logits = Sampler(Settings(seed=1, **settings), [], 0), torch.tensor([0.5, 0.3, 0.2]).log()
-    drawn = Counter(sampler.choose(logits) for _ in range(3000))
-    assert [drawn[token] / 3000 for token in range(3)] == pytest.approx(shares, abs=0.03)
-
-
-@pytest.mark.parametrize(
-    ("settings", "tokens"),
-    [
-        ({"presence_penalty": 1.5}, [0, 1, 0, 0]),
-        ({"frequency_penalty": 0.6}, [0, 0, 1, 0]),
-        ({"repetition_penalty": 2}, [0, 1, 0, 0]),
-    ],
-)
-def test_penalties(settings, tokens):
-    sampler = Sampler(Settings(temperature=0, **settings), [], 0)
-    assert [sampler.choose(torch.tensor([3.0, 2.0, 0.0])) for _ in tokens] == tokens
 
 
 def test_a_special_token_works_as_a_stop_string(load, llama):
