@@ -12,9 +12,11 @@ from backends.errors import BundleError, InputError
 from backends.huggingface import models
 from backends.language import padding
 from backends.language.decision.questions import Content, NoulCriteria, Question, text_of
-from backends.language.generation.decoder import Chunk, Decoder, KVCache
+from backends.language.generation.decoder import Chunk
+from backends.language.generation.kv_cache import KVCache
 from backends.language.generation.prompts import Vocabulary
 from backends.language.generation.runner import PROMPT_TOKENS_PER_STEP
+from backends.language.generation.torch_engine.trials import choose_decoder
 from backends.plugins.context import Context
 
 
@@ -65,7 +67,8 @@ class CausalScorer:
     def __init__(self, context: Context) -> None:
         self.model, self.tokenizer, self.max_length = models.load_causal(context)
         self._vocabulary = Vocabulary(self.tokenizer, len(self.tokenizer))
-        self._decoder = Decoder(self.model)
+        # With blocks of one token, the questions share all of their state.
+        self._decoder = choose_decoder(self.model, block_size=1, max_kept_tokens=0)
         # A chat model starts its turn with the letter. A plain one continues "Answer:", and the space
         # between them belongs to the letter's token or stands by itself, depending on the tokenizer.
         leads = [("\n", "")] if self._vocabulary.can_chat else [("Answer:", " "), ("Answer: ", "")]
@@ -95,28 +98,51 @@ class CausalScorer:
         for (name, _), prompt in zip(variants, prompts, strict=True):
             _check_length(name, len(prompt), self.max_length)
         prefix = os.path.commonprefix([prompt[:-1] for prompt in prompts])  # noqa: RUF071
-        cache = KVCache(len(prefix))
-        for start in range(0, len(prefix), PROMPT_TOKENS_PER_STEP):
-            self._decoder.run(
-                [Chunk(prefix[start : start + PROMPT_TOKENS_PER_STEP], cache, logits_to_keep=0)]
-            )
-            yield
-        chunks = [Chunk(prompt[len(prefix) :], cache, update_cache=False) for prompt in prompts]
-        rows: list[torch.Tensor] = []
-        batch_size = max(1, PROMPT_TOKENS_PER_STEP // max(len(chunk.tokens) for chunk in chunks))
-        for start in range(0, len(chunks), batch_size):
-            rows += [
-                logits[0, [*self._letters.values()]].cpu()
-                for logits in self._decoder.run(chunks[start : start + batch_size])
-            ]
-            yield
+        rows = yield from self._letter_logits(prefix, prompts)
         votes: dict[str, list[torch.Tensor]] = {name: [] for name in case.questions}
         for (name, order), row in zip(variants, rows, strict=True):
             votes[name].append(row[: len(order)].double().softmax(0)[torch.tensor(order).argsort()])
         probabilities = {
             name: torch.stack(per_ordering).mean(0).tolist() for name, per_ordering in votes.items()
         }
-        return Scored(case, probabilities, texts, len(prefix) + sum(len(chunk.tokens) for chunk in chunks))
+        return Scored(
+            case, probabilities, texts, len(prefix) + sum(len(prompt) - len(prefix) for prompt in prompts)
+        )
+
+    def _letter_logits(
+        self, prefix: list[int], prompts: list[list[int]]
+    ) -> Generator[None, None, list[torch.Tensor]]:
+        """Run the prefix once, then continue it with each prompt. Yields between passes."""
+        shared = KVCache()
+        rows: list[torch.Tensor] = []
+        try:
+            for start in range(0, len(prefix), PROMPT_TOKENS_PER_STEP):
+                tokens = prefix[start : start + PROMPT_TOKENS_PER_STEP]
+                self._decoder.run([Chunk(tokens, shared, logits_to_keep=0)])
+                yield
+            batch_size = max(1, PROMPT_TOKENS_PER_STEP // (max(map(len, prompts)) - len(prefix)))
+            for start in range(0, len(prompts), batch_size):
+                rows += self._continue(shared, prompts[start : start + batch_size])
+                yield
+        finally:
+            self._decoder.release(shared)
+            self._decoder.trim()
+        return rows
+
+    def _continue(self, shared: KVCache, prompts: list[list[int]]) -> list[torch.Tensor]:
+        rows: list[torch.Tensor] = []
+        # A fork of the model's own cache is a whole copy, so only one is held at a time.
+        for together in [prompts] if self._decoder.packed else [[prompt] for prompt in prompts]:
+            forks = [self._decoder.fork(shared) for _ in together]
+            try:
+                chunks = [
+                    Chunk(prompt[fork.length :], fork) for prompt, fork in zip(together, forks, strict=True)
+                ]
+                rows += torch.cat(self._decoder.run(chunks))[:, [*self._letters.values()]].cpu()
+            finally:
+                for fork in forks:
+                    self._decoder.release(fork)
+        return rows
 
     def _orderings(self, name: str, question: Question, case: Case) -> list[list[int]]:
         """Return evenly spaced rotations of the options, to average out the model's position bias."""

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from backends.language.generation.config import GenerationConfig
-from backends.language.generation.decoder import Chunk, KVCache
+from backends.language.generation.decoder import Chunk, Decoder
+from backends.language.generation.kv_cache import KVCache
 from backends.language.generation.logprobs import TokenLogprob
 from backends.language.generation.prompts import Prompt, Vocabulary
 from backends.language.generation.sampling import SamplingState, Settings
@@ -31,8 +32,10 @@ class Generation:
         self.ids = ids
         self.prompt_length = len(ids)
         self.max_new_tokens = max_new_tokens
-        self.cache = KVCache(len(ids) + max_new_tokens)
+        self.max_length = len(ids) + max_new_tokens
+        self.cache = KVCache()
         self.admitted = False
+        self._cached_tokens = 0
         self._settings = settings
         self._vocabulary = vocabulary
         self.sampling = SamplingState(
@@ -59,6 +62,13 @@ class Generation:
     @property
     def uncomputed_tokens(self) -> int:
         return len(self.ids) - self.cache.length
+
+    def skip_cached(self, decoder: Decoder) -> None:
+        """Take as much of the prompt as other sequences have computed, but for the token that gives the logits."""
+        if self.uncomputed_tokens > 1 and not self._scores_prompt:
+            before = self.cache.length
+            decoder.reuse_prefix(self.cache, self.ids[:-1])
+            self._cached_tokens += self.cache.length - before
 
     def next_chunk(self, max_tokens: int) -> Chunk:
         tokens = self.ids[self.cache.length :][:max_tokens]
@@ -100,6 +110,8 @@ class Generation:
             return Step(self._next_delta())
         self._text += self._stream.end()
         context.usage |= {"input_tokens": self.prompt_length, "output_tokens": generated}
+        if self._cached_tokens:
+            context.usage["cached_tokens"] = self._cached_tokens
         reason = "stop" if hit_stop_token or self._stream.stopped else "length"
         output = self._output_since(0, 0) | {"finish_reason": reason}
         if self._settings.token_ids:

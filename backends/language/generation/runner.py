@@ -1,7 +1,7 @@
 """Text generation. Requests join and leave the running batch between tokens."""
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -9,12 +9,14 @@ import torch
 
 from backends.errors import InputError
 from backends.huggingface import models
-from backends.language.generation import few_rows, logprobs
+from backends.language.generation import logprobs
 from backends.language.generation.config import GenerationConfig
-from backends.language.generation.decoder import Chunk, Decoder
+from backends.language.generation.decoder import Chunk
 from backends.language.generation.generation import Generation
 from backends.language.generation.prompts import Vocabulary, read_prompt
 from backends.language.generation.sampling import Sampler, Settings
+from backends.language.generation.torch_engine import few_rows
+from backends.language.generation.torch_engine.trials import choose_decoder
 from backends.language.parameters import check_ids, checked_parameters
 from backends.plugins.context import Context
 from backends.plugins.runner import Step, StreamingRunner
@@ -37,8 +39,10 @@ class Generator(StreamingRunner):
         self.batchable = context.options["batchable"] is not False
         self._vocabulary = Vocabulary(tokenizer, len(self.model.get_input_embeddings().weight))
         few_rows.speed_up(self.model)
-        self._decoder = Decoder(self.model)
         self._cache_tokens = context.options["cache_tokens"]
+        self._decoder = choose_decoder(self.model, 16, 0 if context.memory_limit else self._cache_tokens)
+        self._running: list[Generation] = []
+        """The sequences that hold a part of the cache."""
         self._config = GenerationConfig(
             self.model,
             tokenizer,
@@ -81,6 +85,7 @@ class Generator(StreamingRunner):
         return Generation(prompt, ids, settings, max_new_tokens, self._vocabulary, self._config)
 
     def step(self, items: list[Any], contexts: list[Context]) -> list[Step | Exception]:
+        self._release(set(self._running) - set(items))  # They were cancelled.
         chunks = self._schedule(items)
         ran = dict(zip(chunks, self._run([*chunks.values()]), strict=True))
         logits = {item: rows for item, rows in ran.items() if not isinstance(rows, Exception)}
@@ -94,7 +99,16 @@ class Generator(StreamingRunner):
                 steps.append(Step() if result is None else item.advance(*result, context))
             except Exception as error:
                 steps.append(error)
+        ends = [*zip(items, steps, strict=True)]
+        # A failed sequence's keys and values may be NaN.
+        self._release([item for item, step in ends if isinstance(step, Exception)], reusable=False)
+        self._release([item for item, step in ends if isinstance(step, Step) and step.done])
         return steps
+
+    def _release(self, items: Collection[Generation], *, reusable: bool = True) -> None:
+        for item in items:
+            self._decoder.release(item.cache, reusable=reusable)
+        self._running = [item for item in self._running if item not in items]
 
     def _schedule(self, items: list[Generation]) -> dict[Generation, Chunk]:
         """Choose the chunk that each sequence runs in this step.
@@ -104,14 +118,16 @@ class Generator(StreamingRunner):
         """
         free_tokens = self._cache_tokens
         for item in items:
-            if not item.admitted and item.cache.capacity > free_tokens:
+            if not item.admitted and item.max_length > free_tokens:
                 break
             item.admitted = True
-            free_tokens -= item.cache.capacity
-        running = [item for item in items if item.admitted]
+            free_tokens -= item.max_length
+        self._running = [item for item in items if item.admitted]
+        for item in self._running:
+            item.skip_cached(self._decoder)
         chunks = {}
         budget = PROMPT_TOKENS_PER_STEP
-        for item in sorted(running, key=lambda item: item.uncomputed_tokens):
+        for item in sorted(self._running, key=lambda item: item.uncomputed_tokens):
             if item.uncomputed_tokens == 1 or budget > 0:
                 chunks[item] = item.next_chunk(max(budget, 1))
                 budget -= len(chunks[item].tokens) - 1
@@ -126,9 +142,6 @@ class Generator(StreamingRunner):
             try:
                 return self._decoder.run(chunks)
             except Exception as error:
-                for chunk in chunks:
-                    if not chunk.cache.length:  # Free a new sequence's cache for the running ones.
-                        chunk.cache.layers.clear()
                 if len(chunks) == 1:
                     traceback.clear_frames(error.__traceback__)
                     return [error]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from backends.errors import InputError, is_out_of_memory
-from backends.language.generation.decoder import Decoder
+from backends.language.generation.torch_engine.decoders import PackedDecoder
 from backends.messages import Call, Item
 from tests.backends.language_models import causal
 
@@ -95,20 +95,21 @@ def test_generations_that_do_not_fit_together_take_turns(load, tmp_path, monkeyp
     lengths = [20, 30, 25, 100, 5]
     settings = [{"max_tokens": each, "temperature": 0, "logit_bias": {"0": -100}} for each in lengths]
     expected = [model("a", **each)["text"] for each in settings]
-    together, memories = Decoder._run_packed, []
+    together, memories = PackedDecoder._forward, []
 
-    def within_room(self, chunks):
-        open_now = [job.item.cache for job in memories if not job.outcome.output and job.item.cache.layers]
-        if sum(each.capacity for each in {*open_now, *(chunk.cache for chunk in chunks)}) > 60:
+    def within_room(self, chunks, row):
+        running = {chunk.cache for chunk in chunks}
+        open_now = [job.item for job in memories if job.item.cache.tokens or job.item.cache in running]
+        if sum(each.max_length for each in open_now) > 60:
             raise torch.OutOfMemoryError("no room for the cache")
-        return together(self, chunks)
+        return together(self, chunks, row)
 
     def accept(calls, accept=model.pipeline.accept):
         jobs, refused = accept(calls)
         memories.extend(jobs)
         return jobs, refused
 
-    monkeypatch.setattr(Decoder, "_run_packed", within_room)
+    monkeypatch.setattr(PackedDecoder, "_forward", within_room)
     monkeypatch.setattr(model.pipeline, "accept", accept)
     calls = [
         Call(n, "test", Item(b'"a"', True), json.dumps(each).encode(), True)

@@ -7,7 +7,7 @@ import transformers
 
 from backends.errors import BundleError
 from backends.language.embedding import engines
-from backends.language.generation import few_rows
+from backends.language.generation.torch_engine import few_rows
 from tests.backends.language_models import SIZES, byte_tokenizer, causal
 
 TEXTS = ["a", "A text of middling length.", "long " * 60, "é😀", "more " * 20]

@@ -1,0 +1,1 @@
+"""The torch engine: any causal model of transformers, on any device."""

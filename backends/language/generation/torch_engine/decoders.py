@@ -1,0 +1,120 @@
+"""The two ways in which a transformers model runs several sequences: packed, or one at a time."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from backends.language.generation.decoder import Chunk, Decoder, PackedRow, PagedDecoder
+from backends.language.generation.kv_cache import KVCache
+from backends.language.generation.torch_engine.attention import Pass
+
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By model, and by version of transformers.
+
+
+class PackedDecoder(PagedDecoder):
+    """Runs all chunks in one pass. The model must have `attend` as its attention function."""
+
+    def __init__(self, model: Any, block_size: int, max_kept_tokens: int) -> None:
+        super().__init__(block_size, max_kept_tokens)
+        self._model = model
+        self._device = model.device
+        self._layers: dict[int, list[torch.Tensor]] = {}
+        """Each attention module's keys and values, as [blocks, block_size, heads, size]."""
+        self.saw_window = False
+
+        # About the present pass.
+        self._running: tuple[Sequence[Chunk], PackedRow] | None = None
+        self._passes: dict[torch.device, Pass] = {}
+        self._blocks_needed = 0
+
+    def _forward(self, chunks: Sequence[Chunk], row: PackedRow) -> torch.Tensor:
+        self._running = (chunks, row)
+        self._blocks_needed = 1 + max(max(chunk.cache.blocks) for chunk in chunks)
+        tokens, positions = torch.tensor([[row.tokens], [row.positions]], device=self._device)
+        try:
+            # `logits_to_keep` is not a tensor: under device_map, the head is on another card.
+            output = self._model(tokens, position_ids=positions, logits_to_keep=row.kept, use_cache=False)
+        finally:
+            self._running = None
+            self._passes.clear()
+        logits: torch.Tensor = output.logits[0].float()
+        return logits
+
+    def _free_tensors(self) -> None:
+        self._layers.clear()
+
+    def attend(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        model_mask: Any = None,
+        **kwargs: Any,
+    ) -> tuple[torch.Tensor, None]:
+        """transformers calls this in each layer, with [1, heads, tokens, size] tensors."""
+        assert self._running
+        if model_mask is not None or kwargs.get("attention_mask") is not None:
+            raise NotImplementedError("it makes its own attention mask")
+        if kwargs.get("softcap") or kwargs.get("s_aux") is not None:
+            raise NotImplementedError("its attention uses soft-capping or attention sinks")
+        window = kwargs.get("sliding_window")
+        self.saw_window |= bool(window)
+        block_size, device = self._pool.block_size, query.device
+        if id(layer) not in self._layers:
+            self._layers[id(layer)] = [
+                new.new_empty((0, block_size, new.shape[1], new.shape[3])) for new in (key, value)
+            ]
+        blocks = self._layers[id(layer)]
+        blocks[:] = [self._with_room(tensor, self._blocks_needed) for tensor in blocks]
+        if device not in self._passes:
+            self._passes[device] = Pass(*self._running, block_size, device)
+        return self._passes[device].attend((query, key, value), blocks, kwargs.get("scaling"), window), None
+
+
+class SequentialDecoder(Decoder):
+    """Gives each chunk a pass of its own, with the model's own cache. Prefixes are not kept."""
+
+    packed = False
+
+    def __init__(self, model: Any, max_cached_step: float) -> None:
+        """A chunk longer than `max_cached_step` cannot extend the model's cache, and recomputes its sequence."""
+        self._model = model
+        self._max_cached_step = max_cached_step
+        self._parameters = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), _CACHE_NAMES[-1])
+
+    def run(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:
+        with torch.inference_mode():
+            return [*map(self._run_alone, chunks)]
+
+    def _run_alone(self, chunk: Chunk) -> torch.Tensor:
+        cache = chunk.cache
+        kwargs: dict[str, Any] = {"use_cache": self._max_cached_step > 0}
+        tokens = [*cache.tokens, *chunk.tokens]
+        if cache.model_cache is not None and len(chunk.tokens) <= self._max_cached_step:
+            kwargs[self._cache_name] = cache.model_cache
+            tokens = [*chunk.tokens]
+        if "logits_to_keep" in self._parameters:
+            kwargs["logits_to_keep"] = max(chunk.logits_to_keep, 1)
+        output = self._model(torch.tensor([tokens], device=self._model.device), **kwargs)
+        cache.model_cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        cache.tokens += chunk.tokens
+        logits: torch.Tensor = output.logits[0]
+        return logits[len(logits) - chunk.logits_to_keep :].float()
+
+    def reuse_prefix(self, cache: KVCache, tokens: Sequence[int]) -> None:
+        pass
+
+    def fork(self, cache: KVCache) -> KVCache:
+        with torch.inference_mode():
+            return copy.deepcopy(cache)
+
+    def release(self, cache: KVCache, *, reusable: bool = True) -> None:
+        cache.model_cache = None
+
+    def trim(self) -> None:
+        pass
