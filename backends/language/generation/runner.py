@@ -9,12 +9,12 @@ import torch
 
 from backends.errors import InputError
 from backends.huggingface import models
-from backends.language.generation import logprobs
+from backends.language.generation import logprobs, sampling
 from backends.language.generation.config import GenerationConfig
 from backends.language.generation.decoder import Chunk
 from backends.language.generation.generation import Generation
 from backends.language.generation.prompts import Vocabulary, read_prompt
-from backends.language.generation.sampling import Sampler, Settings
+from backends.language.generation.sampling import Settings
 from backends.language.generation.torch_engine import few_rows
 from backends.language.generation.torch_engine.trials import choose_decoder
 from backends.language.parameters import check_ids, checked_parameters
@@ -50,7 +50,7 @@ class Generator(StreamingRunner):
             max_length=self._max_model_len,
             max_tokens=context.options["max_tokens"],
         )
-        self._sampler = Sampler(self._config.warpers())
+        self._warpers = self._config.warpers()
         self.facts = {
             "max_model_len": self._max_model_len,
             "modalities": ["text"],
@@ -164,7 +164,7 @@ class Generator(StreamingRunner):
         tokens: dict[Generation, int | None] = {}
         if ready := [item for item in logits if item.needs_token]:
             last_rows = torch.stack([logits[item][-1] for item in ready])
-            chosen = self._sampler.choose(last_rows, [item.sampling for item in ready])
+            chosen = sampling.choose(last_rows, [item.sampling for item in ready], self._warpers)
             tokens = dict(zip(ready, chosen, strict=True))
         wanted = {item: item.tokens_to_score(len(rows), tokens.get(item)) for item, rows in logits.items()}
         scores = iter(_scored(logits, wanted))

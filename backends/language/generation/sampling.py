@@ -1,6 +1,6 @@
 """Choose a batch's next tokens on the model's device, each by its own request's settings and seed."""
 
-import secrets
+import random
 from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated
@@ -10,11 +10,13 @@ import torch
 from msgspec import Meta, Struct
 
 from backends.language.generation.config import Processor
+from backends.tensors.grouping import positions_by
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 _GREEDY_BELOW = 1e-5
 _NAN_TOKEN = -1
+_RANDOM = random.SystemRandom()  # A handler may have seeded any shared generator.
 
 
 class Settings(Struct):
@@ -44,13 +46,14 @@ class SamplingState:
     ) -> None:
         """`processors` come from the model's `GenerationConfig`."""
         self.settings = settings
+        self.is_greedy = settings.temperature < _GREEDY_BELOW
         self.processors = processors
         self.tokens = [*prompt]
         self.seen = set(prompt)
         self.counts: Counter[int] = Counter()
         """Of the generated tokens alone."""
         self.bias = {int(token): bias for token, bias in settings.logit_bias.items()}
-        self._seed = None if settings.seed is None else (settings.seed + 0x9E3779B9 * choice) % 2**63
+        self.seed = None if settings.seed is None else (settings.seed + 0x9E3779B9 * choice) % 2**63
         self._random: torch.Generator | None = None
 
     def add(self, token: int) -> None:
@@ -58,61 +61,64 @@ class SamplingState:
         self.seen.add(token)
         self.counts[token] += 1
 
-    def seeded_generator(self, device: torch.device) -> torch.Generator | None:
-        """None if the request has no seed."""
-        if self._random is None and self._seed is not None:
-            self._random = torch.Generator(device).manual_seed(self._seed)
-        return self._random
+    def fill_with_noise(self, row: torch.Tensor) -> None:
+        """Draw the seed's next exponentially distributed numbers."""
+        if self._random is None:
+            assert self.seed is not None
+            self._random = torch.Generator(row.device).manual_seed(self.seed)
+        row.exponential_(generator=self._random)
 
 
-class Sampler:
-    """Samples for all of a step's sequences together, and waits for the device once. A `Generator` owns it."""
+def choose(
+    logits: torch.Tensor, states: Sequence[SamplingState], warpers: Sequence[Processor] = ()
+) -> list[int | None]:
+    """Return a token for each row of `logits`, or None for a row that has NaN.
 
-    def __init__(self, warpers: Sequence[Processor] = ()) -> None:
-        """`warpers` come from the model's `GenerationConfig`."""
-        self._warpers = warpers
-        # Not torch's default generator, which a handler may have seeded.
-        self._random: torch.Generator | None = None
+    This waits for the device once. `warpers` come from the model's `GenerationConfig`.
+    """
+    has_nan = logits.amax(dim=1).isnan()
+    logits = _adjusted(logits, states)
+    tokens = torch.empty(len(states), dtype=torch.long, device=logits.device)
+    for rows in positions_by((state.is_greedy, state.seed is None) for state in states):
+        index = torch.tensor(rows, device=logits.device)
+        tokens[index] = _choose_alike(logits.index_select(0, index), [states[row] for row in rows], warpers)
+    chosen = tokens.masked_fill(has_nan, _NAN_TOKEN).tolist()
+    return [None if token == _NAN_TOKEN else token for token in chosen]
 
-    def choose(self, logits: torch.Tensor, states: Sequence[SamplingState]) -> list[int | None]:
-        """Return a token for each row of `logits`, or None for a row that has NaN."""
-        has_nan = logits.amax(dim=1).isnan()
-        adjusted = _adjusted(logits, states)
-        tokens = adjusted.argmax(dim=1)
-        if rows := [row for row, state in enumerate(states) if state.settings.temperature >= _GREEDY_BELOW]:
-            index = torch.tensor(rows, device=logits.device)
-            tokens[index] = self._draw(adjusted.index_select(0, index), [states[row] for row in rows])
-        return [
-            None if token == _NAN_TOKEN else token
-            for token in tokens.masked_fill(has_nan, _NAN_TOKEN).tolist()
-        ]
 
-    def _draw(self, logits: torch.Tensor, states: Sequence[SamplingState]) -> torch.Tensor:
-        settings = [state.settings for state in states]
-        logits /= _column([each.temperature for each in settings], logits)
-        _keep_top_k(logits, [each.top_k for each in settings])
-        probs = logits.softmax(dim=1)
-        _keep_top_p(probs, [each.top_p for each in settings])
-        if self._warpers:
-            logits = probs.log()
-            for warp in self._warpers:
-                logits = warp(torch.empty(len(logits), 0), logits)  # None of them reads the tokens.
-            probs = logits.softmax(dim=1)
-        # The Gumbel-max trick: each token gets its own random number, so rounding that depends on the batch
-        # matters only in a near tie. Sampling from the cumulative distribution would be far more sensitive.
-        return probs.div_(self._noise(probs, states)).argmax(dim=1)
+def _choose_alike(
+    logits: torch.Tensor, states: Sequence[SamplingState], warpers: Sequence[Processor]
+) -> torch.Tensor:
+    """For rows that are all greedy, all seeded, or all neither."""
+    if states[0].is_greedy:
+        return logits.argmax(dim=1)
+    probs = _probabilities(logits, [state.settings for state in states], warpers)
+    if states[0].seed is None:
+        cumulative = probs.cumsum(dim=1, dtype=torch.float64)
+        targets = cumulative[:, -1:] * _column([_RANDOM.random() for _ in states], cumulative)
+        return torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp(max=probs.shape[1] - 1)
+    # The Gumbel-max trick is slower, but each token gets its own random number. So rounding that depends on
+    # the batch changes a seed's text only in a near tie.
+    noise = torch.empty_like(probs)
+    for state, row in zip(states, noise, strict=True):
+        state.fill_with_noise(row)
+    return probs.div_(noise).argmax(dim=1)
 
-    def _noise(self, like: torch.Tensor, states: Sequence[SamplingState]) -> torch.Tensor:
-        noise = torch.empty_like(like)
-        generators = [state.seeded_generator(like.device) for state in states]
-        if any(generator is None for generator in generators):
-            if self._random is None:
-                self._random = torch.Generator(like.device).manual_seed(secrets.randbits(63))
-            noise.exponential_(generator=self._random)
-        for row, generator in enumerate(generators):
-            if generator is not None:
-                noise[row].exponential_(generator=generator)
-        return noise
+
+def _probabilities(
+    logits: torch.Tensor, settings: Sequence[Settings], warpers: Sequence[Processor]
+) -> torch.Tensor:
+    """A row's sum may be less than 1."""
+    logits /= _column([each.temperature for each in settings], logits)
+    _keep_top_k(logits, [each.top_k for each in settings])
+    probs = logits.softmax(dim=1)
+    _keep_top_p(probs, [each.top_p for each in settings])
+    if not warpers:
+        return probs
+    logits = probs.log()
+    for warp in warpers:
+        logits = warp(torch.empty(len(logits), 0), logits)  # None of them reads the tokens.
+    return logits.softmax(dim=1)
 
 
 def _adjusted(logits: torch.Tensor, states: Sequence[SamplingState]) -> torch.Tensor:
@@ -159,14 +165,25 @@ def _keep_top_p(probs: torch.Tensor, shares: Sequence[float]) -> None:
     """Keep each row's likeliest tokens, up to the one with which they reach the row's share."""
     if min(shares) >= 1:
         return
-    if probs.is_cpu:  # NumPy sorts with vector instructions, and needs no indices: 20 times as fast.
-        ranked = torch.from_numpy(np.sort(probs.numpy())).flip(1)
-    else:
-        ranked = probs.sort(dim=1, descending=True).values
+    if probs.is_cpu:  # There, sorting the whole vocabulary takes as long as a small model's forward pass.
+        for row, share in zip(probs.numpy(), shares, strict=True):
+            if share < 1:
+                row *= row >= _top_p_threshold(row, share)
+        return
+    ranked = probs.sort(dim=1, descending=True).values
     # Rounding can take a sum to 1 before the last token.
     wanted = _column([share if share < 1 else torch.inf for share in shares], probs)
     last = torch.searchsorted(ranked.cumsum(dim=1), wanted).clamp(max=probs.shape[1] - 1)
     probs.masked_fill_(probs < ranked.gather(1, last), 0)
+
+
+def _top_p_threshold(probs: np.ndarray, share: float) -> float:
+    """The least probability that is kept. Tokens too unlikely to add up to what is cut need no sorting."""
+    ranked = np.sort(probs[probs >= (1 - share) / (2 * len(probs))])[::-1]
+    if not len(ranked):  # They are NaN.
+        return 0.0
+    last = np.searchsorted(ranked.cumsum(dtype=np.float64), share)
+    return float(ranked[min(last, len(ranked) - 1)])
 
 
 def _column(values: Sequence[float], like: torch.Tensor) -> torch.Tensor:

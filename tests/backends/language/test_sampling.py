@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from backends.language.generation.sampling import Sampler, SamplingState, Settings
+from backends.language.generation.sampling import SamplingState, Settings, choose
 
 MIXED = [
     {"temperature": 0},
@@ -21,9 +21,9 @@ MIXED = [
 
 def drawn(logits, settings, steps):
     """Each row's tokens, if the logits stay the same from step to step."""
-    sampler, states = Sampler(), [SamplingState(Settings(**each), []) for each in settings]
+    states = [SamplingState(Settings(**each), []) for each in settings]
     for _ in range(steps):
-        for state, token in zip(states, sampler.choose(logits, states), strict=True):
+        for state, token in zip(states, choose(logits, states), strict=True):
             state.add(token)
     return [state.tokens for state in states]
 
@@ -38,11 +38,12 @@ def drawn(logits, settings, steps):
         ({"temperature": 0.5}, [25 / 38, 9 / 38, 4 / 38]),
     ],
 )
-def test_tokens_are_drawn_in_the_right_shares(settings, shares):
+@pytest.mark.parametrize("is_seeded", [True, False])
+def test_tokens_are_drawn_in_the_right_shares(settings, shares, is_seeded):
     logits = torch.tensor([[0.5, 0.3, 0.2]] * 30).log()
-    rows = drawn(logits, [settings | {"seed": seed} for seed in range(30)], 100)
+    rows = drawn(logits, [settings | {"seed": seed if is_seeded else None} for seed in range(30)], 300)
     counts = Counter(token for row in rows for token in row)
-    assert [counts[token] / 3000 for token in range(3)] == pytest.approx(shares, abs=0.03)
+    assert [counts[token] / 9000 for token in range(3)] == pytest.approx(shares, abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -85,9 +86,9 @@ def test_rows_without_a_seed_differ_even_if_a_handler_seeds_torch():
     assert len({tuple(row) for row in rows() + rows()}) == 4
 
 
-@pytest.mark.parametrize("settings", MIXED)
+@pytest.mark.parametrize("settings", [*MIXED, {}, {"top_p": 0.5}])
 def test_a_row_with_nan_gets_no_token_and_spoils_no_other(settings):
     logits = 200 * torch.eye(50)[[3, 4, 5]]
     logits[1, 20] = torch.nan
     states = [SamplingState(Settings(**settings), []) for _ in logits]
-    assert Sampler().choose(logits, states) == [3, None, 5]
+    assert choose(logits, states) == [3, None, 5]
