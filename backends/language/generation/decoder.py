@@ -30,7 +30,7 @@ class Chunk:
 
 
 class Decoder(ABC):
-    """Runs a causal model's forward passes. A `Generator` or a `CausalScorer` owns it; it is not thread-safe."""
+    """Runs a causal model's forward passes. A `Generator` or a `CausalScorer` owns it, on one thread."""
 
     packed: bool
     """Whether the chunks share one pass. If that fails, none of their caches has changed."""
@@ -134,7 +134,7 @@ class PagedDecoder(Decoder):
 
     def _with_room(self, blocks: torch.Tensor, needed: int) -> torch.Tensor:
         """Return a tensor whose first axis is the block number, or a copy with at least `needed` blocks."""
-        if len(blocks) >= needed:
+        if blocks.shape[0] >= needed:
             return blocks
         limit = self._pool.max_blocks
         count = min(2 * needed, limit) if needed <= limit else needed + needed // 8

@@ -64,7 +64,7 @@ class Generation:
         return len(self.ids) - self.cache.length
 
     def skip_cached(self, decoder: Decoder) -> None:
-        """Take as much of the prompt as other sequences have computed, but for the token that gives the logits."""
+        """Take what other sequences have computed of the prompt. Its last token must run, to give logits."""
         if self.uncomputed_tokens > 1 and not self._scores_prompt:
             before = self.cache.length
             decoder.reuse_prefix(self.cache, self.ids[:-1])
@@ -86,7 +86,7 @@ class Generation:
         return not self.uncomputed_tokens and self.max_new_tokens > 0
 
     def tokens_to_score(self, rows: int, sampled: int | None) -> list[int]:
-        """The tokens whose log probabilities are wanted, from the `rows` logits of the chunk that has just run."""
+        """The tokens whose log probabilities are wanted from the last chunk's `rows` logits, in order."""
         if self._settings.logprobs is None:
             return []
         in_prompt = self.ids[self.cache.length - rows + 1 :][

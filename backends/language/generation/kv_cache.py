@@ -49,7 +49,6 @@ class BlockPool:
 
     @property
     def size(self) -> int:
-        """How many blocks the engine must have room for."""
         return len(self._users)
 
     @property
@@ -57,7 +56,7 @@ class BlockPool:
         return len(self._free) + len(self._evictable) == self.size
 
     def reuse(self, cache: KVCache, tokens: Sequence[int]) -> None:
-        """Extend the cache by as many blocks of `tokens`, which it is a prefix of, as are already computed."""
+        """Extend the cache towards `tokens`, which it is a prefix of, by the blocks that hold them."""
         while (end := (len(cache.digests) + 1) * self.block_size) <= len(tokens):
             digest = self._next_digest(cache, tokens)
             if digest not in self._by_digest:

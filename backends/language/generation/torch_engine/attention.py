@@ -1,7 +1,7 @@
 """Attention for a packed row of several sequences, whose keys and values lie in blocks.
 
-Chunks are padded into groups, and each group is one call to torch's attention in each layer. All that does not
-depend on the layer is worked out once for a pass.
+Chunks are padded into groups, and each group is one call to torch's attention in each layer. All that is the
+same for every layer is worked out once for a pass.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from backends.language.generation.decoder import Chunk, PackedRow
+
+KeysAndValues = Sequence[torch.Tensor]
 
 _QUERIES_PER_READ = 16  # Attending with this many queries takes about as long as reading the keys.
 
@@ -47,7 +49,35 @@ def group_chunks(chunks: Sequence[Chunk], device: torch.device) -> list[list[int
         else:
             groups.append([index])
             unpadded = cost([index])
-    return groups
+    return [*map(sorted, groups)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a layer keeps its keys and its values: each as [blocks, heads, block_size, size]."""
+
+    heads: int
+    block_size: int
+    sizes: tuple[int, int]
+    dtype: torch.dtype
+    device: torch.device
+
+    def empty(self) -> list[torch.Tensor]:
+        return [self.tensor(0, self.heads, self.block_size, size) for size in self.sizes]
+
+    def tensor(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def starts(self, chunk: Chunk, positions: np.ndarray) -> np.ndarray:
+        """Where the first head's vectors for these positions of a sequence are, among all vectors."""
+        blocks = np.array(chunk.cache.blocks)[positions // self.block_size]
+        starts: np.ndarray = blocks * self.heads * self.block_size + positions % self.block_size
+        return starts
+
+    def for_all_heads(self, starts: np.ndarray) -> torch.Tensor:
+        """Turn [rows, positions] `starts` into the flat index of [rows, heads, positions] vectors."""
+        head_offsets = torch.arange(self.heads, device=self.device)[:, None] * self.block_size
+        return (torch.as_tensor(starts, device=self.device)[:, None] + head_offsets).flatten()
 
 
 class _Group:
@@ -57,110 +87,109 @@ class _Group:
     """
 
     def __init__(
-        self, chunks: Sequence[Chunk], starts: Sequence[int], block_size: int, device: torch.device
+        self, chunks: Sequence[Chunk], starts: Sequence[int], layout: Layout, buffers: KeysAndValues
     ) -> None:
+        """`starts` are the chunks' places in the packed row. Keys and values are gathered into `buffers`."""
         self.max_queries = max(len(chunk.tokens) for chunk in chunks)
         self._max_keys = max(chunk.end for chunk in chunks)
-        self._rows = len(chunks)
         offsets = np.minimum(np.arange(self.max_queries), [[len(chunk.tokens) - 1] for chunk in chunks])
+        self.places = torch.as_tensor((offsets + np.array(starts)[:, None]).ravel(), device=layout.device)
+        """Where in the packed row its queries are."""
         positions = offsets + np.array([[chunk.cache.length] for chunk in chunks])
-        slots = [
-            _slots(chunk, np.minimum(np.arange(self._max_keys), chunk.end - 1), block_size)
-            for chunk in chunks
-        ]
-        self._places = torch.as_tensor((offsets + np.array(starts)[:, None]).ravel(), device=device)
-        self._positions = torch.as_tensor(positions, device=device)
-        self._slots = torch.as_tensor(np.concatenate(slots), device=device)
+        self._positions = torch.as_tensor(positions, device=layout.device)
         self._sees_all_keys = bool(positions.min() == self._max_keys - 1)
-        self._masks: dict[tuple[int | None, int, torch.dtype], torch.Tensor] = {}
+        self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
+        keys = np.arange(self._max_keys)
+        self._index = layout.for_all_heads(
+            np.stack([layout.starts(chunk, np.minimum(keys, chunk.end - 1)) for chunk in chunks])
+        )
+        self._buffers = [buffer[: len(self._index)] for buffer in buffers]
+        self._keys, self._values = (
+            buffer.view(len(chunks), layout.heads, self._max_keys, -1) for buffer in self._buffers
+        )
 
     def attend(
-        self,
-        query: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        scale: float | None,
-        window: int | None,
+        self, query: torch.Tensor, cached: KeysAndValues, scale: float | None, window: int | None
     ) -> torch.Tensor:
-        """Take all queries and all slots as [count, heads, size], and return [rows * max_queries, heads, size]."""
-        _, heads, size = query.shape
-        key_heads = keys.shape[1]
-        shared = heads // key_heads
-        keys, values = (
-            cached.index_select(0, self._slots)
-            .view(self._rows, self._max_keys, key_heads, -1)
-            .transpose(1, 2)
-            for cached in (keys, values)
-        )
+        """Take the group's queries as [1, rows * max_queries, heads, size], and return results in that shape."""
+        for vectors, buffer in zip(cached, self._buffers, strict=True):
+            torch.index_select(vectors, 0, self._index, out=buffer)
         # Heads that share their keys go in as more queries of one head. The keys are then read once, and a
         # GPU's fused kernels, which take no mask with grouped heads, can be used.
-        query = query.index_select(0, self._places).view(
-            self._rows, self.max_queries, key_heads, shared, size
-        )
-        query = query.transpose(1, 2).reshape(self._rows, key_heads, -1, size)
+        rows, key_heads, _, _ = self._keys.shape
+        heads = query.shape[2]
+        shared = heads // key_heads
+        if self.max_queries > 1:
+            query = query.reshape(rows, self.max_queries, key_heads, -1).transpose(1, 2)
+        query = query.reshape(rows, key_heads, self.max_queries * shared, -1)
         result = scaled_dot_product_attention(
-            query, keys, values, self._mask(window, shared, query.dtype), scale=scale
+            query, self._keys, self._values, self._mask(window, shared), scale=scale
         )
-        result = result.unflatten(2, (self.max_queries, shared)).transpose(1, 2)
-        return result.reshape(self._rows * self.max_queries, heads, -1)
+        if self.max_queries > 1:
+            result = result.unflatten(2, (self.max_queries, shared)).transpose(1, 2)
+        return result.reshape(1, rows * self.max_queries, heads, -1)
 
-    def _mask(self, window: int | None, shared: int, dtype: torch.dtype) -> torch.Tensor | None:
+    def _mask(self, window: int | None, shared: int) -> torch.Tensor | None:
         """Let each query see the keys up to its own, within the window. None if nothing needs masking."""
         if self._sees_all_keys and self._max_keys <= (window or self._max_keys):
             return None
-        if (window, shared, dtype) not in self._masks:
+        if (window, shared) not in self._masks:
             own = self._positions[:, None, :, None, None].expand(-1, -1, -1, shared, -1).flatten(2, 3)
             keys = torch.arange(self._max_keys, device=own.device)
-            hidden = keys > own
+            is_hidden = keys > own
             if window:
-                hidden |= keys <= own - window
-            self._masks[window, shared, dtype] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(
-                hidden, -torch.inf
+                is_hidden |= keys <= own - window
+            self._masks[window, shared] = self._keys.new_zeros(is_hidden.shape).masked_fill_(
+                is_hidden, -torch.inf
             )
-        return self._masks[window, shared, dtype]
+        return self._masks[window, shared]
 
 
 class Pass:
-    """One forward pass's attention, for the layers on one device. The decoder drops it after the pass."""
+    """One forward pass's attention, for the layers of one layout. The decoder drops it after the pass."""
 
-    def __init__(
-        self, chunks: Sequence[Chunk], row: PackedRow, block_size: int, device: torch.device
-    ) -> None:
-        new_slots = [_slots(chunk, np.arange(chunk.cache.length, chunk.end), block_size) for chunk in chunks]
-        self._new_slots = torch.as_tensor(np.concatenate(new_slots), device=device)
+    def __init__(self, chunks: Sequence[Chunk], row: PackedRow, layout: Layout) -> None:
+        new = [layout.starts(chunk, np.arange(chunk.cache.length, chunk.end)) for chunk in chunks]
+        self._new_index = layout.for_all_heads(np.concatenate(new)[:, None])
+        grouped = group_chunks(chunks, layout.device)
+        # All groups and layers share these. On a CPU, new memory for each would cost more than the attention.
+        max_keys = max(len(members) * max(chunks[index].end for index in members) for members in grouped)
+        buffers = [layout.tensor(max_keys * layout.heads, size) for size in layout.sizes]
+
         self._groups = []
         order = np.empty(len(row.tokens), np.int64)
         offset = 0
-        for members in group_chunks(chunks, device):
+        for members in grouped:
             starts = [row.starts[index] for index in members]
-            group = _Group([chunks[index] for index in members], starts, block_size, device)
+            group = _Group([chunks[index] for index in members], starts, layout, buffers)
             self._groups.append(group)
             for index, start in zip(members, starts, strict=True):
                 count = len(chunks[index].tokens)
                 order[start : start + count] = np.arange(offset, offset + count)
                 offset += group.max_queries
-        self._order = torch.as_tensor(order, device=device)
+        self._order = torch.as_tensor(order, device=layout.device)
         """For each place in the row, where its result is among the groups' results."""
+        self._is_one_unpadded_group = len(self._groups) == 1 and offset == len(row.tokens)
 
     def attend(
         self,
-        new: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-        blocks: Sequence[torch.Tensor],
+        query: torch.Tensor,
+        new: KeysAndValues,
+        blocks: KeysAndValues,
         scale: float | None,
         window: int | None,
     ) -> torch.Tensor:
-        """Store one layer's new keys and values in its blocks, and attend.
+        """Store one layer's `new` keys and values in its `blocks`, and attend.
 
-        `new` is the query, key and value as [1, heads, tokens, size]. The result is [1, tokens, heads, size].
+        The query and the new ones are [1, heads, tokens, size]. The result is [1, tokens, heads, size].
         """
-        query, key, value = (tensor[0].transpose(0, 1) for tensor in new)
-        keys, values = (tensor.flatten(0, 1) for tensor in blocks)
-        keys.index_copy_(0, self._new_slots, key)
-        values.index_copy_(0, self._new_slots, value)
-        results = [group.attend(query, keys, values, scale, window) for group in self._groups]
-        return torch.cat(results).index_select(0, self._order)[None]
-
-
-def _slots(chunk: Chunk, positions: np.ndarray, block_size: int) -> np.ndarray:
-    """Where in the blocks, laid end to end, these positions of the chunk's sequence are."""
-    return np.array(chunk.cache.blocks)[positions // block_size] * block_size + positions % block_size
+        cached = [tensor.flatten(0, 2) for tensor in blocks]
+        for vectors, added in zip(cached, new, strict=True):
+            vectors.index_copy_(0, self._new_index, added.transpose(1, 2).flatten(0, 2))
+        query = query.transpose(1, 2)
+        if self._is_one_unpadded_group:
+            return self._groups[0].attend(query, cached, scale, window)
+        results = [
+            group.attend(query.index_select(1, group.places), cached, scale, window) for group in self._groups
+        ]
+        return torch.cat(results, dim=1).index_select(1, self._order)

@@ -9,7 +9,7 @@ import torch
 
 from backends.language.generation.decoder import Chunk, Decoder, PackedRow, PagedDecoder
 from backends.language.generation.kv_cache import KVCache
-from backends.language.generation.torch_engine.attention import Pass
+from backends.language.generation.torch_engine.attention import Layout, Pass
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By model, and by version of transformers.
 
@@ -21,13 +21,13 @@ class PackedDecoder(PagedDecoder):
         super().__init__(block_size, max_kept_tokens)
         self._model = model
         self._device = model.device
-        self._layers: dict[int, list[torch.Tensor]] = {}
-        """Each attention module's keys and values, as [blocks, block_size, heads, size]."""
+        self._layers: dict[int, tuple[Layout, list[torch.Tensor]]] = {}
+        """Each attention module's keys and values."""
         self.saw_window = False
 
         # About the present pass.
         self._running: tuple[Sequence[Chunk], PackedRow] | None = None
-        self._passes: dict[torch.device, Pass] = {}
+        self._passes: dict[Layout, Pass] = {}
         self._blocks_needed = 0
 
     def _forward(self, chunks: Sequence[Chunk], row: PackedRow) -> torch.Tensor:
@@ -63,16 +63,16 @@ class PackedDecoder(PagedDecoder):
             raise NotImplementedError("its attention uses soft-capping or attention sinks")
         window = kwargs.get("sliding_window")
         self.saw_window |= bool(window)
-        block_size, device = self._pool.block_size, query.device
         if id(layer) not in self._layers:
-            self._layers[id(layer)] = [
-                new.new_empty((0, block_size, new.shape[1], new.shape[3])) for new in (key, value)
-            ]
-        blocks = self._layers[id(layer)]
+            layout = Layout(
+                key.shape[1], self._pool.block_size, (key.shape[3], value.shape[3]), key.dtype, key.device
+            )
+            self._layers[id(layer)] = (layout, layout.empty())
+        layout, blocks = self._layers[id(layer)]
         blocks[:] = [self._with_room(tensor, self._blocks_needed) for tensor in blocks]
-        if device not in self._passes:
-            self._passes[device] = Pass(*self._running, block_size, device)
-        return self._passes[device].attend((query, key, value), blocks, kwargs.get("scaling"), window), None
+        if (attention := self._passes.get(layout)) is None:
+            attention = self._passes[layout] = Pass(*self._running, layout)
+        return attention.attend(query, (key, value), blocks, kwargs.get("scaling"), window), None
 
 
 class SequentialDecoder(Decoder):
@@ -81,7 +81,7 @@ class SequentialDecoder(Decoder):
     packed = False
 
     def __init__(self, model: Any, max_cached_step: float) -> None:
-        """A chunk longer than `max_cached_step` cannot extend the model's cache, and recomputes its sequence."""
+        """A chunk longer than `max_cached_step` cannot extend the cache, and recomputes its sequence."""
         self._model = model
         self._max_cached_step = max_cached_step
         self._parameters = inspect.signature(model.forward).parameters
@@ -101,7 +101,7 @@ class SequentialDecoder(Decoder):
         if "logits_to_keep" in self._parameters:
             kwargs["logits_to_keep"] = max(chunk.logits_to_keep, 1)
         output = self._model(torch.tensor([tokens], device=self._model.device), **kwargs)
-        cache.model_cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        cache.model_cache = next((value for name, value in output.items() if name in _CACHE_NAMES), None)
         cache.tokens += chunk.tokens
         logits: torch.Tensor = output.logits[0]
         return logits[len(logits) - chunk.logits_to_keep :].float()
