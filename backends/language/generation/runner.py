@@ -15,7 +15,7 @@ from backends.language.generation.decoder import Chunk
 from backends.language.generation.generation import Generation
 from backends.language.generation.prompts import Vocabulary, read_prompt
 from backends.language.generation.sampling import Settings
-from backends.language.generation.torch_engine import few_rows
+from backends.language.generation.torch_engine import products
 from backends.language.generation.torch_engine.trials import choose_decoder
 from backends.language.parameters import check_ids, checked_parameters
 from backends.plugins.context import Context
@@ -38,7 +38,7 @@ class Generator(StreamingRunner):
         self.model, tokenizer, self._max_model_len = models.load_causal(context)
         self.batchable = context.options["batchable"] is not False
         self._vocabulary = Vocabulary(tokenizer, len(self.model.get_input_embeddings().weight))
-        few_rows.speed_up(self.model)
+        products.speed_up(self.model, context.threads)
         self._cache_tokens = context.options["cache_tokens"]
         self._decoder = choose_decoder(self.model, 16, 0 if context.memory_limit else self._cache_tokens)
         self._running: list[Generation] = []

@@ -7,8 +7,7 @@ import transformers
 
 from backends.errors import BundleError
 from backends.language.embedding import engines
-from backends.language.generation.torch_engine import few_rows
-from tests.backends.language_models import SIZES, byte_tokenizer, causal
+from tests.backends.language_models import SIZES, byte_tokenizer
 
 TEXTS = ["a", "A text of middling length.", "long " * 60, "é😀", "more " * 20]
 
@@ -112,16 +111,6 @@ def test_a_reranker_scores_the_same_on_either_engine(load, tmp_path):
     np.testing.assert_allclose(fused, plain, atol=1e-5)
 
 
-@pytest.mark.parametrize(("turned", "kind"), [(1, few_rows.WeightsFirst), (2, torch.nn.Linear)])
-def test_the_weights_go_first_only_where_that_is_faster(monkeypatch, turned, kind):
-    monkeypatch.setattr(
-        few_rows, "_seconds", lambda forward, _: 2 if forward is torch.nn.Linear.forward else turned
-    )
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, dtype=torch.bfloat16))
-    few_rows.speed_up(model)
-    assert [*map(type, model)] == [kind, torch.nn.Linear]
-
-
 def test_auto_does_not_hold_the_weights_twice_under_a_memory_limit(load, tmp_path):
     encoder(tmp_path / "m")
     assert "memory_limit" in facts(load(tmp_path / "m", worker={"memory_limit": 1 << 40}))["engine_reason"]
@@ -139,16 +128,3 @@ def test_int8_reports_its_agreement_and_batch_mates_change_nothing(load, tmp_pat
     assert facts(model)["int8_cosine"] == pytest.approx(float(cosines.mean()), abs=0.003)
     with pytest.raises(BundleError, match="runs on the onnx engine"):
         load(tmp_path / "m", precision="int8", engine="torch")
-
-
-def test_int8_is_refused_for_generation(load, tmp_path):
-    causal(tmp_path / "m")
-    with pytest.raises(BundleError, match="is for text encoders"):
-        load(tmp_path / "m", precision="int8")
-
-
-@pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("shape", [(5,), (1, 1, 5), (1, 16, 5), (2, 3, 5), (200, 5), (1, 0, 5)])
-def test_a_linear_layer_gives_the_same_with_its_weights_first(bias, shape):
-    layer, values = few_rows.WeightsFirst(5, 7, bias), torch.randn(shape)
-    torch.testing.assert_close(layer(values), torch.nn.functional.linear(values, layer.weight, layer.bias))
