@@ -12,7 +12,7 @@ install: .venv/.installed
 
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[cpu,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[cpu,openvino,dev]'
 	touch $@
 
 .venv/.runtimes: .venv/.installed

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, NoReturn
 
+import safetensors
 import torch
 import transformers
 
@@ -53,6 +54,27 @@ def load(auto_class: str, context: Context, may_lack: tuple[str, ...] = ()) -> t
     model, missing = checkpoints.load(from_pretrained, context, may_lack=may_lack)
     allow_for_half_precision(model, context)
     return quantised(model, context), missing
+
+
+def load_as_stored(auto_class: str, context: Context) -> Any:
+    """Load the model on the CPU without rounding its weights, and if they are all of one type, in that type.
+
+    Its tensors are then the file's own pages, and take no memory that the system cannot have back.
+    """
+    stored: set[str] = set()
+    for path in context.path.glob("*.safetensors"):
+        with safetensors.safe_open(path, "pt") as file:
+            stored |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    dtype = {("BF16",): "bfloat16", ("F16",): "float16"}.get(tuple(stored), "float32")
+    model, _ = checkpoints.load(
+        partial(getattr(transformers, auto_class).from_pretrained, dtype=dtype), context
+    )
+    return model
+
+
+def load_config(context: Context) -> Any:
+    trust = context.options["trust_remote_code"]
+    return transformers.AutoConfig.from_pretrained(context.path, trust_remote_code=trust)
 
 
 def allow_for_half_precision(model: Any, context: Context) -> None:
@@ -120,8 +142,13 @@ def avoid_cudnn_attention() -> None:
 def load_causal(context: Context) -> tuple[Any, Any, int]:
     """Load a causal model. Return it, its tokenizer, and a sequence's maximum length in tokens."""
     model, _ = load("AutoModelForCausalLM", context)
-    limits = (context_length(model), context.options["max_length"], context.options["cache_tokens"])
-    return model, load_tokenizer(context), min(limit for limit in limits if limit)
+    return model, load_tokenizer(context), sequence_limit(context_length(model), context)
+
+
+def sequence_limit(own_limit: int | None, context: Context) -> int:
+    """Return a causal model's maximum length in tokens, under the backend's options."""
+    limits = (own_limit, context.options["max_length"], context.options["cache_tokens"])
+    return min(limit for limit in limits if limit)
 
 
 class _Int8Linear(torch.nn.Module):

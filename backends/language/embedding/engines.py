@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from backends.errors import BundleError
+from backends.language.trial_texts import TEXTS
 from backends.plugins.context import Context
 
 _BERT = (
@@ -35,16 +36,6 @@ PADDING_COST = 0.02
 
 _TOLERANCE = 1e-4
 _TOKENS_PER_RUN = 256  # Larger runs are no faster, and overflow the CPU's cache.
-_TEXTS = (
-    "Hello.",
-    "where is the nearest railway station",
-    "The parcel came two days late, and the lid of the teapot was cracked.",
-    "Rain is likely in the north by Thursday; the coast stays dry, with highs of 18 to 21 degrees.",
-    "def mean(values): return sum(values) / len(values)",
-    "Wir treffen uns morgen um halb neun vor dem Rathaus.",
-    "A river slows where its valley widens, and drops the sand that it has carried from the hills. Over the "
-    "centuries the sand builds a plain, on which people farm, since each flood renews the soil.",
-)
 
 
 class _FusedLayers(torch.nn.Module):
@@ -100,6 +91,8 @@ def choose(model: Any, tokenizer: Any, context: Context, changed: Callable[[], s
     """
     engine = context.options["engine"]
     int8 = context.options["precision"] == "int8"
+    if engine == "openvino":
+        raise BundleError("`engine: openvino` is for text generation; leave options.engine out")
     if engine == "torch" and int8:
         raise BundleError("`precision: int8` runs on the onnx engine; leave options.engine out")
     forced = engine == "onnx" or int8
@@ -197,7 +190,7 @@ def _trial(encoder: Any, tokenizer: Any) -> tuple[torch.Tensor, float]:
     max_length = min(64, encoder.config.max_position_embeddings - 2)
     batch, single = (
         tokenizer(texts, padding=True, truncation=True, max_length=max_length, return_tensors="pt")
-        for texts in ([*_TEXTS], [_TEXTS[-1]])
+        for texts in ([*TEXTS], [TEXTS[-1]])
     )
     times = []
     with torch.inference_mode():

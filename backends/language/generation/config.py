@@ -59,12 +59,10 @@ class GenerationConfig:
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, *, vocab_size: int, max_length: int, max_tokens: int
+        self, source: Any, tokenizer: Any, *, vocab_size: int, max_length: int, max_tokens: int
     ) -> None:
-        """`max_length` and `max_tokens` are the backend's own limits, which take the place of the file's."""
-        given = {
-            key: value for key, value in model.generation_config.to_dict().items() if _has_effect(key, value)
-        }
+        """`source` is transformers' reading of the file. The backend's two limits take the place of its own."""
+        given = {key: value for key, value in source.to_dict().items() if _has_effect(key, value)}
         sampling = {key: given.pop(key, None) for key in (*_SAMPLING, *_WARPERS)}
         if given.pop("do_sample", False):
             given |= {key: value for key, value in sampling.items() if value is not None}

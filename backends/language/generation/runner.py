@@ -8,15 +8,13 @@ from typing import Any
 import torch
 
 from backends.errors import InputError
-from backends.huggingface import models
 from backends.language.generation import logprobs, sampling
 from backends.language.generation.config import GenerationConfig
 from backends.language.generation.decoder import Chunk
 from backends.language.generation.generation import Generation
 from backends.language.generation.prompts import Vocabulary, read_prompt
 from backends.language.generation.sampling import Settings
-from backends.language.generation.torch_engine import products
-from backends.language.generation.torch_engine.trials import choose_decoder
+from backends.language.generation.engines import Engine
 from backends.language.parameters import check_ids, checked_parameters
 from backends.plugins.context import Context
 from backends.plugins.runner import Step, StreamingRunner
@@ -34,28 +32,29 @@ class Generator(StreamingRunner):
     task = "text-generation"
     parameters = Settings.__struct_fields__
 
-    def __init__(self, context: Context) -> None:
-        self.model, tokenizer, self._max_model_len = models.load_causal(context)
+    def __init__(self, engine: Engine, context: Context) -> None:
+        self.model = engine.model
         self.batchable = context.options["batchable"] is not False
-        self._vocabulary = Vocabulary(tokenizer, len(self.model.get_input_embeddings().weight))
-        products.speed_up(self.model, context.threads)
+        self._decoder = engine.decoder
+        self._max_model_len = engine.max_length
+        self._vocabulary = Vocabulary(engine.tokenizer, engine.vocab_size)
         self._cache_tokens = context.options["cache_tokens"]
-        self._decoder = choose_decoder(self.model, 16, 0 if context.memory_limit else self._cache_tokens)
         self._running: list[Generation] = []
         """The sequences that hold a part of the cache."""
         self._config = GenerationConfig(
-            self.model,
-            tokenizer,
-            vocab_size=self._vocabulary.size,
-            max_length=self._max_model_len,
+            engine.generation_config,
+            engine.tokenizer,
+            vocab_size=engine.vocab_size,
+            max_length=engine.max_length,
             max_tokens=context.options["max_tokens"],
         )
         self._warpers = self._config.warpers()
         self.facts = {
-            "max_model_len": self._max_model_len,
+            "max_model_len": engine.max_length,
             "modalities": ["text"],
-            "packed": self._decoder.packed,
+            "packed": engine.decoder.packed,
             "chat": self._vocabulary.can_chat,
+            **engine.facts,
         }
         if self._config.ignored:
             self.facts["warnings"] = [

@@ -1,6 +1,6 @@
 """Hugging Face folders, on transformers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -26,7 +26,7 @@ class TransformersOptions:
     task: str | None = None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     int8: bool = False
-    engine: Literal["auto", "torch", "onnx"] = "auto"
+    engine: Literal["auto", "torch", "onnx", "openvino"] = "auto"
     precision: Literal["full", "int8"] = "full"
     device_map: str | dict[str, str | int] | None = None
     drop_modules: tuple[str, ...] = ()
@@ -63,6 +63,9 @@ class Transformers(Runtime):
         names = folder.read_config(bundle).get("id2label") or {}
         count = max(map(int, names), default=-1) + 1
         return [str(names.get(str(index)) or f"LABEL_{index}") for index in range(min(count, 1_000_000))]
+
+    def libraries(self, bundle: Bundle) -> Collection[str]:
+        return ("openvino",) if bundle.options["engine"] == "openvino" else self.modules
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.transformers.runner import load

@@ -16,6 +16,7 @@ from backends.execution.outputs import has_non_finite, to_json
 from backends.huggingface import checkpoints, folder, models
 from backends.language.decision.runner import Decider
 from backends.language.embedding import engines
+from backends.language.generation.engines import load_folder
 from backends.language.generation.runner import Generator
 from backends.plugins.base import Bundle
 from backends.plugins.context import Context, apply_distro
@@ -73,7 +74,11 @@ def load(bundle: Bundle, context: Context) -> Runner:
         models.drop_modules(runner.model, dropped)
         if change := changed(1e-6):
             raise BundleError(f"options.drop_modules changes the model's answer: {change}")
-    facts = engines.choose(runner.model, getattr(runner, "tokenizer", None), context, lambda: changed(1e-4))
+    facts: dict[str, Any] = {}
+    if not isinstance(runner, Generator):  # Which has its engine already.
+        facts = engines.choose(
+            runner.model, getattr(runner, "tokenizer", None), context, lambda: changed(1e-4)
+        )
     if facts.get("engine") == "onnx" and hasattr(runner, "preheat"):
         runner.preheat(padding_cost=engines.PADDING_COST)
     if warnings := [*_folder_warnings(bundle, context), *runner.facts.get("warnings", ())]:
@@ -141,7 +146,7 @@ def _load_runner(
     if task in _PIPELINES:
         return _load_pipeline(_PIPELINES[task], architecture, context)
     if task == "text-generation":
-        return Generator(context)
+        return Generator(load_folder(context), context)
     if task == "decision":
         if folder.has_decision_engine(bundle):
             default_scorer = "checkpoint"

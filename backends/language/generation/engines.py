@@ -1,0 +1,126 @@
+"""Start the engine that a causal model's options ask for."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from backends.errors import BundleError
+from backends.huggingface import models
+from backends.language.generation.decoder import Decoder
+from backends.language.generation.openvino_engine import support
+from backends.language.generation.openvino_engine.weights import TorchWeight, Weight
+from backends.language.generation.torch_engine import products
+from backends.language.generation.torch_engine.trials import choose_decoder
+from backends.language.trial_texts import TEXTS
+from backends.plugins.context import Context
+
+_TORCH_BLOCK_SIZE = 16
+_MAX_TRIAL_TOKENS = 160
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A causal model that is ready to run, with what its `Generator` needs to know of it."""
+
+    decoder: Decoder
+    tokenizer: Any
+    generation_config: Any
+    vocab_size: int
+    max_length: int
+    facts: dict[str, Any]
+    model: Any = None
+    """The torch module, if that is what runs."""
+
+
+def load_folder(context: Context) -> Engine:
+    """Load a Hugging Face folder."""
+    engine, int8 = context.options["engine"], context.options["precision"] == "int8"
+    if engine == "onnx":
+        raise BundleError("`engine: onnx` is for text encoders; text is generated on torch or openvino")
+    if engine == "torch" or (engine == "auto" and not int8):
+        model, tokenizer, _ = models.load_causal(context)
+        return on_torch(model, tokenizer, context)
+    check_for_openvino(models.load_config(context), context)
+    model = models.load_as_stored("AutoModelForCausalLM", context)
+    if _has_adapter(model):
+        raise _unsupported("it applies no adapter, unless that is merged into the weights")
+    weights = {
+        module: TorchWeight(module.weight.detach()) for module in modules_with_matrices(model).values()
+    }
+    return on_openvino(model, weights, models.load_tokenizer(context), context)
+
+
+def on_torch(model: Any, tokenizer: Any, context: Context) -> Engine:
+    if context.options["precision"] == "int8":
+        raise BundleError("`precision: int8` runs on the openvino engine; leave options.engine out")
+    max_length = models.sequence_limit(models.context_length(model), context)
+    products.speed_up(model, context.threads)
+    decoder = choose_decoder(model, _TORCH_BLOCK_SIZE, _max_kept_tokens(context))
+    facts = {"engine": "torch", "engine_reason": _reason_for_torch(model, max_length, context)}
+    vocab_size = len(model.get_input_embeddings().weight)
+    return Engine(decoder, tokenizer, model.generation_config, vocab_size, max_length, facts, model)
+
+
+def check_for_openvino(config: Any, context: Context) -> None:
+    """Refuse what the engine cannot run, before any weights are read."""
+    if context.device != "cpu":
+        raise _unsupported("it is for the CPU, and this backend is on a GPU")
+    max_length = models.sequence_limit(getattr(config, "max_position_embeddings", None), context)
+    if reason := support.obstacle(config, max_length, context.options):
+        raise _unsupported(reason)
+    if not support.is_installed():
+        raise _unsupported(f"it needs `{support.INSTALL_ADVICE}`")
+
+
+def modules_with_matrices(model: Any) -> dict[str, Any]:
+    kinds = (torch.nn.Linear, torch.nn.Embedding)
+    return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+
+
+def on_openvino(model: Any, weights: Mapping[Any, Weight], tokenizer: Any, context: Context) -> Engine:
+    """`weights` has the matrix for each of the model's `modules_with_matrices`."""
+    from backends.language.generation.openvino_engine.conversion import convert
+
+    vocab_size = model.config.vocab_size
+    max_length = models.sequence_limit(model.config.max_position_embeddings, context)
+    tokens = [token for token in tokenizer.encode(" ".join(TEXTS), verbose=False) if token < vocab_size]
+    tokens = tokens[: min(max_length, _MAX_TRIAL_TOKENS)]
+    decoder, agreement = convert(model, weights, tokens, context, _max_kept_tokens(context))
+    torch.set_num_threads(1)  # It is left with the sampling, and its idle threads would spin.
+    facts: dict[str, Any] = {"engine": "openvino"}
+    precision = "at the weights' own precision"
+    if context.options["precision"] == "int8":
+        precision = "in int8"
+        facts["int8_agreement"] = round(agreement, 3)
+    facts["engine_reason"] = (
+        f"{precision}; its likeliest token is the model's own at {agreement:.0%} of {len(tokens)} places"
+    )
+    print(f"The model runs on OpenVINO, {facts['engine_reason']}.", file=sys.stderr)
+    return Engine(decoder, tokenizer, model.generation_config, vocab_size, max_length, facts)
+
+
+def _reason_for_torch(model: Any, max_length: int, context: Context) -> str:
+    if context.options["engine"] == "torch":
+        return "options.engine says so"
+    if context.device != "cpu":
+        return "the only engine for a GPU"
+    if _has_adapter(model) or support.obstacle(model.config, max_length, context.options):
+        return "the default"
+    after = "" if support.is_installed() else f", after `{support.INSTALL_ADVICE}`"
+    return f"the default; the option `engine: openvino` suits this model and is faster on a CPU{after}"
+
+
+def _max_kept_tokens(context: Context) -> int:
+    """Under a memory limit, prefixes are kept only in room that running requests have needed."""
+    return 0 if context.memory_limit else int(context.options["cache_tokens"])
+
+
+def _has_adapter(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def _unsupported(reason: str) -> BundleError:
+    return BundleError(f"the openvino engine cannot run this model: {reason}; or set `engine: torch`")
