@@ -28,7 +28,7 @@ def byte_tokenizer(template=TEMPLATE):
     )
 
 
-def causal(folder, family="llama", template=TEMPLATE):
+def causal(folder, family="llama", template=TEMPLATE, **config):
     """Saves a model, and gives it with its tokenizer."""
     torch.manual_seed(0)
     tokenizer = byte_tokenizer(template)
@@ -36,16 +36,38 @@ def causal(folder, family="llama", template=TEMPLATE):
         family,
         vocab_size=len(tokenizer),
         max_position_embeddings=1024,
-        initializer_range=0.3,
         bos_token_id=0,
         eos_token_id=0,
-        **SIZES,
-        **FAMILIES[family],
+        **{"initializer_range": 0.3, **SIZES, **FAMILIES.get(family, {}), **config},
     )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model, tokenizer
+
+
+def llama_like(folder, family="llama", dtype=torch.float32, **config):
+    """Like `causal`, with sizes that quantise, and with biases and norms that would be missed."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_key_value_heads": 2}
+    model, tokenizer = causal(folder, family, **{"initializer_range": 0.1, **sizes, **config})
+    with torch.no_grad():
+        for vector in (each for each in model.parameters() if each.dim() == 1):
+            vector += 0.3 * torch.randn_like(vector)
+        for parameter in model.parameters():
+            parameter.data = parameter.to(dtype)
+    model.save_pretrained(folder)
+    return model.float(), tokenizer
+
+
+def prompt_logprobs(loaded, ids):
+    entries = loaded(ids, echo=True, logprobs=0, max_tokens=0)["logprobs"]
+    return [entry["logprob"] for entry in entries[1:]]
+
+
+def own_logprobs(model, ids):
+    with torch.no_grad():
+        rows = model(torch.tensor([ids])).logits[0].log_softmax(1)
+    return rows[range(len(ids) - 1), ids[1:]].tolist()
 
 
 def greedy(model, tokenizer, ids, count):

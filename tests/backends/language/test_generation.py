@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from backends.errors import BundleError
 from backends.language.generation.text_stream import TextStream
-from backends.messages import Call, Item
+from tests.backends.language.steps import call, run
 from tests.backends.language_models import FAMILIES, causal, greedy
 from tests.backends.tiny_models import save, tiny, word_tokenizer
 
@@ -21,24 +21,6 @@ ENDLESS = {"logit_bias": {"0": -100}}
 @pytest.fixture
 def llama(tmp_path):
     return tmp_path / "m", *causal(tmp_path / "m")
-
-
-def call(number, item, **parameters):
-    return Call(number, "test", Item(json.dumps(item).encode(), True), json.dumps(parameters).encode(), True)
-
-
-def run(model, joining):
-    """`joining` has calls by step. Gives each call's pieces, output and last step."""
-    results, pieces, step = {}, {}, 0
-    while len(results) < sum(map(len, joining.values())):
-        for outcome in model.stepper.step(joining.get(step, []), []):
-            assert outcome.error is None
-            if outcome.partial:
-                pieces.setdefault(outcome.id, []).append(json.loads(outcome.output)["text"])
-            else:
-                results[outcome.id] = ("".join(pieces.get(outcome.id, [])), json.loads(outcome.output), step)
-        step += 1
-    return results
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,0 +1,172 @@
+"""Reusing the keys and values of a shared prefix, on either engine."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from backends.language.generation.decoder import PagedDecoder
+from backends.language.generation.kv_cache import BlockPool, KVCache
+from backends.language.generation.torch_engine.decoders import PackedDecoder
+from tests.backends.language.steps import call, run
+from tests.backends.language_models import causal, greedy, llama_like, own_logprobs, prompt_logprobs
+
+GREEDY = {"temperature": 0, "max_tokens": 8}
+
+
+def document(first, length=128):
+    return [first, *(10 + (7 * position) % 200 for position in range(length - 1))]
+
+
+def cached_tokens(model, ids):
+    [outcome] = model.outcomes([ids], max_tokens=1)
+    assert outcome.error is None
+    return outcome.usage.get("cached_tokens", 0)
+
+
+def pool_tokens(model):
+    pool = model.pipeline.runner._decoder._pool
+    return pool.size * pool.block_size
+
+
+@pytest.fixture(params=["torch", "openvino"])
+def start(request, load, tmp_path):
+    own, tokenizer = llama_like(tmp_path / "m")
+    return lambda **options: (load(tmp_path / "m", engine=request.param, **options), own, tokenizer)
+
+
+def test_only_what_follows_a_shared_prefix_is_computed_and_the_text_is_the_same(start):
+    model, own, tokenizer = start()
+    shared = document(20)
+    cases = [([*shared, 30], 0), ([*shared, 31, 32], 128), ([*shared[:70], 33], 64), ([21, *shared[1:]], 0)]
+    for ids, cached in cases:
+        [outcome] = model.outcomes([ids], **GREEDY)
+        assert json.loads(outcome.output)["text"] == greedy(own, tokenizer, ids, 8)
+        assert (outcome.usage["input_tokens"], outcome.usage.get("cached_tokens", 0)) == (len(ids), cached)
+    assert 96 <= cached_tokens(model, shared) < 128  # Its last token has to run.
+    assert prompt_logprobs(model, shared) == pytest.approx(own_logprobs(own, shared), abs=1e-4)
+
+
+def test_a_later_turn_reuses_the_answer_too(start):
+    model, _, _ = start()
+    answer = model([20] * 30, temperature=0, max_tokens=40, token_ids=True, logit_bias={"0": -100})
+    assert cached_tokens(model, [*[20] * 30, *answer["token_ids"], 21]) == 64
+
+
+def test_requests_that_arrive_together_share_their_prefix(start):
+    model, own, tokenizer = start()
+    prompts = [[*document(20, 640), ending] for ending in (30, 31, 32)]
+    outcomes = model.outcomes(prompts, **GREEDY)
+    assert [json.loads(each.output)["text"] for each in outcomes] == [
+        greedy(own, tokenizer, ids, 8) for ids in prompts
+    ]
+    assert sum(each.usage.get("cached_tokens", 0) for each in outcomes) >= 2 * 512
+
+
+def test_the_least_recently_used_prefix_makes_room_within_cache_tokens(start):
+    model, _, _ = start(cache_tokens=320)
+    first, second, third = ([*document(number), 9] for number in (20, 21, 22))
+    assert [cached_tokens(model, ids) for ids in (first, second, first, third, first)] == [0, 0, 128, 0, 128]
+    assert cached_tokens(model, second) < 64
+    assert pool_tokens(model) == 320
+
+
+def test_under_a_memory_limit_the_cache_grows_only_for_running_requests(start):
+    model, _, _ = start(worker={"memory_limit": 1 << 40})
+    assert [cached_tokens(model, [*document(number, 192), 9]) for number in (20, 21, 22, 22)] == [
+        0,
+        0,
+        0,
+        192,
+    ]
+    assert pool_tokens(model) <= 224
+
+
+def test_a_cancelled_request_leaves_its_blocks_to_others(start):
+    model, _, _ = start(cache_tokens=192)
+    for number in range(5):
+        model.stepper.step([call(number, document(20 + number), max_tokens=50, logit_bias={"0": -100})], [])
+        model.stepper.step([], [number])
+    assert (cached_tokens(model, [*document(24), 9]), pool_tokens(model)) == (128, 192)
+
+
+def test_what_lies_in_a_block_beyond_a_sequences_end_is_never_read(start, monkeypatch):
+    with_room = PagedDecoder._with_room
+
+    def full_of_nan(self, blocks, needed):
+        grown = with_room(self, blocks, needed)
+        grown[len(blocks) :] = torch.nan
+        return grown
+
+    monkeypatch.setattr(PagedDecoder, "_with_room", full_of_nan)
+    model, own, tokenizer = start()
+    prompts = [document(20 + number, length) for number, length in enumerate([1, 3, 17, 33, 70, 300])]
+    texts = [answer["text"] for answer in model.batch(prompts, **GREEDY)]
+    assert texts == [greedy(own, tokenizer, ids, 8) for ids in prompts]
+
+
+def test_a_request_that_overflows_spoils_neither_its_neighbours_nor_later_users_of_its_blocks(load, tmp_path):
+    own, tokenizer = llama_like(tmp_path / "m")
+    with torch.no_grad():
+        own.model.embed_tokens.weight[255] = torch.inf
+    own.save_pretrained(tmp_path / "m")
+    model = load(tmp_path / "m")
+    healthy = [[*document(20, 40), 9], [30] * 5]
+    spoilt, neighbour = model.outcomes([[*document(20, 40), 255], healthy[1]], **GREEDY)
+    assert "NaN" in spoilt.error
+    texts = [json.loads(neighbour.output)["text"], *(each["text"] for each in model.batch(healthy, **GREEDY))]
+    assert texts == [greedy(own, tokenizer, ids, 8) for ids in (healthy[1], *healthy)]
+
+
+def test_kept_prefixes_give_way_when_memory_runs_out(load, tmp_path, monkeypatch):
+    causal(tmp_path / "m")
+    model, forward = load(tmp_path / "m"), PackedDecoder._forward
+
+    def within_room(self, chunks, row):
+        if max(max(chunk.cache.blocks) for chunk in chunks) >= 20:
+            raise torch.OutOfMemoryError("no room for the cache")
+        return forward(self, chunks, row)
+
+    monkeypatch.setattr(PackedDecoder, "_forward", within_room)
+    for number in range(8):
+        run(model, {0: [call(number, document(20 + number), max_tokens=2)]})
+    assert cached_tokens(model, [*document(27), 9]) == 128
+
+
+def test_a_sliding_window_holds_over_a_reused_prefix(load, tmp_path):
+    own, tokenizer = causal(tmp_path / "m", "mistral")
+    model, ids = load(tmp_path / "m"), [*document(20, 32), 9]
+    assert [model(ids, **GREEDY)["text"] for _ in range(2)] == [greedy(own, tokenizer, ids, 8)] * 2
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 2), st.lists(st.integers(0, 1), max_size=7), st.booleans()), max_size=30
+    ),
+    st.integers(0, 16),
+)
+def test_a_sequences_blocks_always_hold_its_own_tokens(actions, max_tokens):
+    """Three sequences grow and end in any order. A slot's content stands for a key: all tokens up to it."""
+    pool, slots, caches = BlockPool(2, max_tokens), {}, [KVCache() for _ in range(3)]
+    most_in_use = 0
+    for index, added, ends in actions:
+        cache = caches[index]
+        wanted = [*cache.tokens, *added]
+        pool.reuse(cache, wanted)
+        pool.reserve(cache, len(wanted) - cache.length)
+        for position in range(cache.length, len(wanted)):
+            slots[cache.blocks[position // 2], position % 2] = wanted[: position + 1]
+        pool.commit(cache, wanted[cache.length :])
+        assert cache.tokens == wanted
+        for each in caches:
+            held = [slots[each.blocks[position // 2], position % 2] for position in range(each.length)]
+            assert held == [each.tokens[: position + 1] for position in range(each.length)]
+        most_in_use = max(most_in_use, len({block for each in caches for block in each.blocks}))
+        assert pool.size <= max(most_in_use, max_tokens // 2)
+        if ends:
+            pool.release(cache, reusable=bool(added))
+    for cache in caches:
+        pool.release(cache)
+    assert pool.is_idle
