@@ -65,7 +65,7 @@ class Client:
         version: str | int | None = None,
         progress: Progress | None = None,
     ) -> Json:
-        """Upload a folder, an archive, a model file or `hf:org/name[@revision]`."""
+        """Upload a folder, an archive, a model file or `hf:org/name[/file][@revision]`."""
         upload = open_source(os.fspath(source))
         filename = upload.filename.encode(errors="replace").decode()
         return self._call(

@@ -1,11 +1,13 @@
-"""Download a Hugging Face repository: its small files, and its weights in one format only."""
+"""Download from the Hugging Face Hub: one file, or a repository with its weights in one format only."""
 
+import posixpath
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 from backends.huggingface import folder as huggingface
 from backends.plugins.base import Bundle
+from backends.runtimes.onnx import graph
 from serving.errors import ModelbayError
 
 _WEIGHTS = re.compile(
@@ -23,6 +25,11 @@ _ADAPTER = re.compile(r"adapter_model\.(safetensors|bin)")
 # sentence-transformers keeps each of its steps in a folder such as 1_Pooling or query_0_Transformer.
 _MODULE = re.compile(r"(\d+_[^/]+|[^/]+_\d+_[A-Z][A-Za-z]+)/")
 _CHAT_TEMPLATES = "additional_chat_templates/"
+_GGUFS_NAMED = 30
+
+
+class _SeveralModels(Exception):
+    """A repository has these model files, of which the user must choose one."""
 
 
 def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) -> list[str]:
@@ -37,6 +44,7 @@ def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) ->
         if weights := [file for file in files if re.fullmatch(pattern, file)]:
             break
     else:
+        _refuse_many_ggufs(files)
         return sorted(files)
     index_files = [
         file for file in files if file in ("config.json", "modules.json") or file.endswith(".index.json")
@@ -53,6 +61,13 @@ def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) ->
         return "/" not in file and not _WEIGHTS.fullmatch(file)
 
     return sorted(filter(is_wanted, files))
+
+
+def _refuse_many_ggufs(files: Collection[str]) -> None:
+    """Such a repository has one model in many precisions, often of hundreds of gigabytes in all."""
+    ggufs = sorted(file for file in files if file.endswith(".gguf"))
+    if len(ggufs) > 1 and not any(file.endswith(".py") for file in files):
+        raise _SeveralModels(ggufs)
 
 
 def _module_folders(bundle: Bundle) -> list[str]:
@@ -83,10 +98,42 @@ def download(address: str) -> tuple[str, dict[str, Path]]:
         else:
             files = _wanted_files([sibling.rfilename for sibling in listing.siblings or ()], fetch)
             folder = fetch(files)
+    except _SeveralModels as several:
+        [names] = several.args
+        listed = ", ".join(names[:_GGUFS_NAMED]) + (", ..." if len(names) > _GGUFS_NAMED else "")
+        message = f"name one GGUF file, as in hf:{repository}/{names[0]}; the repository has {listed}"
+        raise ModelbayError("invalid_input", message) from None
     except Exception as error:
-        cause = " ".join(str(error).split())[:400]
-        raise ModelbayError("model_not_found", f"cannot download hf:{address}: {cause}") from None
+        raise _not_downloaded(address, error) from None
     return repository.rpartition("/")[2], {file: folder / file for file in files}
+
+
+def names_file(address: str) -> bool:
+    return address.partition("@")[0].rstrip("/").count("/") > 1
+
+
+def download_file(address: str) -> Path:
+    """Download org/name/file[@revision], with an ONNX file's external data. Return its cached path."""
+    import huggingface_hub as hub
+
+    path, _, revision = address.partition("@")
+    organisation, name, file = path.split("/", 2)
+
+    def fetch(file: str) -> Path:
+        return Path(hub.hf_hub_download(f"{organisation}/{name}", file, revision=revision or None))
+
+    try:
+        fetched = fetch(file)
+        for data in graph.external_files(fetched):
+            fetch(posixpath.join(posixpath.dirname(file), data))
+    except Exception as error:
+        raise _not_downloaded(address, error) from None
+    return fetched
+
+
+def _not_downloaded(address: str, error: Exception) -> ModelbayError:
+    cause = " ".join(str(error).split())[:400]
+    return ModelbayError("model_not_found", f"cannot download hf:{address}: {cause}")
 
 
 def _cached(repository: str, revision: str, error_if_missing: Exception) -> tuple[Path, list[str]]:

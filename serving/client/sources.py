@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from backends.errors import BundleError
 from backends.runtimes.onnx import graph
 from serving import packing
 from serving.errors import ModelbayError
@@ -40,16 +39,21 @@ def open_source(source: str) -> Upload:
         if source.startswith("hf:"):
             from serving.client import hub
 
-            name, files = hub.download(source.removeprefix("hf:"))
+            if hub.names_file(address := source.removeprefix("hf:")):
+                return _open_file(hub.download_file(address))
+            name, files = hub.download(address)
             return _packed(f"{name}/", files)
         path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111 (links keep their names)
-        if path.is_dir():
-            return _open_folder(path)
-        if len(files := _with_external_data(path)) > 1:
-            return _packed(path.name, files)
-        return Upload(path.name, packing.size_of(path), _with_read_errors(packing.chunks_of(path)))
+        return _open_folder(path) if path.is_dir() else _open_file(path)
     except OSError as error:
         raise _unreadable(error) from None
+
+
+def _open_file(file: Path) -> Upload:
+    beside = {name: file.parent / name for name in graph.external_files(file)}
+    if data := {name: path for name, path in beside.items() if path.is_file()}:
+        return _packed(file.name, {"model.onnx": file} | data)
+    return Upload(file.name, packing.size_of(file), _with_read_errors(packing.chunks_of(file)))
 
 
 def _open_folder(folder: Path) -> Upload:
@@ -79,18 +83,6 @@ def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
             yield path
         elif not path.name.startswith(".#"):  # An editor's lock, which is a link to nowhere by design.
             raise OSError(0, "it is a broken link, or not a regular file", str(path))
-
-
-def _with_external_data(file: Path) -> dict[str, Path]:
-    """Return a model file, plus any ONNX external data files beside it, by their names in the bundle."""
-    try:
-        wanted = graph.scan(file).external_data if file.suffix.lower() == ".onnx" else {}
-    except BundleError:  # The server says what is wrong with it.
-        wanted = {}
-    inside = (name for name in wanted if not Path(name).is_absolute() and ".." not in Path(name).parts)
-    return {"model.onnx": file} | {
-        name: file.parent / name for name in inside if (file.parent / name).is_file()
-    }
 
 
 def _packed(filename: str, files: packing.Entries) -> Upload:

@@ -94,3 +94,12 @@ def _varint(file: BinaryIO) -> int:
         if byte[0] < 0x80:
             return value
     raise ValueError
+
+
+def external_files(file: Path) -> list[str]:
+    """The files below its folder in which an ONNX file keeps data. Empty for a file of any other kind."""
+    try:
+        wanted = scan(file).external_data if file.suffix.lower() == ".onnx" else {}
+    except BundleError:  # The import says what is wrong with it.
+        return []
+    return [name for name in wanted if not Path(name).is_absolute() and ".." not in Path(name).parts]
