@@ -27,6 +27,7 @@ _UNSUPPORTED = {b"7z\xbc\xaf": "7z", b"Rar!": "RAR", b"\x28\xb5\x2f\xfd": "zstd"
 # Every ONNX file opens with its IR version, and every frozen graph with a node, which opens with its name.
 _MODEL_MAGIC = {
     rb"....TFL3": "model.tflite",
+    rb"GGUF": "model.gguf",
     rb"RKNN": "model.rknn",
     rb"\x08": "model.onnx",
     rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n[\x01-\x7f][\w.]": "model.pb",

@@ -24,6 +24,7 @@ _STANDARD_SUFFIXES = {
     ".pb": ".pb",
     ".tflite": ".tflite",
     ".rknn": ".rknn",
+    ".gguf": ".gguf",
 }
 
 

@@ -47,8 +47,9 @@ def load_folder(context: Context) -> Engine:
     model = models.load_as_stored("AutoModelForCausalLM", context)
     if _has_adapter(model):
         raise _unsupported("it applies no adapter, unless that is merged into the weights")
+    kinds = (torch.nn.Linear, torch.nn.Embedding)
     weights = {
-        module: TorchWeight(module.weight.detach()) for module in modules_with_matrices(model).values()
+        module: TorchWeight(module.weight.detach()) for module in model.modules() if isinstance(module, kinds)
     }
     return on_openvino(model, weights, models.load_tokenizer(context), context)
 
@@ -75,13 +76,8 @@ def check_for_openvino(config: Any, context: Context) -> None:
         raise _unsupported(f"it needs `{support.INSTALL_ADVICE}`")
 
 
-def modules_with_matrices(model: Any) -> dict[str, Any]:
-    kinds = (torch.nn.Linear, torch.nn.Embedding)
-    return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
-
-
 def on_openvino(model: Any, weights: Mapping[Any, Weight], tokenizer: Any, context: Context) -> Engine:
-    """`weights` has the matrix for each of the model's `modules_with_matrices`."""
+    """`weights` has the matrix of each linear layer and of the embedding, by module."""
     from backends.language.generation.openvino_engine.conversion import convert
 
     vocab_size = model.config.vocab_size

@@ -11,10 +11,10 @@ from backends.errors import InputError
 from backends.language.generation import logprobs, sampling
 from backends.language.generation.config import GenerationConfig
 from backends.language.generation.decoder import Chunk
+from backends.language.generation.engines import Engine
 from backends.language.generation.generation import Generation
 from backends.language.generation.prompts import Vocabulary, read_prompt
 from backends.language.generation.sampling import Settings
-from backends.language.generation.engines import Engine
 from backends.language.parameters import check_ids, checked_parameters
 from backends.plugins.context import Context
 from backends.plugins.runner import Step, StreamingRunner
@@ -30,6 +30,7 @@ class Generator(StreamingRunner):
     """The text-generation runner: continuous batching with chunked prefill. One worker owns it."""
 
     task = "text-generation"
+    takes_tensors = False
     parameters = Settings.__struct_fields__
 
     def __init__(self, engine: Engine, context: Context) -> None:

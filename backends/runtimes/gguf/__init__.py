@@ -1,0 +1,1 @@
+"""The gguf runtime: a causal language model in one GGUF file."""
