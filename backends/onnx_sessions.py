@@ -26,6 +26,8 @@ def open_session(
     options.intra_op_num_threads = threads
     # Idle threads must not spin between runs: the server needs the cores too.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Within a run, they spin only for the next operator: another worker may be waiting for the core.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "30")
     if weights:  # The session copies them, so `values` need not outlive this function.
         values = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, weights.values())]
         options.add_external_initializers([*weights], values)

@@ -19,6 +19,9 @@ from serving.worker.protocol import hang_up
 
 _MEMORY_CHECK_SECONDS = 0.02
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+# OpenMP's idle threads spin for milliseconds by default. On a shared core, that keeps the very thread that they
+# wait for from running, in each of a forward pass's hundreds of products.
+_SPINS_BEFORE_SLEEP = 300
 _SECRETS = ("MODELBAY_TOKEN", "MODELBAY_PREDICT_TOKEN")
 _SERVER_PYTHON_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 _OFFLINE_VARIABLES = {
@@ -174,4 +177,6 @@ def worker_variables(threads: int, other_python: Path | None) -> dict[str, str]:
     if search_path := environment.get("PYTHONPATH"):  # The worker runs in another folder.
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
     python = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+    if "OMP_WAIT_POLICY" not in environment:
+        environment.setdefault("GOMP_SPINCOUNT", str(_SPINS_BEFORE_SLEEP))
     return environment | python | _OFFLINE_VARIABLES | dict.fromkeys(_THREAD_VARIABLES, str(threads))
