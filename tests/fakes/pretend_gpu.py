@@ -128,7 +128,7 @@ def _card_for(name, args, kwargs, inputs):
     return places.pop()
 
 
-class _Generator(torch.Generator):
+class Generator(torch.Generator):
     """It draws the CPU's numbers, so a seed gives the same text on both. A real card draws others."""
 
     def __new__(cls, device="cpu"):
@@ -159,6 +159,6 @@ def install():
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.device_count = _visible_cards
-    torch.Generator = _Generator
+    torch.Generator = Generator
     torch.cuda.device = type("device", (contextlib.nullcontext,), {})
     PretendGpu().__enter__()

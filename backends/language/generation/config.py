@@ -1,38 +1,52 @@
 """Turn a model's generation_config.json into sampling defaults, stop conditions and logits processors."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """A transformers logits processor: maps the tokens so far and the next token's logits to new logits."""
-_ProcessorFactory = Callable[[Any, int, int, list[int]], Processor]
-"""Takes a key's value, the prompt's length, the maximum number of new tokens, and the EOS token ids."""
+
+
+class _Request(NamedTuple):
+    """What a processor may need to know beside its key's value."""
+
+    prompt_length: int
+    max_tokens: int
+    end_tokens: list[int]
+    device: str
+
+
+_ProcessorFactory = Callable[[Any, _Request], Processor]
 
 _PROCESSORS: dict[str, _ProcessorFactory] = {
-    "sequence_bias": lambda value, *_: transformers.SequenceBiasLogitsProcessor(value),
-    "no_repeat_ngram_size": lambda value, *_: transformers.NoRepeatNGramLogitsProcessor(value),
-    "bad_words_ids": lambda value, _, __, eos_ids: transformers.NoBadWordsLogitsProcessor(value, eos_ids),
-    "min_length": lambda value, _, __, eos_ids: transformers.MinLengthLogitsProcessor(value, eos_ids),
-    "min_new_tokens": lambda value, prompt, _, eos_ids: transformers.MinLengthLogitsProcessor(
-        prompt + value, eos_ids
+    "sequence_bias": lambda value, _: transformers.SequenceBiasLogitsProcessor(value),
+    "no_repeat_ngram_size": lambda value, _: transformers.NoRepeatNGramLogitsProcessor(value),
+    "bad_words_ids": lambda value, request: transformers.NoBadWordsLogitsProcessor(value, request.end_tokens),
+    "min_length": lambda value, request: transformers.MinLengthLogitsProcessor(
+        value, request.end_tokens, request.device
     ),
-    "forced_eos_token_id": lambda value, prompt, limit, _: transformers.ForcedEOSTokenLogitsProcessor(
-        prompt + limit, value
+    "min_new_tokens": lambda value, request: transformers.MinLengthLogitsProcessor(
+        request.prompt_length + value, request.end_tokens, request.device
     ),
-    "suppress_tokens": lambda value, *_: transformers.SuppressTokensLogitsProcessor(value),
-    "begin_suppress_tokens": lambda value, prompt, *_: transformers.SuppressTokensAtBeginLogitsProcessor(
-        value, prompt
+    "forced_eos_token_id": lambda value, request: transformers.ForcedEOSTokenLogitsProcessor(
+        request.prompt_length + request.max_tokens, value, request.device
+    ),
+    "suppress_tokens": lambda value, request: transformers.SuppressTokensLogitsProcessor(
+        value, request.device
+    ),
+    "begin_suppress_tokens": lambda value, request: transformers.SuppressTokensAtBeginLogitsProcessor(
+        value, request.prompt_length, request.device
     ),
 }
 """Applied to every token's logits, in this order, as `generate` does."""
 _WARPERS: dict[str, _ProcessorFactory] = {
-    "min_p": lambda value, *_: transformers.MinPLogitsWarper(value),
-    "typical_p": lambda value, *_: transformers.TypicalLogitsWarper(value),
-    "epsilon_cutoff": lambda value, *_: transformers.EpsilonLogitsWarper(value),
-    "eta_cutoff": lambda value, *_: transformers.EtaLogitsWarper(value),
+    "min_p": lambda value, _: transformers.MinPLogitsWarper(value),
+    "typical_p": lambda value, _: transformers.TypicalLogitsWarper(value),
+    "epsilon_cutoff": lambda value, _: transformers.EpsilonLogitsWarper(value),
+    "eta_cutoff": lambda value, _: transformers.EtaLogitsWarper(value),
 }
 """Applied after top_k and top_p, and only when sampling."""
 
@@ -61,7 +75,7 @@ class GenerationConfig:
     def __init__(
         self, source: Any, tokenizer: Any, *, vocab_size: int, max_length: int, max_tokens: int
     ) -> None:
-        """`source` is transformers' reading of the file. The backend's two limits take the place of its own."""
+        """`source` is transformers' reading of the file. The backend's two limits replace its own."""
         given = {key: value for key, value in source.to_dict().items() if _has_effect(key, value)}
         sampling = {key: given.pop(key, None) for key in (*_SAMPLING, *_WARPERS)}
         if given.pop("do_sample", False):
@@ -81,27 +95,24 @@ class GenerationConfig:
         }
         self.ignored = sorted(given.keys() - self._applied.keys())
 
-    def processors(self, prompt_length: int, max_tokens: int) -> list[Processor]:
-        return self._build(_PROCESSORS, prompt_length, max_tokens)
+    def processors(self, prompt_length: int, max_tokens: int, device: torch.device) -> list[Processor]:
+        return self._build(_PROCESSORS, _Request(prompt_length, max_tokens, [*self.end_tokens], str(device)))
 
     def warpers(self) -> list[Processor]:
-        return self._build(_WARPERS, 0, 0)
+        return self._build(_WARPERS, self._any_request())
 
-    def _build(
-        self, factories: dict[str, _ProcessorFactory], prompt_length: int, max_tokens: int
-    ) -> list[Processor]:
-        return [
-            make(self._applied[key], prompt_length, max_tokens, [*self.end_tokens])
-            for key, make in factories.items()
-            if key in self._applied
-        ]
+    def _any_request(self) -> _Request:
+        return _Request(1, 1, [*self.end_tokens], "cpu")
+
+    def _build(self, factories: dict[str, _ProcessorFactory], request: _Request) -> list[Processor]:
+        return [make(self._applied[key], request) for key, make in factories.items() if key in self._applied]
 
     def _is_supported(self, key: str, value: Any, vocab_size: int) -> bool:
         """Whether the key has a processor that accepts the value. A token id out of range fails, for one."""
         if not (make := _PROCESSORS.get(key) or _WARPERS.get(key)):
             return False
         try:
-            make(value, 1, 1, [*self.end_tokens])(torch.tensor([[0]]), torch.zeros(1, vocab_size))
+            make(value, self._any_request())(torch.tensor([[0]]), torch.zeros(1, vocab_size))
         except (ValueError, TypeError, IndexError, RuntimeError):
             return False
         return True

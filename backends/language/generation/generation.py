@@ -1,6 +1,7 @@
 """One request's progress, from its prompt to its finished text."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from backends.language.generation.config import GenerationConfig
@@ -39,7 +40,7 @@ class Generation:
         self._settings = settings
         self._vocabulary = vocabulary
         self.sampling = SamplingState(
-            settings, ids, prompt.choice, config.processors(len(ids), max_new_tokens)
+            settings, ids, prompt.choice, partial(config.processors, len(ids), max_new_tokens)
         )
         stops = [settings.stop] if isinstance(settings.stop, str) else settings.stop
         stops = [*stops, *config.stops]

@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Annotated
 
 import numpy as np
@@ -42,12 +43,16 @@ class SamplingState:
     """One sequence's settings, token history and random generator. Its `Generation` owns it."""
 
     def __init__(
-        self, settings: Settings, prompt: Sequence[int], choice: int = 0, processors: Sequence[Processor] = ()
+        self,
+        settings: Settings,
+        prompt: Sequence[int],
+        choice: int = 0,
+        processors: Callable[[torch.device], Sequence[Processor]] = lambda _: (),
     ) -> None:
-        """`processors` come from the model's `GenerationConfig`."""
+        """`processors` builds those of the model's `GenerationConfig`, for the device of the logits."""
         self.settings = settings
         self.is_greedy = settings.temperature < _GREEDY_BELOW
-        self.processors = processors
+        self.processors = cache(processors)
         self.tokens = [*prompt]
         self.seen = set(prompt)
         self.counts: Counter[int] = Counter()
@@ -129,9 +134,9 @@ def _adjusted(logits: torch.Tensor, states: Sequence[SamplingState]) -> torch.Te
     biased: list[tuple[int, int, float]] = []
     for row, state in enumerate(states):
         settings = state.settings
-        if state.processors:
+        if processors := state.processors(logits.device):
             tokens = torch.tensor([state.tokens], device=logits.device)
-            for process in state.processors:
+            for process in processors:
                 logits[row] = process(tokens, logits[row : row + 1])[0]
         if settings.repetition_penalty != 1:
             repeated += [(row, token, settings.repetition_penalty) for token in state.seen]

@@ -179,3 +179,19 @@ def test_each_runtime_answers_as_on_the_cpu(server, tmp_path, name, source, item
         )
         answers.append(server.output(device, item, **parameters))
     assert difference(*answers, tolerance=1e-3) is None
+
+
+@on_real
+def test_batched_generation_over_a_shared_prefix_equals_the_cpus(server, name):
+    model = server.add("hf:HuggingFaceTB/SmolLM2-135M-Instruct", name)
+    prompts = [f"{'It rained all day. ' * count}In the evening," for count in (1, 5, 80, 81)]
+    answers = []
+    for device in ("cpu", server.device):
+        server.client.start(device, model, device=device, strict_math=True, options={"dtype": "float32"})
+        with ThreadPoolExecutor(len(prompts)) as clients:
+            asked = [
+                clients.submit(server.output, device, each, temperature=0, max_tokens=8)
+                for each in prompts * 2
+            ]
+        answers.append([each.result() for each in asked])
+    assert answers[0] == answers[1]
