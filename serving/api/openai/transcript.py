@@ -105,10 +105,17 @@ class Transcript:
             **more,
         }
 
-    def _usage(self, answer: Answer) -> dict[str, int]:
+    def _usage(self, answer: Answer) -> dict[str, Any]:
         prompt = answer.usage["input_tokens"] // self._choices_per_prompt
         completion = answer.usage["output_tokens"]
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+        if cached := answer.usage.get("cached_tokens", 0) // self._choices_per_prompt:
+            return usage | {"prompt_tokens_details": {"cached_tokens": cached}}
+        return usage
 
     def _choice(self, index: int, text: Text, *, in_stream: bool) -> dict[str, Any]:
         return {
