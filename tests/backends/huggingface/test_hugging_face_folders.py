@@ -12,9 +12,10 @@ import transformers
 from backends.errors import BundleError
 from backends.messages import Distro
 from backends.plugins.catalog import Catalog
-from serving.client import hub
+from serving.client import hub, sources
 from tests import bundles
 from tests.backends.tiny_models import save, tiny, word_tokenizer
+from tests.servers import refused
 
 INDEX = "model.safetensors.index.json"
 
@@ -166,3 +167,32 @@ def test_a_classifier_with_the_default_two_labels_has_none_in_its_config(load, t
     model.tune(threshold=0.5)
     assert model("a") == answer[:1]
     assert load(path, worker={"distro": Distro(threshold=0.5)})("a") == answer[:1]
+
+
+def test_a_repository_of_several_gguf_files_is_not_downloaded_whole(download, tmp_path):
+    path = bundles.write(tmp_path / "m", {"m-Q4_K_M.gguf": "", "m-Q8_0.gguf": "", "README.md": ""})
+    with refused(
+        "invalid_input", "as in hf:org/name/m-Q4_K_M.gguf; the repository has m-Q4_K_M.gguf, m-Q8_0.gguf"
+    ):
+        download(path)
+    assert not (tmp_path / "cache").exists()
+    (path / "m-Q8_0.gguf").unlink()
+    assert download(path) == {"m-Q4_K_M.gguf", "README.md"}
+
+
+@pytest.mark.parametrize(
+    ("address", "asked"),
+    [
+        ("org/name/m.gguf", ("org/name", "m.gguf", None)),
+        ("org/name/q4/m.gguf@refs/pr/1", ("org/name", "q4/m.gguf", "refs/pr/1")),
+    ],
+)
+def test_an_address_may_name_one_file(monkeypatch, tmp_path, address, asked):
+    def fetch(repository, file, revision):
+        assert (repository, file, revision) == asked
+        return bundles.write(tmp_path / "cache", {file: b"GGUF"}) / file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
+    upload = sources.open_source(f"hf:{address}")
+    assert (upload.filename, b"".join(upload.chunks)) == ("m.gguf", b"GGUF")
+    assert not hub.names_file("org/name@refs/pr/1")
