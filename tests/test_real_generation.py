@@ -8,6 +8,7 @@ import pytest
 import transformers
 import typesafe_sdk
 
+from tests.backends.gguf_files import write_gguf
 from tests.backends.language_models import entailment_chances, greedy, letter_chances
 
 pytestmark = pytest.mark.slow
@@ -50,9 +51,11 @@ def typesafe(server):
         yield opened
 
 
-@pytest.mark.parametrize("repository", ["distilbert/distilgpt2", SMOL])
-def test_generation(server, client, repository):
-    server.client.start("b", server.add(f"hf:{repository}"), threads=1)
+@pytest.mark.parametrize(
+    ("repository", "engine"), [("distilbert/distilgpt2", "auto"), (SMOL, "auto"), (SMOL, "openvino")]
+)
+def test_generation(server, client, repository, engine):
+    server.client.start("b", server.add(f"hf:{repository}"), threads=1, options={"engine": engine})
     model, tokenizer = own(repository)
 
     def ids(prompt):
@@ -115,6 +118,35 @@ def test_generation(server, client, repository):
         client.completions.create(model="b", prompt="Hi", suffix="there")
     if repository == SMOL:
         assert_chat_stream_details(client, expected[0])
+
+
+def test_a_backend_switches_to_a_quantised_gguf_file_and_reuses_a_conversation(server, client, tmp_path):
+    model, tokenizer = own(SMOL)
+    file = write_gguf(tmp_path / "m/Smol-Q8_0.gguf", model, tokenizer, "Q8_0") / "Smol-Q8_0.gguf"
+    server.client.start("chat", server.add(f"hf:{SMOL}"), threads=1)
+    server.client.switch("chat", server.add(file))
+    assert server.client.backend("chat")["facts"]["engine"] == "openvino"
+    messages = [
+        {"role": "system", "content": "You answer questions about geography, in one short sentence. " * 6},
+        {"role": "user", "content": "What is the capital of France?"},
+    ]
+    first = client.chat.completions.create(model="chat", messages=messages, temperature=0, max_tokens=30)
+    assert ("Paris" in first.choices[0].message.content, first.choices[0].finish_reason) == (True, "stop")
+    assert first.usage.prompt_tokens == len(
+        tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    )
+    messages += [
+        first.choices[0].message.model_dump(include={"role", "content"}),
+        {"role": "user", "content": "And Italy?"},
+    ]
+    second = client.chat.completions.create(model="chat", messages=messages, temperature=0, max_tokens=30)
+    rounded = transformers.AutoModelForCausalLM.from_pretrained(
+        file.parent, gguf_file=file.name, dtype="float32"
+    )
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert second.choices[0].message.content == greedy(rounded, tokenizer, ids, 30)
+    assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens - 32
+    server.client.stop("chat")
 
 
 def assert_chat_stream_details(client, text):

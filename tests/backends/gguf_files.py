@@ -1,9 +1,9 @@
-"""Write a tiny transformers model as llama.cpp's converter would."""
+"""Write a transformers model as llama.cpp's converter would."""
+
+import json
 
 import gguf
 import numpy as np
-
-from tests.backends.language_models import SPECIAL
 
 
 def write_gguf(path, model, tokenizer, kind="F32", architecture=None, edit=None):
@@ -39,9 +39,15 @@ def _add_tokenizer(writer, tokenizer):
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     writer.add_tokenizer_model("gpt2")
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType["CONTROL" if each in SPECIAL else "NORMAL"] for each in tokens])
-    writer.add_token_scores([0.0] * len(tokens))  # In place of merges, of which it has none.
-    writer.add_eos_token_id(0)
+    special = tokenizer.added_tokens_decoder
+    writer.add_token_types(
+        [gguf.TokenType["CONTROL" if id in special else "NORMAL"] for id in range(len(tokens))]
+    )
+    if merges := json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]:
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    else:
+        writer.add_token_scores([0.0] * len(tokens))
+    writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_chat_template(tokenizer.chat_template)
 
 
