@@ -7,6 +7,7 @@ from typing import Any
 import onnxruntime
 
 from backends.errors import BundleError
+from backends.lanes import Lanes
 from backends.plugins.context import OnnxProvider
 
 _CPU = "CPUExecutionProvider"
@@ -36,3 +37,20 @@ def open_session(
     if providers and providers[0][0] not in session.get_providers():
         raise BundleError(f"ONNX Runtime's {providers[0][0]} did not load")
     return session
+
+
+class LaneSession:
+    """A model on the CPU that uses all threads for a lone run, and one for a run in a lane."""
+
+    def __init__(
+        self, model: bytes, threads: int, lanes: Lanes | None, weights: Mapping[str, Any] | None = None
+    ) -> None:
+        self._session = open_session(model, [], threads, weights)
+        self._lanes = lanes
+        self._for_lanes = open_session(model, [], 1, weights) if lanes else self._session
+
+    def run(self, inputs: Mapping[str, Any]) -> Any:
+        if self._lanes is None or not self._lanes.is_inside:
+            return self._session.run(None, inputs)
+        with self._lanes.in_parallel():
+            return self._for_lanes.run(None, inputs)
