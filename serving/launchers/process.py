@@ -19,7 +19,7 @@ from serving.worker.protocol import hang_up
 
 _MEMORY_CHECK_SECONDS = 0.02
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
-# OpenMP's idle threads spin for milliseconds by default. On a shared core, that keeps the very thread that they
+# OpenMP's idle threads spin for milliseconds by default. On a shared core, that keeps the thread that they
 # wait for from running, in each of a forward pass's hundreds of products.
 _SPINS_BEFORE_SLEEP = 300
 _SECRETS = ("MODELBAY_TOKEN", "MODELBAY_PREDICT_TOKEN")

@@ -12,6 +12,7 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 
 from backends.errors import BundleError, InputError
 from backends.huggingface import checkpoints, models
+from backends.lanes import Lanes
 from backends.language import padding
 from backends.language.embedding.planning import Costs, Planned, run_planned
 from backends.language.embedding.runner import PICTURE, Embedder, count_tokens
@@ -117,6 +118,7 @@ class Reranker(Runner):
 
     task = "rerank"
     parameters = _RerankParameters.__struct_fields__
+    lanes: Lanes | None = None
 
     def __init__(self, context: Context) -> None:
         self.model = _load(sentence_transformers.CrossEncoder, context)
@@ -155,7 +157,7 @@ class Reranker(Runner):
         )
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        return run_planned(items, self._costs, self._score)
+        return run_planned(items, self._costs, self._score, self.lanes)
 
     def _token_count(self, pair: tuple[str, ...]) -> int:
         return len(self.model.tokenizer([pair[0]], [pair[1]], verbose=False)["input_ids"][0])

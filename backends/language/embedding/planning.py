@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from backends.tensors.grouping import positions_by, run_grouped
+from backends.lanes import Lanes
+from backends.tensors.grouping import positions_by
 
 T = TypeVar("T")
 
@@ -81,12 +82,26 @@ class Planned:
 
 
 def run_planned(
-    items: Sequence[Planned], costs: Costs, run: Callable[[list[Any], Any], Sequence[T]]
+    items: Sequence[Planned],
+    costs: Costs,
+    run: Callable[[list[Any], Any], Sequence[T]],
+    lanes: Lanes | None = None,
 ) -> list[T]:
     """Run the items in the cheapest passes, and return the results in the items' order."""
-    passes = (
-        [same_kind[member] for member in members]
-        for same_kind in positions_by(item.kind for item in items)
-        for members in plan([items[position].length for position in same_kind], costs)
-    )
-    return run_grouped(items, passes, lambda batch: run([item.value for item in batch], batch[0].kind))
+    in_turn: list[list[int]] = []
+    side_by_side: list[list[int]] = []
+    for positions in positions_by(item.kind for item in items):
+        if lanes:
+            too_long, passes = lanes.split([items[position].length for position in positions])
+            side_by_side += ([positions[member] for member in members] for members in passes)
+            positions = [positions[member] for member in too_long]
+        passes = plan([items[position].length for position in positions], costs)
+        in_turn += ([positions[member] for member in members] for members in passes)
+
+    def run_pass(positions: list[int]) -> dict[int, T]:
+        results = run([items[position].value for position in positions], items[positions[0]].kind)
+        return dict(zip(positions, results, strict=True))
+
+    done = [*map(run_pass, in_turn), *(lanes.map(run_pass, side_by_side) if lanes else ())]
+    results = {position: result for part in done for position, result in part.items()}
+    return [results[position] for position in range(len(items))]

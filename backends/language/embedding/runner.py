@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.errors import InputError
+from backends.lanes import Lanes
 from backends.language import padding
 from backends.language.embedding.planning import Costs, Planned, run_planned
 from backends.language.parameters import as_text, checked_parameters
@@ -56,6 +57,7 @@ class Embedder(Runner):
     max_length: int | None = None
     prompts: Mapping[str, str] = {}
     default_prompt: str | None = None
+    lanes: Lanes | None = None
 
     @abstractmethod
     def encode(self, values: list[Any], kind: Any) -> Sequence[NDArray[Any]]:
@@ -120,7 +122,7 @@ class Embedder(Runner):
         return Planned(text, count_tokens(count, self.max_length, parameters.truncate, context), prompt)
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        return run_planned(items, self._costs, self.encode)
+        return run_planned(items, self._costs, self.encode, self.lanes)
 
     def finish(self, output: Any, context: Context) -> Any:
         vector = np.asarray(output, np.float32)

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -13,16 +13,16 @@ from backends.errors import BundleError
 from backends.execution.comparing import difference
 from backends.execution.failures import explain
 from backends.execution.outputs import has_non_finite, to_json
-from backends.huggingface import checkpoints, folder, models
+from backends.huggingface import checkpoints, folder, models, onnx_engine
 from backends.language.decision.runner import Decider
-from backends.language.embedding import engines
+from backends.language.embedding import fused_layers
 from backends.language.generation.engines import load_folder
 from backends.language.generation.runner import Generator
 from backends.plugins.base import Bundle
 from backends.plugins.context import Context, apply_distro
 from backends.plugins.options import unknown
 from backends.plugins.runner import Runner
-from backends.runtimes.transformers import tasks
+from backends.runtimes.transformers import tasks, traced_classifier
 
 _PIPELINES: dict[str, type[tasks.PipelineRunner]] = {
     runner.task: runner
@@ -74,19 +74,26 @@ def load(bundle: Bundle, context: Context) -> Runner:
         models.drop_modules(runner.model, dropped)
         if change := changed(1e-6):
             raise BundleError(f"options.drop_modules changes the model's answer: {change}")
-    facts: dict[str, Any] = {}
-    if not isinstance(runner, Generator):  # Which has its engine already.
-        facts = engines.choose(
-            runner.model, getattr(runner, "tokenizer", None), context, lambda: changed(1e-4)
-        )
-    if facts.get("engine") == "onnx" and hasattr(runner, "preheat"):
-        runner.preheat(padding_cost=engines.PADDING_COST)
+    facts = _choose_engine(runner, context, lambda: changed(1e-4))
     if warnings := [*_folder_warnings(bundle, context), *runner.facts.get("warnings", ())]:
         facts["warnings"] = warnings
         print(*warnings, sep="\n", file=sys.stderr)
     runner.facts = {**runner.facts, **facts}
     runner.takes_tensors = False
     return runner  # type: ignore[no-any-return]
+
+
+def _choose_engine(runner: Any, context: Context, changed: Callable[[], str | None]) -> dict[str, Any]:
+    """Move the model to ONNX Runtime if that suits it, and return the `facts` to report."""
+    if isinstance(runner, Generator):  # It has its engine already.
+        return {}
+    if context.options["engine"] == "openvino":
+        raise BundleError("`engine: openvino` is for text generation; leave options.engine out")
+    if isinstance(runner, tasks.ImageClassifier):
+        return onnx_engine.choose(context, lambda: traced_classifier.install(runner, context, changed))
+    if getattr(runner, "tokenizer", None) is None and not onnx_engine.is_forced(context):
+        return {}
+    return onnx_engine.choose(context, lambda: fused_layers.install(runner, context, changed))
 
 
 def _folder_warnings(bundle: Bundle, context: Context) -> Iterator[str]:

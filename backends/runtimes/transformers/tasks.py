@@ -13,6 +13,7 @@ import PIL.Image
 
 from backends.errors import InputError
 from backends.huggingface import models
+from backends.lanes import Lanes
 from backends.language.parameters import as_text
 from backends.media import decoding, pictures
 from backends.plugins.context import Context
@@ -186,9 +187,21 @@ class ImageClassifier(_PictureRunner, _Classifier):
         ("ForImageClassification", "ForImageClassificationWithTeacher"), "AutoModelForImageClassification"
     )
     parameters = ("top_k",)
+    lanes: Lanes | None = None
+
+    def pixels(self, picture: PIL.Image.Image) -> Any:
+        """What the model gets for a picture, as a batch of one."""
+        return self._pipeline.preprocess(picture)["pixel_values"]
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        return self._classify(items, contexts[0])
+        if self.lanes is None:
+            return self._classify(items, contexts[0])
+        # The pictures that would leave some lanes idle are faster with all threads each.
+        count = len(items) - len(items) % self.lanes.count
+        if len(items) - count > self.lanes.count / 2:
+            count = len(items)
+        results = self.lanes.map(lambda picture: self._classify([picture], contexts[0])[0], items[:count])
+        return results + (self._classify(items[count:], contexts[0]) if items[count:] else [])
 
 
 class Detector(_PictureRunner):

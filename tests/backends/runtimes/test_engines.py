@@ -1,12 +1,20 @@
 """Faster ways to run a model, which must give what torch gives."""
 
+import io
+import threading
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from backends.errors import BundleError
-from backends.language.embedding import engines
+from backends.execution.comparing import difference
+from backends.lanes import Lanes
+from backends.language.embedding import fused_layers
+from backends.runtimes.transformers import traced_classifier
 from tests.backends.language_models import SIZES, byte_tokenizer
 
 TEXTS = ["a", "A text of middling length.", "long " * 60, "é😀", "more " * 20]
@@ -36,13 +44,13 @@ def timed(monkeypatch):
     """Sets the seconds that the trials report: torch's, then the onnx engine's."""
 
     def set_times(*seconds):
-        times, trial = iter(seconds), engines._trial
-        monkeypatch.setattr(engines, "_trial", lambda *given: (trial(*given)[0], next(times)))
+        times, trial = iter(seconds), fused_layers._trial
+        monkeypatch.setattr(fused_layers, "_trial", lambda *given: (trial(*given)[0], next(times)))
 
     return set_times
 
 
-@pytest.mark.parametrize("family", sorted(engines._FAMILIES))
+@pytest.mark.parametrize("family", sorted(fused_layers._FAMILIES))
 def test_the_onnx_engine_gives_each_familys_own_scores(load, tmp_path, family):
     own = encoder(tmp_path / "m", family, transformers.AutoModelForSequenceClassification)
     model = load(tmp_path / "m", engine="onnx")
@@ -128,3 +136,94 @@ def test_int8_reports_its_agreement_and_batch_mates_change_nothing(load, tmp_pat
     assert facts(model)["int8_cosine"] == pytest.approx(float(cosines.mean()), abs=0.003)
     with pytest.raises(BundleError, match="runs on the onnx engine"):
         load(tmp_path / "m", precision="int8", engine="torch")
+
+
+@pytest.mark.parametrize("precision", ["full", "int8"])
+def test_a_batch_runs_side_by_side_and_each_text_gets_its_own_vector(load, tmp_path, monkeypatch, precision):
+    encoder(tmp_path / "m")
+    model = load(tmp_path / "m", engine="onnx", precision=precision, worker={"threads": 2})
+    texts = [f"{'word ' * (number % 9)}{number}" for number in range(30)]
+    alone = [*map(model, texts)]
+    meeting, in_parallel = threading.Barrier(2, timeout=30), Lanes.in_parallel
+    waited = []
+
+    @contextmanager
+    def meet_another_lane(self):
+        with in_parallel(self):
+            if threading.current_thread() not in waited:
+                waited.append(threading.current_thread())
+                meeting.wait()
+            yield
+
+    monkeypatch.setattr(Lanes, "in_parallel", meet_another_lane)
+    np.testing.assert_allclose(model.batch(texts), alone, atol=1e-5)
+    assert len(waited) == 2
+
+
+def test_a_reranker_scores_the_same_side_by_side(load, tmp_path):
+    encoder(tmp_path / "m", kind=transformers.AutoModelForSequenceClassification, num_labels=1)
+    model = load(tmp_path / "m", engine="onnx", worker={"threads": 3})
+    pairs = [{"query": "Which?", "document": each} for each in TEXTS * 4]
+    assert model.pipeline.runner.lanes.count == 3
+    np.testing.assert_allclose(model.batch(pairs), [*map(model, pairs)], atol=1e-5)
+
+
+PICTURE_FAMILIES = {
+    "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
+    "regnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "groups_width": 8},
+    "convnext": {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2},
+    "convnextv2": {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2},
+    "mobilenet_v1": {"depth_multiplier": 0.25},
+    "mobilenet_v2": {"depth_multiplier": 0.25},
+    "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128},
+}
+
+
+def picture_classifier(folder, family, **processing):
+    """Gives some pictures, on which its scores differ."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, num_labels=3, initializer_range=0.2, **PICTURE_FAMILIES[family]
+    )
+    model = transformers.AutoModelForImageClassification.from_config(config).train()
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+            module.weight.data.fill_(1)
+    model(torch.rand(8, 3, 32, 32) * 2 - 1)  # Sets the batch norms' statistics.
+    model.save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}, **processing).save_pretrained(folder)
+    files = []
+    for pixels in np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8):
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+        files.append(file.getvalue())
+    return files
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(each, marks=() if each == "resnet" else pytest.mark.slow)
+        for each in traced_classifier._FAMILIES
+    ],
+)
+def test_an_image_classifier_answers_the_same_on_either_engine(load, tmp_path, family):
+    pictures = picture_classifier(tmp_path / "m", family)
+    traced, plain = (load(tmp_path / "m", engine=each, worker={"threads": 2}) for each in ("onnx", "torch"))
+    assert (facts(traced)["engine"], facts(plain)["engine"]) == ("onnx", "torch")
+    expected = plain.batch(pictures)
+    assert difference(expected[0], expected[1], 1e-3)
+    assert difference(traced.batch(pictures), expected, 1e-3) is None
+
+
+def test_pictures_that_are_not_scaled_to_one_size_stay_on_torch(load, tmp_path):
+    picture_classifier(tmp_path / "m", "resnet", do_resize=False)
+    assert facts(load(tmp_path / "m"))["engine_reason"] == "its pictures do not all have one size"
+
+
+def test_an_image_classifier_whose_trace_fails_stays_on_torch(load, tmp_path, monkeypatch):
+    pictures = picture_classifier(tmp_path / "m", "resnet")
+    monkeypatch.setattr(traced_classifier._Logits, "forward", lambda self, pixels: -self.model(pixels).logits)
+    model = load(tmp_path / "m")
+    assert "does not give this model's outputs" in facts(model)["engine_reason"]
+    assert model.batch(pictures) == load(tmp_path / "m", engine="torch").batch(pictures)
