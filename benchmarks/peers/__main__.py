@@ -6,7 +6,7 @@ import signal
 import sys
 from dataclasses import asdict
 
-from . import embeddings, generation, overhead, tensor
+from . import embeddings, generation, overhead, pictures, sharing, tensor
 from .chart import chart
 from .environments import HOME
 from .rounds import race
@@ -14,7 +14,10 @@ from .standings import achieved, is_met
 from .table import hardware, table
 from .workload import Result, Workload
 
-WORKLOADS = {each.WORKLOAD.name: each.WORKLOAD for each in (overhead, tensor, embeddings, generation)}
+WORKLOADS = {
+    each.WORKLOAD.name: each.WORKLOAD
+    for each in (overhead, tensor, embeddings, generation, pictures, sharing)
+}
 RESULTS = HOME / "results"
 
 

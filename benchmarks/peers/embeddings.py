@@ -69,6 +69,7 @@ WORKLOAD = Workload(
     ],
     [
         Target(RATE, 1.6, "Infinity"),
+        Target(RATE, 0.95, "modelbay tuned", is_aim=True),
         Target(RATE, 1.9, "Infinity", ours="modelbay tuned"),
         Target(RATE, 3, "Infinity", ours="modelbay int8"),
         Target(LATENCY, 1, "Infinity"),

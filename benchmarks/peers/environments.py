@@ -20,9 +20,10 @@ PIP = {
         "opentelemetry-instrumentation-fastapi==0.58b0",
         "opentelemetry-instrumentation-grpc==0.58b0",
     ],
-    "torchserve": [TORCH, "torchserve==0.12.0", "torch-model-archiver==0.12.0", "pyyaml"],
+    "torchserve": [TORCH, "torchserve==0.12.0", "torch-model-archiver==0.12.0", "pyyaml", "numpy", "pillow"],
     "infinity": [TORCH, "infinity-emb[server,torch,optimum]==0.0.78"],
     "gguf": ["gguf==0.19.0", "safetensors", "ml_dtypes"],
+    "genai": ["openvino-genai==2026.4.1.0"],
     "llama-build": ["cmake", "ninja"],
 }
 CONDA = {"wrk": ["wrk"]}

@@ -59,7 +59,13 @@ mosec = partial(contender, "mosec", servers.mosec, as_json("/inference", PLAIN))
 litserve = partial(contender, "LitServe", servers.litserve, as_json("/predict", PLAIN))
 mlserver = partial(contender, "MLServer", servers.mlserver, as_json("/v2/models/model/infer", TENSOR))
 # The JVM compiles as it runs, so it needs a longer warm-up.
-torchserve = partial(contender, "TorchServe", servers.torchserve, as_json("/predictions/model", PLAIN), 10)
+torchserve = partial(
+    contender,
+    "TorchServe",
+    partial(servers.torchserve, handler="torchserve_double.py"),
+    as_json("/predictions/model", PLAIN),
+    10,
+)
 
 WORKLOAD = Workload(
     "overhead",

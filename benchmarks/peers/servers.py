@@ -18,11 +18,13 @@ from .stage import HOST, Stage, free_port
 MODELS = Path(__file__).resolve().with_name("models")
 
 
-def modelbay(stage: Stage, source: str | Path, **settings: Any) -> None:
+def modelbay(stage: Stage, source: str | Path, ids: tuple[str, ...] = ("model",), **settings: Any) -> None:
     command = Path(sys.executable).with_name("modelbay")
     stage.launch(command, "serve", "--port", stage.port, "--storage", "storage", ready="/health/ready")
     with closing(Client(stage.url)) as client:
-        client.start("model", client.import_model(source)["name"], device="cpu", **settings)
+        name = client.import_model(source)["name"]
+        for backend_id in ids:
+            client.start(backend_id, name, device="cpu", **settings)
 
 
 def triton(stage: Stage, model: str, tensors: str, *, instances: int, batch: int, threads: int) -> None:
@@ -77,12 +79,15 @@ def mlserver(stage: Stage, *, workers: int, batch: int, wait_ms: int) -> None:
     stage.launch(installed("mlserver") / "bin/mlserver", "start", ".", ready="/v2/models/model/ready")
 
 
-def torchserve(stage: Stage, *, workers: int, batch: int, wait_ms: int) -> None:
+def torchserve(
+    stage: Stage, handler: str, *files: str | Path, workers: int, batch: int, wait_ms: int
+) -> None:
+    """`files` are further arguments of the archiver."""
     tools = installed("torchserve") / "bin"
     model = f"minWorkers: {workers}\nmaxWorkers: {workers}\nbatchSize: {batch}\nmaxBatchDelay: {wait_ms}\n"
     run(
         *(tools / "torch-model-archiver", "--model-name=model", "--version=1", "--export-path", stage.folder),
-        *("--handler", MODELS / "torchserve_double.py", "--config-file", stage.write("model.yaml", model)),
+        *("--handler", MODELS / handler, "--config-file", stage.write("model.yaml", model), *files),
     )
     properties = {
         "inference_address": stage.url,
@@ -107,6 +112,7 @@ def torchserve(stage: Stage, *, workers: int, batch: int, wait_ms: int) -> None:
         ),
         ready="/ping",
         TEMP=str(stage.folder),
+        OMP_NUM_THREADS=str(max(1, len(os.sched_getaffinity(0)) // workers)),
     )
 
 
@@ -135,12 +141,11 @@ def infinity(stage: Stage, *, engine: str, batch: int) -> None:
         stage.remark = "its graph optimiser failed, so it serves the unoptimised float32 graph"
 
 
-def llama(stage: Stage, *, parallel: int, unified_cache: bool) -> None:
+def llama(stage: Stage, *, kind: str, parallel: int, cache_type: str) -> None:
     stage.launch(
-        *(llama_server(), "--model", weights.smol_gguf(), "--offline", "--no-webui"),
+        *(llama_server(), "--model", weights.smol_gguf(kind), "--offline", "--no-webui"),
         *("--parallel", parallel, "--ctx-size", 256 * parallel, "--threads", len(os.sched_getaffinity(0))),
-        *("--flash-attn", "on", "--cache-type-k", "f32", "--cache-type-v", "f32"),
-        "--kv-unified" if unified_cache else "--no-kv-unified",
+        *("--flash-attn", "on", "--cache-type-k", cache_type, "--cache-type-v", cache_type, "--kv-unified"),
         *("--no-cache-prompt", "--cache-ram", 0, "--log-verbosity", 1, "--host", HOST, "--port", stage.port),
         ready="/health",
     )

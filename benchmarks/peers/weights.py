@@ -10,6 +10,7 @@ from .environments import HOME, installed, run
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
+RESNET = "microsoft/resnet-50"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -27,10 +28,11 @@ def copy_minilm_onnx(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def smol_gguf() -> Path:
-    path = HOME / "smol-f32.gguf"
+def smol_gguf(kind: str) -> Path:
+    """`kind` is F32, F16 or Q8_0."""
+    path = HOME / f"smol-{kind.lower()}.gguf"
     if not path.exists():
         script, unfinished = Path(__file__).with_name("models") / "to_gguf.py", path.with_suffix(".part")
-        run(installed("gguf") / "bin/python", script, downloaded(SMOL), unfinished)
+        run(installed("gguf") / "bin/python", script, downloaded(SMOL), unfinished, kind)
         unfinished.rename(path)
     return path

@@ -1,4 +1,4 @@
-"""Write a SmolLM2 folder as float32 GGUF. conda-forge's llama.cpp comes without its converter."""
+"""Write a SmolLM2 folder as GGUF, with its matrices in F32, F16 or Q8_0."""
 
 import json
 import sys
@@ -12,7 +12,6 @@ from safetensors.numpy import load_file
 
 
 def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
@@ -35,7 +34,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
     writer.add_add_bos_token(False)
 
 
-def add_weights(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
+def add_weights(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any], kind: str) -> None:
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head = config["hidden_size"] // config["num_attention_heads"]
     # transformers rotates a head's first half against its second; llama.cpp rotates neighbouring rows.
@@ -43,15 +43,17 @@ def add_weights(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -
     for name, weight in load_file(folder / "model.safetensors").items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = weight.reshape(-1, head, weight.shape[1])[:, paired].reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.astype(np.float32))
+        stored = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
+        data = gguf.quantize(weight.astype(np.float32), stored)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=stored)
 
 
-def main(folder: Path, output: Path) -> None:
+def main(folder: Path, output: Path, kind: str) -> None:
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(output, "llama")
     add_shape(writer, config)
     add_tokenizer(writer, folder)
-    add_weights(writer, folder, config)
+    add_weights(writer, folder, config, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -59,4 +61,4 @@ def main(folder: Path, output: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
