@@ -18,6 +18,7 @@ UNLIMITED = 10**9
 """A length from here up stands for no limit."""
 
 _ROUNDING_STEPS = 8  # How far the rounding errors of all layers add up.
+_HALF_TYPES = {"BF16": "bfloat16", "F16": "float16"}  # By their names in safetensors.
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _POSITION_TABLES = (
     *("position_embeddings", "position_embedding", "char_position_embeddings"),
@@ -65,7 +66,7 @@ def load_as_stored(auto_class: str, context: Context) -> Any:
     for path in context.path.glob("*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:
             stored |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-    dtype = {("BF16",): "bfloat16", ("F16",): "float16"}.get(tuple(stored), "float32")
+    dtype = _HALF_TYPES.get(stored.pop(), "float32") if len(stored) == 1 else "float32"
     model, _ = checkpoints.load(
         partial(getattr(transformers, auto_class).from_pretrained, dtype=dtype), context
     )

@@ -2,7 +2,7 @@
 
 import os
 import string
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -110,7 +110,7 @@ class CausalScorer:
         )
 
     def _letter_logits(
-        self, prefix: list[int], prompts: list[list[int]]
+        self, prefix: Sequence[int], prompts: list[list[int]]
     ) -> Generator[None, None, list[torch.Tensor]]:
         """Run the prefix once, then continue it with each prompt. Yields between passes."""
         shared = KVCache()

@@ -187,7 +187,7 @@ def _top_p_threshold(probs: np.ndarray, share: float) -> float:
     ranked = np.sort(probs[probs >= (1 - share) / (2 * len(probs))])[::-1]
     if not len(ranked):  # They are NaN.
         return 0.0
-    last = np.searchsorted(ranked.cumsum(dtype=np.float64), share)
+    last = int(np.searchsorted(ranked.cumsum(dtype=np.float64), share))
     return float(ranked[min(last, len(ranked) - 1)])
 
 

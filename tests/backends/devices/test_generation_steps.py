@@ -20,7 +20,9 @@ SETTINGS = {"top_p": 0.9, "top_k": 40, "repetition_penalty": 1.1, "logit_bias": 
 class Counting(pretend_gpu.PretendGpu):
     """Counts the operations on a card, and as "sync" those that wait for it."""
 
-    counts = Counter()
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = getattr(function, "__name__", "")

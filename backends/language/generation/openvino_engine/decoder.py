@@ -15,7 +15,7 @@ _INT8_GROUP_SIZE = 32
 
 
 class OpenVinoDecoder(PagedDecoder):
-    """Holds the compiled graph, and the keys and values, which its paged attention reads and writes in place."""
+    """Holds the compiled graph, and the keys and values, which its paged attention uses in place."""
 
     def __init__(self, graph: Any, threads: int, max_kept_tokens: int, *, int8: bool) -> None:
         """With `int8`, processors that have instructions for it also round each product's other side."""

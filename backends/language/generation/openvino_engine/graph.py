@@ -129,7 +129,7 @@ def _norm(values: Node, norm: Any) -> Node:
 
 
 def _matrix(matrix: Matrix) -> Node:
-    """A constant, and the steps that make it float32. OpenVINO does those inside the product, where it can."""
+    """A constant, and the steps that make it float32. OpenVINO does those inside the product if it can."""
     if not isinstance(matrix, Quantised):
         kind = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}[matrix.dtype]
         return ops.convert(_constant(matrix, matrix.shape, kind), np.float32)

@@ -111,7 +111,7 @@ class _Group:
     def attend(
         self, query: torch.Tensor, cached: KeysAndValues, scale: float | None, window: int | None
     ) -> torch.Tensor:
-        """Take the group's queries as [1, rows * max_queries, heads, size], and return results in that shape."""
+        """The group's queries, and the result, are [1, rows * max_queries, heads, size]."""
         for vectors, buffer in zip(cached, self._buffers, strict=True):
             torch.index_select(vectors, 0, self._index, out=buffer)
         # Heads that share their keys go in as more queries of one head. The keys are then read once, and a

@@ -49,7 +49,7 @@ class BandedProduct:
 
 
 def speed_up(model: Any, threads: int) -> None:
-    """Use `BandedProduct` in the float32 layers on the CPU, for the row counts at which it measures faster."""
+    """Use `BandedProduct` in float32 layers on the CPU, for the row counts at which it measures faster."""
     products = {
         layer: BandedProduct(layer, threads)
         for layer in model.modules()
@@ -75,7 +75,7 @@ def _is_faster(products: Sequence[BandedProduct], rows: int) -> bool:
     plain = [product.plain for product in products]
     rounds = [(_seconds(products, inputs), _seconds(plain, inputs)) for _ in range(3)]
     banded_seconds, plain_seconds = map(min, zip(*rounds, strict=True))
-    return banded_seconds < 0.95 * plain_seconds
+    return bool(banded_seconds < 0.95 * plain_seconds)
 
 
 def _seconds(forwards: Sequence[Forward], inputs: Sequence[torch.Tensor]) -> float:
