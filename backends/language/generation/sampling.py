@@ -79,14 +79,15 @@ def choose(
 ) -> list[int | None]:
     """Return a token for each row of `logits`, or None for a row that has NaN.
 
-    This waits for the device once. `warpers` come from the model's `GenerationConfig`.
+    This overwrites the logits, and waits for the device once. `warpers` are the `GenerationConfig`'s.
     """
     has_nan = logits.amax(dim=1).isnan()
-    logits = _adjusted(logits, states)
+    _adjust(logits, states)
+    groups = positions_by((state.is_greedy, state.seed is None) for state in states)
     tokens = torch.empty(len(states), dtype=torch.long, device=logits.device)
-    for rows in positions_by((state.is_greedy, state.seed is None) for state in states):
-        index = torch.tensor(rows, device=logits.device)
-        tokens[index] = _choose_alike(logits.index_select(0, index), [states[row] for row in rows], warpers)
+    for rows in groups:
+        index = torch.tensor(rows, device=logits.device) if len(groups) > 1 else slice(None)
+        tokens[index] = _choose_alike(logits[index], [states[row] for row in rows], warpers)
     chosen = tokens.masked_fill(has_nan, _NAN_TOKEN).tolist()
     return [None if token == _NAN_TOKEN else token for token in chosen]
 
@@ -126,9 +127,8 @@ def _probabilities(
     return logits.softmax(dim=1)
 
 
-def _adjusted(logits: torch.Tensor, states: Sequence[SamplingState]) -> torch.Tensor:
-    """Return a copy of the logits with the model's processors, the penalties and the bias applied."""
-    logits = logits.clone()
+def _adjust(logits: torch.Tensor, states: Sequence[SamplingState]) -> None:
+    """Apply the model's processors, the penalties and the bias, in place."""
     repeated: list[tuple[int, int, float]] = []
     penalised: list[tuple[int, int, float]] = []
     biased: list[tuple[int, int, float]] = []
@@ -154,7 +154,6 @@ def _adjusted(logits: torch.Tensor, states: Sequence[SamplingState]) -> torch.Te
     for additions in filter(None, (penalised, biased)):
         places, amounts = _entries(additions, logits)
         logits[places] += amounts
-    return logits
 
 
 def _keep_top_k(logits: torch.Tensor, limits: Sequence[int]) -> None:

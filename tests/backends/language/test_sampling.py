@@ -23,7 +23,7 @@ def drawn(logits, settings, steps):
     """Each row's tokens, if the logits stay the same from step to step."""
     states = [SamplingState(Settings(**each), []) for each in settings]
     for _ in range(steps):
-        for state, token in zip(states, choose(logits, states), strict=True):
+        for state, token in zip(states, choose(logits.clone(), states), strict=True):
             state.add(token)
     return [state.tokens for state in states]
 
