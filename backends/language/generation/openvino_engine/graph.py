@@ -14,7 +14,7 @@ from openvino import opset13 as ops
 from openvino._offline_transformations import paged_attention_transformation
 from openvino.op.util import Variable, VariableInfo
 
-from backends.language.generation.openvino_engine.weights import Matrix, Quantised
+from backends.language.generation.openvino_engine.weights import Matrix, Quantised, stacked
 
 Node = Any
 
@@ -70,17 +70,31 @@ class _Writer:
         return openvino.Model([ops.result(logits)], self._state_writes, [*self._inputs.values()])
 
     def _linear(self, values: Node, layer: Any) -> Node:
-        product = ops.matmul(values, _matrix(self._matrix_of(layer)), transpose_a=False, transpose_b=True)
-        return product if layer.bias is None else product + _floats(layer.bias)
+        [product] = self._linears(values, layer)
+        return product
+
+    def _linears(self, values: Node, *layers: Any) -> list[Node]:
+        """Apply several layers to the same values: as one product, unless their matrices differ in type."""
+        matrices = [*map(self._matrix_of, layers)]
+        if len(layers) > 1 and (whole := stacked(matrices)) is not None:
+            sizes = _integers([layer.out_features for layer in layers])
+            products = ops.variadic_split(_product(values, whole), _integers(-1), sizes).outputs()
+        else:
+            products = [_product(values, matrix) for matrix in matrices]
+        return [
+            product if layer.bias is None else ops.add(product, _floats(layer.bias))
+            for product, layer in zip(products, layers, strict=True)
+        ]
 
     def _feed_forward(self, hidden: Node, mlp: Any) -> Node:
-        gate = ops.swish(self._linear(hidden, mlp.gate_proj))
-        return self._linear(gate * self._linear(hidden, mlp.up_proj), mlp.down_proj)
+        gate, up = self._linears(hidden, mlp.gate_proj, mlp.up_proj)
+        return self._linear(ops.multiply(ops.swish(gate), up), mlp.down_proj)
 
     def _attention(self, hidden: Node, attention: Any) -> Node:
-        query = self._in_heads(hidden, attention.q_proj, self._heads, getattr(attention, "q_norm", None))
-        key = self._in_heads(hidden, attention.k_proj, self._key_heads, getattr(attention, "k_norm", None))
-        value = self._in_heads(hidden, attention.v_proj, self._key_heads, None)
+        query, key, value = self._linears(hidden, attention.q_proj, attention.k_proj, attention.v_proj)
+        query = self._in_heads(query, self._heads, getattr(attention, "q_norm", None))
+        key = self._in_heads(key, self._key_heads, getattr(attention, "k_norm", None))
+        value = self._in_heads(value, self._key_heads, None)
         result = ops.scaled_dot_product_attention(
             self._rotated(query),
             self._with_cached(self._rotated(key)),
@@ -92,9 +106,9 @@ class _Writer:
         result = ops.transpose(result, _integers(_SWAP_HEADS_AND_TOKENS))
         return self._linear(_reshaped(result, [0, 0, self._heads * self._head_size]), attention.o_proj)
 
-    def _in_heads(self, hidden: Node, projection: Any, heads: int, norm: Any) -> Node:
-        """Project to [batch, heads, tokens, size]."""
-        values = _reshaped(self._linear(hidden, projection), [0, 0, heads, self._head_size])
+    def _in_heads(self, projected: Node, heads: int, norm: Any) -> Node:
+        """Reshape to [batch, heads, tokens, size]."""
+        values = _reshaped(projected, [0, 0, heads, self._head_size])
         if norm is not None:
             values = _norm(values, norm)
         return ops.transpose(values, _integers(_SWAP_HEADS_AND_TOKENS))
@@ -126,6 +140,10 @@ def _norm(values: Node, norm: Any) -> Node:
     mean_square = ops.reduce_mean(ops.power(values, _floats(2)), _integers([-1]), keep_dims=True)
     factor = ops.power(ops.sqrt(mean_square + _floats(norm.variance_epsilon)), _floats(-1))
     return values * factor * _floats(norm.weight)
+
+
+def _product(values: Node, matrix: Matrix) -> Node:
+    return ops.matmul(values, _matrix(matrix), transpose_a=False, transpose_b=True)
 
 
 def _matrix(matrix: Matrix) -> Node:

@@ -1,5 +1,6 @@
 """A model's matrices, in the forms that OpenVINO multiplies by."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -55,3 +56,20 @@ def in_int8(matrix: Matrix, group_size: int | None = None) -> Quantised:
     groups = matrix.float().unflatten(1, (-1, group_size or matrix.shape[1]))
     scales = groups.abs().amax(dim=2, keepdim=True).clamp(min=1e-12) / 127
     return Quantised((groups / scales).round_().to(torch.int8), scales)
+
+
+def stacked(matrices: Sequence[Matrix]) -> Matrix | None:
+    """One matrix with the rows of all, or None if they are not stored alike."""
+    tensors = [matrix for matrix in matrices if isinstance(matrix, torch.Tensor)]
+    if tensors:
+        return torch.cat(tensors) if len(tensors) == len(matrices) else None
+    parts = [matrix for matrix in matrices if isinstance(matrix, Quantised)]
+    if len({(part.bits, part.values.shape[1:]) for part in parts}) > 1:
+        return None
+    zero_points = [part.zero_points for part in parts if part.zero_points is not None]
+    return Quantised(
+        torch.cat([part.values for part in parts]),
+        torch.cat([part.scales for part in parts]),
+        torch.cat(zero_points) if zero_points else None,
+        parts[0].bits,
+    )
