@@ -1,5 +1,6 @@
 """Start the engine that a causal model's options ask for."""
 
+import importlib.util
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,16 +10,18 @@ import torch
 
 from backends.errors import BundleError
 from backends.huggingface import models
+from backends.language.generation import llama_like
 from backends.language.generation.decoder import Decoder
-from backends.language.generation.openvino_engine import support
 from backends.language.generation.openvino_engine.weights import TorchWeight, Weight
 from backends.language.generation.torch_engine import products
-from backends.language.generation.torch_engine.trials import choose_decoder
+from backends.language.generation.torch_engine.llama import LlamaDecoder
+from backends.language.generation.torch_engine.trials import choose_decoder, gives_own_logits
 from backends.language.trial_texts import TEXTS
 from backends.plugins.context import Context
 
 _TORCH_BLOCK_SIZE = 16
 _MAX_TRIAL_TOKENS = 160
+_INSTALL_ADVICE = "pip install 'modelbay[openvino]'"
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,13 @@ def on_torch(model: Any, tokenizer: Any, context: Context) -> Engine:
     if context.options["precision"] == "int8":
         raise BundleError("`precision: int8` runs on the openvino engine; leave options.engine out")
     max_length = models.sequence_limit(models.context_length(model), context)
-    products.speed_up(model, context.threads)
-    decoder = choose_decoder(model, _TORCH_BLOCK_SIZE, _max_kept_tokens(context))
-    facts = {"engine": "torch", "engine_reason": _reason_for_torch(model, max_length, context)}
+    is_llama_like = (
+        context.device == "cpu"
+        and not _has_adapter(model)
+        and not llama_like.obstacle(model.config, max_length, context.options)
+    )
+    decoder = _torch_decoder(model, context, is_llama_like=is_llama_like)
+    facts = {"engine": "torch", "engine_reason": _reason_for_torch(context, is_llama_like=is_llama_like)}
     vocab_size = len(model.get_input_embeddings().weight)
     return Engine(decoder, tokenizer, model.generation_config, vocab_size, max_length, facts, model)
 
@@ -70,10 +77,10 @@ def check_for_openvino(config: Any, context: Context) -> None:
     if context.device != "cpu":
         raise _unsupported("it is for the CPU, and this backend is on a GPU")
     max_length = models.sequence_limit(getattr(config, "max_position_embeddings", None), context)
-    if reason := support.obstacle(config, max_length, context.options):
+    if reason := llama_like.obstacle(config, max_length, context.options):
         raise _unsupported(reason)
-    if not support.is_installed():
-        raise _unsupported(f"it needs `{support.INSTALL_ADVICE}`")
+    if not _is_openvino_installed():
+        raise _unsupported(f"it needs `{_INSTALL_ADVICE}`")
 
 
 def on_openvino(model: Any, weights: Mapping[Any, Weight], tokenizer: Any, context: Context) -> Engine:
@@ -98,20 +105,32 @@ def on_openvino(model: Any, weights: Mapping[Any, Weight], tokenizer: Any, conte
     return Engine(decoder, tokenizer, model.generation_config, vocab_size, max_length, facts)
 
 
-def _reason_for_torch(model: Any, max_length: int, context: Context) -> str:
+def _torch_decoder(model: Any, context: Context, *, is_llama_like: bool) -> Decoder:
+    sizes = (_TORCH_BLOCK_SIZE, _max_kept_tokens(context))
+    if is_llama_like and gives_own_logits(decoder := LlamaDecoder(model, *sizes, context.threads), model):
+        return decoder
+    products.speed_up(model, context.threads)
+    return choose_decoder(model, *sizes)
+
+
+def _reason_for_torch(context: Context, *, is_llama_like: bool) -> str:
     if context.options["engine"] == "torch":
         return "options.engine says so"
     if context.device != "cpu":
         return "the only engine for a GPU"
-    if _has_adapter(model) or support.obstacle(model.config, max_length, context.options):
+    if not is_llama_like:
         return "the default"
-    after = "" if support.is_installed() else f", after `{support.INSTALL_ADVICE}`"
+    after = "" if _is_openvino_installed() else f", after `{_INSTALL_ADVICE}`"
     return f"the default; the option `engine: openvino` suits this model and is faster on a CPU{after}"
 
 
 def _max_kept_tokens(context: Context) -> int:
     """Under a memory limit, prefixes are kept only in room that running requests have needed."""
     return 0 if context.memory_limit else int(context.options["cache_tokens"])
+
+
+def _is_openvino_installed() -> bool:
+    return importlib.util.find_spec("openvino") is not None
 
 
 def _has_adapter(model: Any) -> bool:

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from backends.errors import BundleError
-from backends.language.generation.openvino_engine import graph, support
+from backends.language.generation import engines
+from backends.language.generation.openvino_engine import graph
+from backends.language.generation.torch_engine import llama
 from tests.backends.language.steps import call, run
 from tests.backends.language_models import causal, greedy, llama_like, own_logprobs, prompt_logprobs
 from tests.backends.tiny_models import save, tiny, word_tokenizer
@@ -37,10 +39,11 @@ def facts(model):
 
 
 @pytest.mark.parametrize(("family", "config"), MODELS.values(), ids=MODELS)
-def test_requests_that_join_at_any_step_equal_generate(load, tmp_path, family, config):
+@pytest.mark.parametrize(("engine", "decoder"), [("openvino", "OpenVinoDecoder"), ("torch", "LlamaDecoder")])
+def test_requests_that_join_at_any_step_equal_generate(load, tmp_path, family, config, engine, decoder):
     own, tokenizer = llama_like(tmp_path / "m", family, **config)
-    model = load(tmp_path / "m", engine="openvino")
-    assert facts(model)["engine"] == "openvino"
+    model = load(tmp_path / "m", engine=engine)
+    assert (facts(model)["engine"], type(model.pipeline.runner._decoder).__name__) == (engine, decoder)
     assert prompt_logprobs(model, IDS) == pytest.approx(own_logprobs(own, IDS), abs=1e-4)
     results = run(
         model, {2 * n: [call(n, text, temperature=0, max_tokens=40)] for n, text in enumerate(PROMPTS)}
@@ -83,6 +86,12 @@ def test_a_graph_that_does_not_give_the_models_logits_is_refused(load, tmp_path,
     monkeypatch.setattr(graph._Writer, "_feed_forward", lambda self, hidden, mlp: hidden)
     with pytest.raises(BundleError, match="does not give this model's logits"):
         load(tmp_path / "m", engine="openvino", precision=precision)
+
+
+def test_torch_keeps_to_the_models_own_code_if_the_shorter_pass_differs(load, tmp_path, monkeypatch):
+    own, _ = llama_like(tmp_path / "m")
+    monkeypatch.setattr(llama, "silu", torch.relu)
+    assert prompt_logprobs(load(tmp_path / "m"), IDS) == pytest.approx(own_logprobs(own, IDS), abs=1e-4)
 
 
 def test_weights_are_not_rounded_to_the_type_that_the_config_claims(load, tmp_path):
@@ -132,7 +141,7 @@ def test_torch_stays_the_default_and_says_when_the_other_would_suit(load, tmp_pa
     llama_like(tmp_path / "m")
     reported = facts(load(tmp_path / "m"))
     assert (reported["engine"], "`engine: openvino` suits" in reported["engine_reason"]) == ("torch", True)
-    monkeypatch.setattr(support, "is_installed", lambda: False)
+    monkeypatch.setattr(engines, "_is_openvino_installed", lambda: False)
     assert "modelbay[openvino]" in facts(load(tmp_path / "m"))["engine_reason"]
     with pytest.raises(BundleError, match=r"modelbay\[openvino\]"):
         load(tmp_path / "m", engine="openvino")

@@ -35,11 +35,14 @@ class PackedDecoder(PagedDecoder):
         self._blocks_needed = 1 + max(max(chunk.cache.blocks) for chunk in chunks)
         tokens, positions = torch.tensor([[row.tokens], [row.positions]], device=self._device)
         try:
-            # `logits_to_keep` is not a tensor: under device_map, the head is on another card.
-            output = self._model(tokens, position_ids=positions, logits_to_keep=row.kept, use_cache=False)
+            return self._logits(tokens, positions, row)
         finally:
             self._running = None
             self._passes.clear()
+
+    def _logits(self, tokens: torch.Tensor, positions: torch.Tensor, row: PackedRow) -> torch.Tensor:
+        # `logits_to_keep` is not a tensor: under device_map, the head is on another card.
+        output = self._model(tokens, position_ids=positions, logits_to_keep=row.kept, use_cache=False)
         logits: torch.Tensor = output.logits[0].float()
         return logits
 

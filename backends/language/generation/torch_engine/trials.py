@@ -33,8 +33,13 @@ def choose_decoder(model: Any, block_size: int, max_kept_tokens: int) -> Decoder
     return SequentialDecoder(model, max_cached_step)
 
 
+def gives_own_logits(decoder: Decoder, model: Any) -> bool:
+    """For a decoder that computes with the model's weights, but not with its code."""
+    return _Trials(model).failure(decoder, 3) is None
+
+
 class _Trials:
-    """Holds a model's logits from plain passes without a cache, for `choose_decoder` to compare with."""
+    """Holds a model's logits from plain passes without a cache, to compare decoders with."""
 
     def __init__(self, model: Any) -> None:
         self._model = model

@@ -1,21 +1,14 @@
-"""Which models the openvino engine can run. This does not import OpenVINO."""
+"""Which models have the layers that the openvino engine and `LlamaDecoder` spell out."""
 
-import importlib.util
 from typing import Any
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TORCH_ONLY_OPTIONS = ("int8", "device_map", "drop_modules", "trust_remote_code")
 
-INSTALL_ADVICE = "pip install 'modelbay[openvino]'"
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("openvino") is not None
-
 
 def obstacle(config: Any, max_length: int, options: dict[str, Any]) -> str | None:
-    """Why a model with this configuration cannot run on the engine, if it cannot."""
+    """Why the openvino engine cannot run a model with this configuration, if it cannot."""
     if config.model_type not in _FAMILIES:
         return f"it runs {', '.join(_FAMILIES)} models, and this one is {config.model_type}"
     if config.hidden_act != "silu":
