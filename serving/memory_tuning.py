@@ -1,5 +1,6 @@
 """Tune the interpreter's memory management, for the server and the workers."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,3 +23,9 @@ def reuse_large_buffers() -> None:
     It raises its thresholds to the largest block that has been freed so far. This one is never touched.
     """
     bytes(8 << 20)
+
+
+def return_freed_memory() -> None:
+    """Have glibc's malloc give back what is free. Converting a model leaves much of that behind."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -26,7 +26,7 @@ from backends.messages import Assignment, Distro
 from backends.plugins.catalog import Catalog
 from backends.plugins.context import apply_distro
 from backends.plugins.runner import StreamingRunner
-from serving.memory_tuning import collecting_seldom, reuse_large_buffers
+from serving.memory_tuning import collecting_seldom, return_freed_memory, reuse_large_buffers
 from serving.worker.protocol import HELLO, Channel, Hello, Outcomes, Report
 
 _IDLE_AFTER = 1.0
@@ -83,6 +83,7 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
 
 
 def _serve(channel: Channel, pipeline: Pipeline) -> None:
+    return_freed_memory()
     reuse_large_buffers()
     stepper = Stepper(pipeline) if isinstance(pipeline.runner, StreamingRunner) else None
     while True:
