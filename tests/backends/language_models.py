@@ -17,12 +17,12 @@ FAMILIES = {
 }
 
 
-def byte_tokenizer(template=TEMPLATE):
+def byte_tokenizer(template=TEMPLATE, special=SPECIAL):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({t: n for n, t in enumerate(SPECIAL + alphabet)}, []))
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({t: n for n, t in enumerate(special + alphabet)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
-    core.add_special_tokens(SPECIAL)
+    core.add_special_tokens(special)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<end>", pad_token="<end>", chat_template=template
     )

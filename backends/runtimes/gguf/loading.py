@@ -10,11 +10,12 @@ import torch
 import transformers
 
 from backends.errors import BundleError
-from backends.huggingface import checkpoints
+from backends.huggingface import checkpoints, models
 from backends.language.generation import engines
 from backends.language.generation.openvino_engine.weights import Weight
 from backends.language.generation.runner import Generator
 from backends.plugins.context import Context
+from backends.runtimes.gguf import tokenizer
 from backends.runtimes.gguf.tensors import GgufWeight
 
 _ROPE_FACTORS = "rope_freqs.weight"
@@ -44,6 +45,10 @@ class _File:
         except (ValueError, IndexError, KeyError) as error:
             raise BundleError(f"the GGUF file is cut short or damaged ({error}); fetch it again") from None
         self._tensors = {tensor.name: tensor for tensor in self._reader.tensors}
+        if (self._field("split.count") or 1) > 1:
+            raise BundleError(
+                "the file is one part of a model; join them all with `llama-gguf-split --merge`"
+            )
         self._architecture = self._field("general.architecture")
         if (scaling := self._field(f"{self._architecture}.rope.scaling.type")) not in (None, "none"):
             raise BundleError(f"{scaling} rope scaling is not read from GGUF; serve the Hugging Face folder")
@@ -60,14 +65,15 @@ class _File:
             self.config.sliding_window = None
 
     def tokenizer(self) -> Any:
-        return self._read(transformers.PreTrainedTokenizerFast)
+        return tokenizer.load(self._path, self._field)
 
     def dequantised_model(self, context: Context) -> Any:
         dtype = context.options["dtype"]
         if dtype == "auto":
             dtype = "float32" if context.device == "cpu" else "bfloat16"
-        model, report = self._read(
-            transformers.AutoModelForCausalLM,
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            self._path.parent,
+            gguf_file=self._path.name,
             config=copy.deepcopy(self.config),
             dtype=dtype,
             device_map=context.device,
@@ -76,6 +82,7 @@ class _File:
         if report["missing_keys"]:
             raise checkpoints.missing_weights(sorted(report["missing_keys"]))
         self._scale_rope(model)
+        models.allow_for_half_precision(model, context)
         return model
 
     def model_and_weights(self) -> tuple[Any, dict[Any, Weight]]:
@@ -126,6 +133,3 @@ class _File:
     def _field(self, key: str) -> Any:
         field = self._reader.get_field(key)
         return field and field.contents()
-
-    def _read(self, kind: Any, **arguments: Any) -> Any:
-        return kind.from_pretrained(self._path.parent, gguf_file=self._path.name, **arguments)

@@ -1,4 +1,4 @@
-"""A GGUF file's matrices, read on demand and kept as small as they are stored."""
+"""A GGUF file's matrices, read on demand, with the usual quantised types left as integers."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -9,10 +9,18 @@ import torch
 import transformers
 
 from backends.errors import BundleError
+from backends.language.generation.prompts import read_prompt
 from backends.runtimes.gguf.tensors import GgufWeight
 from tests import bundles
 from tests.backends.gguf_files import write_gguf
-from tests.backends.language_models import greedy, llama_like, own_logprobs, prompt_logprobs
+from tests.backends.language_models import (
+    SPECIAL,
+    byte_tokenizer,
+    greedy,
+    llama_like,
+    own_logprobs,
+    prompt_logprobs,
+)
 
 IDS = list(range(10, 80))
 ENGINES = ["openvino", "torch"]
@@ -45,6 +53,37 @@ def test_quantised_weights_give_what_transformers_reads_them_as(load, tmp_path, 
     path = write_gguf(tmp_path / "m/a.gguf", *llama, kind)
     own = transformers.AutoModelForCausalLM.from_pretrained(path, gguf_file="a.gguf", dtype="float32")
     assert prompt_logprobs(load(path), IDS) == pytest.approx(own_logprobs(own, IDS), abs=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("pre", "adds_bos", "start"),
+    [("qwen2", True, [3]), ("qwen2", None, []), ("llama-bpe", None, [3]), ("llama-bpe", False, [])],
+)
+def test_special_tokens_keep_their_ids_and_a_text_starts_as_in_llama_cpp(
+    load, tmp_path, llama, pre, adds_bos, start
+):
+    own, _ = llama
+    wide = [f"<\uff5c{name}\uff5c>" for name in ("begin\u2581of\u2581text", "User", "Assistant")]
+    tokenizer = byte_tokenizer(
+        "{{ bos_token }}" + wide[1] + "{{ messages[0].content }}" + wide[2], [*SPECIAL[:3], *wide]
+    )
+
+    def add_fields(writer, _):
+        writer.add_tokenizer_pre(pre)
+        writer.add_bos_token_id(3)
+        if adds_bos is not None:
+            writer.add_add_bos_token(adds_bos)
+
+    vocabulary = load(
+        write_gguf(tmp_path / "m/a.gguf", own, tokenizer, edit=add_fields)
+    ).pipeline.runner._vocabulary
+    assert vocabulary.encode(read_prompt([{"role": "user", "content": "hi"}])) == [
+        3,
+        4,
+        *tokenizer.encode("hi"),
+        5,
+    ]
+    assert vocabulary.encode(read_prompt("<|endoftext|>")) == [*start, *tokenizer.encode("<|endoftext|>")]
 
 
 def test_q4_k_blocks_are_kept_in_four_bits_with_their_own_values():
@@ -88,6 +127,7 @@ def test_llama_3s_rope_scaling_is_followed(load, tmp_path, engine):
             r"shape \[2\]",
         ),
         ({"edit": lambda writer, _: writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)}, "yarn rope"),
+        ({"edit": lambda writer, _: writer.add_uint16("split.count", 2)}, "llama-gguf-split"),
     ],
 )
 def test_a_file_that_cannot_be_run_is_refused_with_the_reason(load, tmp_path, llama, arguments, cause):
