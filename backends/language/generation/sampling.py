@@ -79,7 +79,7 @@ def choose(
 ) -> list[int | None]:
     """Return a token for each row of `logits`, or None for a row that has NaN.
 
-    This overwrites the logits, and waits for the device once. `warpers` are the `GenerationConfig`'s.
+    This overwrites the logits, and reads from the device once. `warpers` are the `GenerationConfig`'s.
     """
     has_nan = logits.amax(dim=1).isnan()
     _adjust(logits, states)
@@ -115,10 +115,10 @@ def _probabilities(
     logits: torch.Tensor, settings: Sequence[Settings], warpers: Sequence[Processor]
 ) -> torch.Tensor:
     """A row's sum may be less than 1."""
-    logits /= _column([each.temperature for each in settings], logits)
-    _keep_top_k(logits, [each.top_k for each in settings])
+    logits /= _column([row.temperature for row in settings], logits)
+    _keep_top_k(logits, [row.top_k for row in settings])
     probs = logits.softmax(dim=1)
-    _keep_top_p(probs, [each.top_p for each in settings])
+    _keep_top_p(probs, [row.top_p for row in settings])
     if not warpers:
         return probs
     logits = probs.log()
@@ -172,22 +172,24 @@ def _keep_top_p(probs: torch.Tensor, shares: Sequence[float]) -> None:
     if probs.is_cpu:  # There, sorting the whole vocabulary takes as long as a small model's forward pass.
         for row, share in zip(probs.numpy(), shares, strict=True):
             if share < 1:
-                row *= row >= _top_p_threshold(row, share)
+                _keep_top_p_of_row(row, share)
         return
-    ranked = probs.sort(dim=1, descending=True).values
+    ranked, order = probs.sort(dim=1, descending=True, stable=True)
     # Rounding can take a sum to 1 before the last token.
     wanted = _column([share if share < 1 else torch.inf for share in shares], probs)
-    last = torch.searchsorted(ranked.cumsum(dim=1), wanted).clamp(max=probs.shape[1] - 1)
-    probs.masked_fill_(probs < ranked.gather(1, last), 0)
+    ranked[:, 1:].masked_fill_(ranked.cumsum(dim=1)[:, :-1] >= wanted, 0)
+    probs.scatter_(1, order, ranked)
 
 
-def _top_p_threshold(probs: np.ndarray, share: float) -> float:
-    """The least probability that is kept. Tokens too unlikely to add up to what is cut need no sorting."""
+def _keep_top_p_of_row(probs: np.ndarray, share: float) -> None:
+    # The tokens below this bound cannot add up to what is cut, so they need no sorting.
     ranked = np.sort(probs[probs >= (1 - share) / (2 * len(probs))])[::-1]
     if not len(ranked):  # They are NaN.
-        return 0.0
-    last = int(np.searchsorted(ranked.cumsum(dtype=np.float64), share))
-    return float(ranked[min(last, len(ranked) - 1)])
+        return
+    kept = ranked[: np.searchsorted(ranked.cumsum(dtype=np.float64), share) + 1]
+    probs *= probs >= kept[-1]
+    tied = np.flatnonzero(probs == kept[-1])
+    probs[tied[np.count_nonzero(kept == kept[-1]) :]] = 0
 
 
 def _column(values: Sequence[float], like: torch.Tensor) -> torch.Tensor:

@@ -92,3 +92,8 @@ def test_a_row_with_nan_gets_no_token_and_spoils_no_other(settings):
     logits[1, 20] = torch.nan
     states = [SamplingState(Settings(**settings), []) for _ in logits]
     assert choose(logits, states) == [3, None, 5]
+
+
+def test_top_p_cuts_between_tied_tokens():
+    rows = drawn(torch.tensor([[0.0, 5, 5, 5, 5]] * 2), [{"top_p": 0}, {"top_p": 0.4}], 100)
+    assert [set(row) for row in rows] == [{1}, {1, 2}]
