@@ -14,7 +14,8 @@ R = TypeVar("R")
 
 _MAX_IMBALANCE = 1.25
 _PASSES_PER_LANE = 4  # A lane that was held up then takes fewer.
-_PASS_TOKENS = range(32, 257)  # Fewer would not pay for a pass, and more overflow the processor's cache.
+_MIN_PASS_TOKENS = 32  # Fewer would not pay for a pass.
+_MAX_PASS_TOKENS = 256  # More overflow the processor's cache.
 
 
 class Lanes:
@@ -42,8 +43,8 @@ class Lanes:
         while order and lengths[order[-1]] * self.count > _MAX_IMBALANCE * tokens:
             too_long.append(order.pop())
             tokens -= lengths[too_long[-1]]
-        wanted = max(tokens // (self.count * _PASSES_PER_LANE), _PASS_TOKENS[0])
-        wanted = min(wanted, _PASS_TOKENS[-1], tokens // self.count)
+        wanted = max(tokens // (self.count * _PASSES_PER_LANE), _MIN_PASS_TOKENS)
+        wanted = min(wanted, _MAX_PASS_TOKENS, tokens // self.count)
         passes: list[list[int]] = []
         for position in reversed(order):
             if not passes or sum(lengths[member] for member in passes[-1]) + lengths[position] > wanted:
