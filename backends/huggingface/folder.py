@@ -11,6 +11,7 @@ from backends.plugins.bundle_code import defines_model
 WEIGHTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)")
 ADAPTER_CONFIG = "adapter_config.json"
 EMBEDDING_TASKS = ("embedding", "feature-extraction", "sentence-similarity", "image-feature-extraction")
+CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 _MAX_BYTES = 64 << 20
 # In the order in which transformers looks for them.
 _WEIGHTS_FILES = (
@@ -35,6 +36,10 @@ def read_json(bundle: Bundle, name: str) -> dict[str, Any]:
 
 def read_config(bundle: Bundle) -> dict[str, Any]:
     return read_json(bundle, "config.json") if "config.json" in bundle.files else {}
+
+
+def is_causal(bundle: Bundle) -> bool:
+    return any(str(name).endswith(CAUSAL_ENDINGS) for name in read_config(bundle).get("architectures") or ())
 
 
 def weights_file(bundle: Bundle) -> str | None:

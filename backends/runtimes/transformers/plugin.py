@@ -65,7 +65,10 @@ class Transformers(Runtime):
         return [str(names.get(str(index)) or f"LABEL_{index}") for index in range(min(count, 1_000_000))]
 
     def libraries(self, bundle: Bundle) -> Collection[str]:
-        return ("openvino",) if bundle.options["engine"] == "openvino" else self.modules
+        engine = bundle.options["engine"]
+        if engine == "auto" and bundle.options["precision"] == "int8" and folder.is_causal(bundle):
+            engine = "openvino"
+        return ("openvino",) if engine == "openvino" else self.modules
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.transformers.runner import load

@@ -45,7 +45,6 @@ _SYNONYMS = {
     "zero-shot-classification": "decision",
     **dict.fromkeys(folder.EMBEDDING_TASKS, "embedding"),
 }
-_CAUSAL = ("ForCausalLM", "LMHeadModel")
 
 
 def load(bundle: Bundle, context: Context) -> Runner:
@@ -137,7 +136,7 @@ def _detect_task(bundle: Bundle, config: dict[str, Any], architecture: str) -> s
     for task, runner in _PIPELINES.items():
         if runner.auto_class(architecture):
             return task
-    if architecture.endswith(_CAUSAL):
+    if architecture.endswith(folder.CAUSAL_ENDINGS):
         return "text-generation"
     if architecture.endswith("Model"):  # A body without a head.
         return "embedding"
@@ -166,7 +165,7 @@ def _load_runner(
 
     if task == "rerank":
         if (
-            not architecture.endswith(("ForSequenceClassification", *_CAUSAL))
+            not architecture.endswith(("ForSequenceClassification", *folder.CAUSAL_ENDINGS))
             and _saved_model_type(bundle) != "CrossEncoder"
         ):
             raise BundleError(
