@@ -83,36 +83,74 @@ class PackedRow:
         )
 
 
+@dataclass(frozen=True)
+class KeepLimit:
+    """How far a cache may grow to keep prefixes that no sequence is using. By default, not at all."""
+
+    tokens: int = 0
+    size: int = 0
+    """In bytes."""
+
+
 class PagedDecoder(Decoder):
-    """A decoder that packs its chunks, and whose sequences share one pool of blocks."""
+    """A decoder that packs its chunks, and whose sequences share one pool of blocks.
+
+    Room for a sequence's `max_length` is made in its first pass, so a stream does not run out of it later.
+    """
 
     packed = True
 
-    def __init__(self, block_size: int, max_kept_tokens: int) -> None:
-        self._pool = BlockPool(block_size, max_kept_tokens)
+    def __init__(self, block_size: int, keep: KeepLimit) -> None:
+        self._keep = keep
+        self._pool = BlockPool(block_size)
+        self._promised: dict[KVCache, int] = {}
+        """The blocks that each running sequence may come to need."""
         self._must_trim = False
 
     @abstractmethod
-    def _forward(self, chunks: Sequence[Chunk], row: PackedRow) -> torch.Tensor:
-        """Write the chunks' keys and values into their blocks, and return the logits at `row.kept`."""
+    def _forward(self, chunks: Sequence[Chunk], row: PackedRow, blocks: int) -> torch.Tensor:
+        """With room for so many blocks, write the chunks' keys and values. Return the `row.kept` logits."""
 
     @abstractmethod
-    def _free_tensors(self) -> None:
-        """Drop the keys and values of all blocks."""
+    def _tensors(self) -> list[torch.Tensor]:
+        """All that hold keys or values. Their first axis is the block number."""
+
+    @abstractmethod
+    def _free_tensors(self) -> None: ...
 
     def run(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:
+        try:
+            return self._run_once(chunks)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # Until the cache can be freed, kept prefixes give way, and it grows only for running sequences.
+        self._pool.max_blocks = min(self._pool.max_blocks, *map(len, self._tensors()), self._pool.size)
+        self._must_trim = True
+        return self._run_once(chunks)
+
+    def _run_once(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:
+        pool = self._pool
+        promised = self._promised | {chunk.cache: pool.blocks_for(chunk.cache.max_length) for chunk in chunks}
         for chunk in chunks:
-            self._pool.reserve(chunk.cache, len(chunk.tokens))
+            pool.reserve(chunk.cache, len(chunk.tokens))
+        blocks = max(sum(promised.values()), *(max(chunk.cache.blocks) + 1 for chunk in chunks))
         try:
             with torch.inference_mode():
-                logits = self._forward(chunks, PackedRow.of(chunks))
-        except Exception as error:
-            if is_out_of_memory(error):  # Kept prefixes must not take the room that requests need.
-                self._pool.max_blocks = min(self._pool.max_blocks, self._pool.size // 2)
-                self._must_trim = True
+                logits = self._forward(chunks, PackedRow.of(chunks), blocks)
+        except Exception:
+            for chunk in chunks:
+                pool.unreserve(chunk.cache)
             raise
+        self._promised = promised
         for chunk in chunks:
-            self._pool.commit(chunk.cache, chunk.tokens)
+            pool.commit(chunk.cache, chunk.tokens)
+        if not pool.max_blocks and self._keep.tokens and not self._must_trim:
+            # Only a first pass shows how large a block is.
+            block_bytes = sum(tensor[0].nbytes for tensor in self._tensors())
+            pool.max_blocks = min(
+                self._keep.tokens // pool.block_size, self._keep.size // max(block_bytes, 1)
+            )
         return list(logits.split([chunk.logits_to_keep for chunk in chunks]))
 
     def reuse_prefix(self, cache: KVCache, tokens: Sequence[int]) -> None:
@@ -123,13 +161,14 @@ class PagedDecoder(Decoder):
 
     def release(self, cache: KVCache, *, reusable: bool = True) -> None:
         self._pool.release(cache, reusable=reusable)
+        self._promised.pop(cache, None)
         if self._must_trim:
             self.trim()
 
     def trim(self) -> None:
         self._must_trim = not self._pool.is_idle
         if self._pool.is_idle:
-            self._pool = BlockPool(self._pool.block_size, self._pool.max_blocks * self._pool.block_size)
+            self._pool = BlockPool(self._pool.block_size)
             self._free_tensors()
 
     def _with_room(self, blocks: torch.Tensor, needed: int) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 from backends.errors import BundleError
 from backends.huggingface import models
 from backends.language.generation import llama_like
-from backends.language.generation.decoder import Decoder
+from backends.language.generation.decoder import Decoder, KeepLimit
 from backends.language.generation.openvino_engine.weights import TorchWeight, Weight
 from backends.language.generation.torch_engine import products
 from backends.language.generation.torch_engine.llama import LlamaDecoder
@@ -21,6 +21,7 @@ from backends.plugins.context import Context
 
 _TORCH_BLOCK_SIZE = 16
 _MAX_TRIAL_TOKENS = 160
+_MIN_KEPT_BYTES = 256 << 20
 _INSTALL_ADVICE = "pip install 'modelbay[openvino]'"
 
 
@@ -49,7 +50,7 @@ def load_folder(context: Context) -> Engine:
     check_for_openvino(models.load_config(context), context)
     model = models.load_as_stored("AutoModelForCausalLM", context)
     if _has_adapter(model):
-        raise _unsupported("it applies no adapter, unless that is merged into the weights")
+        raise _unsupported("it applies no adapter, unless that is merged into the weights", context)
     kinds = (torch.nn.Linear, torch.nn.Embedding)
     weights = {
         module: TorchWeight(module.weight.detach()) for module in model.modules() if isinstance(module, kinds)
@@ -75,12 +76,12 @@ def on_torch(model: Any, tokenizer: Any, context: Context) -> Engine:
 def check_for_openvino(config: Any, context: Context) -> None:
     """Refuse what the engine cannot run, before any weights are read."""
     if context.device != "cpu":
-        raise _unsupported("it is for the CPU, and this backend is on a GPU")
+        raise _unsupported("it is for the CPU, and this backend is on a GPU", context)
     max_length = models.sequence_limit(getattr(config, "max_position_embeddings", None), context)
     if reason := llama_like.obstacle(config, max_length, context.options):
-        raise _unsupported(reason)
+        raise _unsupported(reason, context)
     if not _is_openvino_installed():
-        raise _unsupported(f"it needs `{_INSTALL_ADVICE}`")
+        raise _unsupported(f"it needs `{_INSTALL_ADVICE}`", context)
 
 
 def on_openvino(model: Any, weights: Mapping[Any, Weight], tokenizer: Any, context: Context) -> Engine:
@@ -91,10 +92,12 @@ def on_openvino(model: Any, weights: Mapping[Any, Weight], tokenizer: Any, conte
     max_length = models.sequence_limit(model.config.max_position_embeddings, context)
     tokens = [token for token in tokenizer.encode(" ".join(TEXTS), verbose=False) if token < vocab_size]
     tokens = tokens[: min(max_length, _MAX_TRIAL_TOKENS)]
-    decoder, agreement = convert(model, weights, tokens, context, _max_kept_tokens(context))
+    decoder, agreement = convert(model, weights, tokens, context, _keep_limit(model, context))
     torch.set_num_threads(1)  # It is left with the sampling, and its idle threads would spin.
     facts: dict[str, Any] = {"engine": "openvino"}
     precision = "at the weights' own precision"
+    if not all(weight.is_exact for weight in weights.values()):
+        precision = "with some weights rounded to 8 bits"
     if context.options["precision"] == "int8":
         precision = "in int8"
         facts["int8_agreement"] = round(agreement, 3)
@@ -106,7 +109,7 @@ def on_openvino(model: Any, weights: Mapping[Any, Weight], tokenizer: Any, conte
 
 
 def _torch_decoder(model: Any, context: Context, *, is_llama_like: bool) -> Decoder:
-    sizes = (_TORCH_BLOCK_SIZE, _max_kept_tokens(context))
+    sizes = (_TORCH_BLOCK_SIZE, _keep_limit(model, context))
     if is_llama_like and gives_own_logits(decoder := LlamaDecoder(model, *sizes, context.threads), model):
         return decoder
     products.speed_up(model, context.threads)
@@ -121,12 +124,16 @@ def _reason_for_torch(context: Context, *, is_llama_like: bool) -> str:
     if not is_llama_like:
         return "the default"
     after = "" if _is_openvino_installed() else f", after `{_INSTALL_ADVICE}`"
-    return f"the default; the option `engine: openvino` suits this model and is faster on a CPU{after}"
+    return f"the default; the option `engine: openvino` suits this model{after}: it is faster, in more memory"
 
 
-def _max_kept_tokens(context: Context) -> int:
-    """Under a memory limit, prefixes are kept only in room that running requests have needed."""
-    return 0 if context.memory_limit else int(context.options["cache_tokens"])
+def _keep_limit(model: Any, context: Context) -> KeepLimit:
+    """Kept prefixes may take about as much memory as the weights, but none under a memory limit."""
+    if context.memory_limit:
+        return KeepLimit()
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    size = weights * (4 if context.device == "cpu" else model.dtype.itemsize)
+    return KeepLimit(tokens=context.options["cache_tokens"], size=max(size, _MIN_KEPT_BYTES))
 
 
 def _is_openvino_installed() -> bool:
@@ -137,5 +144,8 @@ def _has_adapter(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def _unsupported(reason: str) -> BundleError:
-    return BundleError(f"the openvino engine cannot run this model: {reason}; or set `engine: torch`")
+def _unsupported(reason: str, context: Context) -> BundleError:
+    way_out = "set `engine: torch`"
+    if context.options["precision"] == "int8":
+        way_out += " and leave options.precision out"
+    return BundleError(f"the openvino engine cannot run this model: {reason}. To do without it, {way_out}")

@@ -33,8 +33,7 @@ class Generation:
         self.ids = ids
         self.prompt_length = len(ids)
         self.max_new_tokens = max_new_tokens
-        self.max_length = len(ids) + max_new_tokens
-        self.cache = KVCache()
+        self.cache = KVCache(max_length=len(ids) + max_new_tokens)
         self.admitted = False
         self._cached_tokens = 0
         self._settings = settings
@@ -55,6 +54,7 @@ class Generation:
         self._logprobs: list[dict[str, Any]] = []
         self._sent = (0, 0)  # How many characters and logprob entries have been streamed.
         self._scores_prompt = settings.echo and settings.logprobs is not None
+        self._may_reuse = not self._scores_prompt
         if settings.echo:
             self._text = prompt.prompt if isinstance(prompt.prompt, str) else vocabulary.decode(ids)
         if self._scores_prompt:
@@ -66,10 +66,19 @@ class Generation:
 
     def skip_cached(self, decoder: Decoder) -> None:
         """Take what other sequences have computed of the prompt. Its last token must run, to give logits."""
-        if self.uncomputed_tokens > 1 and not self._scores_prompt:
+        if self.uncomputed_tokens > 1 and self._may_reuse:
             before = self.cache.length
             decoder.reuse_prefix(self.cache, self.ids[:-1])
             self._cached_tokens += self.cache.length - before
+
+    def restart_without_reuse(self, decoder: Decoder) -> bool:
+        """After NaN, which may be another sequence's: compute all again. False if nothing was reused."""
+        if not self._cached_tokens:
+            return False
+        decoder.release(self.cache, reusable=False)
+        self._cached_tokens = 0
+        self._may_reuse = False
+        return True
 
     def next_chunk(self, max_tokens: int) -> Chunk:
         tokens = self.ids[self.cache.length :][:max_tokens]
@@ -90,9 +99,8 @@ class Generation:
         """The tokens whose log probabilities are wanted from the last chunk's `rows` logits, in order."""
         if self._settings.logprobs is None:
             return []
-        in_prompt = self.ids[self.cache.length - rows + 1 :][
-            :rows
-        ]  # Empty unless the prompt is being scored.
+        # Empty unless the prompt is being scored.
+        in_prompt = self.ids[self.cache.length - rows + 1 :][:rows]
         return in_prompt if sampled is None or sampled in self._stop_tokens else [*in_prompt, sampled]
 
     def advance(self, token: int | None, scores: Sequence[TokenLogprob], context: Context) -> Step:
@@ -124,7 +132,7 @@ class Generation:
         def entry(token: int, logprob: float) -> dict[str, Any]:
             return self._vocabulary.describe(token) | {"logprob": logprob}
 
-        likeliest = [entry(*each) for each in score.likeliest[: self._settings.logprobs]]
+        likeliest = [entry(*alternative) for alternative in score.likeliest[: self._settings.logprobs]]
         return entry(score.token, score.logprob) | {"top_logprobs": likeliest}
 
     def _next_delta(self) -> dict[str, Any] | None:

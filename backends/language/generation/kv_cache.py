@@ -5,6 +5,7 @@ An engine holds the keys and values themselves, by block number.
 
 import hashlib
 import heapq
+import math
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from typing import Any
 class KVCache:
     """One sequence's part of the cache. Whoever runs the sequence owns it, and its `Decoder` fills it."""
 
+    max_length: int = 0
+    """How long the sequence may get, if room for that is to be made at its start."""
     tokens: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
@@ -35,9 +38,9 @@ class BlockPool:
     To keep unused blocks, it grows only up to `max_blocks`, and then takes the least recently used.
     """
 
-    def __init__(self, block_size: int, max_tokens: int) -> None:
+    def __init__(self, block_size: int, max_blocks: int = 0) -> None:
         self.block_size = block_size
-        self.max_blocks = max_tokens // block_size
+        self.max_blocks = max_blocks
         self._users: list[int] = []
         """By block: how many sequences use it."""
         self._free: list[int] = []
@@ -54,6 +57,9 @@ class BlockPool:
     @property
     def is_idle(self) -> bool:
         return len(self._free) + len(self._evictable) == self.size
+
+    def blocks_for(self, tokens: int) -> int:
+        return math.ceil(tokens / self.block_size)
 
     def reuse(self, cache: KVCache, tokens: Sequence[int]) -> None:
         """Extend the cache towards `tokens`, which it is a prefix of, by the blocks that hold them."""
@@ -72,10 +78,14 @@ class BlockPool:
         return child
 
     def reserve(self, cache: KVCache, new_tokens: int) -> None:
-        while len(cache.blocks) * self.block_size < cache.length + new_tokens:
+        while len(cache.blocks) < self.blocks_for(cache.length + new_tokens):
             block = self._allocate()
             self._users[block] = 1
             cache.blocks.append(block)
+
+    def unreserve(self, cache: KVCache) -> None:
+        """Take back the blocks that hold none of the cache's tokens."""
+        self._truncate(cache, self.blocks_for(cache.length))
 
     def commit(self, cache: KVCache, tokens: Sequence[int]) -> None:
         """Record that these tokens' keys and values are now in the reserved blocks."""

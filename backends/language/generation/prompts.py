@@ -8,7 +8,7 @@ import jinja2
 from msgspec import Meta, Struct
 
 from backends.errors import InputError
-from backends.language.parameters import as_text, check_ids, checked
+from backends.language.parameters import as_text, checked
 
 # Each model family's fill-in-the-middle (FIM) tokens: prefix, suffix and middle.
 _FIM_TOKENS = (
@@ -82,8 +82,6 @@ class Vocabulary:
     def encode(self, prompt: Prompt) -> list[int]:
         if prompt.messages:
             return self.encode_plain(self.render_chat([*map(_chat_turn, prompt.messages)]))
-        if isinstance(prompt.prompt, list):
-            check_ids(prompt.prompt, self.size)
         if prompt.suffix:
             return self._encode_fim(prompt)
         ids = (

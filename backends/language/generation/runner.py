@@ -73,6 +73,7 @@ class Generator(StreamingRunner):
             raise InputError("the keys of logit_bias are token ids", param="logit_bias")
         check_ids([*map(int, settings.logit_bias)], self._vocabulary.size, "logit_bias")
         ids = self._vocabulary.encode(prompt)
+        check_ids(ids, self._vocabulary.size)  # A tokenizer may have tokens that its model lacks.
         max_new_tokens = settings.max_tokens
         if max_new_tokens is None:
             max_new_tokens = max(1, min(context.options["max_tokens"], self._max_model_len - len(ids)))
@@ -118,10 +119,10 @@ class Generator(StreamingRunner):
         """
         free_tokens = self._cache_tokens
         for item in items:
-            if not item.admitted and item.max_length > free_tokens:
+            if not item.admitted and item.cache.max_length > free_tokens:
                 break
             item.admitted = True
-            free_tokens -= item.max_length
+            free_tokens -= item.cache.max_length
         self._running = [item for item in items if item.admitted]
         for item in self._running:
             item.skip_cached(self._decoder)
@@ -171,7 +172,7 @@ class Generator(StreamingRunner):
         choices: dict[Generation, _Choice | Exception] = {}
         for item, to_score in wanted.items():
             choices[item] = (tokens.get(item), [*islice(scores, len(to_score))])
-            if item.needs_token and tokens[item] is None:
+            if item.needs_token and tokens[item] is None and not item.restart_without_reuse(self._decoder):
                 choices[item] = FloatingPointError("the model's logits are NaN; try another options.dtype")
         return choices
 

@@ -18,7 +18,7 @@ SETTINGS = {"top_p": 0.9, "top_k": 40, "repetition_penalty": 1.1, "logit_bias": 
 
 
 class Counting(pretend_gpu.PretendGpu):
-    """Counts the operations on a card, and as "sync" those that wait for it."""
+    """Counts the operations on a card, and as "sync" those that read a result back."""
 
     def __init__(self):
         super().__init__()
@@ -65,12 +65,12 @@ def on_gpu(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("sequences", [1, 16])
-def test_a_step_makes_one_attention_call_for_each_layer_and_waits_once(on_gpu, sequences):
+def test_a_step_makes_one_attention_call_for_each_layer_and_reads_back_once(on_gpu, sequences):
     counts = on_gpu(sequences, layers=3, seed=1, **SETTINGS).counts
     assert (counts["scaled_dot_product_attention"], counts["sync"]) == (3, 1)
 
 
-def test_log_probabilities_add_two_waits_for_the_whole_batch(on_gpu):
+def test_log_probabilities_add_two_reads_for_the_whole_batch(on_gpu):
     assert on_gpu(16, logprobs=5, **SETTINGS).counts["sync"] == 3
 
 

@@ -97,12 +97,12 @@ def test_generations_that_do_not_fit_together_take_turns(load, tmp_path, monkeyp
     expected = [model("a", **each)["text"] for each in settings]
     together, memories = PackedDecoder._forward, []
 
-    def within_room(self, chunks, row):
+    def within_room(self, chunks, *others):
         running = {chunk.cache for chunk in chunks}
         open_now = [job.item for job in memories if job.item.cache.tokens or job.item.cache in running]
-        if sum(each.max_length for each in open_now) > 60:
+        if sum(each.cache.max_length for each in open_now) > 60:
             raise torch.OutOfMemoryError("no room for the cache")
-        return together(self, chunks, row)
+        return together(self, chunks, *others)
 
     def accept(calls, accept=model.pipeline.accept):
         jobs, refused = accept(calls)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -10,8 +11,12 @@ import torch
 
 from backends.errors import BundleError
 from backends.language.generation import engines
+from backends.language.generation.llama_like import obstacle
 from backends.language.generation.openvino_engine import graph
 from backends.language.generation.torch_engine import llama
+from backends.plugins.base import Bundle
+from backends.plugins.options import checked_options
+from backends.runtimes.transformers.plugin import Transformers
 from tests.backends.language.steps import call, run
 from tests.backends.language_models import causal, greedy, llama_like, own_logprobs, prompt_logprobs
 from tests.backends.tiny_models import save, tiny, word_tokenizer
@@ -108,7 +113,7 @@ def test_weights_are_not_rounded_to_the_type_that_the_config_claims(load, tmp_pa
         ("gpt2", {}, {}, "this one is gpt2"),
         ("llama", {"hidden_act": "gelu"}, {}, "no gelu activation"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "no dynamic position"),
-        ("mistral", {}, {}, "max_length must be at most 5"),
+        ("mistral", {}, {}, "max_length is at most 5"),
         ("llama", {}, {"dtype": "bfloat16"}, "options.dtype"),
         ("llama", {}, {"int8": True}, "options.int8 is for the torch engine"),
     ],
@@ -118,6 +123,26 @@ def test_what_it_cannot_run_is_refused_and_never_suggested(load, tmp_path, famil
     with pytest.raises(BundleError, match=f"{cause}.*engine: torch"):
         load(tmp_path / "m", engine="openvino", **options)
     assert facts(load(tmp_path / "m", **options))["engine_reason"] == "the default"
+
+
+def test_a_models_own_configuration_class_is_not_looked_into():
+    own_class = SimpleNamespace(model_type="llama")
+    assert "trust_remote_code" in obstacle(own_class, 10, {"trust_remote_code": True})
+
+
+@pytest.mark.parametrize("options", [{"engine": "openvino"}, {"precision": "int8"}])
+def test_device_auto_is_told_that_the_model_does_not_use_torch(tmp_path, options):
+    llama_like(tmp_path)
+    runtime = Transformers()
+    bundle = Bundle(path=tmp_path, files=["config.json"], options=checked_options(runtime, options))
+    assert runtime.libraries(bundle) == ("openvino",)
+
+
+def test_a_token_that_the_model_lacks_is_the_callers_fault(load, tmp_path):
+    _, tokenizer = llama_like(tmp_path / "m")
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(tmp_path / "m")
+    assert "outside this model's vocabulary" in load(tmp_path / "m", engine="openvino").refusal("a<new>")
 
 
 def test_an_adapter_is_not_silently_left_out(load, tmp_path):
@@ -131,6 +156,8 @@ def test_options_that_do_not_go_together_are_refused(load, tmp_path):
     llama_like(tmp_path / "m")
     with pytest.raises(BundleError, match="runs on the openvino engine"):
         load(tmp_path / "m", engine="torch", precision="int8")
+    with pytest.raises(BundleError, match=r"set `engine: torch` and leave options\.precision out"):
+        load(tmp_path / "m", precision="int8", dtype="float16")
     with pytest.raises(BundleError, match="is for text encoders"):
         load(tmp_path / "m", engine="onnx")
     with pytest.raises(BundleError, match="is for text generation"):

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from backends.language.generation import engines
 from backends.language.generation.decoder import PagedDecoder
 from backends.language.generation.kv_cache import BlockPool, KVCache
-from backends.language.generation.torch_engine.decoders import PackedDecoder
 from tests.backends.language.steps import call, run
 from tests.backends.language_models import causal, greedy, llama_like, own_logprobs, prompt_logprobs
 
@@ -120,19 +120,65 @@ def test_a_request_that_overflows_spoils_neither_its_neighbours_nor_later_users_
     assert texts == [greedy(own, tokenizer, ids, 8) for ids in (healthy[1], *healthy)]
 
 
-def test_kept_prefixes_give_way_when_memory_runs_out(load, tmp_path, monkeypatch):
-    causal(tmp_path / "m")
-    model, forward = load(tmp_path / "m"), PackedDecoder._forward
+@pytest.mark.parametrize("tokens", [0, 8], ids=["it has ended", "it is running"])
+def test_a_prefix_that_another_requests_overflow_has_spoilt_is_computed_again(load, tmp_path, tokens):
+    own, tokenizer = llama_like(tmp_path / "m")
+    with torch.no_grad():
+        own.model.embed_tokens.weight[250] = torch.inf
+    own.save_pretrained(tmp_path / "m")
+    model, healthy = load(tmp_path / "m"), [*document(20, 64), 9]
+    model.stepper.step([call(0, [*document(20, 64), 250, *[9] * 300 * bool(tokens)], max_tokens=tokens)], [])
+    outcomes = model.stepper.step([call(1, healthy, **GREEDY)], [])
+    while model.stepper.is_busy:
+        outcomes += model.stepper.step([], [])
+    [answer] = [outcome for outcome in outcomes if outcome.id == 1 and not outcome.partial]
+    assert (answer.error, json.loads(answer.output)["text"]) == (None, greedy(own, tokenizer, healthy, 8))
 
-    def within_room(self, chunks, row):
-        if max(max(chunk.cache.blocks) for chunk in chunks) >= 20:
+
+@pytest.fixture
+def device_room(monkeypatch):
+    """Its "blocks" are all that the cache's tensors can have."""
+    room, with_room = {"blocks": 25}, PagedDecoder._with_room
+
+    def within_room(self, blocks, needed):
+        if len(grown := with_room(self, blocks, needed)) > max(room["blocks"], len(blocks)):
             raise torch.OutOfMemoryError("no room for the cache")
-        return forward(self, chunks, row)
+        return grown
 
-    monkeypatch.setattr(PackedDecoder, "_forward", within_room)
-    for number in range(8):
-        run(model, {0: [call(number, document(20 + number), max_tokens=2)]})
-    assert cached_tokens(model, [*document(27), 9]) == 128
+    monkeypatch.setattr(PagedDecoder, "_with_room", within_room)
+    return room
+
+
+def test_kept_prefixes_never_cost_a_stream_its_room(load, tmp_path, device_room):
+    causal(tmp_path / "m")
+    model = load(tmp_path / "m")
+    for number in range(10):
+        stream = call(number, document(20 + number, 10), max_tokens=90, logit_bias={"0": -100})
+        assert run(model, {0: [stream]})[number][1]["finish_reason"] == "length"
+
+
+def test_a_stream_that_could_not_finish_waits_and_does_not_start(load, tmp_path, device_room):
+    causal(tmp_path / "m")
+    calls = [call(number, [20 + number], max_tokens=200, logit_bias={"0": -100}) for number in range(2)]
+    ends = [step for _, _, step in run(load(tmp_path / "m"), {0: calls[:1], 5: calls[1:]}).values()]
+    assert ends[1] >= ends[0] + 200
+
+
+def test_prefixes_are_kept_again_once_memory_is_back(load, tmp_path, device_room):
+    causal(tmp_path / "m")
+    model = load(tmp_path / "m")
+    assert model.outcomes([document(20, 600)], max_tokens=1)[0].out_of_memory
+    device_room["blocks"] = 1000
+    assert [cached_tokens(model, [*document(number), 9]) for number in (21, 22, 21, 22)] == [0, 0, 128, 128]
+
+
+def test_kept_prefixes_take_no_more_memory_than_the_weights(start, monkeypatch):
+    monkeypatch.setattr(engines, "_MIN_KEPT_BYTES", 0)
+    model, own, _ = start()
+    for number in range(20):
+        cached_tokens(model, document(20 + number))
+    held = sum(tensor.nbytes for tensor in model.pipeline.runner._decoder._tensors())
+    assert 0.9 < held / (4 * own.num_parameters()) <= 1
 
 
 def test_a_sliding_window_holds_over_a_reused_prefix(load, tmp_path):
@@ -149,7 +195,7 @@ def test_a_sliding_window_holds_over_a_reused_prefix(load, tmp_path):
 )
 def test_a_sequences_blocks_always_hold_its_own_tokens(actions, max_tokens):
     """Three sequences grow and end in any order. A slot's content stands for a key: all tokens up to it."""
-    pool, slots, caches = BlockPool(2, max_tokens), {}, [KVCache() for _ in range(3)]
+    pool, slots, caches = BlockPool(2, max_tokens // 2), {}, [KVCache() for _ in range(3)]
     most_in_use = 0
     for index, added, ends in actions:
         cache = caches[index]

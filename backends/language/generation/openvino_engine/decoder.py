@@ -8,7 +8,7 @@ import numpy as np
 import openvino
 import torch
 
-from backends.language.generation.decoder import Chunk, PackedRow, PagedDecoder
+from backends.language.generation.decoder import Chunk, KeepLimit, PackedRow, PagedDecoder
 
 _CACHE_INPUTS = ("key_cache.", "value_cache.")
 _INT8_GROUP_SIZE = 32
@@ -17,7 +17,7 @@ _INT8_GROUP_SIZE = 32
 class OpenVinoDecoder(PagedDecoder):
     """Holds the compiled graph, and the keys and values, which its paged attention uses in place."""
 
-    def __init__(self, graph: Any, threads: int, max_kept_tokens: int, *, int8: bool) -> None:
+    def __init__(self, graph: Any, threads: int, keep: KeepLimit, *, int8: bool) -> None:
         """With `int8`, processors that have instructions for it also round each product's other side."""
         properties = {
             "INFERENCE_PRECISION_HINT": "f32",
@@ -34,11 +34,11 @@ class OpenVinoDecoder(PagedDecoder):
             if port.any_name.startswith(_CACHE_INPUTS)
         }
         """By input, as [blocks, heads, block_size, size]."""
-        super().__init__(self._blocks["key_cache.0"].shape[2], max_kept_tokens)
+        super().__init__(self._blocks["key_cache.0"].shape[2], keep)
 
-    def _forward(self, chunks: Sequence[Chunk], row: PackedRow) -> torch.Tensor:
+    def _forward(self, chunks: Sequence[Chunk], row: PackedRow, blocks: int) -> torch.Tensor:
         used = [block for chunk in chunks for block in chunk.cache.blocks]
-        self._make_room(max(used) + 1)
+        self._make_room(blocks)
         inputs = {
             "input_ids": np.array(row.tokens, np.int64),
             "position_ids": np.array(row.positions, np.int64),
@@ -59,6 +59,9 @@ class OpenVinoDecoder(PagedDecoder):
         for name, blocks in self._blocks.items():
             if blocks.shape[0] < needed:
                 self._set_blocks(name, self._with_room(blocks, needed))
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [*self._blocks.values()]
 
     def _free_tensors(self) -> None:
         for name, blocks in self._blocks.items():

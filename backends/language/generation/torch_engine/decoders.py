@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from backends.language.generation.decoder import Chunk, Decoder, PackedRow, PagedDecoder
+from backends.language.generation.decoder import Chunk, Decoder, KeepLimit, PackedRow, PagedDecoder
 from backends.language.generation.kv_cache import KVCache
 from backends.language.generation.torch_engine.attention import Layout, Pass
 
@@ -17,8 +17,8 @@ _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By model, and by 
 class PackedDecoder(PagedDecoder):
     """Runs all chunks in one pass. The model must have `attend` as its attention function."""
 
-    def __init__(self, model: Any, block_size: int, max_kept_tokens: int) -> None:
-        super().__init__(block_size, max_kept_tokens)
+    def __init__(self, model: Any, block_size: int, keep: KeepLimit) -> None:
+        super().__init__(block_size, keep)
         self._model = model
         self._device = model.device
         self._layers: dict[int, tuple[Layout, list[torch.Tensor]]] = {}
@@ -30,9 +30,9 @@ class PackedDecoder(PagedDecoder):
         self._passes: dict[Layout, Pass] = {}
         self._blocks_needed = 0
 
-    def _forward(self, chunks: Sequence[Chunk], row: PackedRow) -> torch.Tensor:
+    def _forward(self, chunks: Sequence[Chunk], row: PackedRow, blocks: int) -> torch.Tensor:
         self._running = (chunks, row)
-        self._blocks_needed = 1 + max(max(chunk.cache.blocks) for chunk in chunks)
+        self._blocks_needed = blocks
         tokens, positions = torch.tensor([[row.tokens], [row.positions]], device=self._device)
         try:
             return self._logits(tokens, positions, row)
@@ -45,6 +45,9 @@ class PackedDecoder(PagedDecoder):
         output = self._model(tokens, position_ids=positions, logits_to_keep=row.kept, use_cache=False)
         logits: torch.Tensor = output.logits[0].float()
         return logits
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [tensor for _, blocks in self._layers.values() for tensor in blocks]
 
     def _free_tensors(self) -> None:
         self._layers.clear()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import rms_norm, silu
 
-from backends.language.generation.decoder import PackedRow
+from backends.language.generation.decoder import KeepLimit, PackedRow
 from backends.language.generation.torch_engine import products
 from backends.language.generation.torch_engine.decoders import PackedDecoder
 
@@ -16,8 +16,8 @@ from backends.language.generation.torch_engine.decoders import PackedDecoder
 class LlamaDecoder(PackedDecoder):
     """Runs a float32 model of the families that `llama_like` allows. It shares the model's weights."""
 
-    def __init__(self, model: Any, block_size: int, max_kept_tokens: int, threads: int) -> None:
-        super().__init__(model, block_size, max_kept_tokens)
+    def __init__(self, model: Any, block_size: int, keep: KeepLimit, threads: int) -> None:
+        super().__init__(model, block_size, keep)
         self._heads = model.config.num_attention_heads
         self._key_heads = model.config.num_key_value_heads
         self._fused = [_Layer(layer) for layer in model.model.layers]

@@ -9,18 +9,17 @@ import torch
 import transformers
 
 from backends.huggingface import models
-from backends.language.generation.decoder import Chunk, Decoder
+from backends.language.generation.decoder import Chunk, Decoder, KeepLimit
 from backends.language.generation.kv_cache import KVCache
 from backends.language.generation.torch_engine.decoders import PackedDecoder, SequentialDecoder
 
 _ATTENTION = "modelbay"
 
 
-def choose_decoder(model: Any, block_size: int, max_kept_tokens: int) -> Decoder:
+def choose_decoder(model: Any, block_size: int, keep: KeepLimit) -> Decoder:
     """Pack the sequences, unless that changes the logits, as it does with recurrent layers."""
-    models.avoid_cudnn_attention()
     trials = _Trials(model)
-    packed = PackedDecoder(model, block_size, max_kept_tokens)
+    packed = PackedDecoder(model, block_size, keep)
     reason = trials.switch_to(packed)
     if reason is None:
         packed.trim()
@@ -42,6 +41,7 @@ class _Trials:
     """Holds a model's logits from plain passes without a cache, to compare decoders with."""
 
     def __init__(self, model: Any) -> None:
+        models.avoid_cudnn_attention()
         self._model = model
         plain = SequentialDecoder(model, max_cached_step=0)
         self._expected = {new_tokens: _logits(plain, new_tokens) for new_tokens in (1, 3)}
