@@ -49,11 +49,12 @@ class TorchWeight:
         return self.tensor
 
 
-def in_int8(matrix: Matrix, group_size: int | None = None) -> Quantised:
-    """Round a matrix to 8 bits, with a scale for each row or each group, unless it is quantised already."""
+def in_int8(matrix: Matrix, group_size: int = 64) -> Quantised:
+    """Round a matrix to 8 bits, with a scale for each group in a row, unless it is quantised already."""
     if isinstance(matrix, Quantised):
         return matrix
-    groups = matrix.float().unflatten(1, (-1, group_size or matrix.shape[1]))
+    width = matrix.shape[1]
+    groups = matrix.float().unflatten(1, (-1, width if width % group_size else group_size))
     scales = groups.abs().amax(dim=2, keepdim=True).clamp(min=1e-12) / 127
     return Quantised((groups / scales).round_().to(torch.int8), scales)
 
