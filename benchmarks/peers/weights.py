@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from serving.client import hub
 
 from .environments import HOME, installed, run
 
@@ -14,13 +14,14 @@ RESNET = "microsoft/resnet-50"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def downloaded(repository: str, weights: str = "model.safetensors") -> Path:
-    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.txt", weights]))
+def downloaded(repository: str) -> Path:
+    _, files = hub.download(repository)
+    return files["config.json"].parent
 
 
 def copy_minilm_onnx(folder: Path) -> None:
     """Only the float32 graph, as Infinity prefers a quantised one if it finds one."""
-    source = downloaded(MINILM_ONNX, "onnx/model.onnx")
+    source = downloaded(MINILM_ONNX)
     for each in (*source.glob("*.json"), source / "vocab.txt", source / "onnx/model.onnx"):
         shutil.copyfile(each, folder / each.name)
     # The optimum engine truncates at this length, where the model's own library truncates at 256.

@@ -1,14 +1,18 @@
 """Download from the Hugging Face Hub: one file, or a repository with its weights in one format only."""
 
+import logging
 import posixpath
 import re
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from backends.huggingface import folder as huggingface
 from backends.plugins.base import Bundle
 from backends.runtimes.onnx import graph
 from serving.errors import ModelbayError
+
+_log = logging.getLogger(__name__)
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|onnx|onnx_data|onnx\.data|h5|msgpack|ot|pt|pth|pt2|ckpt|gguf|tflite|nemo|mlmodel)"
@@ -25,7 +29,10 @@ _ADAPTER = re.compile(r"adapter_model\.(safetensors|bin)")
 # sentence-transformers keeps each of its steps in a folder such as 1_Pooling or query_0_Transformer.
 _MODULE = re.compile(r"(\d+_[^/]+|[^/]+_\d+_[A-Z][A-Za-z]+)/")
 _CHAT_TEMPLATES = "additional_chat_templates/"
+_CONFIGS = ("config.json", "modules.json")
+_MANIFESTS = ("model.yaml", "model.yml")
 _GGUFS_NAMED = 30
+_PARALLEL_DOWNLOADS = 8
 
 
 class _SeveralModels(Exception):
@@ -38,7 +45,7 @@ def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) ->
     `fetch` downloads files and returns their folder. It is used for the configuration, which names more
     files.
     """
-    if {"model.yaml", "model.yml"} & set(files):  # Made for modelbay, so every file is needed.
+    if set(_MANIFESTS) & set(files):  # Made for modelbay, so every file is needed.
         return sorted(files)
     for pattern in _FORMATS:
         if weights := [file for file in files if re.fullmatch(pattern, file)]:
@@ -46,9 +53,7 @@ def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) ->
     else:
         _refuse_many_ggufs(files)
         return sorted(files)
-    index_files = [
-        file for file in files if file in ("config.json", "modules.json") or file.endswith(".index.json")
-    ]
+    index_files = [file for file in files if file in _CONFIGS or file.endswith(".index.json")]
     bundle = Bundle(path=fetch(index_files), files=sorted(files), options={})
     named = {huggingface.weights_file(bundle), *huggingface.shards(bundle)}
     folders = (_CHAT_TEMPLATES, *_module_folders(bundle))
@@ -86,18 +91,19 @@ def download(address: str) -> tuple[str, dict[str, Path]]:
 
     repository, _, revision = address.partition("@")
 
-    def fetch(files: list[str]) -> Path:
-        patterns = [re.sub(r"([*?[])", r"[\1]", file) for file in files]
-        return Path(hub.snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+    def fetch_folder(files: list[str]) -> Path:
+        paths = _fetch(repository, revision or None, files)
+        return _snapshot(*paths.popitem()) if paths else Path()
 
     try:
         try:
             listing = hub.HfApi().model_info(repository, revision=revision or None)
         except Exception as unreachable:  # When offline, fall back on an earlier download.
             folder, files = _cached(repository, revision or "main", unreachable)
+            paths = {file: folder / file for file in files}
         else:
-            files = _wanted_files([sibling.rfilename for sibling in listing.siblings or ()], fetch)
-            folder = fetch(files)
+            files = _wanted_files([sibling.rfilename for sibling in listing.siblings or ()], fetch_folder)
+            paths = _fetch(repository, revision or None, files)
     except _SeveralModels as several:
         [names] = several.args
         listed = ", ".join(names[:_GGUFS_NAMED]) + (", ..." if len(names) > _GGUFS_NAMED else "")
@@ -105,7 +111,45 @@ def download(address: str) -> tuple[str, dict[str, Path]]:
         raise ModelbayError("invalid_input", message) from None
     except Exception as error:
         raise _not_downloaded(address, error) from None
-    return repository.rpartition("/")[2], {file: folder / file for file in files}
+    return repository.rpartition("/")[2], paths
+
+
+def _fetch(repository: str, revision: str | None, files: list[str]) -> dict[str, Path]:
+    """Download files of one commit, and return their paths in the local cache.
+
+    A mirror may list files that it does not hold. transformers takes those as absent, and so does this,
+    unless no model could do without them. `snapshot_download` would leave out any of them, without a word.
+    """
+    import huggingface_hub as hub
+
+    def fetch(file: str) -> Path | None:
+        try:
+            return Path(hub.hf_hub_download(repository, file, revision=revision))
+        except Exception as error:
+            if not _is_404(error):
+                raise
+            if _WEIGHTS.fullmatch(file) or file in (*_CONFIGS, *_MANIFESTS):
+                raise FileNotFoundError(f"the Hub lists {file}, but does not have it") from None
+            return None
+
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as threads:
+        paths = {file: path for file, path in zip(files, threads.map(fetch, files), strict=True) if path}
+    if len({_snapshot(file, path) for file, path in paths.items()}) > 1:
+        raise OSError("the repository changed meanwhile; try again")
+    if absent := [file for file in files if file not in paths]:
+        _log.warning("hf:%s lists files that it does not have: %s", repository, ", ".join(absent))
+    return paths
+
+
+def _is_404(error: Exception) -> bool:
+    """The library wraps a 404 that lacks the Hub's own headers."""
+    responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    return any(response is not None and response.status_code == 404 for response in responses)
+
+
+def _snapshot(file: str, path: Path) -> Path:
+    """The cache's folder for the commit that a downloaded file is from."""
+    return path.parents[file.count("/")]
 
 
 def names_file(address: str) -> bool:

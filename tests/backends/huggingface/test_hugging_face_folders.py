@@ -43,16 +43,20 @@ def sharded(path, prefix):
 def download(monkeypatch, tmp_path):
     """Takes a folder for a repository on the Hub. Gives the files that were fetched from it."""
 
-    def download_from(path):
+    def download_from(path, statuses=(), changed=None):
         names = [each.relative_to(path).as_posix() for each in path.rglob("*") if each.is_file()]
         listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
 
-        def snapshot(repository, revision, allow_patterns):
-            wanted = huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns)
-            return bundles.write(tmp_path / "cache", {name: (path / name).read_bytes() for name in wanted})
+        def fetch(repository, file, revision):
+            if file in statuses:  # As the library reports a mirror's answer.
+                cause = OSError()
+                cause.response = SimpleNamespace(status_code=statuses[file])
+                raise FileNotFoundError(f"no answer for {file}") from cause
+            snapshot = tmp_path / ("newer" if file == changed else "cache")
+            return bundles.write(snapshot, {file: (path / file).read_bytes()}) / file
 
         monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: listing)
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
         _, files = hub.download("org/name")
         assert all(file.is_file() for file in files.values())
         return set(files)
@@ -122,6 +126,33 @@ def test_a_download_leaves_out_what_training_left(download, folder):
     wanted = {"config.json": "{}", "model.safetensors": ""}
     others = ["checkpoint_500_best/optimizer.pt", "gguf_4_bit/model.gguf"]
     assert download(folder(wanted | dict.fromkeys(others, ""))) == wanted.keys()
+
+
+MIRRORED = {"config.json": "{}", "model.safetensors": "", "vocab.txt": "", ".gitattributes": ""}
+
+
+def test_a_file_that_a_mirror_lists_and_lacks_is_left_out_with_a_warning(download, folder, caplog):
+    assert download(folder(MIRRORED), {".gitattributes": 404}) == MIRRORED.keys() - {".gitattributes"}
+    assert caplog.messages == ["hf:org/name lists files that it does not have: .gitattributes"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"statuses": {"config.json": 404}}, "the Hub lists config.json, but does not have it"),
+        ({"statuses": {"model.safetensors": 404}}, "the Hub lists model.safetensors, but does not have it"),
+        ({"statuses": {"vocab.txt": 503}}, "no answer for vocab.txt"),
+        ({"statuses": {"vocab.txt": 403}}, "no answer for vocab.txt"),
+        ({"changed": "vocab.txt"}, "the repository changed meanwhile"),
+    ],
+)
+def test_a_download_that_would_be_incomplete_or_mixed_fails(download, folder, fault, cause):
+    with refused("model_not_found", f"cannot download hf:org/name: {cause}"):
+        download(folder(MIRRORED), **fault)
+
+
+def test_a_repository_without_a_config_is_downloaded(download, folder):
+    assert download(folder({"onnx/model.onnx": "", "onnx/model_int8.onnx": ""})) == {"onnx/model.onnx"}
 
 
 def test_of_several_chat_templates_the_default_is_used(load, tmp_path):
