@@ -62,11 +62,18 @@ def llama_server() -> Path:
         )
         shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder, filter="data")
         source = next(folder.glob("*/vendor/llama.cpp"))
+        fix_amx_setup(source / "ggml/src/ggml-cpu/amx/mmq.cpp")
         flags = [*LLAMA_FLAGS, "CMAKE_BUILD_TYPE=Release", f"CMAKE_MAKE_PROGRAM={tools / 'ninja'}"]
         run(tools / "cmake", "-G", "Ninja", "-S", source, "-B", build, *(f"-D{flag}" for flag in flags))
         run(tools / "ninja", "-C", build, f"-j{len(os.sched_getaffinity(0))}", "llama-server")
         marker.write_text(recipe)
     return build / "bin/llama-server"
+
+
+def fix_amx_setup(file: Path) -> None:
+    """GCC 12's `_tile_loadconfig` reads only 8 bytes for certain, so llama.cpp crashes on a CPU with AMX."""
+    fixed = 'asm volatile("ldtilecfg %0" :: "m"(tc));'
+    file.write_text(file.read_text().replace("_tile_loadconfig(&tc);", fixed))
 
 
 def processor() -> str:
