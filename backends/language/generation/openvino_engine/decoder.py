@@ -5,10 +5,10 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import openvino
 import torch
 
 from backends.language.generation.decoder import Chunk, KeepLimit, PackedRow, PagedDecoder
+from backends.openvino_graphs import compile_for_cpu, openvino
 
 _CACHE_INPUTS = ("key_cache.", "value_cache.")
 _INT8_GROUP_SIZE = 32
@@ -23,10 +23,8 @@ class OpenVinoDecoder(PagedDecoder):
             "INFERENCE_PRECISION_HINT": "f32",
             "KV_CACHE_PRECISION": "f32",
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": _INT8_GROUP_SIZE if int8 else 0,
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_CPU_PINNING": False,  # Every worker would choose the same cores.
         }
-        compiled = openvino.Core().compile_model(graph, "CPU", properties)
+        compiled = compile_for_cpu(graph, threads, properties)
         self._request = compiled.create_infer_request()
         self._blocks = {
             port.any_name: torch.empty(0, *(size.get_length() for size in [*port.partial_shape][1:]))

@@ -8,17 +8,21 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import openvino
 import torch
-from openvino import opset13 as ops
-from openvino._offline_transformations import paged_attention_transformation
-from openvino.op.util import Variable, VariableInfo
 
 from backends.language.generation.openvino_engine.weights import Matrix, Quantised, stacked
+from backends.openvino_graphs import (
+    SWAP_HEADS_AND_TOKENS,
+    Node,
+    floats,
+    integers,
+    openvino,
+    ops,
+    paged_attention_transformation,
+    parameter,
+    reshaped,
+)
 
-Node = Any
-
-_SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 _TO_THE_END = 2**63 - 1
 
 
@@ -43,29 +47,29 @@ class _Writer:
         self._key_heads = model.config.num_key_value_heads
         self._head_size = model.model.layers[0].self_attn.head_dim
         self._inputs = {
-            "input_ids": _input("input_ids", [-1, -1], np.int64),
-            "position_ids": _input("position_ids", [-1, -1], np.int64),
-            "kept": _input("kept", [-1], np.int64),
+            "input_ids": parameter("input_ids", [-1, -1], np.int64),
+            "position_ids": parameter("position_ids", [-1, -1], np.int64),
+            "kept": parameter("kept", [-1], np.int64),
             # The transformation removes these two.
-            "attention_mask": _input("attention_mask", [-1, -1], np.int64),
-            "beam_idx": _input("beam_idx", [-1], np.int32),
+            "attention_mask": parameter("attention_mask", [-1, -1], np.int64),
+            "beam_idx": parameter("beam_idx", [-1], np.int32),
         }
         self._state_writes: list[Node] = []
         rotary = model.model.rotary_emb
-        positions = ops.unsqueeze(ops.convert(self._inputs["position_ids"], np.float32), _integers([1, 3]))
-        angles = positions * _floats(rotary.inv_freq.repeat(2))
-        self._cos = ops.cos(angles) * _floats(rotary.attention_scaling)
-        self._sin = ops.sin(angles) * _floats(rotary.attention_scaling)
+        positions = ops.unsqueeze(ops.convert(self._inputs["position_ids"], np.float32), integers([1, 3]))
+        angles = positions * floats(rotary.inv_freq.repeat(2))
+        self._cos = ops.cos(angles) * floats(rotary.attention_scaling)
+        self._sin = ops.sin(angles) * floats(rotary.attention_scaling)
 
     def write(self) -> Any:
         body = self._model.model
         table = _matrix(self._matrix_of(body.embed_tokens))
-        hidden = ops.gather(table, self._inputs["input_ids"], _integers(0))
+        hidden = ops.gather(table, self._inputs["input_ids"], integers(0))
         for layer in body.layers:
             hidden = hidden + self._attention(_norm(hidden, layer.input_layernorm), layer.self_attn)
             hidden = hidden + self._feed_forward(_norm(hidden, layer.post_attention_layernorm), layer.mlp)
         # After the transformation, the tokens lie along the first axis.
-        hidden = ops.gather(hidden, self._inputs["kept"], _integers(0))
+        hidden = ops.gather(hidden, self._inputs["kept"], integers(0))
         logits = self._linear(_norm(hidden, body.norm), self._model.lm_head)
         return openvino.Model([ops.result(logits)], self._state_writes, [*self._inputs.values()])
 
@@ -77,12 +81,12 @@ class _Writer:
         """Apply several layers to the same values: as one product, unless their matrices differ in type."""
         matrices = [*map(self._matrix_of, layers)]
         if len(layers) > 1 and (whole := stacked(matrices)) is not None:
-            sizes = _integers([layer.out_features for layer in layers])
-            products = ops.variadic_split(_product(values, whole), _integers(-1), sizes).outputs()
+            sizes = integers([layer.out_features for layer in layers])
+            products = ops.variadic_split(_product(values, whole), integers(-1), sizes).outputs()
         else:
             products = [_product(values, matrix) for matrix in matrices]
         return [
-            product if layer.bias is None else ops.add(product, _floats(layer.bias))
+            product if layer.bias is None else ops.add(product, floats(layer.bias))
             for product, layer in zip(products, layers, strict=True)
         ]
 
@@ -99,47 +103,47 @@ class _Writer:
             self._rotated(query),
             self._with_cached(self._rotated(key)),
             self._with_cached(value),
-            attention_mask=_floats(0),
-            scale=_floats(attention.scaling),
+            attention_mask=floats(0),
+            scale=floats(attention.scaling),
             causal=True,
         )
-        result = ops.transpose(result, _integers(_SWAP_HEADS_AND_TOKENS))
-        return self._linear(_reshaped(result, [0, 0, self._heads * self._head_size]), attention.o_proj)
+        result = ops.transpose(result, integers(SWAP_HEADS_AND_TOKENS))
+        return self._linear(reshaped(result, [0, 0, self._heads * self._head_size]), attention.o_proj)
 
     def _in_heads(self, projected: Node, heads: int, norm: Any) -> Node:
         """Reshape to [batch, heads, tokens, size]."""
-        values = _reshaped(projected, [0, 0, heads, self._head_size])
+        values = reshaped(projected, [0, 0, heads, self._head_size])
         if norm is not None:
             values = _norm(values, norm)
-        return ops.transpose(values, _integers(_SWAP_HEADS_AND_TOKENS))
+        return ops.transpose(values, integers(SWAP_HEADS_AND_TOKENS))
 
     def _rotated(self, values: Node) -> Node:
         half = self._head_size // 2
         first, second = (
-            ops.slice(values, _integers([start]), _integers([stop]), _integers([1]), _integers([3]))
+            ops.slice(values, integers([start]), integers([stop]), integers([1]), integers([3]))
             for start, stop in ((0, half), (half, _TO_THE_END))
         )
-        return values * self._cos + ops.concat([second * _floats(-1), first], axis=-1) * self._sin
+        return values * self._cos + ops.concat([second * floats(-1), first], axis=-1) * self._sin
 
     def _with_cached(self, new: Node) -> Node:
         """Append keys or values to a state variable, and repeat the whole for the heads that share them."""
-        info = VariableInfo()
+        info = openvino.op.util.VariableInfo()
         info.variable_id = f"past.{len(self._state_writes)}"
         info.data_shape = openvino.PartialShape([-1, self._key_heads, -1, self._head_size])
         info.data_type = openvino.Type.f32
-        variable = Variable(info)
-        past = ops.read_value(_floats(torch.zeros(1, self._key_heads, 0, self._head_size)), variable)
-        whole = ops.concat([ops.gather(past, self._inputs["beam_idx"], _integers(0)), new], axis=2)
+        variable = openvino.op.util.Variable(info)
+        past = ops.read_value(floats(torch.zeros(1, self._key_heads, 0, self._head_size)), variable)
+        whole = ops.concat([ops.gather(past, self._inputs["beam_idx"], integers(0)), new], axis=2)
         self._state_writes.append(ops.assign(whole, variable))
-        repeats = _integers([1, 1, self._heads // self._key_heads, 1, 1])
-        repeated = ops.broadcast(ops.unsqueeze(whole, _integers(2)), repeats, broadcast_spec="BIDIRECTIONAL")
-        return _reshaped(repeated, [0, self._heads, -1, self._head_size])
+        repeats = integers([1, 1, self._heads // self._key_heads, 1, 1])
+        repeated = ops.broadcast(ops.unsqueeze(whole, integers(2)), repeats, broadcast_spec="BIDIRECTIONAL")
+        return reshaped(repeated, [0, self._heads, -1, self._head_size])
 
 
 def _norm(values: Node, norm: Any) -> Node:
-    mean_square = ops.reduce_mean(ops.power(values, _floats(2)), _integers([-1]), keep_dims=True)
-    factor = ops.power(ops.sqrt(mean_square + _floats(norm.variance_epsilon)), _floats(-1))
-    return values * factor * _floats(norm.weight)
+    mean_square = ops.reduce_mean(ops.power(values, floats(2)), integers([-1]), keep_dims=True)
+    factor = ops.power(ops.sqrt(mean_square + floats(norm.variance_epsilon)), floats(-1))
+    return values * factor * floats(norm.weight)
 
 
 def _product(values: Node, matrix: Matrix) -> Node:
@@ -160,9 +164,9 @@ def _matrix(matrix: Matrix) -> Node:
         values = _constant(matrix.values, shape, "i8")
     values = ops.convert(values, np.float32)
     if matrix.zero_points is not None:
-        values = values - _floats(matrix.zero_points.reshape(*shape[:-1], 1))
-    values = values * _floats(matrix.scales.reshape(*shape[:-1], 1))
-    return values if groups == 1 else _reshaped(values, [rows, groups * size])
+        values = values - floats(matrix.zero_points.reshape(*shape[:-1], 1))
+    values = values * floats(matrix.scales.reshape(*shape[:-1], 1))
+    return values if groups == 1 else reshaped(values, [rows, groups * size])
 
 
 def _constant(data: torch.Tensor, shape: Any, kind: str) -> Node:
@@ -170,22 +174,3 @@ def _constant(data: torch.Tensor, shape: Any, kind: str) -> Node:
     raw = data.detach().contiguous().view(torch.uint8).numpy()
     tensor = openvino.Tensor(raw, openvino.Shape([*shape]), getattr(openvino.Type, kind))
     return openvino.op.Constant(tensor, shared_memory=False)
-
-
-def _input(name: str, shape: list[int], dtype: Any) -> Node:
-    parameter = ops.parameter(shape, dtype, name=name)
-    parameter.output(0).set_names({name})
-    return parameter
-
-
-def _reshaped(values: Node, shape: list[int]) -> Node:
-    """A 0 in the shape keeps that axis's size."""
-    return ops.reshape(values, _integers(shape), special_zero=True)
-
-
-def _floats(values: torch.Tensor | float) -> Node:
-    return ops.constant(torch.as_tensor(values).detach().float().contiguous().numpy())
-
-
-def _integers(values: list[int] | int) -> Node:
-    return ops.constant(np.array(values, np.int64))
