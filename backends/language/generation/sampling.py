@@ -97,7 +97,7 @@ def _choose_alike(
 ) -> torch.Tensor:
     """For rows that are all greedy, all seeded, or all neither."""
     if states[0].is_greedy:
-        return logits.argmax(dim=1)
+        return _argmax(logits)
     probs = _probabilities(logits, [state.settings for state in states], warpers)
     if states[0].seed is None:
         cumulative = probs.cumsum(dim=1, dtype=torch.float64)
@@ -108,7 +108,12 @@ def _choose_alike(
     noise = torch.empty_like(probs)
     for state, row in zip(states, noise, strict=True):
         state.fill_with_noise(row)
-    return probs.div_(noise).argmax(dim=1)
+    return _argmax(probs.div_(noise))
+
+
+def _argmax(rows: torch.Tensor) -> torch.Tensor:
+    """On a CPU, NumPy's is many times as fast as torch's."""
+    return torch.from_numpy(rows.numpy().argmax(axis=1)) if rows.is_cpu else rows.argmax(dim=1)
 
 
 def _probabilities(
