@@ -84,7 +84,11 @@ def allow_for_half_precision(model: Any, context: Context) -> None:
     On a GPU, `dtype: auto` takes the checkpoint's own type, which rounds far more than float32.
     """
     for dtype in {weight.dtype for weight in model.parameters()} & {torch.float16, torch.bfloat16}:
-        context.rounding = max(context.rounding, _ROUNDING_STEPS * torch.finfo(dtype).eps)
+        allow_for_rounding(dtype, context)
+
+
+def allow_for_rounding(dtype: torch.dtype, context: Context) -> None:
+    context.rounding = max(context.rounding, _ROUNDING_STEPS * torch.finfo(dtype).eps)
 
 
 def load_tokenizer(context: Context) -> Any:

@@ -12,6 +12,7 @@ from backends.errors import BundleError
 from backends.lanes import Lanes
 from backends.plugins.context import Context
 
+_LIBRARIES = {"onnx": "ONNX Runtime", "openvino": "OpenVINO"}
 _TOLERANCE = 1e-4
 # Lanes need another copy of the weights, and a larger model's products keep all cores busy anyway.
 _MAX_WEIGHTS_FOR_LANES = 100_000_000
@@ -22,7 +23,7 @@ class Unsupported(Exception):
 
 
 def is_forced(context: Context) -> bool:
-    return bool(context.options["engine"] == "onnx" or context.options["precision"] == "int8")
+    return bool(context.options["engine"] == "onnx" or context.options["precision"] != "full")
 
 
 def choose(context: Context, install: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -30,9 +31,9 @@ def choose(context: Context, install: Callable[[], dict[str, Any]]) -> dict[str,
 
     It moves the model and returns its own facts, or else raises, and leaves the model as it was.
     """
-    int8 = context.options["precision"] == "int8"
+    precision = context.options["precision"]
     if context.options["engine"] == "torch":
-        if int8:
+        if precision == "int8":
             raise BundleError("`precision: int8` runs on the onnx engine; leave options.engine out")
         return {"engine": "torch", "engine_reason": "options.engine says so"}
     try:
@@ -41,17 +42,19 @@ def choose(context: Context, install: Callable[[], dict[str, Any]]) -> dict[str,
         torch.set_num_threads(context.threads)
         reason = str(error) if isinstance(error, Unsupported) else f"its trial failed: {error!r}"[:300]
         if is_forced(context):
-            raise BundleError(
-                f"`{'precision: int8' if int8 else 'engine: onnx'}` cannot be used: {reason}"
-            ) from None
+            asked = "engine: onnx" if precision == "full" else f"precision: {precision}"
+            raise BundleError(f"`{asked}` cannot be used: {reason}") from None
         return {"engine": "torch", "engine_reason": reason}
-    print(f"The layers run on ONNX Runtime, {facts['engine_reason']}.", file=sys.stderr)
-    return {"engine": "onnx", **facts}
+    facts = {"engine": "onnx", **facts}
+    print(f"The layers run on {_LIBRARIES[facts['engine']]}, {facts['engine_reason']}.", file=sys.stderr)
+    return facts
 
 
 def check_setting(model: Any, context: Context) -> None:
     """Raise `Unsupported` unless the device, the options and the packages let the engine be tried."""
     if context.device != "cpu":
+        if context.options["precision"] == "bfloat16":
+            raise Unsupported("it is for the CPU; on a GPU, set `dtype: bfloat16`")
         raise Unsupported("the onnx engine is for the CPU")
     if model.dtype != torch.float32 or context.options["int8"]:
         raise Unsupported("the weights are not float32")

@@ -63,6 +63,7 @@ WORKLOAD = Workload(
     [
         contender("modelbay", modelbay),
         contender("modelbay tuned", modelbay, workers=2),
+        contender("modelbay bfloat16", modelbay, False, options={"precision": "bfloat16"}),
         contender("modelbay int8", modelbay, False, workers=2, options={"precision": "int8"}),
         torch(batch=4),
         optimum(batch=1),

@@ -1,8 +1,9 @@
-"""Run an encoder's layers on ONNX Runtime, where that gives torch's outputs in less time.
+"""Run an encoder's layers on ONNX Runtime where that is faster than torch, or in bfloat16 on OpenVINO.
 
 Only the stack of layers is swapped. Tokenizer, embeddings, pooling and heads stay the model's own.
 """
 
+import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from backends.huggingface import onnx_engine
+from backends.huggingface import models, onnx_engine
 from backends.huggingface.onnx_engine import Unsupported
 from backends.lanes import Lanes
 from backends.language.trial_texts import TEXTS
@@ -33,25 +34,32 @@ _FAMILIES["distilbert"] = _DISTILBERT
 _PADDING_COST = 0.02
 """The cost of a padding token relative to a real one. It skips the layers, but is embedded and pooled."""
 
-_TOKENS_PER_RUN = 256  # Larger runs are no faster, and overflow the CPU's cache.
+# Larger runs are no faster, and overflow the CPU's cache. int8 takes its scale from all that runs together,
+# so there a batch would change an answer.
+_TOKENS_PER_RUN = {"full": 256, "bfloat16": 256, "int8": 1}
+_MIN_BFLOAT16_COSINE = 0.99
 
 
 class _FusedLayers(torch.nn.Module):
-    """Replaces an encoder's whole stack of layers with an ONNX Runtime session. The model owns it."""
+    """Replaces an encoder's whole stack of layers with one session. The model owns it."""
 
     def __init__(
-        self, layers: Any, parts: str, heads: int, threads: int, lanes: Lanes | None, *, int8: bool
+        self, modules: Any, parts: str, heads: int, threads: int, lanes: Lanes | None, precision: str
     ) -> None:
         from backends.language.embedding.fused_graph import FusedGraph, Layer
         from backends.onnx_sessions import LaneSession
 
         super().__init__()
-        graph = FusedGraph(
-            [Layer(*map(layer.get_submodule, parts.split())) for layer in layers], heads, int8=int8
-        )
-        self._session = LaneSession(graph.model, threads, lanes, graph.weights)
-        # int8 takes its scale from all that runs together, so batching would change an answer.
-        self._tokens_per_run = 1 if int8 else _TOKENS_PER_RUN
+        layers = [Layer(*map(module.get_submodule, parts.split())) for module in modules]
+        self._tokens_per_run = _TOKENS_PER_RUN[precision]
+        self._session: Any
+        if precision == "bfloat16":
+            from backends.language.embedding.bfloat16_session import Bfloat16Session
+
+            self._session = Bfloat16Session(layers, heads, threads, lanes)
+        else:
+            graph = FusedGraph(layers, heads, int8=precision == "int8")
+            self._session = LaneSession(graph.model, threads, lanes, graph.weights)
 
     def forward(self, hidden: torch.Tensor, attention_mask: Any = None, *_: Any, **__: Any) -> torch.Tensor:
         is_token = np.ones(hidden.shape[:2], bool)
@@ -69,13 +77,13 @@ class _FusedLayers(torch.nn.Module):
         return torch.from_numpy(result)
 
     def _runs(self, lengths: list[int]) -> Iterator[list[int]]:
-        """Group the non-empty sequences' lengths into session runs of about `_tokens_per_run` tokens."""
+        """Group the non-empty sequences' lengths into runs of one, or of up to `_tokens_per_run` tokens."""
         run: list[int] = []
         for length in filter(None, lengths):
-            run.append(length)
-            if sum(run) >= self._tokens_per_run:
+            if run and sum(run) + length > self._tokens_per_run:
                 yield run
                 run = []
+            run.append(length)
         if run:
             yield run
 
@@ -90,36 +98,61 @@ def install(runner: Any, context: Context, changed: Callable[[], str | None]) ->
     torch_layers = stack.layer
     plans_passes = hasattr(runner, "preheat")
     lanes = onnx_engine.lanes_for(stack, context) if plans_passes else None
-    facts: dict[str, Any] = {}
+    precision = _usable_precision(context)
+    cosine = 1.0
 
-    def fuse(*, int8: bool) -> tuple[torch.Tensor, float]:
+    def fuse(precision: str) -> tuple[torch.Tensor, float]:
         torch.set_num_threads(1)  # Little is left for torch.
-        fused = _FusedLayers(
-            torch_layers, parts, encoder.config.num_attention_heads, context.threads, lanes, int8=int8
-        )
+        heads = encoder.config.num_attention_heads
+        fused = _FusedLayers(torch_layers, parts, heads, context.threads, lanes, precision)
         stack.layer = torch.nn.ModuleList([fused])
         return _trial(encoder, tokenizer)
 
     try:
         expected, torch_seconds = _trial(encoder, tokenizer)
-        actual, seconds = fuse(int8=False)
+        actual, seconds = fuse("full")
         onnx_engine.check_outputs(actual, expected, changed)
         onnx_engine.check_speed(seconds, torch_seconds, context)
-        if context.options["precision"] == "int8":
-            actual, seconds = fuse(int8=True)
-            facts["int8_cosine"] = round(
-                float(torch.cosine_similarity(actual.sum(1), expected.sum(1)).mean()), 4
-            )
+        if precision != "full":
+            actual, seconds = fuse(precision)
+            cosine = float(torch.cosine_similarity(actual.sum(1), expected.sum(1)).mean())
+        if precision == "bfloat16" and not cosine >= _MIN_BFLOAT16_COSINE:
+            raise Unsupported(f"the model's outputs would have a cosine of only {cosine:.2f} to its own")
         if plans_passes:
             runner.preheat(padding_cost=_PADDING_COST)
             runner.lanes = lanes
     except Exception:
         stack.layer = torch_layers
         raise
-    agreement = ""
-    if cosine := facts.get("int8_cosine"):
-        agreement = f", in int8 with a mean cosine of {cosine} to it"
-    return facts | {"engine_reason": f"{torch_seconds / seconds:.1f} times as fast as torch{agreement}"}
+    if precision == "bfloat16":
+        models.allow_for_rounding(torch.bfloat16, context)
+    return _facts(precision, context.options["precision"], torch_seconds / seconds, cosine)
+
+
+def _usable_precision(context: Context) -> str:
+    """A backend in bfloat16 must still start on a machine whose processor lacks it."""
+    precision: str = context.options["precision"]
+    if precision != "bfloat16":
+        return precision
+    if importlib.util.find_spec("openvino") is None:
+        raise Unsupported("it needs `pip install 'modelbay[openvino]'`")
+    from backends.language.embedding import bfloat16_session
+
+    return precision if bfloat16_session.is_supported() else "full"
+
+
+def _facts(precision: str, asked: str, speedup: float, cosine: float) -> dict[str, Any]:
+    reason = f"{speedup:.1f} times as fast as torch"
+    if precision != asked:
+        return {"engine_reason": f"{reason}, in float32, as this processor has no instructions for {asked}"}
+    if precision == "full":
+        return {"engine_reason": reason}
+    cosine = round(cosine, 4 if precision == "int8" else 6)
+    return {
+        "engine": "openvino" if precision == "bfloat16" else "onnx",
+        "engine_reason": f"{reason}, in {precision} with a mean cosine of {cosine} to it",
+        f"{precision}_cosine": cosine,
+    }
 
 
 def _supported_encoder(model: Any, tokenizer: Any) -> Any:

@@ -44,6 +44,8 @@ def load_folder(context: Context) -> Engine:
     engine, int8 = context.options["engine"], context.options["precision"] == "int8"
     if engine == "onnx":
         raise BundleError("`engine: onnx` is for text encoders; text is generated on torch or openvino")
+    if context.options["precision"] == "bfloat16":
+        raise BundleError("`precision: bfloat16` is for text encoders; text is generated in `full` or `int8`")
     if engine == "torch" or (engine == "auto" and not int8):
         model, tokenizer, _ = models.load_causal(context)
         return on_torch(model, tokenizer, context)

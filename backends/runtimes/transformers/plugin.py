@@ -27,7 +27,7 @@ class TransformersOptions:
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     int8: bool = False
     engine: Literal["auto", "torch", "onnx", "openvino"] = "auto"
-    precision: Literal["full", "int8"] = "full"
+    precision: Literal["full", "bfloat16", "int8"] = "full"
     device_map: str | dict[str, str | int] | None = None
     drop_modules: tuple[str, ...] = ()
     token_ids: bool = False

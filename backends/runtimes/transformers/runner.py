@@ -86,8 +86,13 @@ def _choose_engine(runner: Any, context: Context, changed: Callable[[], str | No
     """Move the model to ONNX Runtime if that suits it, and return the `facts` to report."""
     if isinstance(runner, Generator):  # It has its engine already.
         return {}
-    if context.options["engine"] == "openvino":
-        raise BundleError("`engine: openvino` is for text generation; leave options.engine out")
+    engine, is_bfloat16 = context.options["engine"], context.options["precision"] == "bfloat16"
+    if engine == "openvino" and not is_bfloat16:
+        raise BundleError(
+            "`engine: openvino` is for text generation, or `precision: bfloat16`; leave options.engine out"
+        )
+    if engine in ("torch", "onnx") and is_bfloat16:
+        raise BundleError("`precision: bfloat16` runs on the openvino engine; leave options.engine out")
     if isinstance(runner, tasks.ImageClassifier):
         return onnx_engine.choose(context, lambda: traced_classifier.install(runner, context, changed))
     if getattr(runner, "tokenizer", None) is None and not onnx_engine.is_forced(context):

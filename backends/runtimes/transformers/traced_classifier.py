@@ -54,7 +54,7 @@ def install(runner: ImageClassifier, context: Context, changed: Callable[[], str
     model = runner.model
     if model.config.model_type not in _FAMILIES or not type(model).__module__.startswith("transformers."):
         raise Unsupported(f"the onnx engine is for image classifiers of these types: {', '.join(_FAMILIES)}")
-    if context.options["precision"] == "int8":
+    if context.options["precision"] != "full":
         raise Unsupported("it is for text encoders")
     onnx_engine.check_setting(model, context)
     wide, tall = (

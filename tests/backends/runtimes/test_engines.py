@@ -13,9 +13,9 @@ from PIL import Image
 from backends.errors import BundleError
 from backends.execution.comparing import difference
 from backends.lanes import Lanes
-from backends.language.embedding import fused_layers
+from backends.language.embedding import bfloat16_session, fused_layers
 from backends.runtimes.transformers import traced_classifier
-from tests.backends.language_models import SIZES, byte_tokenizer
+from tests.backends.language_models import SIZES, byte_tokenizer, causal
 
 TEXTS = ["a", "A text of middling length.", "long " * 60, "é😀", "more " * 20]
 
@@ -95,7 +95,7 @@ def test_what_the_onnx_engine_cannot_run_stays_on_torch_or_is_refused(
     model = load(tmp_path / "m", **options)
     assert (facts(model)["engine"], reason in facts(model)["engine_reason"]) == ("torch", True)
     np.testing.assert_allclose(model(TEXTS[1]), own(TEXTS[1]).mean(0), atol=0.1 if options else 1e-5)
-    for asked in ({"engine": "onnx"}, {"precision": "int8"}):
+    for asked in ({"engine": "onnx"}, {"precision": "int8"}, {"precision": "bfloat16"}):
         with pytest.raises(BundleError, match=reason):
             load(tmp_path / "m", **options, **asked)
 
@@ -136,6 +136,61 @@ def test_int8_reports_its_agreement_and_batch_mates_change_nothing(load, tmp_pat
     assert facts(model)["int8_cosine"] == pytest.approx(float(cosines.mean()), abs=0.003)
     with pytest.raises(BundleError, match="runs on the onnx engine"):
         load(tmp_path / "m", precision="int8", engine="torch")
+
+
+needs_bfloat16 = pytest.mark.skipif(
+    not bfloat16_session.is_supported(), reason="the processor lacks bfloat16"
+)
+
+
+@needs_bfloat16
+def test_bfloat16_reports_its_agreement_and_widens_the_tolerance_of_examples(load, tmp_path):
+    own = encoder(tmp_path / "m")
+    model = load(tmp_path / "m", precision="bfloat16", worker={"threads": 2})
+    texts = TEXTS * 4
+    expected = torch.stack([own(text).mean(0) for text in texts])
+    for vectors in (model.batch(texts), [*map(model, texts)]):
+        assert 0.999 < torch.cosine_similarity(torch.tensor(vectors), expected).min() < 0.9999999
+    assert (facts(model)["engine"], 0.999 < facts(model)["bfloat16_cosine"] < 1) == ("openvino", True)
+    assert model.pipeline.context.rounding == 8 * torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert"])
+def test_the_bfloat16_graph_is_the_models_own_but_for_rounding(load, tmp_path, monkeypatch, family):
+    """In float32, which any processor has. The texts run in lanes, several at a time."""
+    compile_for_cpu = bfloat16_session.compile_for_cpu
+    monkeypatch.setattr(bfloat16_session, "is_supported", lambda: True)
+    monkeypatch.setattr(
+        bfloat16_session,
+        "compile_for_cpu",
+        lambda graph, threads, given: compile_for_cpu(
+            graph, threads, given | {"INFERENCE_PRECISION_HINT": "f32"}
+        ),
+    )
+    own = encoder(tmp_path / "m", family)
+    model = load(tmp_path / "m", precision="bfloat16", engine="openvino", worker={"threads": 2})
+    texts = [*TEXTS, *(f"{'word ' * (number % 5)}{number}" for number in range(25))]
+    np.testing.assert_allclose(model.batch(texts), [own(text).mean(0) for text in texts], atol=1e-5)
+    assert facts(model)["engine"] == "openvino"
+
+
+def test_a_processor_without_bfloat16_serves_in_float32_and_says_so(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(bfloat16_session, "is_supported", lambda: False)
+    own = encoder(tmp_path / "m")
+    model = load(tmp_path / "m", precision="bfloat16")
+    np.testing.assert_allclose(model(TEXTS[1]), own(TEXTS[1]).mean(0), atol=1e-5)
+    assert facts(model)["engine"] == "onnx"
+    assert "in float32, as this processor has no instructions for bfloat16" in facts(model)["engine_reason"]
+
+
+def test_bfloat16_is_refused_on_other_engines_and_for_generation(load, tmp_path):
+    encoder(tmp_path / "encoder")
+    for engine in ("torch", "onnx"):
+        with pytest.raises(BundleError, match="runs on the openvino engine"):
+            load(tmp_path / "encoder", precision="bfloat16", engine=engine)
+    causal(tmp_path / "causal")
+    with pytest.raises(BundleError, match="is for text encoders"):
+        load(tmp_path / "causal", precision="bfloat16")
 
 
 @pytest.mark.parametrize("precision", ["full", "int8"])
