@@ -20,6 +20,8 @@ from backends.openvino_graphs import (
     reshaped,
 )
 
+_TILE_ROWS = 16  # AMX multiplies so many rows at a time anyway.
+
 
 def is_supported() -> bool:
     """Whether the processor has instructions for bfloat16."""
@@ -47,16 +49,23 @@ class Bfloat16Session:
     def _infer(self, compiled: Any, inputs: Mapping[str, Any]) -> list[Any]:
         if not hasattr(self._own, "request"):
             self._own.request = compiled.create_infer_request()
-        mask = _within_sequences(inputs["lengths"])
-        return [self._own.request.infer([inputs["hidden"][None], mask[None, None]])[0][0]]
+        tokens = len(inputs["hidden"])
+        padding = -tokens % _size_step(tokens)
+        hidden = np.pad(inputs["hidden"], [(0, padding), (0, 0)])
+        mask = _within_sequences(inputs["lengths"], padding)
+        return [self._own.request.infer([hidden[None], mask[None, None]])[0][0, :tokens]]
 
 
-def _within_sequences(lengths: Any) -> Any:
-    """The mask to add to attention's scores, as [queries, keys]."""
-    if len(lengths) == 1:  # It may be long, and one row serves for all.
-        return np.zeros((1, lengths[0]), np.float32)
-    sequences = np.repeat(np.arange(len(lengths)), lengths)
-    return np.where(sequences[:, None] == sequences, np.float32(0), np.float32(-np.inf))
+def _size_step(tokens: int) -> int:
+    """OpenVINO compiles and keeps about a megabyte of kernels for each length, so there must be few."""
+    return max(_TILE_ROWS, 1 << max(tokens.bit_length() - 4, 0))
+
+
+def _within_sequences(lengths: Any, padding: int) -> Any:
+    """The mask to add to attention's scores, as [queries, keys]. The padding is a sequence of its own."""
+    keys = np.repeat(np.arange(len(lengths) + 1), [*lengths, padding])
+    queries = keys if len(lengths) > 1 else keys[:1]  # A lone text may be long, and one row serves for all.
+    return np.where(queries[:, None] == keys, np.float32(0), np.float32(-np.inf))
 
 
 def _graph(layers: Sequence[Layer], heads: int) -> Any:

@@ -174,6 +174,12 @@ def test_the_bfloat16_graph_is_the_models_own_but_for_rounding(load, tmp_path, m
     assert facts(model)["engine"] == "openvino"
 
 
+def test_the_bfloat16_graph_sees_few_lengths_and_little_padding():
+    sizes = {tokens: tokens + -tokens % bfloat16_session._size_step(tokens) for tokens in range(1, 8193)}
+    assert len(set(sizes.values())) == 56
+    assert all(size - tokens < max(16, tokens / 8) for tokens, size in sizes.items())
+
+
 def test_a_processor_without_bfloat16_serves_in_float32_and_says_so(load, tmp_path, monkeypatch):
     monkeypatch.setattr(bfloat16_session, "is_supported", lambda: False)
     own = encoder(tmp_path / "m")
