@@ -12,7 +12,7 @@ from backends.plugins.base import Bundle
 from backends.runtimes.onnx import graph
 from serving.errors import ModelbayError
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("modelbay")
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|onnx|onnx_data|onnx\.data|h5|msgpack|ot|pt|pth|pt2|ckpt|gguf|tflite|nemo|mlmodel)"
@@ -29,8 +29,10 @@ _ADAPTER = re.compile(r"adapter_model\.(safetensors|bin)")
 # sentence-transformers keeps each of its steps in a folder such as 1_Pooling or query_0_Transformer.
 _MODULE = re.compile(r"(\d+_[^/]+|[^/]+_\d+_[A-Z][A-Za-z]+)/")
 _CHAT_TEMPLATES = "additional_chat_templates/"
-_CONFIGS = ("config.json", "modules.json")
-_MANIFESTS = ("model.yaml", "model.yml")
+# Descriptions, and records of the training. None bears on a model's answers.
+_DISPENSABLE = re.compile(
+    r"\.git\w*|.*\.md|LICENSE.*|NOTICE.*|\w+_results\.json|trainer_state\.json|data_config\.json|train_script\.py"
+)
 _GGUFS_NAMED = 30
 _PARALLEL_DOWNLOADS = 8
 
@@ -45,7 +47,7 @@ def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) ->
     `fetch` downloads files and returns their folder. It is used for the configuration, which names more
     files.
     """
-    if set(_MANIFESTS) & set(files):  # Made for modelbay, so every file is needed.
+    if {"model.yaml", "model.yml"} & set(files):  # Made for modelbay, so every file is needed.
         return sorted(files)
     for pattern in _FORMATS:
         if weights := [file for file in files if re.fullmatch(pattern, file)]:
@@ -53,8 +55,10 @@ def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) ->
     else:
         _refuse_many_ggufs(files)
         return sorted(files)
-    index_files = [file for file in files if file in _CONFIGS or file.endswith(".index.json")]
-    bundle = Bundle(path=fetch(index_files), files=sorted(files), options={})
+    configs = [file for file in files if file in ("config.json", "modules.json")]
+    bundle = Bundle(path=fetch(configs), files=sorted(files), options={})
+    if (index := huggingface.weights_file(bundle)) and index.endswith(".index.json"):
+        bundle = Bundle(path=fetch([*configs, index]), files=sorted(files), options={})
     named = {huggingface.weights_file(bundle), *huggingface.shards(bundle)}
     folders = (_CHAT_TEMPLATES, *_module_folders(bundle))
 
@@ -117,8 +121,8 @@ def download(address: str) -> tuple[str, dict[str, Path]]:
 def _fetch(repository: str, revision: str | None, files: list[str]) -> dict[str, Path]:
     """Download files of one commit, and return their paths in the local cache.
 
-    A mirror may list files that it does not hold. transformers takes those as absent, and so does this,
-    unless no model could do without them. `snapshot_download` would leave out any of them, without a word.
+    A mirror may list files that it does not hold. `snapshot_download` would leave any of them out without a
+    word, whether or not the model needs it.
     """
     import huggingface_hub as hub
 
@@ -128,8 +132,9 @@ def _fetch(repository: str, revision: str | None, files: list[str]) -> dict[str,
         except Exception as error:
             if not _is_404(error):
                 raise
-            if _WEIGHTS.fullmatch(file) or file in (*_CONFIGS, *_MANIFESTS):
-                raise FileNotFoundError(f"the Hub lists {file}, but does not have it") from None
+            if not _DISPENSABLE.fullmatch(file):
+                advice = "if it is a mirror, set HF_ENDPOINT to another"
+                raise FileNotFoundError(f"the hub lists {file} but does not have it; {advice}") from None
             return None
 
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as threads:
@@ -142,7 +147,7 @@ def _fetch(repository: str, revision: str | None, files: list[str]) -> dict[str,
 
 
 def _is_404(error: Exception) -> bool:
-    """The library wraps a 404 that lacks the Hub's own headers."""
+    """Whether the hub has no such file. The library wraps a 404 that lacks the Hub's own headers."""
     responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
     return any(response is not None and response.status_code == 404 for response in responses)
 

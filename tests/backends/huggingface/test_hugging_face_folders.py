@@ -128,7 +128,13 @@ def test_a_download_leaves_out_what_training_left(download, folder):
     assert download(folder(wanted | dict.fromkeys(others, ""))) == wanted.keys()
 
 
-MIRRORED = {"config.json": "{}", "model.safetensors": "", "vocab.txt": "", ".gitattributes": ""}
+MIRRORED = {
+    "config.json": "{}",
+    "model.safetensors": "",
+    "vocab.txt": "",
+    "handler.py": "",
+    ".gitattributes": "",
+}
 
 
 def test_a_file_that_a_mirror_lists_and_lacks_is_left_out_with_a_warning(download, folder, caplog):
@@ -139,16 +145,23 @@ def test_a_file_that_a_mirror_lists_and_lacks_is_left_out_with_a_warning(downloa
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ({"statuses": {"config.json": 404}}, "the Hub lists config.json, but does not have it"),
-        ({"statuses": {"model.safetensors": 404}}, "the Hub lists model.safetensors, but does not have it"),
-        ({"statuses": {"vocab.txt": 503}}, "no answer for vocab.txt"),
-        ({"statuses": {"vocab.txt": 403}}, "no answer for vocab.txt"),
+        ({"statuses": {"config.json": 404}}, "the hub lists config.json but does not have it"),
+        ({"statuses": {"model.safetensors": 404}}, "the hub lists model.safetensors but does not have it"),
+        ({"statuses": {"vocab.txt": 404}}, "the hub lists vocab.txt but does not have it"),
+        ({"statuses": {"handler.py": 404}}, "the hub lists handler.py but does not have it"),
+        ({"statuses": {".gitattributes": 503}}, "no answer for .gitattributes"),
+        ({"statuses": {".gitattributes": 403}}, "no answer for .gitattributes"),
         ({"changed": "vocab.txt"}, "the repository changed meanwhile"),
     ],
 )
 def test_a_download_that_would_be_incomplete_or_mixed_fails(download, folder, fault, cause):
     with refused("model_not_found", f"cannot download hf:org/name: {cause}"):
         download(folder(MIRRORED), **fault)
+
+
+def test_the_index_of_another_format_is_not_fetched(download, folder):
+    other = "pytorch_model.bin.index.json"
+    assert download(folder(MIRRORED | {other: "{}"}), {other: 404}) == MIRRORED.keys()
 
 
 def test_a_repository_without_a_config_is_downloaded(download, folder):
