@@ -11,7 +11,7 @@ from backends.execution.pipeline import Pipeline
 from backends.messages import Call, Item
 
 _DEFAULT_TOLERANCE = 1e-4
-_ROUNDING_HINT = "; if that is rounding, set a `tolerance`, or compute in float32 with strict_math"
+_ROUNDING_HINT = "; if that is rounding, set a `tolerance`, or compute in float32, on a GPU with strict_math"
 
 
 def run_examples(pipeline: Pipeline, examples: list[dict[str, Any]], tolerance: float | None) -> None:

@@ -42,8 +42,10 @@ def choose(context: Context, install: Callable[[], dict[str, Any]]) -> dict[str,
         torch.set_num_threads(context.threads)
         reason = str(error) if isinstance(error, Unsupported) else f"its trial failed: {error!r}"[:300]
         if is_forced(context):
-            asked = "engine: onnx" if precision == "full" else f"precision: {precision}"
-            raise BundleError(f"`{asked}` cannot be used: {reason}") from None
+            key = "engine" if precision == "full" else "precision"
+            raise BundleError(
+                f"`{key}: {context.options[key]}` cannot be used: {reason}. Leave options.{key} out"
+            ) from None
         return {"engine": "torch", "engine_reason": reason}
     facts = {"engine": "onnx", **facts}
     print(f"The layers run on {_LIBRARIES[facts['engine']]}, {facts['engine_reason']}.", file=sys.stderr)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import servers
+from .environments import processor
 from .load import as_json, send
 from .stage import Stage
 from .weights import MINILM
@@ -55,6 +56,7 @@ def _cosines(vectors: list[list[float]]) -> np.ndarray:
 modelbay = partial(servers.modelbay, source=f"hf:{MINILM}")
 torch = partial(contender, "Infinity torch", partial(servers.infinity, engine="torch"))
 optimum = partial(contender, "Infinity optimum", partial(servers.infinity, engine="optimum"))
+BFLOAT16 = contender("modelbay bfloat16", modelbay, False, options={"precision": "bfloat16"})
 
 WORKLOAD = Workload(
     "embeddings",
@@ -63,7 +65,7 @@ WORKLOAD = Workload(
     [
         contender("modelbay", modelbay),
         contender("modelbay tuned", modelbay, workers=2),
-        contender("modelbay bfloat16", modelbay, False, options={"precision": "bfloat16"}),
+        *([BFLOAT16] if "bf16" in processor() else []),  # Without those instructions it would run in float32.
         contender("modelbay int8", modelbay, False, workers=2, options={"precision": "int8"}),
         torch(batch=4),
         optimum(batch=1),

@@ -57,7 +57,7 @@ class Bfloat16Session:
 
 
 def _size_step(tokens: int) -> int:
-    """OpenVINO compiles and keeps about a megabyte of kernels for each length, so there must be few."""
+    """Return the multiple to pad a run to. OpenVINO keeps megabytes of kernels for each length it sees."""
     return max(_TILE_ROWS, 1 << max(tokens.bit_length() - 4, 0))
 
 

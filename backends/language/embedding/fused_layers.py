@@ -92,13 +92,13 @@ def install(runner: Any, context: Context, changed: Callable[[], str | None]) ->
     """Replace the layers of the runner's encoder, for `onnx_engine.choose`."""
     tokenizer = getattr(runner, "tokenizer", None)
     encoder = _supported_encoder(runner.model, tokenizer)
+    precision = _usable_precision(context)
     onnx_engine.check_setting(encoder, context)
     stack_name, parts = _FAMILIES[encoder.config.model_type]
     stack = encoder.get_submodule(stack_name)
     torch_layers = stack.layer
     plans_passes = hasattr(runner, "preheat")
     lanes = onnx_engine.lanes_for(stack, context) if plans_passes else None
-    precision = _usable_precision(context)
     cosine = 1.0
 
     def fuse(precision: str) -> tuple[torch.Tensor, float]:
@@ -114,28 +114,29 @@ def install(runner: Any, context: Context, changed: Callable[[], str | None]) ->
         onnx_engine.check_outputs(actual, expected, changed)
         onnx_engine.check_speed(seconds, torch_seconds, context)
         if precision != "full":
+            stack.layer = torch_layers  # This frees the first session.
             actual, seconds = fuse(precision)
             cosine = float(torch.cosine_similarity(actual.sum(1), expected.sum(1)).mean())
         if precision == "bfloat16" and not cosine >= _MIN_BFLOAT16_COSINE:
-            raise Unsupported(f"the model's outputs would have a cosine of only {cosine:.2f} to its own")
+            raise Unsupported(f"the outputs would have a cosine of only {cosine:.4f} to the model's own")
         if plans_passes:
             runner.preheat(padding_cost=_PADDING_COST)
             runner.lanes = lanes
     except Exception:
         stack.layer = torch_layers
         raise
-    if precision == "bfloat16":
+    if context.options["precision"] == "bfloat16":  # Its examples may be from another processor.
         models.allow_for_rounding(torch.bfloat16, context)
     return _facts(precision, context.options["precision"], torch_seconds / seconds, cosine)
 
 
 def _usable_precision(context: Context) -> str:
-    """A backend in bfloat16 must still start on a machine whose processor lacks it."""
+    """Return the precision asked for, or `full` for bfloat16 on a processor that lacks it."""
     precision: str = context.options["precision"]
     if precision != "bfloat16":
         return precision
-    if importlib.util.find_spec("openvino") is None:
-        raise Unsupported("it needs `pip install 'modelbay[openvino]'`")
+    if not all(map(importlib.util.find_spec, ("openvino", "onnx", "onnxruntime"))):
+        raise Unsupported("it needs `pip install 'modelbay[cpu,openvino]'`")
     from backends.language.embedding import bfloat16_session
 
     return precision if bfloat16_session.is_supported() else "full"

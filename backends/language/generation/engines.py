@@ -45,7 +45,7 @@ def load_folder(context: Context) -> Engine:
     if engine == "onnx":
         raise BundleError("`engine: onnx` is for text encoders; text is generated on torch or openvino")
     if context.options["precision"] == "bfloat16":
-        raise BundleError("`precision: bfloat16` is for text encoders; text is generated in `full` or `int8`")
+        raise BundleError("`precision: bfloat16` is for text encoders; for generation, set `dtype: bfloat16`")
     if engine == "torch" or (engine == "auto" and not int8):
         model, tokenizer, _ = models.load_causal(context)
         return on_torch(model, tokenizer, context)

@@ -112,7 +112,7 @@ def _choose_alike(
 
 
 def _argmax(rows: torch.Tensor) -> torch.Tensor:
-    """On a CPU, NumPy's is many times as fast as torch's."""
+    """Return each row's largest entry's place. On a CPU, NumPy is many times as fast as torch."""
     return torch.from_numpy(rows.numpy().argmax(axis=1)) if rows.is_cpu else rows.argmax(dim=1)
 
 

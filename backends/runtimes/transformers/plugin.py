@@ -66,7 +66,10 @@ class Transformers(Runtime):
 
     def libraries(self, bundle: Bundle) -> Collection[str]:
         engine = bundle.options["engine"]
-        if engine == "auto" and bundle.options["precision"] == "int8" and folder.is_causal(bundle):
+        precision = bundle.options["precision"]
+        if engine == "auto" and (
+            precision == "bfloat16" or (precision == "int8" and folder.is_causal(bundle))
+        ):
             engine = "openvino"
         return ("openvino",) if engine == "openvino" else self.modules
 

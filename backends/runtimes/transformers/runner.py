@@ -86,7 +86,8 @@ def _choose_engine(runner: Any, context: Context, changed: Callable[[], str | No
     """Move the model to ONNX Runtime if that suits it, and return the `facts` to report."""
     if isinstance(runner, Generator):  # It has its engine already.
         return {}
-    engine, is_bfloat16 = context.options["engine"], context.options["precision"] == "bfloat16"
+    engine = context.options["engine"]
+    is_bfloat16 = context.options["precision"] == "bfloat16"
     if engine == "openvino" and not is_bfloat16:
         raise BundleError(
             "`engine: openvino` is for text generation, or `precision: bfloat16`; leave options.engine out"

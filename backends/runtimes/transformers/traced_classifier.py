@@ -52,10 +52,10 @@ class _Logits(torch.nn.Module):
 def install(runner: ImageClassifier, context: Context, changed: Callable[[], str | None]) -> dict[str, Any]:
     """Move the runner's model, for `onnx_engine.choose`."""
     model = runner.model
-    if model.config.model_type not in _FAMILIES or not type(model).__module__.startswith("transformers."):
-        raise Unsupported(f"the onnx engine is for image classifiers of these types: {', '.join(_FAMILIES)}")
     if context.options["precision"] != "full":
         raise Unsupported("it is for text encoders")
+    if model.config.model_type not in _FAMILIES or not type(model).__module__.startswith("transformers."):
+        raise Unsupported(f"the onnx engine is for image classifiers of these types: {', '.join(_FAMILIES)}")
     onnx_engine.check_setting(model, context)
     wide, tall = (
         runner.pixels(PIL.Image.linear_gradient("L").resize(size).convert("RGB"))

@@ -130,7 +130,9 @@ def test_a_models_own_configuration_class_is_not_looked_into():
     assert "trust_remote_code" in obstacle(own_class, 10, {"trust_remote_code": True})
 
 
-@pytest.mark.parametrize("options", [{"engine": "openvino"}, {"precision": "int8"}])
+@pytest.mark.parametrize(
+    "options", [{"engine": "openvino"}, {"precision": "int8"}, {"precision": "bfloat16"}]
+)
 def test_device_auto_is_told_that_the_model_does_not_use_torch(tmp_path, options):
     llama_like(tmp_path)
     runtime = Transformers()

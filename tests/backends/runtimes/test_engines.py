@@ -1,8 +1,10 @@
 """Faster ways to run a model, which must give what torch gives."""
 
 import io
+import sys
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -174,10 +176,31 @@ def test_the_bfloat16_graph_is_the_models_own_but_for_rounding(load, tmp_path, m
     assert facts(model)["engine"] == "openvino"
 
 
-def test_the_bfloat16_graph_sees_few_lengths_and_little_padding():
-    sizes = {tokens: tokens + -tokens % bfloat16_session._size_step(tokens) for tokens in range(1, 8193)}
-    assert len(set(sizes.values())) == 56
-    assert all(size - tokens < max(16, tokens / 8) for tokens, size in sizes.items())
+def test_the_bfloat16_graph_sees_few_lengths():
+    lengths = set()
+
+    def infer(inputs):
+        lengths.add(inputs[0].shape[1])
+        return [inputs[0]]
+
+    session = object.__new__(bfloat16_session.Bfloat16Session)
+    session._own = SimpleNamespace(request=SimpleNamespace(infer=infer))
+    for tokens in range(1, 513):
+        [result] = session._infer(None, {"hidden": np.ones((tokens, 2)), "lengths": [tokens]})
+        assert result.shape == (tokens, 2)
+    assert lengths == {*range(16, 257, 16), *range(288, 513, 32)}
+
+
+def test_bfloat16_is_refused_if_it_spoils_the_outputs_or_lacks_a_package(load, tmp_path, monkeypatch):
+    encoder(tmp_path / "m")
+    monkeypatch.setattr(bfloat16_session, "is_supported", lambda: True)
+    spoilt = SimpleNamespace(run=lambda inputs: [np.ones_like(inputs["hidden"])])
+    monkeypatch.setattr(bfloat16_session, "Bfloat16Session", lambda *_: spoilt)
+    with pytest.raises(BundleError, match=r"a cosine of only .* Leave options\.precision out"):
+        load(tmp_path / "m", precision="bfloat16")
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    with pytest.raises(BundleError, match=r"pip install 'modelbay\[cpu,openvino\]'"):
+        load(tmp_path / "m", precision="bfloat16")
 
 
 def test_a_processor_without_bfloat16_serves_in_float32_and_says_so(load, tmp_path, monkeypatch):
@@ -185,6 +208,7 @@ def test_a_processor_without_bfloat16_serves_in_float32_and_says_so(load, tmp_pa
     own = encoder(tmp_path / "m")
     model = load(tmp_path / "m", precision="bfloat16")
     np.testing.assert_allclose(model(TEXTS[1]), own(TEXTS[1]).mean(0), atol=1e-5)
+    assert model.pipeline.context.rounding == 8 * torch.finfo(torch.bfloat16).eps
     assert facts(model)["engine"] == "onnx"
     assert "in float32, as this processor has no instructions for bfloat16" in facts(model)["engine_reason"]
 
