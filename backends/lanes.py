@@ -3,6 +3,7 @@
 A small model's products are too short to keep several cores busy, so under load this is faster.
 """
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,9 +14,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MAX_IMBALANCE = 1.25
-_PASSES_PER_LANE = 4  # A lane that was held up then takes fewer.
-_MIN_PASS_TOKENS = 32  # Fewer would not pay for a pass.
-_MAX_PASS_TOKENS = 256  # More overflow the processor's cache.
+_MAX_PASS_TOKENS = 512  # Each pass reads all the weights, but beyond this, larger ones are no faster.
 
 
 class Lanes:
@@ -43,14 +42,8 @@ class Lanes:
         while order and lengths[order[-1]] * self.count > _MAX_IMBALANCE * tokens:
             too_long.append(order.pop())
             tokens -= lengths[too_long[-1]]
-        wanted = max(tokens // (self.count * _PASSES_PER_LANE), _MIN_PASS_TOKENS)
-        wanted = min(wanted, _MAX_PASS_TOKENS, tokens // self.count)
-        passes: list[list[int]] = []
-        for position in reversed(order):
-            if not passes or sum(lengths[member] for member in passes[-1]) + lengths[position] > wanted:
-                passes.append([])
-            passes[-1].append(position)
-        return too_long, passes
+        rounds = math.ceil(tokens / (self.count * _MAX_PASS_TOKENS))
+        return too_long, _equal_passes(order[::-1], lengths, rounds * self.count)
 
     def map(self, run: Callable[[T], R], passes: Sequence[T]) -> list[R]:
         """Run each pass in the next free lane. All have ended by the time that an error is raised."""
@@ -72,3 +65,24 @@ class Lanes:
             yield
         finally:
             self._turn.acquire()
+
+
+def _equal_passes(longest_first: list[int], lengths: Sequence[int], count: int) -> list[list[int]]:
+    """Divide positions into passes of about equal tokens. Like lengths stay together, for less padding."""
+    passes: list[list[int]] = []
+    waiting = longest_first
+    max_room = _MAX_IMBALANCE * sum(lengths[position] for position in waiting) / max(count, 1)
+    while waiting:
+        share = sum(lengths[position] for position in waiting) / max(count - len(passes), 1)
+        room = min(share, max_room) - lengths[waiting[0]]
+        taken = waiting[:1]
+        left = []
+        for position in waiting[1:]:
+            if lengths[position] <= room:
+                taken.append(position)
+                room -= lengths[position]
+            else:
+                left.append(position)
+        passes.append(taken)
+        waiting = left
+    return passes

@@ -17,6 +17,13 @@ def test_every_input_runs_once_and_no_pass_holds_the_other_lanes_up(lengths, cou
     assert max(tokens, default=0) * count <= 1.25 * sum(tokens)
 
 
+def test_each_lane_gets_one_pass_of_equal_work_unless_that_is_too_large():
+    lengths = [10, 150, 40, 90, 20, 30, 60]
+    _, passes = Lanes(2).split(lengths)
+    assert [[lengths[position] for position in each] for each in passes] == [[150, 40, 10], [90, 60, 30, 20]]
+    assert [*map(len, Lanes(2).split([100] * 16)[1])] == [4, 4, 4, 4]
+
+
 def test_a_lone_input_gets_all_the_threads():
     assert Lanes(2).split([50]) == ([0], [])
 

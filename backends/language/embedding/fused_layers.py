@@ -34,9 +34,9 @@ _FAMILIES["distilbert"] = _DISTILBERT
 _PADDING_COST = 0.02
 """The cost of a padding token relative to a real one. It skips the layers, but is embedded and pooled."""
 
-# Larger runs are no faster, and overflow the CPU's cache. int8 takes its scale from all that runs together,
-# so there a batch would change an answer.
-_TOKENS_PER_RUN = {"full": 256, "bfloat16": 256, "int8": 1}
+# Larger runs are no faster. bfloat16's attention grows with the square of a run. int8 takes its scale from
+# all that runs together, so there a batch would change an answer.
+_TOKENS_PER_RUN = {"full": 512, "bfloat16": 256, "int8": 1}
 _MIN_BFLOAT16_COSINE = 0.99
 
 
