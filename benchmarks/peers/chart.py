@@ -6,7 +6,7 @@ from html import escape
 from .standings import Standing, figure, standings
 from .workload import Measure, Result, Workload
 
-MARGIN, PANEL, NAMES, BARS, ROW = 24, 430, 130, 230, 24
+MARGIN, PANEL, NAMES, BARS, ROW = 24, 430, 155, 205, 24
 INK, FAINT, OURS, THEIRS = "#1f2328", "#59636e", "#0969da", "#afb8c1"
 
 
@@ -14,7 +14,7 @@ def chart(runs: list[tuple[Workload, list[Result]]], caption: str) -> str:
     shapes, top = [], MARGIN
     for workload, results in runs:
         panels = [(each, standings(results, each)) for each in workload.measures if each.is_speed]
-        if rows := max(len(ranked) for _, ranked in panels):
+        if rows := max((len(ranked) for _, ranked in panels), default=0):
             shapes.append(_text(MARGIN, top + 14, workload.title, size=16, weight="bold"))
             for column, (measure, ranked) in enumerate(panels):
                 shapes.extend(_panel(measure, ranked, MARGIN + column * PANEL, top + 38))
