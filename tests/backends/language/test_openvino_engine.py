@@ -21,6 +21,8 @@ from tests.backends.language.steps import call, run
 from tests.backends.language_models import causal, greedy, llama_like, own_logprobs, prompt_logprobs
 from tests.backends.tiny_models import save, tiny, word_tokenizer
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["a", "Once upon a time", "long " * 70, "é😀"]
 IDS = list(range(10, 80))
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}

@@ -13,6 +13,8 @@ from backends.language.generation.kv_cache import BlockPool, KVCache
 from tests.backends.language.steps import call, run
 from tests.backends.language_models import causal, greedy, llama_like, own_logprobs, prompt_logprobs
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"temperature": 0, "max_tokens": 8}
 
 

@@ -19,6 +19,8 @@ from backends.language.embedding import bfloat16_session, fused_layers
 from backends.runtimes.transformers import traced_classifier
 from tests.backends.language_models import SIZES, byte_tokenizer, causal
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["a", "A text of middling length.", "long " * 60, "é😀", "more " * 20]
 
 

@@ -22,6 +22,8 @@ from tests.backends.language_models import (
     prompt_logprobs,
 )
 
+pytestmark = pytest.mark.slow
+
 IDS = list(range(10, 80))
 ENGINES = ["openvino", "torch"]
 
