@@ -17,8 +17,6 @@ __all__ = ["openvino", "ops", "paged_attention_transformation"]
 
 Node = Any
 
-SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
-
 
 def compile_for_cpu(graph: Any, threads: int, properties: dict[str, Any]) -> Any:
     # With pinning, every worker would choose the same cores.
@@ -35,6 +33,11 @@ def parameter(name: str, shape: list[int], dtype: Any) -> Node:
 def reshaped(values: Node, shape: list[int]) -> Node:
     """A 0 in the shape keeps that axis's size."""
     return ops.reshape(values, integers(shape), special_zero=True)
+
+
+def swap_heads_and_tokens(values: Node) -> Node:
+    """Transpose between [batch, tokens, heads, size] and [batch, heads, tokens, size]."""
+    return ops.transpose(values, integers([0, 2, 1, 3]))
 
 
 def floats(values: torch.Tensor | float) -> Node:

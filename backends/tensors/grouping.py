@@ -19,7 +19,14 @@ def run_grouped(
     items: Sequence[T], groups: Iterable[list[int]], run: Callable[[list[T]], Sequence[R]]
 ) -> list[R]:
     """Call `run` once per group of positions, and return the results in the order of `items`."""
-    results: dict[int, R] = {}
-    for positions in groups:
-        results.update(zip(positions, run([items[position] for position in positions]), strict=True))
-    return [results[position] for position in range(len(items))]
+    groups = [*groups]
+    results = (run([items[position] for position in positions]) for positions in groups)
+    return ungroup(groups, results, len(items))
+
+
+def ungroup(groups: Iterable[list[int]], results: Iterable[Sequence[R]], count: int) -> list[R]:
+    """Put each group's results back at its positions, in a list of `count`."""
+    by_position: dict[int, R] = {}
+    for positions, group_results in zip(groups, results, strict=True):
+        by_position.update(zip(positions, group_results, strict=True))
+    return [by_position[position] for position in range(count)]

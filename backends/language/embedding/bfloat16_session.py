@@ -9,7 +9,6 @@ import numpy as np
 from backends.lanes import Lanes
 from backends.language.embedding.fused_graph import Layer
 from backends.openvino_graphs import (
-    SWAP_HEADS_AND_TOKENS,
     Node,
     compile_for_cpu,
     floats,
@@ -18,6 +17,7 @@ from backends.openvino_graphs import (
     ops,
     parameter,
     reshaped,
+    swap_heads_and_tokens,
 )
 
 _TILE_ROWS = 16  # AMX multiplies so many rows at a time anyway.
@@ -74,9 +74,11 @@ def _graph(layers: Sequence[Layer], heads: int) -> Any:
     mask = parameter("mask", [1, 1, -1, -1], np.float32)
     for layer in layers:
         projections = (_linear(hidden, part) for part in (layer.query, layer.key, layer.value))
-        in_heads = [_swapped(reshaped(values, [0, 0, heads, width // heads])) for values in projections]
+        in_heads = [
+            swap_heads_and_tokens(reshaped(values, [0, 0, heads, width // heads])) for values in projections
+        ]
         attended = ops.scaled_dot_product_attention(*in_heads, attention_mask=mask)
-        attended = reshaped(_swapped(attended), [0, 0, width])
+        attended = reshaped(swap_heads_and_tokens(attended), [0, 0, width])
         hidden = _norm(hidden + _linear(attended, layer.attention_output), layer.attention_norm)
         intermediate = ops.gelu(_linear(hidden, layer.up), "erf")
         hidden = _norm(hidden + _linear(intermediate, layer.down), layer.output_norm)
@@ -92,7 +94,3 @@ def _norm(values: Node, norm: Any) -> Node:
         values, integers([-1]), normalize_variance=True, eps=norm.eps, eps_mode="inside_sqrt"
     )
     return normalised * floats(norm.weight) + floats(norm.bias)
-
-
-def _swapped(values: Node) -> Node:
-    return ops.transpose(values, integers(SWAP_HEADS_AND_TOKENS))

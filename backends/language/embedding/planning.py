@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from backends.lanes import Lanes
-from backends.tensors.grouping import positions_by
+from backends.tensors.grouping import positions_by, ungroup
 
 T = TypeVar("T")
 
@@ -88,20 +88,20 @@ def run_planned(
     lanes: Lanes | None = None,
 ) -> list[T]:
     """Run the items in the cheapest passes, and return the results in the items' order."""
-    in_turn: list[list[int]] = []
-    side_by_side: list[list[int]] = []
+    sequential: list[list[int]] = []
+    parallel: list[list[int]] = []
     for positions in positions_by(item.kind for item in items):
         if lanes:
             too_long, passes = lanes.split([items[position].length for position in positions])
-            side_by_side += ([positions[member] for member in members] for members in passes)
+            parallel += ([positions[member] for member in members] for members in passes)
             positions = [positions[member] for member in too_long]
         passes = plan([items[position].length for position in positions], costs)
-        in_turn += ([positions[member] for member in members] for members in passes)
+        sequential += ([positions[member] for member in members] for members in passes)
 
-    def run_pass(positions: list[int]) -> dict[int, T]:
-        results = run([items[position].value for position in positions], items[positions[0]].kind)
-        return dict(zip(positions, results, strict=True))
+    def run_pass(positions: list[int]) -> Sequence[T]:
+        return run([items[position].value for position in positions], items[positions[0]].kind)
 
-    done = [*map(run_pass, in_turn), *(lanes.map(run_pass, side_by_side) if lanes else ())]
-    results = {position: result for part in done for position, result in part.items()}
-    return [results[position] for position in range(len(items))]
+    results = [*map(run_pass, sequential)]
+    if lanes:
+        results += lanes.map(run_pass, parallel)
+    return ungroup(sequential + parallel, results, len(items))

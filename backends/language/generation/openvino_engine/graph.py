@@ -12,7 +12,6 @@ import torch
 
 from backends.language.generation.openvino_engine.weights import Matrix, Quantised, stacked
 from backends.openvino_graphs import (
-    SWAP_HEADS_AND_TOKENS,
     Node,
     floats,
     integers,
@@ -21,6 +20,7 @@ from backends.openvino_graphs import (
     paged_attention_transformation,
     parameter,
     reshaped,
+    swap_heads_and_tokens,
 )
 
 _TO_THE_END = 2**63 - 1
@@ -107,7 +107,7 @@ class _Writer:
             scale=floats(attention.scaling),
             causal=True,
         )
-        result = ops.transpose(result, integers(SWAP_HEADS_AND_TOKENS))
+        result = swap_heads_and_tokens(result)
         return self._linear(reshaped(result, [0, 0, self._heads * self._head_size]), attention.o_proj)
 
     def _in_heads(self, projected: Node, heads: int, norm: Any) -> Node:
@@ -115,7 +115,7 @@ class _Writer:
         values = reshaped(projected, [0, 0, heads, self._head_size])
         if norm is not None:
             values = _norm(values, norm)
-        return ops.transpose(values, integers(SWAP_HEADS_AND_TOKENS))
+        return swap_heads_and_tokens(values)
 
     def _rotated(self, values: Node) -> Node:
         half = self._head_size // 2
