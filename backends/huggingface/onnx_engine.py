@@ -31,10 +31,7 @@ def choose(context: Context, install: Callable[[], dict[str, Any]]) -> dict[str,
 
     It moves the model and returns its own facts, or else raises, and leaves the model as it was.
     """
-    precision = context.options["precision"]
     if context.options["engine"] == "torch":
-        if precision == "int8":
-            raise BundleError("`precision: int8` runs on the onnx engine; leave options.engine out")
         return {"engine": "torch", "engine_reason": "options.engine says so"}
     try:
         facts = install()
@@ -42,7 +39,7 @@ def choose(context: Context, install: Callable[[], dict[str, Any]]) -> dict[str,
         torch.set_num_threads(context.threads)
         reason = str(error) if isinstance(error, Unsupported) else f"its trial failed: {error!r}"[:300]
         if is_forced(context):
-            key = "engine" if precision == "full" else "precision"
+            key = "engine" if context.options["precision"] == "full" else "precision"
             raise BundleError(
                 f"`{key}: {context.options[key]}` cannot be used: {reason}. Leave options.{key} out"
             ) from None

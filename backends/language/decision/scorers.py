@@ -131,12 +131,14 @@ class CausalScorer:
 
     def _continue(self, shared: KVCache, prompts: list[list[int]]) -> list[torch.Tensor]:
         rows: list[torch.Tensor] = []
-        # A fork of the model's own cache is a whole copy, so only one is held at a time.
-        for together in [prompts] if self._decoder.packed else [[prompt] for prompt in prompts]:
-            forks = [self._decoder.fork(shared) for _ in together]
+        batches = [prompts]
+        if not self._decoder.packed:  # A fork is then a whole copy of the cache, so hold one at a time.
+            batches = [[prompt] for prompt in prompts]
+        for batch in batches:
+            forks = [self._decoder.fork(shared) for _ in batch]
             try:
                 chunks = [
-                    Chunk(prompt[fork.length :], fork) for prompt, fork in zip(together, forks, strict=True)
+                    Chunk(prompt[fork.length :], fork) for prompt, fork in zip(batch, forks, strict=True)
                 ]
                 rows += torch.cat(self._decoder.run(chunks))[:, [*self._letters.values()]].cpu()
             finally:

@@ -87,13 +87,15 @@ def _choose_engine(runner: Any, context: Context, changed: Callable[[], str | No
     if isinstance(runner, Generator):  # It has its engine already.
         return {}
     engine = context.options["engine"]
-    is_bfloat16 = context.options["precision"] == "bfloat16"
-    if engine == "openvino" and not is_bfloat16:
+    precision = context.options["precision"]
+    if engine == "openvino" and precision != "bfloat16":
         raise BundleError(
             "`engine: openvino` is for text generation, or `precision: bfloat16`; leave options.engine out"
         )
-    if engine in ("torch", "onnx") and is_bfloat16:
+    if engine in ("torch", "onnx") and precision == "bfloat16":
         raise BundleError("`precision: bfloat16` runs on the openvino engine; leave options.engine out")
+    if engine == "torch" and precision == "int8":
+        raise BundleError("`precision: int8` runs on the onnx engine; leave options.engine out")
     if isinstance(runner, tasks.ImageClassifier):
         return onnx_engine.choose(context, lambda: traced_classifier.install(runner, context, changed))
     if getattr(runner, "tokenizer", None) is None and not onnx_engine.is_forced(context):
