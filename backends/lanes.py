@@ -30,7 +30,7 @@ class Lanes:
         self._own = threading.local()
 
     @property
-    def is_inside(self) -> bool:
+    def in_lane(self) -> bool:
         """Whether the calling thread is a lane."""
         return getattr(self._own, "is_lane", False)
 
@@ -48,12 +48,12 @@ class Lanes:
     def map(self, run: Callable[[T], R], passes: Sequence[T]) -> list[R]:
         """Run each pass in the next free lane. All have ended by the time that an error is raised."""
 
-        def in_lane(inputs: T) -> R:
+        def run_in_lane(inputs: T) -> R:
             self._own.is_lane = True
             with self._turn:
                 return run(inputs)
 
-        futures = [self._threads.submit(in_lane, inputs) for inputs in passes]
+        futures = [self._threads.submit(run_in_lane, inputs) for inputs in passes]
         wait(futures)
         return [future.result() for future in futures]
 

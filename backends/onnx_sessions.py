@@ -50,7 +50,7 @@ class LaneSession:
         self._for_lanes = open_session(model, [], 1, weights) if lanes else self._session
 
     def run(self, inputs: Mapping[str, Any]) -> Any:
-        if self._lanes is None or not self._lanes.is_inside:
+        if self._lanes is None or not self._lanes.in_lane:
             return self._session.run(None, inputs)
         with self._lanes.in_parallel():
             return self._for_lanes.run(None, inputs)

@@ -49,7 +49,7 @@ def choose(context: Context, install: Callable[[], dict[str, Any]]) -> dict[str,
     return facts
 
 
-def check_setting(model: Any, context: Context) -> None:
+def check_available(model: Any, context: Context) -> None:
     """Raise `Unsupported` unless the device, the options and the packages let the engine be tried."""
     if context.device != "cpu":
         if context.options["precision"] == "bfloat16":

@@ -33,7 +33,7 @@ _CHAT_TEMPLATES = "additional_chat_templates/"
 _DISPENSABLE = re.compile(
     r"\.git\w*|.*\.md|LICENSE.*|NOTICE.*|\w+_results\.json|trainer_state\.json|data_config\.json|train_script\.py"
 )
-_GGUFS_NAMED = 30
+_MAX_GGUFS_LISTED = 30
 _PARALLEL_DOWNLOADS = 8
 
 
@@ -110,7 +110,7 @@ def download(address: str) -> tuple[str, dict[str, Path]]:
             paths = _fetch(repository, revision or None, files)
     except _SeveralModels as several:
         [names] = several.args
-        listed = ", ".join(names[:_GGUFS_NAMED]) + (", ..." if len(names) > _GGUFS_NAMED else "")
+        listed = ", ".join(names[:_MAX_GGUFS_LISTED]) + (", ..." if len(names) > _MAX_GGUFS_LISTED else "")
         message = f"name one GGUF file, as in hf:{repository}/{names[0]}; the repository has {listed}"
         raise ModelbayError("invalid_input", message) from None
     except Exception as error:

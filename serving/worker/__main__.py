@@ -40,7 +40,7 @@ def main(channel_fd: int, lifeline_fd: int, shared_fd: int | None, scratch: Path
         # which the model's own child processes would inherit.
         signal.signal(number, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    # No variable stops OpenVINO from sending a usage event when it is imported, by a handler for one.
+    # A handler may import OpenVINO, which sends a usage event unless this package cannot be imported.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)

@@ -12,7 +12,7 @@ from backends.errors import BundleError, InputError
 from backends.huggingface import models
 from backends.language import padding
 from backends.language.decision.questions import Content, NoulCriteria, Question, text_of
-from backends.language.generation.decoder import Chunk, KeepLimit
+from backends.language.generation.decoder import Chunk, PrefixCacheLimit
 from backends.language.generation.kv_cache import KVCache
 from backends.language.generation.prompts import Vocabulary
 from backends.language.generation.runner import PROMPT_TOKENS_PER_STEP
@@ -68,7 +68,7 @@ class CausalScorer:
         self.model, self.tokenizer, self.max_length = models.load_causal(context)
         self._vocabulary = Vocabulary(self.tokenizer, len(self.tokenizer))
         # With blocks of one token, the questions share all of their state.
-        self._decoder = choose_decoder(self.model, block_size=1, keep=KeepLimit())
+        self._decoder = choose_decoder(self.model, block_size=1, prefix_limit=PrefixCacheLimit())
         # A chat model starts its turn with the letter. A plain one continues "Answer:", and the space
         # between them belongs to the letter's token or stands by itself, depending on the tokenizer.
         leads = [("\n", "")] if self._vocabulary.can_chat else [("Answer:", " "), ("Answer: ", "")]

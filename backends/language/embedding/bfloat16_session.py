@@ -41,7 +41,7 @@ class Bfloat16Session:
         self._own = threading.local()
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        if self._lanes is None or not self._lanes.is_inside:
+        if self._lanes is None or not self._lanes.in_lane:
             return self._infer(self._for_one, inputs)
         with self._lanes.in_parallel():
             return self._infer(self._for_lanes, inputs)
@@ -50,18 +50,18 @@ class Bfloat16Session:
         if not hasattr(self._own, "request"):
             self._own.request = compiled.create_infer_request()
         tokens = len(inputs["hidden"])
-        padding = -tokens % _size_step(tokens)
+        padding = -tokens % _bucket_step(tokens)
         hidden = np.pad(inputs["hidden"], [(0, padding), (0, 0)])
-        mask = _within_sequences(inputs["lengths"], padding)
+        mask = _block_diagonal_mask(inputs["lengths"], padding)
         return [self._own.request.infer([hidden[None], mask[None, None]])[0][0, :tokens]]
 
 
-def _size_step(tokens: int) -> int:
+def _bucket_step(tokens: int) -> int:
     """Return the multiple to pad a run to. OpenVINO keeps megabytes of kernels for each length it sees."""
     return max(_TILE_ROWS, 1 << max(tokens.bit_length() - 4, 0))
 
 
-def _within_sequences(lengths: Any, padding: int) -> Any:
+def _block_diagonal_mask(lengths: Any, padding: int) -> Any:
     """The mask to add to attention's scores, as [queries, keys]. The padding is a sequence of its own."""
     keys = np.repeat(np.arange(len(lengths) + 1), [*lengths, padding])
     queries = keys if len(lengths) > 1 else keys[:1]  # A lone text may be long, and one row serves for all.

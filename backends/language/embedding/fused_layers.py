@@ -93,7 +93,7 @@ def install(runner: Any, context: Context, changed: Callable[[], str | None]) ->
     tokenizer = getattr(runner, "tokenizer", None)
     encoder = _supported_encoder(runner.model, tokenizer)
     precision = _usable_precision(context)
-    onnx_engine.check_setting(encoder, context)
+    onnx_engine.check_available(encoder, context)
     stack_name, parts = _FAMILIES[encoder.config.model_type]
     stack = encoder.get_submodule(stack_name)
     torch_layers = stack.layer

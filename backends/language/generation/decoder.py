@@ -84,7 +84,7 @@ class PackedRow:
 
 
 @dataclass(frozen=True)
-class KeepLimit:
+class PrefixCacheLimit:
     """How far a cache may grow to keep prefixes that no sequence is using. By default, not at all."""
 
     tokens: int = 0
@@ -100,10 +100,10 @@ class PagedDecoder(Decoder):
 
     packed = True
 
-    def __init__(self, block_size: int, keep: KeepLimit) -> None:
-        self._keep = keep
+    def __init__(self, block_size: int, prefix_limit: PrefixCacheLimit) -> None:
+        self._prefix_limit = prefix_limit
         self._pool = BlockPool(block_size)
-        self._promised: dict[KVCache, int] = {}
+        self._max_blocks_by_sequence: dict[KVCache, int] = {}
         """The blocks that each running sequence may come to need."""
         self._must_trim = False
 
@@ -131,10 +131,12 @@ class PagedDecoder(Decoder):
 
     def _run_once(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:
         pool = self._pool
-        promised = self._promised | {chunk.cache: pool.blocks_for(chunk.cache.max_length) for chunk in chunks}
+        max_blocks_by_sequence = self._max_blocks_by_sequence | {
+            chunk.cache: pool.blocks_for(chunk.cache.max_length) for chunk in chunks
+        }
         for chunk in chunks:
             pool.reserve(chunk.cache, len(chunk.tokens))
-        blocks = max(sum(promised.values()), *(max(chunk.cache.blocks) + 1 for chunk in chunks))
+        blocks = max(sum(max_blocks_by_sequence.values()), *(max(chunk.cache.blocks) + 1 for chunk in chunks))
         try:
             with torch.inference_mode():
                 logits = self._forward(chunks, PackedRow.of(chunks), blocks)
@@ -142,14 +144,14 @@ class PagedDecoder(Decoder):
             for chunk in chunks:
                 pool.unreserve(chunk.cache)
             raise
-        self._promised = promised
+        self._max_blocks_by_sequence = max_blocks_by_sequence
         for chunk in chunks:
             pool.commit(chunk.cache, chunk.tokens)
-        if not pool.max_blocks and self._keep.tokens and not self._must_trim:
+        if not pool.max_blocks and self._prefix_limit.tokens and not self._must_trim:
             # Only a first pass shows how large a block is.
             block_bytes = sum(tensor[0].nbytes for tensor in self._tensors())
             pool.max_blocks = min(
-                self._keep.tokens // pool.block_size, self._keep.size // max(block_bytes, 1)
+                self._prefix_limit.tokens // pool.block_size, self._prefix_limit.size // max(block_bytes, 1)
             )
         return list(logits.split([chunk.logits_to_keep for chunk in chunks]))
 
@@ -161,7 +163,7 @@ class PagedDecoder(Decoder):
 
     def release(self, cache: KVCache, *, reusable: bool = True) -> None:
         self._pool.release(cache, reusable=reusable)
-        self._promised.pop(cache, None)
+        self._max_blocks_by_sequence.pop(cache, None)
         if self._must_trim:
             self.trim()
 
@@ -171,7 +173,7 @@ class PagedDecoder(Decoder):
             self._pool = BlockPool(self._pool.block_size)
             self._free_tensors()
 
-    def _with_room(self, blocks: torch.Tensor, needed: int) -> torch.Tensor:
+    def _ensure_capacity(self, blocks: torch.Tensor, needed: int) -> torch.Tensor:
         """Return a tensor whose first axis is the block number, or a copy with at least `needed` blocks."""
         if blocks.shape[0] >= needed:
             return blocks

@@ -11,9 +11,9 @@ import torch
 from backends.errors import BundleError
 from backends.huggingface import models
 from backends.language.generation import llama_like
-from backends.language.generation.decoder import Decoder, KeepLimit
+from backends.language.generation.decoder import Decoder, PrefixCacheLimit
 from backends.language.generation.openvino_engine.weights import TorchWeight, Weight
-from backends.language.generation.torch_engine import products
+from backends.language.generation.torch_engine import matmul
 from backends.language.generation.torch_engine.llama import LlamaDecoder
 from backends.language.generation.torch_engine.trials import choose_decoder, gives_own_logits
 from backends.language.trial_texts import TEXTS
@@ -67,7 +67,7 @@ def on_torch(model: Any, tokenizer: Any, context: Context) -> Engine:
     is_llama_like = (
         context.device == "cpu"
         and not _has_adapter(model)
-        and not llama_like.obstacle(model.config, max_length, context.options)
+        and not llama_like.unsupported_reason(model.config, max_length, context.options)
     )
     decoder = _torch_decoder(model, context, is_llama_like=is_llama_like)
     facts = {"engine": "torch", "engine_reason": _reason_for_torch(context, is_llama_like=is_llama_like)}
@@ -80,7 +80,7 @@ def check_for_openvino(config: Any, context: Context) -> None:
     if context.device != "cpu":
         raise _unsupported("it is for the CPU, and this backend is on a GPU", context)
     max_length = models.sequence_limit(getattr(config, "max_position_embeddings", None), context)
-    if reason := llama_like.obstacle(config, max_length, context.options):
+    if reason := llama_like.unsupported_reason(config, max_length, context.options):
         raise _unsupported(reason, context)
     if not _is_openvino_installed():
         raise _unsupported(f"it needs `{_INSTALL_ADVICE}`", context)
@@ -94,7 +94,7 @@ def on_openvino(model: Any, weights: Mapping[Any, Weight], tokenizer: Any, conte
     max_length = models.sequence_limit(model.config.max_position_embeddings, context)
     tokens = [token for token in tokenizer.encode(" ".join(TEXTS), verbose=False) if token < vocab_size]
     tokens = tokens[: min(max_length, _MAX_TRIAL_TOKENS)]
-    decoder, agreement = convert(model, weights, tokens, context, _keep_limit(model, context))
+    decoder, agreement = convert(model, weights, tokens, context, _prefix_cache_limit(model, context))
     torch.set_num_threads(1)  # It is left with the sampling, and its idle threads would spin.
     facts: dict[str, Any] = {"engine": "openvino"}
     precision = "at the weights' own precision"
@@ -111,10 +111,10 @@ def on_openvino(model: Any, weights: Mapping[Any, Weight], tokenizer: Any, conte
 
 
 def _torch_decoder(model: Any, context: Context, *, is_llama_like: bool) -> Decoder:
-    sizes = (_TORCH_BLOCK_SIZE, _keep_limit(model, context))
+    sizes = (_TORCH_BLOCK_SIZE, _prefix_cache_limit(model, context))
     if is_llama_like and gives_own_logits(decoder := LlamaDecoder(model, *sizes, context.threads), model):
         return decoder
-    products.speed_up(model, context.threads)
+    matmul.speed_up(model, context.threads)
     return choose_decoder(model, *sizes)
 
 
@@ -129,13 +129,13 @@ def _reason_for_torch(context: Context, *, is_llama_like: bool) -> str:
     return f"the default; the option `engine: openvino` suits this model{after}: it is faster, in more memory"
 
 
-def _keep_limit(model: Any, context: Context) -> KeepLimit:
+def _prefix_cache_limit(model: Any, context: Context) -> PrefixCacheLimit:
     """Kept prefixes may take about as much memory as the weights, but none under a memory limit."""
     if context.memory_limit:
-        return KeepLimit()
+        return PrefixCacheLimit()
     weights = sum(parameter.numel() for parameter in model.parameters())
     size = weights * (4 if context.device == "cpu" else model.dtype.itemsize)
-    return KeepLimit(tokens=context.options["cache_tokens"], size=max(size, _MIN_KEPT_BYTES))
+    return PrefixCacheLimit(tokens=context.options["cache_tokens"], size=max(size, _MIN_KEPT_BYTES))
 
 
 def _is_openvino_installed() -> bool:

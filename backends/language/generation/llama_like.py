@@ -7,7 +7,7 @@ _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TORCH_ONLY_OPTIONS = ("int8", "device_map", "drop_modules", "trust_remote_code")
 
 
-def obstacle(config: Any, max_length: int, options: dict[str, Any]) -> str | None:
+def unsupported_reason(config: Any, max_length: int, options: dict[str, Any]) -> str | None:
     """Why the openvino engine cannot run a model with this configuration, if it cannot."""
     if option := next(filter(options.get, _TORCH_ONLY_OPTIONS), None):
         return f"options.{option} is for the torch engine"

@@ -56,7 +56,7 @@ def install(runner: ImageClassifier, context: Context, changed: Callable[[], str
         raise Unsupported("it is for text encoders")
     if model.config.model_type not in _FAMILIES or not type(model).__module__.startswith("transformers."):
         raise Unsupported(f"the onnx engine is for image classifiers of these types: {', '.join(_FAMILIES)}")
-    onnx_engine.check_setting(model, context)
+    onnx_engine.check_available(model, context)
     wide, tall = (
         runner.pixels(PIL.Image.linear_gradient("L").resize(size).convert("RGB"))
         for size in ((96, 64), (64, 96))

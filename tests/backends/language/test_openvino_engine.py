@@ -11,7 +11,7 @@ import torch
 
 from backends.errors import BundleError
 from backends.language.generation import engines
-from backends.language.generation.llama_like import obstacle
+from backends.language.generation.llama_like import unsupported_reason
 from backends.language.generation.openvino_engine import graph
 from backends.language.generation.torch_engine import llama
 from backends.plugins.base import Bundle
@@ -129,7 +129,7 @@ def test_what_it_cannot_run_is_refused_and_never_suggested(load, tmp_path, famil
 
 def test_a_models_own_configuration_class_is_not_looked_into():
     own_class = SimpleNamespace(model_type="llama")
-    assert "trust_remote_code" in obstacle(own_class, 10, {"trust_remote_code": True})
+    assert "trust_remote_code" in unsupported_reason(own_class, 10, {"trust_remote_code": True})
 
 
 @pytest.mark.parametrize(

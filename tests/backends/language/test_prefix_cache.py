@@ -95,14 +95,14 @@ def test_a_cancelled_request_leaves_its_blocks_to_others(start):
 
 
 def test_what_lies_in_a_block_beyond_a_sequences_end_is_never_read(start, monkeypatch):
-    with_room = PagedDecoder._with_room
+    with_room = PagedDecoder._ensure_capacity
 
     def full_of_nan(self, blocks, needed):
         grown = with_room(self, blocks, needed)
         grown[len(blocks) :] = torch.nan
         return grown
 
-    monkeypatch.setattr(PagedDecoder, "_with_room", full_of_nan)
+    monkeypatch.setattr(PagedDecoder, "_ensure_capacity", full_of_nan)
     model, own, tokenizer = start()
     prompts = [document(20 + number, length) for number, length in enumerate([1, 3, 17, 33, 70, 300])]
     texts = [answer["text"] for answer in model.batch(prompts, **GREEDY)]
@@ -140,14 +140,14 @@ def test_a_prefix_that_another_requests_overflow_has_spoilt_is_computed_again(lo
 @pytest.fixture
 def device_room(monkeypatch):
     """Its "blocks" are all that the cache's tensors can have."""
-    room, with_room = {"blocks": 25}, PagedDecoder._with_room
+    room, with_room = {"blocks": 25}, PagedDecoder._ensure_capacity
 
     def within_room(self, blocks, needed):
         if len(grown := with_room(self, blocks, needed)) > max(room["blocks"], len(blocks)):
             raise torch.OutOfMemoryError("no room for the cache")
         return grown
 
-    monkeypatch.setattr(PagedDecoder, "_with_room", within_room)
+    monkeypatch.setattr(PagedDecoder, "_ensure_capacity", within_room)
     return room
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from backends.errors import BundleError
-from backends.language.generation.decoder import Chunk, Decoder, KeepLimit
+from backends.language.generation.decoder import Chunk, Decoder, PrefixCacheLimit
 from backends.language.generation.kv_cache import KVCache
 from backends.language.generation.openvino_engine import graph
 from backends.language.generation.openvino_engine.decoder import OpenVinoDecoder
@@ -21,7 +21,11 @@ _DECODED_IN_TRIAL = 2
 
 
 def convert(
-    model: Any, weights: Mapping[Any, Weight], trial_tokens: list[int], context: Context, keep: KeepLimit
+    model: Any,
+    weights: Mapping[Any, Weight],
+    trial_tokens: list[int],
+    context: Context,
+    prefix_limit: PrefixCacheLimit,
 ) -> tuple[Decoder, float]:
     """Return the decoder, and the share of `trial_tokens` after which its likeliest token is the model's own.
 
@@ -35,7 +39,7 @@ def convert(
 
     expected = _own_logits(model, weights, trial_tokens)
     try:
-        decoder = OpenVinoDecoder(graph.build(model, matrix_of), context.threads, keep, int8=int8)
+        decoder = OpenVinoDecoder(graph.build(model, matrix_of), context.threads, prefix_limit, int8=int8)
         actual = _logits(decoder, trial_tokens)
     except RuntimeError as error:
         cause = str(error).strip().rpartition("\n")[2]

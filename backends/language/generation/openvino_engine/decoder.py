@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from backends.language.generation.decoder import Chunk, KeepLimit, PackedRow, PagedDecoder
+from backends.language.generation.decoder import Chunk, PackedRow, PagedDecoder, PrefixCacheLimit
 from backends.openvino_graphs import compile_for_cpu, openvino
 
 _CACHE_INPUTS = ("key_cache.", "value_cache.")
@@ -17,7 +17,7 @@ _INT8_GROUP_SIZE = 32
 class OpenVinoDecoder(PagedDecoder):
     """Holds the compiled graph, and the keys and values, which its paged attention uses in place."""
 
-    def __init__(self, graph: Any, threads: int, keep: KeepLimit, *, int8: bool) -> None:
+    def __init__(self, graph: Any, threads: int, prefix_limit: PrefixCacheLimit, *, int8: bool) -> None:
         """With `int8`, processors that have instructions for it also round each product's other side."""
         properties = {
             "INFERENCE_PRECISION_HINT": "f32",
@@ -32,11 +32,11 @@ class OpenVinoDecoder(PagedDecoder):
             if port.any_name.startswith(_CACHE_INPUTS)
         }
         """By input, as [blocks, heads, block_size, size]."""
-        super().__init__(self._blocks["key_cache.0"].shape[2], keep)
+        super().__init__(self._blocks["key_cache.0"].shape[2], prefix_limit)
 
     def _forward(self, chunks: Sequence[Chunk], row: PackedRow, blocks: int) -> torch.Tensor:
         used = [block for chunk in chunks for block in chunk.cache.blocks]
-        self._make_room(blocks)
+        self._grow_cache(blocks)
         inputs = {
             "input_ids": np.array(row.tokens, np.int64),
             "position_ids": np.array(row.positions, np.int64),
@@ -53,10 +53,10 @@ class OpenVinoDecoder(PagedDecoder):
         [logits] = self._request.infer(inputs).values()
         return torch.from_numpy(logits[: len(row.kept), 0])
 
-    def _make_room(self, needed: int) -> None:
+    def _grow_cache(self, needed: int) -> None:
         for name, blocks in self._blocks.items():
             if blocks.shape[0] < needed:
-                self._set_blocks(name, self._with_room(blocks, needed))
+                self._set_blocks(name, self._ensure_capacity(blocks, needed))
 
     def _tensors(self) -> list[torch.Tensor]:
         return [*self._blocks.values()]

@@ -19,7 +19,7 @@ _QUERIES_PER_READ = 16  # Attending with this many queries takes about as long a
 
 
 @dataclass(frozen=True)
-class _Limits:
+class _GroupLimits:
     """For one group, in keys read."""
 
     padding: float
@@ -27,8 +27,9 @@ class _Limits:
     size: float
 
 
-_CPU = _Limits(padding=256, size=1024)  # What is gathered should still be in the processor's cache when used.
-_GPU = _Limits(padding=32_768, size=float("inf"))
+# What is gathered should still be in the processor's cache when it is used.
+_CPU = _GroupLimits(padding=256, size=1024)
+_GPU = _GroupLimits(padding=32_768, size=float("inf"))
 
 
 def group_chunks(chunks: Sequence[Chunk], device: torch.device) -> list[list[int]]:
@@ -53,7 +54,7 @@ def group_chunks(chunks: Sequence[Chunk], device: torch.device) -> list[list[int
 
 
 @dataclass(frozen=True)
-class Layout:
+class KVLayout:
     """How a layer keeps its keys and its values: each as [blocks, heads, block_size, size]."""
 
     heads: int
@@ -81,13 +82,13 @@ class Layout:
 
 
 class _Group:
-    """Chunks that are padded to one size. A `Pass` owns it.
+    """Chunks that are padded to one size. A `AttentionPass` owns it.
 
     Padding repeats a sequence's own last query and key. Anything else might be NaN, which no mask hides.
     """
 
     def __init__(
-        self, chunks: Sequence[Chunk], starts: Sequence[int], layout: Layout, buffers: KeysAndValues
+        self, chunks: Sequence[Chunk], starts: Sequence[int], layout: KVLayout, buffers: KeysAndValues
     ) -> None:
         """`starts` are the chunks' places in the packed row. Keys and values are gathered into `buffers`."""
         self.max_queries = max(len(chunk.tokens) for chunk in chunks)
@@ -145,10 +146,10 @@ class _Group:
         return self._masks[window, shared]
 
 
-class Pass:
+class AttentionPass:
     """One forward pass's attention, for the layers of one layout. The decoder drops it after the pass."""
 
-    def __init__(self, chunks: Sequence[Chunk], row: PackedRow, layout: Layout) -> None:
+    def __init__(self, chunks: Sequence[Chunk], row: PackedRow, layout: KVLayout) -> None:
         new = [layout.starts(chunk, np.arange(chunk.cache.length, chunk.end)) for chunk in chunks]
         self._new_index = layout.for_all_heads(np.concatenate(new)[:, None])
         grouped = group_chunks(chunks, layout.device)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from backends.language.generation.decoder import Chunk, Decoder, KeepLimit, PackedRow, PagedDecoder
+from backends.language.generation.decoder import Chunk, Decoder, PackedRow, PagedDecoder, PrefixCacheLimit
 from backends.language.generation.kv_cache import KVCache
-from backends.language.generation.torch_engine.attention import Layout, Pass
+from backends.language.generation.torch_engine.attention import AttentionPass, KVLayout
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By model, and by version of transformers.
 
@@ -17,17 +17,17 @@ _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By model, and by 
 class PackedDecoder(PagedDecoder):
     """Runs all chunks in one pass. The model must have `attend` as its attention function."""
 
-    def __init__(self, model: Any, block_size: int, keep: KeepLimit) -> None:
-        super().__init__(block_size, keep)
+    def __init__(self, model: Any, block_size: int, prefix_limit: PrefixCacheLimit) -> None:
+        super().__init__(block_size, prefix_limit)
         self._model = model
         self._device = model.device
-        self._layers: dict[int, tuple[Layout, list[torch.Tensor]]] = {}
+        self._layers: dict[int, tuple[KVLayout, list[torch.Tensor]]] = {}
         """Each attention module's keys and values."""
         self.saw_window = False
 
         # About the present pass.
         self._running: tuple[Sequence[Chunk], PackedRow] | None = None
-        self._passes: dict[Layout, Pass] = {}
+        self._passes: dict[KVLayout, AttentionPass] = {}
         self._blocks_needed = 0
 
     def _forward(self, chunks: Sequence[Chunk], row: PackedRow, blocks: int) -> torch.Tensor:
@@ -70,14 +70,14 @@ class PackedDecoder(PagedDecoder):
         window = kwargs.get("sliding_window")
         self.saw_window |= bool(window)
         if id(layer) not in self._layers:
-            layout = Layout(
+            layout = KVLayout(
                 key.shape[1], self._pool.block_size, (key.shape[3], value.shape[3]), key.dtype, key.device
             )
             self._layers[id(layer)] = (layout, layout.empty())
         layout, blocks = self._layers[id(layer)]
-        blocks[:] = [self._with_room(tensor, self._blocks_needed) for tensor in blocks]
+        blocks[:] = [self._ensure_capacity(tensor, self._blocks_needed) for tensor in blocks]
         if (attention := self._passes.get(layout)) is None:
-            attention = self._passes[layout] = Pass(*self._running, layout)
+            attention = self._passes[layout] = AttentionPass(*self._running, layout)
         return attention.attend(query, (key, value), blocks, kwargs.get("scaling"), window), None
 
 

@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch.nn.functional import rms_norm, silu
 
-from backends.language.generation.decoder import KeepLimit, PackedRow
-from backends.language.generation.torch_engine import products
+from backends.language.generation.decoder import PackedRow, PrefixCacheLimit
+from backends.language.generation.torch_engine import matmul
 from backends.language.generation.torch_engine.decoders import PackedDecoder
 
 
 class LlamaDecoder(PackedDecoder):
     """Runs a float32 model of the families that `llama_like` allows. It shares the model's weights."""
 
-    def __init__(self, model: Any, block_size: int, keep: KeepLimit, threads: int) -> None:
-        super().__init__(model, block_size, keep)
+    def __init__(self, model: Any, block_size: int, prefix_limit: PrefixCacheLimit, threads: int) -> None:
+        super().__init__(model, block_size, prefix_limit)
         self._heads = model.config.num_attention_heads
         self._key_heads = model.config.num_key_value_heads
         self._fused = [_Layer(layer) for layer in model.model.layers]
         linears = [linear for layer in self._fused for linear in layer.linears]
-        products.speed_up(torch.nn.ModuleList([*linears, model.lm_head]), threads)
+        matmul.speed_up(torch.nn.ModuleList([*linears, model.lm_head]), threads)
 
     def _logits(self, tokens: torch.Tensor, positions: torch.Tensor, row: PackedRow) -> torch.Tensor:
         body = self._model.model

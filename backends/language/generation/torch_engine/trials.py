@@ -9,17 +9,17 @@ import torch
 import transformers
 
 from backends.huggingface import models
-from backends.language.generation.decoder import Chunk, Decoder, KeepLimit
+from backends.language.generation.decoder import Chunk, Decoder, PrefixCacheLimit
 from backends.language.generation.kv_cache import KVCache
 from backends.language.generation.torch_engine.decoders import PackedDecoder, SequentialDecoder
 
 _ATTENTION = "modelbay"
 
 
-def choose_decoder(model: Any, block_size: int, keep: KeepLimit) -> Decoder:
+def choose_decoder(model: Any, block_size: int, prefix_limit: PrefixCacheLimit) -> Decoder:
     """Pack the sequences, unless that changes the logits, as it does with recurrent layers."""
     trials = _Trials(model)
-    packed = PackedDecoder(model, block_size, keep)
+    packed = PackedDecoder(model, block_size, prefix_limit)
     reason = trials.switch_to(packed)
     if reason is None:
         packed.trim()

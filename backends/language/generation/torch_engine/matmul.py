@@ -1,7 +1,7 @@
 """Speed up a model's linear layers on the CPU.
 
 On some processors, torch's matrix library multiplies a single row on one thread, and repacks the weights in
-every call. A batched product with a band of the weights for each thread, on the left, avoids both.
+every call. A batched matmul with a shard of the weights for each thread, on the left, avoids both.
 """
 
 import time
@@ -20,7 +20,7 @@ _TRIAL_WEIGHTS = 16 << 20  # More than a processor's cache holds, as in a real s
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
 
-class BandedProduct:
+class ShardedMatmul:
     """Takes the place of one layer's `forward`. It shares the layer's weights."""
 
     def __init__(self, layer: Any, threads: int) -> None:
@@ -29,19 +29,19 @@ class BandedProduct:
             weight = weight.T
         self._outputs, self.inputs = weight.shape
         self._count = next((n for n in range(threads, 4 * threads) if self._outputs % n == 0), 1)
-        self._bands = weight.unflatten(0, (self._count, -1))
+        self._shards = weight.unflatten(0, (self._count, -1))
         self._bias = layer.bias
         self.plain: Forward = layer.forward
         self.is_faster = [True] * len(_TRIAL_ROWS)
-        """For each range of row counts, whether to use the bands."""
+        """For each range of row counts, whether to use the shards."""
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         rows = values.numel() // self.inputs
         if not self.is_faster[bisect_left(_ROW_BOUNDS, rows)]:
             return self.plain(values)
-        # The rows as columns, once for each band. In one operation, as a step makes hundreds of products.
+        # The rows as columns, once for each shard. In one operation, as a step makes hundreds of products.
         columns = values.contiguous().as_strided((self._count, self.inputs, rows), (0, 1, self.inputs))
-        result = torch.bmm(self._bands, columns)
+        result = torch.bmm(self._shards, columns)
         if rows != 1:
             result = result.view(self._outputs, rows).T.contiguous()
         result = result.view(*values.shape[:-1], self._outputs)
@@ -49,9 +49,9 @@ class BandedProduct:
 
 
 def speed_up(model: Any, threads: int) -> None:
-    """Use `BandedProduct` in float32 layers on the CPU, for the row counts at which it measures faster."""
-    products = {
-        layer: BandedProduct(layer, threads)
+    """Use `ShardedMatmul` in float32 layers on the CPU, for the row counts at which it measures faster."""
+    matmuls = {
+        layer: ShardedMatmul(layer, threads)
         for layer in model.modules()
         if type(layer) in (torch.nn.Linear, transformers.Conv1D)
         and layer.weight.is_cpu
@@ -59,23 +59,23 @@ def speed_up(model: Any, threads: int) -> None:
     }
     tried = []
     weights = 0
-    for layer, product in products.items():
+    for layer, matmul in matmuls.items():
         if weights < _TRIAL_WEIGHTS:
-            tried.append(product)
+            tried.append(matmul)
             weights += layer.weight.numel()
     is_faster = [_is_faster(tried, rows) for rows in _TRIAL_ROWS]
-    for layer, product in products.items():
+    for layer, matmul in matmuls.items():
         if any(is_faster):
-            product.is_faster = is_faster
-            layer.forward = product
+            matmul.is_faster = is_faster
+            layer.forward = matmul
 
 
-def _is_faster(products: Sequence[BandedProduct], rows: int) -> bool:
-    inputs = [torch.ones(rows, product.inputs) for product in products]
-    plain = [product.plain for product in products]
-    rounds = [(_seconds(products, inputs), _seconds(plain, inputs)) for _ in range(3)]
-    banded_seconds, plain_seconds = map(min, zip(*rounds, strict=True))
-    return bool(banded_seconds < 0.95 * plain_seconds)
+def _is_faster(matmuls: Sequence[ShardedMatmul], rows: int) -> bool:
+    inputs = [torch.ones(rows, matmul.inputs) for matmul in matmuls]
+    plain = [matmul.plain for matmul in matmuls]
+    rounds = [(_seconds(matmuls, inputs), _seconds(plain, inputs)) for _ in range(3)]
+    sharded_seconds, plain_seconds = map(min, zip(*rounds, strict=True))
+    return bool(sharded_seconds < 0.95 * plain_seconds)
 
 
 def _seconds(forwards: Sequence[Forward], inputs: Sequence[torch.Tensor]) -> float:
