@@ -22,7 +22,7 @@ from backends.plugins.base import Bundle
 from backends.plugins.context import Context, apply_distro
 from backends.plugins.options import unknown
 from backends.plugins.runner import Runner
-from backends.runtimes.transformers import tasks, traced_classifier
+from backends.runtimes.transformers import speech, tasks, traced_classifier
 
 _PIPELINES: dict[str, type[tasks.PipelineRunner]] = {
     runner.task: runner
@@ -31,7 +31,7 @@ _PIPELINES: dict[str, type[tasks.PipelineRunner]] = {
         tasks.TokenClassifier,
         tasks.ImageClassifier,
         tasks.Detector,
-        tasks.SpeechRecogniser,
+        speech.SpeechRecogniser,
     )
 }
 _TASKS = (*_PIPELINES, "embedding", "rerank", "text-generation", "decision")
@@ -192,7 +192,7 @@ def _load_pipeline(runner: type[tasks.PipelineRunner], architecture: str, contex
     model, _ = models.load(
         runner.auto_class(architecture) or next(iter(runner.architectures.values())), context
     )
-    if runner is not tasks.SpeechRecogniser:
+    if runner is not speech.SpeechRecogniser:
         known = model.config.id2label
         if not context.labels:  # config.json leaves out the default, LABEL_0 and LABEL_1.
             context.labels = [known[index] for index in sorted(known)]

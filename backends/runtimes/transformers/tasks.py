@@ -8,14 +8,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
-import numpy as np
 import PIL.Image
 
 from backends.errors import InputError
 from backends.huggingface import models
 from backends.lanes import Lanes
 from backends.language.parameters import as_text
-from backends.media import decoding, pictures
+from backends.media import pictures
 from backends.plugins.context import Context
 from backends.plugins.runner import Runner
 from backends.tensors import scores
@@ -24,7 +23,6 @@ from backends.tensors.grouping import positions_by, run_grouped
 # Padding is known not to change these models' answers. Others share a batch only at equal lengths.
 _PADDING_IS_SAFE = {"albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}
 _PADDING_STEP = 16
-_MIN_AUDIO_SECONDS = 0.05
 
 
 class PipelineRunner(Runner):
@@ -60,7 +58,7 @@ def _in_groups(items: list[tuple[Hashable, Any]], run: Callable[[list[Any]], lis
     return run_grouped([value for _, value in items], positions_by(group for group, _ in items), run)
 
 
-def _parameter(context: Context, name: str, kind: Any, wanted: str, default: Any = None) -> Any:
+def parameter(context: Context, name: str, kind: Any, wanted: str, default: Any = None) -> Any:
     value = context.parameters.get(name)
     if value is not None and not isinstance(value, kind):
         raise InputError(f"parameters.{name} must be {wanted}, not {value!r}")
@@ -92,7 +90,7 @@ class _TextRunner(PipelineRunner):
         """
         length = len(self.tokenizer(**texts, verbose=False)["input_ids"])
         limit = self.tokenizer.model_max_length
-        if length > limit and not _parameter(context, "truncate", bool, "true or false"):
+        if length > limit and not parameter(context, "truncate", bool, "true or false"):
             raise InputError(
                 f"the text has {length} tokens and this model takes {limit}; shorten it, or set "
                 "parameters.truncate to true"
@@ -227,7 +225,7 @@ class Detector(_PictureRunner):
         return list(found)
 
     def finish(self, output: Any, context: Context) -> Any:
-        default_threshold = _parameter(context, "threshold", int | float, "a number", default=0.5)
+        default_threshold = parameter(context, "threshold", int | float, "a number", default=0.5)
         kept = [
             {
                 "label": scores.name_of(detection["index"], context),
@@ -239,58 +237,3 @@ class Detector(_PictureRunner):
             < (scores.threshold_of(detection["index"], context) or default_threshold)
         ]
         return sorted(kept, key=lambda detection: -detection["score"])[: scores.top_k(context, None)]
-
-
-class SpeechRecogniser(PipelineRunner):
-    task = "automatic-speech-recognition"
-    architectures: ClassVar = {
-        "ForCTC": "AutoModelForCTC",
-        **dict.fromkeys(
-            (
-                "WhisperForConditionalGeneration",
-                "MoonshineForConditionalGeneration",
-                "Speech2TextForConditionalGeneration",
-                "SpeechEncoderDecoderModel",
-            ),
-            "AutoModelForSpeechSeq2Seq",
-        ),
-    }
-    parts = ("tokenizer", "feature_extractor")
-    batchable = False
-
-    def __init__(self, pipeline: Any, context: Context) -> None:
-        super().__init__(pipeline, context)
-        models.avoid_cudnn_attention()
-        self._sampling_rate = pipeline.feature_extractor.sampling_rate
-        self._is_whisper = pipeline.model.config.model_type == "whisper"
-        self.parameters = ("language", "task", "return_timestamps") if self._is_whisper else ()
-
-    def sample(self) -> Any:
-        return np.zeros(self._sampling_rate, np.float32)
-
-    def prepare(self, item: Any, context: Context) -> Any:
-        sound = decoding.decode_audio(item, self._sampling_rate, context.max_audio_seconds)
-        if len(sound) < self._sampling_rate * _MIN_AUDIO_SECONDS and not self._is_whisper:  # Whisper pads.
-            raise InputError(f"the sound is shorter than {_MIN_AUDIO_SECONDS} s, too short to transcribe")
-        return sound
-
-    def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        if self._is_whisper:
-            return [*map(self._whisper, items, contexts)]
-        return [self._pipeline(sound) for sound in items]
-
-    def _whisper(self, sound: Any, context: Context) -> Any:
-        timestamps = _parameter(context, "return_timestamps", bool, "true or false")
-        chosen = {name: _parameter(context, name, str, "a string") for name in ("language", "task")}
-        chosen = {name: value for name, value in chosen.items() if value}
-        # Beyond one window, Whisper finds its place by timestamps.
-        is_long = len(sound) > self._pipeline.feature_extractor.n_samples
-        try:
-            result = self._pipeline(
-                sound, return_timestamps=timestamps or is_long or None, generate_kwargs=chosen
-            )
-        except ValueError as error:
-            if any(name in str(error).lower() for name in chosen):
-                raise InputError(str(error)) from error
-            raise
-        return result if timestamps else {"text": result["text"]}
