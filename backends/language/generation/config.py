@@ -43,12 +43,11 @@ _PROCESSORS: dict[str, _ProcessorFactory] = {
 }
 """Applied to every token's logits, in this order, as `generate` does."""
 _WARPERS: dict[str, _ProcessorFactory] = {
-    "min_p": lambda value, _: transformers.MinPLogitsWarper(value),
     "typical_p": lambda value, _: transformers.TypicalLogitsWarper(value),
     "epsilon_cutoff": lambda value, _: transformers.EpsilonLogitsWarper(value),
     "eta_cutoff": lambda value, _: transformers.EtaLogitsWarper(value),
 }
-"""Applied after top_k and top_p, and only when sampling."""
+"""Applied after top_k, top_p and min_p, and only when sampling."""
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 _NO_EFFECT_AT_ONE = {
@@ -77,11 +76,13 @@ class GenerationConfig:
     ) -> None:
         """`source` is transformers' reading of the file. The backend's two limits replace its own."""
         given = {key: value for key, value in source.to_dict().items() if _has_effect(key, value)}
-        sampling = {key: given.pop(key, None) for key in (*_SAMPLING, *_WARPERS)}
+        sampling = {key: given.pop(key, None) for key in (*_SAMPLING, "min_p", *_WARPERS)}
         if given.pop("do_sample", False):
             given |= {key: value for key, value in sampling.items() if value is not None}
         self.defaults = {key: given.pop(key) for key in ("repetition_penalty", *_SAMPLING) if key in given}
         """For the settings that a request leaves out."""
+        if isinstance(min_p := given.get("min_p"), int | float) and 0 <= min_p <= 1:
+            self.defaults["min_p"] = given.pop("min_p")
         self.stops: list[str] = _as_list(given.pop("stop_strings", None))
         self.end_tokens = {*_as_list(given.pop("eos_token_id", None)), *_as_list(tokenizer.eos_token_id)}
         if "min_new_tokens" in given:  # It takes precedence.

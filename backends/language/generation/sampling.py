@@ -26,6 +26,7 @@ class Settings(Struct):
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
     """0 and -1 both mean no limit."""
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: int | None = None
     stop: str | Annotated[list[str], Meta(max_length=64)] = []
     frequency_penalty: Penalty = 0.0
@@ -124,6 +125,8 @@ def _probabilities(
     _keep_top_k(logits, [row.top_k for row in settings])
     probs = logits.softmax(dim=1)
     _keep_top_p(probs, [row.top_p for row in settings])
+    if any(shares := [row.min_p for row in settings]):
+        probs.masked_fill_(probs < probs.amax(dim=1, keepdim=True) * _column(shares, probs), 0)
     if not warpers:
         return probs
     logits = probs.log()

@@ -12,6 +12,7 @@ MIXED = [
     {"temperature": 0},
     {"seed": 1},
     {"seed": 2, "top_k": 5},
+    {"seed": 6, "min_p": 0.3},
     {"seed": 3, "top_p": 0.7, "temperature": 2},
     {"seed": 4, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.5},
     {"temperature": 0, "frequency_penalty": 2, "presence_penalty": 1, "logit_bias": {"7": 3}},
@@ -35,6 +36,8 @@ def drawn(logits, settings, steps):
         ({"top_k": 2}, [0.625, 0.375, 0]),
         ({"top_p": 0.6}, [0.625, 0.375, 0]),
         ({"top_p": 0}, [1, 0, 0]),
+        ({"min_p": 0.5}, [0.625, 0.375, 0]),
+        ({"min_p": 0.5, "temperature": 0.5}, [1, 0, 0]),
         ({"temperature": 0.5}, [25 / 38, 9 / 38, 4 / 38]),
     ],
 )
