@@ -22,9 +22,13 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
 
+FILE_NAMES = {"image": "a picture", "audio": "a sound", "video": "a video"}
+"""What messages call a file of each modality."""
+
 _DEFAULTS = MediaLimits()
 _HOW_TO_SEND = 'send the file itself: as the body, as multipart, as {"b64": "..."} or as a data: URL'
-_DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
+# Browsers leave the comma of "codecs=vp8,opus" in a recording's type.
+_DATA_URL = re.compile(r"\s*data:([^,]{0,200}codecs=.{0,100}?;base64|[^,]{0,200}),", re.IGNORECASE)
 
 
 def decode_base64(text: Any) -> bytes:
@@ -54,7 +58,7 @@ def data_url(text: str) -> bytes | None:
     return unquote_to_bytes(text[prefix.end() :])
 
 
-def _file_content(item: Any, kind: str) -> bytes:
+def file_content(item: Any, kind: str) -> bytes:
     """The bytes of a file that came raw, as `{"b64": ...}`, as a data: URL or as bare base64."""
     item = unwrap(item)
     if isinstance(item, bytes):
@@ -75,7 +79,7 @@ def decode_image(item: Any, max_pixels: int = _DEFAULTS.max_image_pixels) -> Ima
 
     if isinstance(item, PIL.Image.Image):
         return pictures.to_srgb(item)
-    return pictures.decode(_file_content(item, "a picture"), max_pixels)
+    return pictures.decode(file_content(item, "a picture"), max_pixels)
 
 
 def decode_audio(item: Any, rate: int, max_seconds: float = _DEFAULTS.max_audio_seconds) -> NDArray[Any]:
@@ -84,4 +88,20 @@ def decode_audio(item: Any, rate: int, max_seconds: float = _DEFAULTS.max_audio_
 
     if isinstance(item, np.ndarray):
         return item
-    return sound.decode(_file_content(item, "a sound"), rate, max_seconds)
+    return sound.decode(file_content(item, "a sound"), rate, max_seconds)
+
+
+def decode_audio_start(item: Any, rate: int, count: int, max_seconds: float) -> NDArray[Any]:
+    """Like `decode_audio`, but stop after `count` samples."""
+    import numpy as np
+
+    if isinstance(item, np.ndarray):
+        return item[:count]
+    blocks = []
+    decoded = 0
+    for block in sound.decode_blocks(file_content(item, "a sound"), rate, max_seconds):
+        blocks.append(block)
+        decoded += len(block)
+        if decoded >= count:
+            break
+    return np.concatenate(blocks)[:count]
