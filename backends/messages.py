@@ -13,10 +13,12 @@ class Distro(Struct, frozen=True):
 
 
 class MediaLimits(Struct, frozen=True):
-    """The server settings of the same names: how large a picture or a sound may be once it is decoded."""
+    """The server settings of the same names: how large media may be once they are decoded."""
 
     max_image_pixels: int = 210_000_000
     max_audio_seconds: float = 4 * 3600
+    max_video_seconds: float = 3600
+    max_video_frames: int = 256
 
 
 class Assignment(Struct, frozen=True):
@@ -117,7 +119,7 @@ class Outcome(Struct, array_like=True):
     batch_size: int = 1
     usage: dict[str, int] = {}
     partial: bool = False
-    """True for a piece of a stream, after which more follows."""
+    """True for a piece of a stream, after which more follows. With no output, it only reports progress."""
     out_of_memory: bool = False
     non_finite: bool = False
     """Whether the output has NaN or an infinity, which JSON shows as null."""

@@ -68,7 +68,12 @@ class Service:
             launcher=_launcher(settings, self._folder),
             metrics=self.metrics,
             runtime_settings=runtime_settings,
-            media_limits=MediaLimits(settings.max_image_pixels, settings.max_audio_seconds),
+            media_limits=MediaLimits(
+                settings.max_image_pixels,
+                settings.max_audio_seconds,
+                settings.max_video_seconds,
+                settings.max_video_frames,
+            ),
         )
         job_store = JobStore(self._folder.jobs, settings.max_jobs, settings.max_jobs_size, settings.job_ttl)
         self.jobs = Jobs(job_store, settings.max_jobs_size, self.backends.get)

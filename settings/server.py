@@ -73,6 +73,8 @@ class ServerSettings(Record):
     max_json_depth: int = Field(default=100, ge=2, le=200)
     max_image_pixels: int = Field(default=210_000_000, ge=1, le=10**12)
     max_audio_seconds: float = Field(default=4 * 3600, gt=0, le=366 * 24 * 3600)
+    max_video_seconds: float = Field(default=3600, gt=0, le=366 * 24 * 3600)
+    max_video_frames: int = Field(default=256, ge=1, le=100_000)
     max_jobs: int = Field(default=10_000, ge=1, le=1_000_000)
     max_jobs_size: Size = ByteSize(1 << 30)
     job_ttl: float = Field(default=24 * 3600, gt=0, le=366 * 24 * 3600)
@@ -88,7 +90,14 @@ class ServerSettings(Record):
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().absolute()
 
-    @field_validator("max_image_pixels", "max_audio_seconds", "client_timeout", mode="before")
+    @field_validator(
+        "max_image_pixels",
+        "max_audio_seconds",
+        "max_video_seconds",
+        "max_video_frames",
+        "client_timeout",
+        mode="before",
+    )
     @classmethod
     def _refuse_boolean(cls, given: Any) -> Any:
         """Refuse true and false: `max_image_pixels: yes` would otherwise be a limit of one pixel."""

@@ -56,6 +56,8 @@ def build(
         runtime_settings=checked_settings(runtime, msgspec.json.decode(assignment.runtime_settings)),
         max_image_pixels=assignment.media_limits.max_image_pixels,
         max_audio_seconds=assignment.media_limits.max_audio_seconds,
+        max_video_seconds=assignment.media_limits.max_video_seconds,
+        max_video_frames=assignment.media_limits.max_video_frames,
         labels=list(assignment.labels),
     )
     apply_distro(context, assignment.distro.threshold, assignment.distro.mapping)

@@ -46,6 +46,8 @@ class Context:
     """This runtime's entry in the server's `runtimes` setting."""
     max_image_pixels: int = MediaLimits().max_image_pixels
     max_audio_seconds: float = MediaLimits().max_audio_seconds
+    max_video_seconds: float = MediaLimits().max_video_seconds
+    max_video_frames: int = MediaLimits().max_video_frames
     """The server settings of these names, for code that decodes media itself."""
     labels: list[str] = field(default_factory=list)
     threshold: Any = field(default_factory=list)

@@ -94,7 +94,8 @@ def test_a_mistake_is_named(load, content, environ, cause):
 def test_the_server_and_the_workers_have_the_same_default_media_limits(load):
     settings = load()
     assert (settings.max_image_pixels, settings.max_audio_seconds) == (210_000_000, 4 * 3600)
-    assert MediaLimits() == MediaLimits(210_000_000, 4 * 3600)
+    assert (settings.max_video_seconds, settings.max_video_frames) == (3600, 256)
+    assert MediaLimits() == MediaLimits(210_000_000, 4 * 3600, 3600, 256)
 
 
 def test_worker_timeout_follows_timeout():
