@@ -60,6 +60,19 @@ def check_size(content: bytes, max_pixels: int) -> None:
     _check_opened(picture, max_pixels)
 
 
+def is_picture(content: bytes, max_pixels: int) -> bool:
+    """Whether the data starts as a picture does, of whatever size. Nothing is decoded."""
+    import PIL.Image
+
+    try:
+        _open(content, max_pixels)
+    except PIL.Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError):
+        return False
+    return True
+
+
 def decode(content: bytes, max_pixels: int) -> Image:
     """Decode a file into an upright sRGB picture. Raises `InputError` if it is unreadable or too large."""
     import PIL.Image
