@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +10,7 @@ import tritonclient.http as triton
 from PIL import Image, ImageDraw
 from tritonclient.utils import InferenceServerException
 
+from tests.packages import python, with_torchvision
 from tests.servers import environment, refused
 
 pytestmark = pytest.mark.slow
@@ -19,12 +18,6 @@ pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-# PyPI's torchvision cannot load its compiled operators beside a CPU-only torch, and then fails to import.
-# timm's classifiers use none of them, so the test's own copy only declares them.
-DECLARED = """
-for name in () if _has_ops() else ("nms", "qnms"):
-    torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float overlap) -> Tensor")
-"""
 BY_TIMM = """
 import json, runpy, sys, PIL.Image, timm
 runpy.run_path("fetch.py", run_name="__main__")
@@ -36,26 +29,14 @@ print(json.dumps([*zip(names, scores.tolist())]))
 """
 
 
-def python(*arguments, **more):
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **more)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
 def test_every_example_is_run_by_a_test():
     tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
     assert [each.name for each in EXAMPLES.iterdir() if f'{each.name}"' not in tests] == []
 
 
 def test_the_timm_classifier_answers_as_timm_does(launch, tmp_path):
-    packages, bundle = (
-        tmp_path / "packages",
-        shutil.copytree(EXAMPLES / "timm-classifier", tmp_path / "bundle"),
-    )
-    pins = ["--constraint", EXAMPLES.parent / "constraints.txt", "timm", "torchvision"]
-    python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", packages, *pins)
-    with (packages / "torchvision/extension.py").open("a") as file:
-        file.write(DECLARED)
+    packages = with_torchvision(tmp_path / "packages", "timm")
+    bundle = shutil.copytree(EXAMPLES / "timm-classifier", tmp_path / "bundle")
     fractal = Image.effect_mandelbrot((400, 300), (-2, -1.2, 1, 1.2), 40)
     Image.merge("RGB", [fractal, fractal.rotate(90), fractal]).save(tmp_path / "a.jpg")
     expected = json.loads(python("-c", BY_TIMM, cwd=bundle, env=environment(PYTHONPATH=str(packages))))
