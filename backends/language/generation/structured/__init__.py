@@ -1,0 +1,1 @@
+"""Constrained decoding: answers that follow a JSON schema, and tool calls that follow theirs."""
