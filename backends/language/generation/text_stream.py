@@ -7,10 +7,10 @@ _REPLACEMENT_CHAR = "\ufffd"
 
 
 class TextStream:
-    """An incremental detokenizer for one sequence. Its `Generation` owns it."""
+    """An incremental detokenizer for one sequence. Its output parser owns it."""
 
     def __init__(
-        self, decode: Callable[[list[int]], str], before: Sequence[int], stops: Sequence[str]
+        self, decode: Callable[[list[int]], str], before: Sequence[int] = (), stops: Sequence[str] = ()
     ) -> None:
         """`before` is the preceding tokens, which can change a token's text, such as its leading space."""
         self._decode = decode
@@ -21,7 +21,23 @@ class TextStream:
         while decode(self._prefix).startswith(_REPLACEMENT_CHAR):
             del self._prefix[0]
         self._held_back = ""
-        self.stopped = False
+        self.stopped_at = ""
+        """The stop string that was met, with what its last token has beyond it."""
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.stopped_at)
+
+    def add_stops(self, stops: Sequence[str]) -> None:
+        self._stops += filter(None, stops)
+
+    def resume(self) -> str:
+        """Go on after a stop string, and return the text that the stream had stopped at."""
+        text = self.stopped_at
+        self.stopped_at = ""
+        self._held_back = ""
+        self._pending = []
+        return text
 
     def add(self, token: int) -> str:
         """Add a token, and return the text that can now be streamed."""
@@ -51,7 +67,7 @@ class TextStream:
         """Return the text up to a stop string, holding back an ending that may be the start of one."""
         text = self._held_back + text
         if starts := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped = True
+            self.stopped_at = text[min(starts) :]
             return text[: min(starts)]
         partial_stops = (
             start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops)
