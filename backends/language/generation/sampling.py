@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Annotated
 
@@ -11,6 +11,7 @@ import torch
 from msgspec import Meta, Struct
 
 from backends.language.generation.config import Processor
+from backends.language.generation.structured.constraints import Constraint
 from backends.tensors.grouping import positions_by
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -22,6 +23,8 @@ _RANDOM = random.SystemRandom()  # A handler may have seeded any shared generato
 
 class Settings(Struct):
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    ignore_eos: bool = False
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
@@ -49,8 +52,15 @@ class SamplingState:
         prompt: Sequence[int],
         choice: int = 0,
         processors: Callable[[torch.device], Sequence[Processor]] = lambda _: (),
+        stop_tokens: Collection[int] = (),
+        constraint: Callable[[], Constraint | None] = lambda: None,
     ) -> None:
-        """`processors` builds those of the model's `GenerationConfig`, for the device of the logits."""
+        """`processors` builds those of the model's `GenerationConfig`, for the device of the logits.
+
+        `constraint` gives the one that the next token is under.
+        """
+        self.constraint = constraint
+        self.stop_tokens = stop_tokens
         self.settings = settings
         self.is_greedy = settings.temperature < _GREEDY_BELOW
         self.processors = cache(processors)
@@ -84,6 +94,7 @@ def choose(
     """
     has_nan = logits.amax(dim=1).isnan()
     _adjust(logits, states)
+    _constrain(logits, states)
     groups = positions_by((state.is_greedy, state.seed is None) for state in states)
     tokens = torch.empty(len(states), dtype=torch.long, device=logits.device)
     for rows in groups:
@@ -136,16 +147,23 @@ def _probabilities(
 
 
 def _adjust(logits: torch.Tensor, states: Sequence[SamplingState]) -> None:
-    """Apply the model's processors, the penalties and the bias, in place."""
+    """Apply the model's processors, min_tokens, the penalties and the bias, in place.
+
+    The first two forbid tokens, and could leave none that a constraint allows, so they give way to one.
+    """
     repeated: list[tuple[int, int, float]] = []
     penalised: list[tuple[int, int, float]] = []
     biased: list[tuple[int, int, float]] = []
+    banned: list[tuple[int, int, float]] = []
     for row, state in enumerate(states):
         settings = state.settings
-        if processors := state.processors(logits.device):
+        is_free = state.constraint() is None
+        if is_free and (processors := state.processors(logits.device)):
             tokens = torch.tensor([state.tokens], device=logits.device)
             for process in processors:
                 logits[row] = process(tokens, logits[row : row + 1])[0]
+        if is_free and settings.min_tokens and state.counts.total() < settings.min_tokens:
+            banned += [(row, token, -torch.inf) for token in state.stop_tokens]
         if settings.repetition_penalty != 1:
             repeated += [(row, token, settings.repetition_penalty) for token in state.seen]
         if settings.frequency_penalty or settings.presence_penalty:
@@ -159,9 +177,20 @@ def _adjust(logits: torch.Tensor, states: Sequence[SamplingState]) -> None:
         places, penalties = _entries(repeated, logits)
         seen = logits[places]
         logits[places] = torch.where(seen < 0, seen * penalties, seen / penalties)
-    for additions in filter(None, (penalised, biased)):
+    for additions in filter(None, (penalised, biased, banned)):
         places, amounts = _entries(additions, logits)
         logits[places] += amounts
+
+
+def _constrain(logits: torch.Tensor, states: Sequence[SamplingState]) -> None:
+    """Rule out the tokens that a row's constraint does not allow, in place."""
+    constraints = {row: constraint for row, state in enumerate(states) if (constraint := state.constraint())}
+    if not constraints:
+        return
+    allowed = np.stack([constraint.allowed_tokens(logits.shape[1]) for constraint in constraints.values()])
+    forbidden = torch.from_numpy(~allowed).to(logits.device)
+    for row, mask in zip(constraints, forbidden, strict=True):
+        logits[row].masked_fill_(mask, -torch.inf)
 
 
 def _keep_top_k(logits: torch.Tensor, limits: Sequence[int]) -> None:
