@@ -96,6 +96,24 @@ def load_tokenizer(context: Context) -> Any:
     return check_tokenizer(transformers.AutoTokenizer.from_pretrained(context.path, trust_remote_code=trust))
 
 
+def load_chat_processor(context: Context) -> Any:
+    """Load an image-and-text model's processor, and give its chat template to its tokenizer."""
+    trust = context.options["trust_remote_code"]
+    processor = transformers.AutoProcessor.from_pretrained(context.path, trust_remote_code=trust)
+    if not hasattr(processor, "image_processor"):
+        raise BundleError(
+            "the folder has no image processor; add it with `processor.save_pretrained(folder)`"
+        )
+    tokenizer = check_tokenizer(processor.tokenizer)
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    if not tokenizer.chat_template:
+        raise BundleError(
+            "this image-and-text model has no chat template, so messages cannot hold its pictures; use its "
+            "instruction-tuned version, or wrap it with `impl: python`"
+        )
+    return processor
+
+
 def check_tokenizer(tokenizer: Any) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         # transformers makes up an empty vocabulary, and every text would get the same answer.

@@ -4,14 +4,29 @@ Scheduling, sampling and all else are the same for every engine.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Protocol
 
 import torch
 
 from backends.errors import is_out_of_memory
 from backends.language.generation.kv_cache import BlockPool, KVCache
+
+
+class PromptPictures(Protocol):
+    """The pictures of one prompt, in the form that the model's decoder takes."""
+
+    nbytes: int
+    is_divisible: bool
+    """Whether the prompt may be run in several chunks."""
+
+    def mark(self, ids: list[int]) -> list[int]:
+        """Return the prompt's tokens as the decoder is to be given them."""
+
+    def tensors(self, start: int, end: int) -> Mapping[str, torch.Tensor]:
+        """Return what the decoder needs beside the tokens at these positions."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +37,15 @@ class Chunk:
     cache: KVCache
     logits_to_keep: int = 1
     """How many of the last tokens to return logits for."""
+    pictures: PromptPictures | None = None
 
     @property
     def end(self) -> int:
         """The sequence's length with these tokens."""
         return self.cache.length + len(self.tokens)
+
+    def picture_tensors(self) -> Mapping[str, torch.Tensor]:
+        return self.pictures.tensors(self.cache.length, self.end) if self.pictures else {}
 
 
 class Decoder(ABC):
@@ -34,6 +53,8 @@ class Decoder(ABC):
 
     packed: bool
     """Whether the chunks share one pass. If that fails, none of their caches has changed."""
+    splits_prompts = True
+    """Whether a prompt may be run in several chunks."""
 
     @abstractmethod
     def run(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:

@@ -24,7 +24,7 @@ class KVCache:
     digests: list[bytes] = field(default_factory=list)
     """For each full block, a hash of all the tokens up to its end."""
     model_cache: Any = None
-    """transformers' own cache object, which takes the place of blocks if sequences run one at a time."""
+    """transformers' own state, which takes the place of blocks if sequences run one at a time."""
 
     @property
     def length(self) -> int:

@@ -31,10 +31,13 @@ class PackedDecoder(PagedDecoder):
         self._blocks_needed = 0
 
     def _forward(self, chunks: Sequence[Chunk], row: PackedRow, blocks: int) -> torch.Tensor:
+        pictures = [rows for chunk in chunks for rows in chunk.picture_tensors().values()]
         self._running = (chunks, row)
         self._blocks_needed = blocks
         tokens, positions = torch.tensor([[row.tokens], [row.positions]], device=self._device)
         try:
+            if pictures:
+                return self._logits_with_pictures(tokens, positions, row, torch.cat(pictures))
             return self._logits(tokens, positions, row)
         finally:
             self._running = None
@@ -45,6 +48,18 @@ class PackedDecoder(PagedDecoder):
         output = self._model(tokens, position_ids=positions, logits_to_keep=row.kept, use_cache=False)
         logits: torch.Tensor = output.logits[0].float()
         return logits
+
+    def _logits_with_pictures(
+        self, tokens: torch.Tensor, positions: torch.Tensor, row: PackedRow, pictures: torch.Tensor
+    ) -> torch.Tensor:
+        """`pictures` has an embedding for each negative token."""
+
+        def put_in_pictures(_: Any, __: Any, embedded: torch.Tensor) -> torch.Tensor:
+            places = (tokens < 0)[..., None].to(embedded.device)
+            return embedded.masked_scatter(places, pictures.to(embedded))
+
+        with self._model.get_input_embeddings().register_forward_hook(put_in_pictures):
+            return self._logits(tokens.clamp(min=0), positions, row)
 
     def _tensors(self) -> list[torch.Tensor]:
         return [tensor for _, blocks in self._layers.values() for tensor in blocks]

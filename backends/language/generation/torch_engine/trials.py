@@ -12,6 +12,7 @@ from backends.huggingface import models
 from backends.language.generation.decoder import Chunk, Decoder, PrefixCacheLimit
 from backends.language.generation.kv_cache import KVCache
 from backends.language.generation.torch_engine.decoders import PackedDecoder, SequentialDecoder
+from backends.language.generation.torch_engine.image_text import ImageTextDecoder
 
 _ATTENTION = "modelbay"
 
@@ -32,8 +33,14 @@ def choose_decoder(model: Any, block_size: int, prefix_limit: PrefixCacheLimit) 
     return SequentialDecoder(model, max_cached_step)
 
 
+def image_text_decoder(model: Any) -> Decoder:
+    print("Sequences are run one at a time: this model reads its pictures in its own way.", file=sys.stderr)
+    splitting = ImageTextDecoder(model, splits_prompts=True)
+    return splitting if gives_own_logits(splitting, model) else ImageTextDecoder(model, splits_prompts=False)
+
+
 def gives_own_logits(decoder: Decoder, model: Any) -> bool:
-    """For a decoder that computes with the model's weights, but not with its code."""
+    """Whether the decoder gives the same logits as plain passes without a cache."""
     return _Trials(model).failure(decoder, 3) is None
 
 
@@ -55,14 +62,19 @@ class _Trials:
         original = config._attn_implementation
         transformers.AttentionInterface.register(_ATTENTION, decoder.attend)
         with suppress(ValueError):  # The trial then shows that it did not work.
-            self._model.set_attn_implementation(_ATTENTION)
+            self._set_attention(_ATTENTION)
         failure = self.failure(decoder, 3) or self.failure(decoder, 1) or self._leak_failure(decoder)
         if not failure and _has_window(config) and not decoder.saw_window:
             failure = "would ignore its sliding window"
         if not failure:
             return None
-        self._model.set_attn_implementation(original)
+        self._set_attention(original)
         return f"packing {failure}"
+
+    def _set_attention(self, name: str) -> None:
+        """A vision tower keeps its own."""
+        has_towers = "text_config" in self._model.config.sub_configs
+        self._model.set_attn_implementation({"text_config": name} if has_towers else name)
 
     def failure(self, decoder: Decoder, new_tokens: int) -> str | None:
         """Repeat a trial with this decoder. Return how it went wrong, or None if the logits match."""
