@@ -35,10 +35,15 @@ def causal(folder, family="llama", template=TEMPLATE, **config):
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=len(tokenizer),
-        max_position_embeddings=1024,
         bos_token_id=0,
         eos_token_id=0,
-        **{"initializer_range": 0.3, **SIZES, **FAMILIES.get(family, {}), **config},
+        **{
+            "initializer_range": 0.3,
+            "max_position_embeddings": 1024,
+            **SIZES,
+            **FAMILIES.get(family, {}),
+            **config,
+        },
     )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained(folder)

@@ -12,6 +12,8 @@ from backends.errors import BundleError, InputError
 from backends.huggingface import models
 from backends.language import padding
 from backends.language.decision.questions import Content, NoulCriteria, Question, text_of
+from backends.language.generation.chat.messages import text_part
+from backends.language.generation.chat.template import ChatTemplate
 from backends.language.generation.decoder import Chunk, PrefixCacheLimit
 from backends.language.generation.kv_cache import KVCache
 from backends.language.generation.prompts import Vocabulary
@@ -67,11 +69,12 @@ class CausalScorer:
     def __init__(self, context: Context) -> None:
         self.model, self.tokenizer, self.max_length = models.load_causal(context)
         self._vocabulary = Vocabulary(self.tokenizer, len(self.tokenizer))
+        self._template = ChatTemplate(self.tokenizer)
         # With blocks of one token, the questions share all of their state.
         self._decoder = choose_decoder(self.model, block_size=1, prefix_limit=PrefixCacheLimit())
         # A chat model starts its turn with the letter. A plain one continues "Answer:", and the space
         # between them belongs to the letter's token or stands by itself, depending on the tokenizer.
-        leads = [("\n", "")] if self._vocabulary.can_chat else [("Answer:", " "), ("Answer: ", "")]
+        leads = [("\n", "")] if self._template.exists else [("Answer:", " "), ("Answer: ", "")]
         for lead, space in leads:
             self._lead = lead
             before = self._vocabulary.encode_plain(lead)
@@ -167,10 +170,9 @@ class CausalScorer:
         )
         instructions = text_of(question.instructions) or "Which option fits best?"
         text = f"{text_of(state)}\n\nQuestion: {instructions}\n{listed}"
-        if self._vocabulary.can_chat:
-            return self._vocabulary.render_chat(
-                [{"role": "user", "content": f"{text}\nAnswer with one letter."}]
-            )
+        if self._template.exists:
+            content = [text_part(f"{text}\nAnswer with one letter.")]
+            return self._template.render([{"role": "user", "content": content}])
         bos = self.tokenizer.bos_token if self.tokenizer.encode("") else None
         return f"{bos or ''}{text}\n{self._lead}"
 

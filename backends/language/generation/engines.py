@@ -13,9 +13,14 @@ from backends.huggingface import models
 from backends.language.generation import llama_like
 from backends.language.generation.decoder import Decoder, PrefixCacheLimit
 from backends.language.generation.openvino_engine.weights import TorchWeight, Weight
+from backends.language.generation.pictures import PictureReader, can_pack_pictures
 from backends.language.generation.torch_engine import matmul
 from backends.language.generation.torch_engine.llama import LlamaDecoder
-from backends.language.generation.torch_engine.trials import choose_decoder, gives_own_logits
+from backends.language.generation.torch_engine.trials import (
+    choose_decoder,
+    gives_own_logits,
+    image_text_decoder,
+)
 from backends.language.trial_texts import TEXTS
 from backends.plugins.context import Context
 
@@ -37,16 +42,19 @@ class Engine:
     facts: dict[str, Any]
     model: Any = None
     """The torch module, if that is what runs."""
+    picture_reader: PictureReader | None = None
 
 
-def load_folder(context: Context) -> Engine:
-    """Load a Hugging Face folder."""
+def load_folder(context: Context, *, with_pictures: bool = False) -> Engine:
+    """Load a Hugging Face folder: a causal model, or an image-and-text model `with_pictures`."""
     engine, int8 = context.options["engine"], context.options["precision"] == "int8"
     if engine == "onnx":
         raise BundleError("`engine: onnx` is for text encoders; text is generated on torch or openvino")
     if context.options["precision"] == "bfloat16":
         raise BundleError("`precision: bfloat16` is for text encoders; for generation, set `dtype: bfloat16`")
     if engine == "torch" or (engine == "auto" and not int8):
+        if with_pictures:
+            return _with_pictures(context)
         model, tokenizer, _ = models.load_causal(context)
         return on_torch(model, tokenizer, context)
     check_for_openvino(models.load_config(context), context)
@@ -73,6 +81,26 @@ def on_torch(model: Any, tokenizer: Any, context: Context) -> Engine:
     facts = {"engine": "torch", "engine_reason": _reason_for_torch(context, is_llama_like=is_llama_like)}
     vocab_size = len(model.get_input_embeddings().weight)
     return Engine(decoder, tokenizer, model.generation_config, vocab_size, max_length, facts, model)
+
+
+def _with_pictures(context: Context) -> Engine:
+    if context.options["precision"] == "int8":
+        raise BundleError("`precision: int8` is not for image-and-text models; leave options.precision out")
+    processor = models.load_chat_processor(context)
+    model, _ = models.load("AutoModelForImageTextToText", context)
+    matmul.speed_up(model, context.threads)
+    decoder = None
+    if can_pack_pictures(model):
+        decoder = choose_decoder(model, _TORCH_BLOCK_SIZE, _prefix_cache_limit(model, context))
+    if decoder is None or not decoder.packed:
+        decoder = image_text_decoder(model)
+    max_length = models.sequence_limit(models.context_length(model), context)
+    facts = {"engine": "torch", "engine_reason": "the only engine for an image-and-text model"}
+    vocab_size = len(model.get_input_embeddings().weight)
+    reader = PictureReader(model, processor, max_length, packed=decoder.packed)
+    return Engine(
+        decoder, processor.tokenizer, model.generation_config, vocab_size, max_length, facts, model, reader
+    )
 
 
 def check_for_openvino(config: Any, context: Context) -> None:

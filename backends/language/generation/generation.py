@@ -1,6 +1,7 @@
 """One request's progress, from its prompt to its finished text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -8,57 +9,78 @@ from backends.language.generation.config import GenerationConfig
 from backends.language.generation.decoder import Chunk, Decoder
 from backends.language.generation.kv_cache import KVCache
 from backends.language.generation.logprobs import TokenLogprob
-from backends.language.generation.prompts import Prompt, Vocabulary
+from backends.language.generation.output_parsers import OutputParser
+from backends.language.generation.prompts import Prompt, TokenizedPrompt, Vocabulary
 from backends.language.generation.sampling import SamplingState, Settings
-from backends.language.generation.text_stream import TextStream
 from backends.plugins.context import Context
 from backends.plugins.runner import Step
+
+
+@dataclass(frozen=True)
+class StopConditions:
+    max_tokens: int
+    strings: Sequence[str]
+    tokens: Collection[int]
+    constrained_tokens: Collection[int]
+    """Under a constraint, these take the place of `tokens`."""
+
+
+@dataclass(frozen=True)
+class _Lengths:
+    """The length of each part of an output."""
+
+    text: int = 0
+    reasoning: int = 0
+    logprobs: int = 0
+    arguments: list[int] = field(default_factory=list)
 
 
 class Generation:
     """One request's sequence: its tokens, KV cache, sampling state and output so far.
 
-    `Generator.prepare` creates it, and only `Generator.step` advances it.
+    `RequestReader` creates it, and only `Generator.step` advances it.
     """
 
     def __init__(
         self,
         prompt: Prompt,
-        ids: list[int],
+        tokenized: TokenizedPrompt,
         settings: Settings,
-        max_new_tokens: int,
+        stops: StopConditions,
+        parser: OutputParser,
         vocabulary: Vocabulary,
         config: GenerationConfig,
     ) -> None:
-        self.ids = ids
+        ids = tokenized.ids
+        self.ids = tokenized.pictures.mark(ids) if tokenized.pictures else ids
+        """As the decoder takes them."""
         self.prompt_length = len(ids)
-        self.max_new_tokens = max_new_tokens
-        self.cache = KVCache(max_length=len(ids) + max_new_tokens)
+        self.cache = KVCache(max_length=len(ids) + stops.max_tokens)
         self.admitted = False
+        processors = partial(config.processors, len(ids), stops.max_tokens)
+        self.sampling = SamplingState(
+            settings, ids, prompt.choice, processors, stops.tokens, lambda: parser.constraint
+        )
+        self._pictures = tokenized.pictures
         self._cached_tokens = 0
         self._settings = settings
+        self._stops = stops
+        self._parser = parser
         self._vocabulary = vocabulary
-        self.sampling = SamplingState(
-            settings, ids, prompt.choice, partial(config.processors, len(ids), max_new_tokens)
-        )
-        stops = [settings.stop] if isinstance(settings.stop, str) else settings.stop
-        stops = [*stops, *config.stops]
-        self._stream = TextStream(vocabulary.decode, [] if prompt.messages else ids, stops)
-        # Special tokens have no text, so the stream would not see them.
-        self._stop_tokens = {
-            vocabulary.special[stop] for stop in stops if stop in vocabulary.special
-        } | config.end_tokens
-        if prompt.messages and vocabulary.end_of_turn is not None:
-            self._stop_tokens.add(vocabulary.end_of_turn)
-        self._text = ""
+        self._echoed = ""
         self._logprobs: list[dict[str, Any]] = []
-        self._sent = (0, 0)  # How many characters and logprob entries have been streamed.
+        self._sent = _Lengths()
         self._scores_prompt = settings.echo and settings.logprobs is not None
         self._may_reuse = not self._scores_prompt
         if settings.echo:
-            self._text = prompt.prompt if isinstance(prompt.prompt, str) else vocabulary.decode(ids)
+            self._echoed = prompt.prompt if isinstance(prompt.prompt, str) else vocabulary.decode(ids)
         if self._scores_prompt:
             self._logprobs.append(vocabulary.describe(ids[0]) | {"logprob": None, "top_logprobs": None})
+
+    @property
+    def nbytes(self) -> int:
+        """The worker admits no more requests while the running ones hold much."""
+        return self._pictures.nbytes if self._pictures else 0
 
     @property
     def uncomputed_tokens(self) -> int:
@@ -81,52 +103,66 @@ class Generation:
         return True
 
     def next_chunk(self, max_tokens: int) -> Chunk:
-        tokens = self.ids[self.cache.length :][:max_tokens]
+        tokens = self.ids[self.cache.length :]
+        if not self._pictures or self._pictures.is_divisible:
+            tokens = tokens[:max_tokens]
         if self._scores_prompt:
             logits_to_keep = len(tokens)
         elif len(tokens) == self.uncomputed_tokens:  # The next token is sampled after this chunk.
             logits_to_keep = 1
         else:
             logits_to_keep = 0
-        return Chunk(tokens, self.cache, logits_to_keep)
+        return Chunk(tokens, self.cache, logits_to_keep, self._pictures)
 
     @property
     def needs_token(self) -> bool:
         """Whether a token is to be sampled from the last logits of the chunk that has just run."""
-        return not self.uncomputed_tokens and self.max_new_tokens > 0
+        return not self.uncomputed_tokens and self._stops.max_tokens > 0
 
     def tokens_to_score(self, rows: int, sampled: int | None) -> list[int]:
         """The tokens whose log probabilities are wanted from the last chunk's `rows` logits, in order."""
         if self._settings.logprobs is None:
             return []
         # Empty unless the prompt is being scored.
-        in_prompt = self.ids[self.cache.length - rows + 1 :][:rows]
-        return in_prompt if sampled is None or sampled in self._stop_tokens else [*in_prompt, sampled]
+        in_prompt = self.sampling.tokens[self.cache.length - rows + 1 :][:rows]
+        return in_prompt if sampled is None or self._is_stop_token(sampled) else [*in_prompt, sampled]
 
     def advance(self, token: int | None, scores: Sequence[TokenLogprob], context: Context) -> Step:
         """Take what came of the chunk that has just run: the token if one was needed, and the scores."""
         self._logprobs += map(self._describe, scores)
         if self.uncomputed_tokens:
             return Step()
-        hit_stop_token = token in self._stop_tokens
+        generated = len(self.ids) - self.prompt_length
+        hit_stop_token = token is not None and self._is_stop_token(token)
         if token is not None:
+            if generated == self._settings.min_tokens:
+                self._parser.stop_at(self._stops.strings)
+            generated += 1
             self.ids.append(token)
             self.sampling.add(token)
             if not hit_stop_token:
-                self._text += self._stream.add(token)
-        generated = len(self.ids) - self.prompt_length
-        if not (hit_stop_token or self._stream.stopped or generated >= self.max_new_tokens):
+                self._parser.add(token)
+        if not (hit_stop_token or self._parser.is_done or generated >= self._stops.max_tokens):
             return Step(self._next_delta())
-        self._text += self._stream.end()
+        self._parser.end()
         context.usage |= {"input_tokens": self.prompt_length, "output_tokens": generated}
         if self._cached_tokens:
             context.usage["cached_tokens"] = self._cached_tokens
-        reason = "stop" if hit_stop_token or self._stream.stopped else "length"
-        output = self._output_since(0, 0) | {"finish_reason": reason}
+        return Step(self._next_delta(), done=True, output=self._output(hit_stop_token=hit_stop_token))
+
+    def _is_stop_token(self, token: int) -> bool:
+        return token in (self._stops.constrained_tokens if self._parser.constraint else self._stops.tokens)
+
+    def _output(self, *, hit_stop_token: bool) -> dict[str, Any]:
+        output = self._output_since(_Lengths())
+        if not (hit_stop_token or self._parser.is_done):
+            output["finish_reason"] = "length"
+        else:
+            output["finish_reason"] = "tool_calls" if self._parser.tool_calls else "stop"
         if self._settings.token_ids:
             new_ids = self.ids[self.prompt_length :]
             output["token_ids"] = new_ids[:-1] if hit_stop_token else new_ids
-        return Step(self._next_delta(), done=True, output=output)
+        return output
 
     def _describe(self, score: TokenLogprob) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
@@ -136,10 +172,32 @@ class Generation:
         return entry(score.token, score.logprob) | {"top_logprobs": likeliest}
 
     def _next_delta(self) -> dict[str, Any] | None:
+        parser = self._parser
         sent = self._sent
-        self._sent = (len(self._text), len(self._logprobs))
-        return self._output_since(*sent) if sent != self._sent else None
+        self._sent = _Lengths(
+            text=len(self._echoed) + len(parser.text),
+            reasoning=len(parser.reasoning),
+            logprobs=len(self._logprobs),
+            arguments=[len(call.arguments) for call in parser.tool_calls],
+        )
+        return self._output_since(sent) if sent != self._sent else None
 
-    def _output_since(self, characters: int, tokens: int) -> dict[str, Any]:
-        logprobs = {} if self._settings.logprobs is None else {"logprobs": self._logprobs[tokens:]}
-        return {"text": self._text[characters:], **logprobs}
+    def _output_since(self, sent: _Lengths) -> dict[str, Any]:
+        output: dict[str, Any] = {"text": (self._echoed + self._parser.text)[sent.text :]}
+        if reasoning := self._parser.reasoning[sent.reasoning :]:
+            output["reasoning_content"] = reasoning
+        if calls := self._calls_since(sent.arguments):
+            output["tool_calls"] = calls
+        if self._settings.logprobs is not None:
+            output["logprobs"] = self._logprobs[sent.logprobs :]
+        return output
+
+    def _calls_since(self, sent: list[int]) -> list[dict[str, Any]]:
+        """A call's name comes once, and its arguments in pieces."""
+        calls = []
+        for index, (name, arguments) in enumerate(self._parser.tool_calls):
+            if index >= len(sent):
+                calls.append({"index": index, "name": name, "arguments": arguments})
+            elif len(arguments) > sent[index]:
+                calls.append({"index": index, "arguments": arguments[sent[index] :]})
+        return calls

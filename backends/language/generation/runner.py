@@ -7,15 +7,12 @@ from typing import Any
 
 import torch
 
-from backends.errors import InputError
 from backends.language.generation import logprobs, sampling
 from backends.language.generation.config import GenerationConfig
 from backends.language.generation.decoder import Chunk
 from backends.language.generation.engines import Engine
 from backends.language.generation.generation import Generation
-from backends.language.generation.prompts import Vocabulary, read_prompt
-from backends.language.generation.sampling import Settings
-from backends.language.parameters import check_ids, checked_parameters
+from backends.language.generation.requests import PARAMETERS, RequestReader
 from backends.plugins.context import Context
 from backends.plugins.runner import Step, StreamingRunner
 
@@ -31,59 +28,44 @@ class Generator(StreamingRunner):
 
     task = "text-generation"
     takes_tensors = False
-    parameters = Settings.__struct_fields__
+    parameters = PARAMETERS
 
     def __init__(self, engine: Engine, context: Context) -> None:
         self.model = engine.model
         self.batchable = context.options["batchable"] is not False
         self._decoder = engine.decoder
-        self._max_model_len = engine.max_length
-        self._vocabulary = Vocabulary(engine.tokenizer, engine.vocab_size)
         self._cache_tokens = context.options["cache_tokens"]
         self._running: list[Generation] = []
         """The sequences that hold a part of the cache."""
-        self._config = GenerationConfig(
+        config = GenerationConfig(
             engine.generation_config,
             engine.tokenizer,
             vocab_size=engine.vocab_size,
             max_length=engine.max_length,
             max_tokens=context.options["max_tokens"],
         )
-        self._warpers = self._config.warpers()
+        self._warpers = config.warpers()
+        self._requests = RequestReader(engine, config)
+        template = self._requests.template
         self.facts = {
             "max_model_len": engine.max_length,
-            "modalities": ["text"],
+            "modalities": ["text", "image"] if template.takes_pictures else ["text"],
             "packed": engine.decoder.packed,
-            "chat": self._vocabulary.can_chat,
+            "chat": template.exists,
             **engine.facts,
         }
-        if self._config.ignored:
+        if template.exists:
+            self.facts["tool_format"] = template.tool_format
+        if config.ignored:
             self.facts["warnings"] = [
-                f"these keys of generation_config.json are not followed: {', '.join(self._config.ignored)}"
+                f"these keys of generation_config.json are not followed: {', '.join(config.ignored)}"
             ]
 
     def sample(self) -> Any:
         return "Hello"
 
     def prepare(self, item: Any, context: Context) -> Generation:
-        given = {key: value for key, value in context.parameters.items() if value is not None}
-        prompt = read_prompt(item)
-        settings = checked_parameters(self._config.defaults | given, Settings)
-        if not all(token.isascii() and token.isdigit() and len(token) < 10 for token in settings.logit_bias):
-            raise InputError("the keys of logit_bias are token ids", param="logit_bias")
-        check_ids([*map(int, settings.logit_bias)], self._vocabulary.size, "logit_bias")
-        ids = self._vocabulary.encode(prompt)
-        check_ids(ids, self._vocabulary.size)  # A tokenizer may have tokens that its model lacks.
-        max_new_tokens = settings.max_tokens
-        if max_new_tokens is None:
-            max_new_tokens = max(1, min(context.options["max_tokens"], self._max_model_len - len(ids)))
-        if len(ids) + max_new_tokens > self._max_model_len:
-            raise InputError(
-                f"the prompt has {len(ids)} tokens and max_tokens is {max_new_tokens}, but this model's "
-                f"context holds {self._max_model_len}; shorten one of them",
-                param="max_tokens" if len(ids) < self._max_model_len else None,
-            )
-        return Generation(prompt, ids, settings, max_new_tokens, self._vocabulary, self._config)
+        return self._requests.read(item, context)
 
     def step(self, items: list[Any], contexts: list[Context]) -> list[Step | Exception]:
         self._release(set(self._running) - set(items))  # They were cancelled.
@@ -130,7 +112,8 @@ class Generator(StreamingRunner):
         budget = PROMPT_TOKENS_PER_STEP
         for item in sorted(self._running, key=lambda item: item.uncomputed_tokens):
             if item.uncomputed_tokens == 1 or budget > 0:
-                chunks[item] = item.next_chunk(max(budget, 1))
+                length = max(budget, 1) if self._decoder.splits_prompts else item.uncomputed_tokens
+                chunks[item] = item.next_chunk(length)
                 budget -= len(chunks[item].tokens) - 1
         return chunks
 

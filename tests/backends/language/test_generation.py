@@ -170,6 +170,36 @@ def test_a_special_token_works_as_a_stop_string(load, llama):
     assert (json.loads(outcome.output)["finish_reason"], outcome.usage["output_tokens"]) == ("stop", 1)
 
 
+def test_ignore_eos_goes_on_past_the_end_token(load, llama):
+    model, ending = load(llama[0]), {"logit_bias": {"0": 100}, "max_tokens": 3, "token_ids": True}
+    assert model([{"role": "user", "content": "a"}], **ending)["token_ids"] == []
+    output = model([{"role": "user", "content": "a"}], ignore_eos=True, **ending)
+    assert (output["token_ids"], output["finish_reason"]) == ([0, 0, 0], "length")
+
+
+def test_min_tokens_holds_back_the_end_token_and_stop_strings(load, llama):
+    model, letter = load(llama[0]), str(llama[2].encode("x")[0])
+    output = model("a", logit_bias={"0": 100, letter: 50}, min_tokens=3)
+    assert output == {"text": "xxx", "finish_reason": "stop"}
+    assert model("a", logit_bias={letter: 100}, min_tokens=2, stop="x") == {
+        "text": "xx",
+        "finish_reason": "stop",
+    }
+    assert "may have only 2 tokens" in model.refusal("a", min_tokens=3, max_tokens=2)
+
+
+def test_chat_template_kwargs_are_the_templates_variables_and_nothing_else(load, tmp_path):
+    causal(tmp_path / "m", template="{{ messages[0].content }}{{ '!' + mood if mood else '?' }}")
+    model, messages = load(tmp_path / "m"), [{"role": "user", "content": "hi"}]
+    assert model(messages, echo=True, max_tokens=0)["text"] == "hi?"
+    assert (
+        model(messages, echo=True, max_tokens=0, chat_template_kwargs={"mood": "glad"})["text"] == "hi!glad"
+    )
+    assert "template refuses" in model.refusal(messages, chat_template_kwargs={"mood": 5})
+    for name in ("chat_template", "tokenize", "messages", "conversations"):
+        assert f"cannot set {name}" in model.refusal(messages, chat_template_kwargs={name: "x"})
+
+
 def test_a_prompt_that_ends_in_byte_tokens_does_not_spoil_the_text():
     def decode(ids):
         return tokenizers.decoders.ByteFallback().decode([f"<0x{id:02X}>" for id in ids])
