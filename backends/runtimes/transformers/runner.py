@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 from backends.errors import BundleError
 from backends.execution.comparing import difference
@@ -35,6 +36,7 @@ _PIPELINES: dict[str, type[tasks.PipelineRunner]] = {
     )
 }
 _TASKS = (*_PIPELINES, "embedding", "rerank", "text-generation", "decision")
+_WITH_PICTURES = "image-text-to-text"
 _SYNONYMS = {
     "sentiment-analysis": "text-classification",
     "ner": "token-classification",
@@ -42,6 +44,7 @@ _SYNONYMS = {
     "speech-recognition": "automatic-speech-recognition",
     "text-ranking": "rerank",
     "generation": "text-generation",
+    _WITH_PICTURES: "text-generation",
     "zero-shot-classification": "decision",
     **dict.fromkeys(folder.EMBEDDING_TASKS, "embedding"),
 }
@@ -148,10 +151,28 @@ def _detect_task(bundle: Bundle, config: dict[str, Any], architecture: str) -> s
         return "text-generation"
     if architecture.endswith("Model"):  # A body without a head.
         return "embedding"
+    if _is_image_text_model(config, architecture):
+        return "text-generation"
     raise BundleError(
         f"{architecture or 'this model'} has no task that the transformers runtime serves "
         f"({', '.join(_TASKS)}); set `task` in model.yaml, or wrap it with `impl: python`"
     )
+
+
+def _is_image_text_model(config: dict[str, Any], architecture: str) -> bool:
+    known = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
+    return architecture in known and not config.get("is_encoder_decoder")
+
+
+def _takes_pictures(config: dict[str, Any], architecture: str, context: Context) -> bool:
+    """A model that also loads as a plain causal one is served for text alone, if its task says just that."""
+    requested = context.options["task"] or context.task
+    if requested == _WITH_PICTURES:
+        return True
+    if architecture.endswith(folder.CAUSAL_ENDINGS) or not _is_image_text_model(config, architecture):
+        return False
+    loads_as_causal = config.get("model_type") in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return requested is None or not loads_as_causal
 
 
 def _load_runner(
@@ -160,7 +181,8 @@ def _load_runner(
     if task in _PIPELINES:
         return _load_pipeline(_PIPELINES[task], architecture, context)
     if task == "text-generation":
-        return Generator(load_folder(context), context)
+        with_pictures = _takes_pictures(config, architecture, context)
+        return Generator(load_folder(context, with_pictures=with_pictures), context)
     if task == "decision":
         if folder.has_decision_engine(bundle):
             default_scorer = "checkpoint"
