@@ -15,8 +15,8 @@ from settings.checking import Record
 
 routes = Routes()
 
-_MAX_DECISIONS = 1024
-_DECIDES: dict[str, Any] = {"access": "predict", "invalid_status": 422}
+MAX_DECISIONS = 1024
+DECIDES: dict[str, Any] = {"access": "predict", "invalid_status": 422}
 
 State = str | dict[str, Any] | list[Any]
 
@@ -80,7 +80,7 @@ class Decisions(Struct):
     calibration: dict[str, float] | None
 
 
-@routes("POST", "/v1/systemone", **_DECIDES)
+@routes("POST", "/v1/systemone", **DECIDES)
 async def decide(service: Service, http: HttpRequest, body: Decide) -> Decision:
     """Answer questions about one state."""
     backend = await find(service, http, body.model, "decision")
@@ -101,12 +101,12 @@ async def decide(service: Service, http: HttpRequest, body: Decide) -> Decision:
     )
 
 
-@routes("POST", "/v1/decision/batches", **_DECIDES)
+@routes("POST", "/v1/decision/batches", **DECIDES)
 async def decide_many(service: Service, http: HttpRequest, body: DecideMany) -> Decisions:
     """Answer one set of questions about several states."""
-    if (count := len(body.states) * len(body.questions)) > _MAX_DECISIONS:
+    if (count := len(body.states) * len(body.questions)) > MAX_DECISIONS:
         message = (
-            f'"states" times "questions" is {count}, and a batch takes {_MAX_DECISIONS} decisions; split it'
+            f'"states" times "questions" is {count}, and a batch takes {MAX_DECISIONS} decisions; split it'
         )
         raise ModelbayError("invalid_input", message, "states")
     if len({entry.id for entry in body.states}) < len(body.states):
