@@ -102,6 +102,9 @@ def test_dinov2(server, client):
         server.output("b", buffer.getvalue()),
     ]
     np.testing.assert_allclose(vectors, [expected] * 2, atol=1e-3)
-    for cause, text in (("takes a picture", "some words"), ("audio and video", "data:video/mp4;base64,AAAA")):
+    for cause, text in (
+        ("takes a picture", "some words"),
+        ("takes pictures, not video", "data:video/mp4;base64,AAAA"),
+    ):
         with pytest.raises(openai.BadRequestError, match=cause):
             client.embeddings.create(model="b", input=text)

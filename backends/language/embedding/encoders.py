@@ -1,28 +1,52 @@
 """Embedding and rerank models, through sentence-transformers so that each follows its own configuration."""
 
 import dataclasses
+import importlib.util
 from functools import partial
 from typing import Any
 
 import msgspec
+import PIL.Image
 import sentence_transformers
 import torch
 import transformers
+from sentence_transformers.base import modality as guessing
 from sentence_transformers.sentence_transformer.modules import Transformer
 
 from backends.errors import BundleError, InputError
 from backends.huggingface import checkpoints, models
 from backends.lanes import Lanes
 from backends.language import padding
+from backends.language.embedding import modality_trials
+from backends.language.embedding.inputs import MODALITIES, Parts
+from backends.language.embedding.media_encoder import MediaEncoder
 from backends.language.embedding.planning import Costs, Planned, run_planned
-from backends.language.embedding.runner import PICTURE, Embedder, count_tokens
+from backends.language.embedding.runner import PICTURE, TEXT, Embedder, Parameters, count_tokens
 from backends.language.parameters import check_ids, checked, checked_parameters
 from backends.plugins.context import Context
 from backends.plugins.runner import Runner
 
+_FEATURES = object()
+"""The `Planned.kind` of what a `MediaEncoder` has prepared."""
+
+
+def _keep_strings_as_text() -> None:
+    """Stop sentence-transformers, in this process, from opening a string that names a picture or the like.
+
+    It has no setting for this, and guesses in several places: for a model, a router and each half of a pair.
+    """
+    for guess in ("is_image_url_or_path", "is_audio_url_or_path", "is_video_url_or_path"):
+        if not hasattr(guessing, guess):
+            raise BundleError(
+                f"sentence-transformers {sentence_transformers.__version__} might open URLs that it finds in "
+                "texts; install the version that modelbay's constraints.txt names"
+            )
+        setattr(guessing, guess, lambda text: False)
+
 
 def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:
     """Load a sentence-transformers model of the class `kind`, as the backend's options say."""
+    _keep_strings_as_text()
     arguments = models.placement(context)
     # With a device map, `device` is ignored, and only transformers' modules move.
     if not context.options["device_map"]:
@@ -33,7 +57,16 @@ def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:
         trust_remote_code=context.options["trust_remote_code"],
         model_kwargs=arguments,
     )
-    model, _ = checkpoints.load(loader, context, may_lack=may_lack)
+    try:
+        model, _ = checkpoints.load(loader, context, may_lack=may_lack)
+    except (ImportError, ValueError) as error:
+        # transformers names the library that it lacks only in its message.
+        if "torchvision" in str(error).lower() and not importlib.util.find_spec("torchvision"):
+            raise BundleError(
+                "this model's processor needs torchvision; run `pip install torchvision` where the workers "
+                "run, from the index that their torch came from"
+            ) from None
+        raise
     if "text" in model.modalities and isinstance(model.tokenizer, transformers.PreTrainedTokenizerBase):
         models.check_tokenizer(model.tokenizer)
     for module in model.modules():
@@ -47,18 +80,55 @@ def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:
 
 
 class SentenceEmbedder(Embedder):
-    """Embeds texts or pictures with a `SentenceTransformer`."""
+    """Embeds whatever a `SentenceTransformer` takes: texts, pictures, sounds, videos and mixes of them."""
 
     def __init__(self, context: Context) -> None:
         self.model = model = _load(sentence_transformers.SentenceTransformer, context, may_lack=("pooler.",))
         self.batchable = context.options["batchable"] is not False
-        self.modalities = [modality for modality in ("text", "image") if modality in model.modalities]
         self.max_length = model.max_seq_length if (model.max_seq_length or 0) < models.UNLIMITED else None
-        self.tokenizer = model.tokenizer if self.modalities == ["text"] else None
+        self._media = MediaEncoder(model, self.max_length)
+        self._findings = modality_trials.find(model, self._media, context.options["drop_modules"])
+        self.accepted = self._findings.accepted
+        self.modalities = [name for name in MODALITIES if any(name in mix for mix in self.accepted)]
+        if "text" not in self.modalities:  # Whisper's length, for one, is that of its unused decoder.
+            self.max_length = None
+        self.tokenizer = model.tokenizer if {*model.modalities} <= {"text", "message"} else None
+        processor = getattr(model[0], "processor", None)
+        self._placeholders = getattr(processor, "all_special_multimodal_tokens", ())
         self.prompts = model.prompts
         self.default_prompt = model.default_prompt_name
         self.check_padding(context.rounding)
         self.preheat()
+
+    def preheat(self, padding_cost: float = 1.0) -> None:
+        super().preheat(padding_cost)
+        if len(self.modalities) > 1:
+            self.facts = {**self.facts, "mixed_inputs": any(len(mix) > 1 for mix in self.accepted)}
+        if self._findings.warnings:
+            self.facts = {**self.facts, "warnings": self._findings.warnings}
+
+    def sample(self) -> Any:
+        if TEXT in self.accepted:
+            return super().sample()
+        return {name: self._media.sample(name) for name in MODALITIES if name in self._findings.accepted[0]}
+
+    def sample_vector(self) -> Any:
+        if TEXT in self.accepted:
+            return super().sample_vector()
+        return self._media.embed(self._media.features(self.sample()))
+
+    def prepare_text(self, text: str, parameters: Parameters, context: Context) -> Planned:
+        for placeholder in self._placeholders:
+            if placeholder in text:  # The processor may refuse it, which must not fail a whole batch.
+                return self.prepare_media({"text": text}, parameters, context)
+        return super().prepare_text(text, parameters, context)
+
+    def prepare_media(self, parts: Parts, parameters: Parameters, context: Context) -> Planned:
+        if parts.keys() == {"image"} and not self._findings.has_picture_tokens:  # These can share a pass.
+            return super().prepare_media(parts, parameters, context)
+        return Planned(
+            self._media.prepare(parts, parameters.input_type, parameters.truncate, context), 1, _FEATURES
+        )
 
     def token_count(self, text: str) -> int:
         return len(self.model.tokenizer.encode(text))
@@ -68,6 +138,8 @@ class SentenceEmbedder(Embedder):
         return str(self.model.tokenizer.decode(ids, skip_special_tokens=True))
 
     def encode(self, values: list[Any], kind: Any) -> Any:
+        if kind is _FEATURES:
+            return [*map(self._media.embed, values)]
         # These two also pick the route in a model that treats queries and documents differently.
         encode = {"query": self.model.encode_query, "document": self.model.encode_document}.get(kind)
         prompt = None if kind is PICTURE else kind
@@ -83,6 +155,7 @@ class PictureEmbedder(Embedder):
     """
 
     modalities = ("image",)
+    accepted = (frozenset(modalities),)
 
     def __init__(self, context: Context) -> None:
         self.model, missing = models.load("AutoModel", context, may_lack=("pooler.",))
@@ -93,6 +166,9 @@ class PictureEmbedder(Embedder):
         )
         self.batchable = context.options["batchable"] is not False
         self.preheat()
+
+    def sample(self) -> Any:
+        return PIL.Image.new("RGB", (64, 64))
 
     def encode(self, values: list[Any], kind: Any) -> Any:
         pixels = [self._processor(picture, return_tensors="pt")["pixel_values"] for picture in values]

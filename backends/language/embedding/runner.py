@@ -1,7 +1,6 @@
 """What every embedding model does with a request, whichever library runs it."""
 
 import dataclasses
-import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any
@@ -13,17 +12,15 @@ from numpy.typing import NDArray
 from backends.errors import InputError
 from backends.lanes import Lanes
 from backends.language import padding
+from backends.language.embedding import inputs
 from backends.language.embedding.planning import Costs, Planned, run_planned
 from backends.language.parameters import as_text, checked_parameters
-from backends.media import decoding, pictures
+from backends.media import pictures
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
 from backends.plugins.runner import Runner
 
-_MEDIA_URL = re.compile(r"\s*data:(image|audio|video)/[\w.+-]+[;,]", re.IGNORECASE)
-_SOUND_OR_VIDEO = re.compile(
-    rb"RIFF....(WAVE|AVI )|fLaC[\0\x80]|OggS\0|ID3[\2-\4]|\x1aE\xdf\xa3|\0\0..ftyp(?!avi|mif|hei)", re.DOTALL
-)
+TEXT = frozenset(["text"])
 PICTURE = object()
 """The `Planned.kind` of a picture. A text's kind is the name of its prompt."""
 
@@ -54,6 +51,8 @@ class Embedder(Runner):
     task = "embedding"
     parameters = Parameters.__struct_fields__
     modalities: Collection[str] = ("text",)
+    accepted: Collection[frozenset[str]] = (TEXT,)
+    """Each set of modalities that one input may have."""
     max_length: int | None = None
     prompts: Mapping[str, str] = {}
     default_prompt: str | None = None
@@ -61,7 +60,7 @@ class Embedder(Runner):
 
     @abstractmethod
     def encode(self, values: list[Any], kind: Any) -> Sequence[NDArray[Any]]:
-        """Embed texts or pictures in one forward pass."""
+        """Embed prepared inputs of one kind in one forward pass."""
 
     def token_count(self, text: str) -> int:
         raise NotImplementedError
@@ -71,7 +70,7 @@ class Embedder(Runner):
 
     def check_padding(self, rounding: float) -> None:
         """Turn batching off if a text's vector would depend on the other texts in its batch."""
-        if self.batchable and "text" in self.modalities:
+        if self.batchable and TEXT in self.accepted:
             self.batchable = padding.is_harmless(lambda texts: self.encode(texts, None), rounding)
 
     def preheat(self, padding_cost: float = 1.0) -> None:
@@ -83,10 +82,9 @@ class Embedder(Runner):
             self.encode([text] * batch_size, None)
             return batch_size * min(self.token_count(text), self.max_length or 10**9)
 
-        takes_text = "text" in self.modalities
+        takes_text = TEXT in self.accepted
         self._costs = Costs.measure(run, padding_cost) if takes_text else Costs(seconds_per_pass=1.0)
-        sample = self.sample()
-        self._dimensions = len(self.encode([sample], None if takes_text else PICTURE)[0])
+        self._dimensions = len(self.sample_vector())
         self.facts = {
             "dimensions": self._dimensions,
             "max_model_len": self.max_length,
@@ -97,11 +95,10 @@ class Embedder(Runner):
             self.facts["costs"] = dataclasses.asdict(self._costs)
 
     def sample(self) -> Any:
-        if "text" in self.modalities:
-            return "Hello."
-        import PIL.Image
+        return "Hello."
 
-        return PIL.Image.new("RGB", (64, 64))
+    def sample_vector(self) -> NDArray[Any]:
+        return self.encode([self.sample()], None)[0]
 
     def prepare(self, item: Any, context: Context) -> Planned:
         parameters = checked_parameters(context.parameters, Parameters)
@@ -112,9 +109,19 @@ class Embedder(Runner):
             )
         if parameters.input_type is not None and parameters.input_type not in self.prompts:
             raise InputError(unknown("input_type", parameters.input_type, self.prompts), param="input_type")
-        if self._is_picture(item):
-            return Planned(pictures.reduced(context.image(item)), 1, PICTURE)
-        text = self._from_ids(item, context) if isinstance(item, list) and item else as_text(item)
+        parts = inputs.split(item, self.modalities, context.max_image_pixels)
+        inputs.check_accepted(parts, self.accepted)
+        if parts.keys() != TEXT:
+            return self.prepare_media(parts, parameters, context)
+        value = parts["text"]
+        text = self._from_ids(value, context) if isinstance(value, list) and value else as_text(value)
+        return self.prepare_text(text, parameters, context)
+
+    def prepare_media(self, parts: inputs.Parts, parameters: Parameters, context: Context) -> Planned:
+        """Prepare an input that is more than a text. Unless a subclass accepts others, it is a picture."""
+        return Planned(pictures.reduced(context.image(parts["image"])), 1, PICTURE)
+
+    def prepare_text(self, text: str, parameters: Parameters, context: Context) -> Planned:
         prompt = parameters.input_type or self.default_prompt
         count = self.token_count(self.prompts.get(prompt or "", "") + text)
         if not count:
@@ -129,21 +136,6 @@ class Embedder(Runner):
         if dimensions := context.parameters.get("dimensions"):
             return normalised(vector[:dimensions])
         return vector
-
-    def _is_picture(self, item: Any) -> bool:
-        item = decoding.unwrap(item)
-        media_url = _MEDIA_URL.match(item) if isinstance(item, str) else None
-        if (media_url and media_url[1].lower() != "image") or (
-            isinstance(item, bytes) and _SOUND_OR_VIDEO.match(item)
-        ):
-            raise InputError(
-                f"audio and video cannot be embedded; this model takes {' or '.join(self.modalities)}"
-            )
-        if "image" not in self.modalities:
-            if media_url:
-                raise InputError("this model embeds text, not pictures")
-            return False
-        return "text" not in self.modalities or bool(media_url) or not isinstance(item, str | list)
 
     def _from_ids(self, item: list[Any], context: Context) -> str:
         if not all(type(token) is int for token in item):

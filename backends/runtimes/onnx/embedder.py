@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from backends.errors import BundleError, is_out_of_memory
 from backends.huggingface import folder
+from backends.language.embedding.inputs import MODALITIES
 from backends.language.embedding.planning import Planned
 from backends.language.embedding.runner import Embedder, normalised
 from backends.language.parameters import check_ids
@@ -209,7 +210,8 @@ class OnnxEmbedder(Embedder):
 
     def prepare(self, item: Any, context: Context) -> Any:
         is_rows = isinstance(item, list) and bool(item) and isinstance(item[0], list)
-        prepare = self._tensors.prepare if is_rows or isinstance(item, dict) else super().prepare
+        is_named_tensors = isinstance(item, dict) and item.keys().isdisjoint(MODALITIES)
+        prepare = self._tensors.prepare if is_rows or is_named_tensors else super().prepare
         return prepare(item, context)
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
 
+from backends.messages import Description
 from serving.api.openai.common import Compatible, WholeNumber, find, one_or_several, outputs, request_for
 from serving.api.request import HttpRequest
 from serving.api.response import JsonSplicer, Response
@@ -17,6 +18,8 @@ from serving.pool.request import Answer
 from serving.service import Service
 
 routes = Routes()
+
+_MODALITIES = ("text", "image", "audio", "video")
 
 
 class Usage(Struct):
@@ -32,8 +35,8 @@ def _usage(answer: Answer) -> Usage:
 
 
 class Embed(Compatible):
-    input: str | list[Any] = Field(union_mode="left_to_right")
-    """A text, a picture as a data: URL, or a list of those."""
+    input: str | list[Any] | dict[str, Any] = Field(union_mode="left_to_right")
+    """A text, a file as a data: URL, an object with some of text, image, audio and video, or a list."""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: WholeNumber | None = None
     """Cut each vector to this length, and normalise it again."""
@@ -64,13 +67,14 @@ class Embeddings(Struct, kw_only=True):
     described={"gives": {"application/json": Embeddings}},
 )
 async def create_embeddings(service: Service, http: HttpRequest, body: Embed) -> Response:
-    """Embed texts or pictures."""
+    """Embed texts, pictures, sounds, videos or mixes of them."""
     backend = await find(service, http, body.model, "embedding")
-    values, listed = one_or_several(body.input, "input")
+    if isinstance(body.input, dict):
+        values, listed = [body.input], False
+    else:
+        values, listed = one_or_several(body.input, "input")
     if any(isinstance(value, dict) for value in values):
-        raise ModelbayError(
-            "invalid_input", '"input" takes texts, or pictures as data: URLs, not objects', "input"
-        )
+        _check_objects(values, await backend.learn_description())
     parameters = body.chosen("dimensions", "input_type", "truncate")
     request = await request_for(
         http,
@@ -95,6 +99,17 @@ async def create_embeddings(service: Service, http: HttpRequest, body: Embed) ->
     return splicer.response(
         Embeddings(data=data, model=backend.id, model_version=version, usage=_usage(answer))
     )
+
+
+def _check_objects(values: list[Any], description: Description) -> None:
+    """Refuse objects that a model could mistake for its own input, such as named tensors."""
+    if "modalities" not in description.facts:
+        message = '"input" takes texts or data: URLs for this model, not objects'
+        raise ModelbayError("invalid_input", message, "input")
+    for value in values:
+        if isinstance(value, dict) and not (value and value.keys() <= {*_MODALITIES}):
+            message = f'"input" takes objects with some of the keys {", ".join(_MODALITIES)}, and no others'
+            raise ModelbayError("invalid_input", message, "input")
 
 
 def _as_base64(answer: Answer) -> list[bytes]:

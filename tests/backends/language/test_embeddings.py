@@ -61,13 +61,17 @@ def test_what_cannot_be_embedded_is_refused(load, own, tmp_path):
         ("1503 tokens and this model takes 40", TEXTS[2], {"truncate": False}),
         ("this model gives 12", "a", {"dimensions": 13}),
         ('did you mean "query"', "a", {"input_type": "qeury"}),
-        ("audio and video", "data:audio/wav;base64,AAAA", {}),
-        ("audio and video", b"RIFF0000WAVE", {}),
+        ("takes text, not audio", "data:audio/wav;base64,AAAA", {}),
+        ("takes text, not audio", b"RIFF\0\0\0\0WAVE", {}),
+        ("takes text, not video", {"text": "a", "video": "data:video/mp4;base64,AAAA"}, {}),
+        ('did you mean "text"', {"txt": "a"}, {}),
+        ("is empty", {"text": None}, {}),
         ("not pictures", "data:image/png;base64,AAAA", {}),
         ("takes text", [], {}),
     ]
     for cause, item, parameters in cases:
         assert cause in model.refusal(item, **parameters)
+    assert model({"text": "a"}) == model(b"a") == model("a")
     trusting = load(tmp_path / "m", token_ids=True)
     assert trusting(own.tokenizer.encode("hello")) == trusting("hello")
 
