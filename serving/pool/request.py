@@ -82,6 +82,8 @@ class Request(Struct):
     """Whether a worker has taken one of its items."""
     streaming: bool = False
     """Whether a piece has been made for the caller, after which the request cannot start again."""
+    progressed_at: float = 0.0
+    """When a worker last reported progress on it. Its timeout runs from then, in a later pool too."""
     lost_time: float = 0.0
     """Seconds that it lost to faults in earlier pools, which do not count against its timeout."""
 

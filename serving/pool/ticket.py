@@ -73,6 +73,11 @@ class Ticket(Struct, eq=False):
         self._outcomes[index] = outcome
         return len(self._outcomes) == len(self.request.items)
 
+    def note_progress(self) -> None:
+        """Start the timeout again. Unlike after a piece, the request can still run again from its start."""
+        self.request.progressed_at = time.monotonic()
+        self.deadline = self.request.progressed_at + self.timeout
+
     def add_piece(self, index: int, outcome: Outcome) -> None:
         """Raises if it does not suit the route. Each piece starts the timeout again."""
         if self.request.output_type:

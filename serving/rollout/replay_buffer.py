@@ -48,6 +48,8 @@ class ReplayBuffer:
         if self._room_in_window < 0 or not (max_requests := pool.settings.sample_size):
             return
 
+        if request.progressed_at and answer.running > pool.settings.timeout:  # It would hold up a switch.
+            return
         if request.purpose == "job":  # A whole job may take longer than a replay is given.
             request = replace(request, items=request.items[:1])
             answer = replace(answer, outcomes=answer.outcomes[:1], size=len(answer.outcomes[0].output))
