@@ -34,6 +34,7 @@ _SUPPORTED_FORMATS_HINT = (
     "send WAV, FLAC, MP3, AAC, M4A, Ogg, Opus, WebM, AIFF, CAF or AMR, or a video with sound"
 )
 _DAMAGED_MESSAGE = "the sound is damaged, and a part of it cannot be read; encode it again"
+_EMPTY_MESSAGE = "the sound has no samples"
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _MAX_HEADER_SIZE = 1024
 _MAX_FRAME_SAMPLES = 1 << 24
@@ -51,13 +52,10 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
     any other needs only its own array: the packets' durations refuse most at once, a first decoding finds
     the true length, and a second one fills the array.
     """
-    import av
     import numpy as np
 
-    files = sound_files.split(content)
-    if len(files) > 1:
-        files = [file for file in files if not _is_only_a_header(file)]
-    try:
+    files = _files(content)
+    with _damage_refused():
         _check_packets(files, max_seconds)
         seconds, rate_changes = _measure(files, max_seconds)
         samples = np.empty(round(seconds * rate) + rate_changes + 1, np.float32)  # Each stretch is rounded.
@@ -65,13 +63,44 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
         for block in _resampled(_frames(files, check_gaps=False), rate):  # `_measure` has checked.
             samples[filled : filled + len(block)] = block
             filled += len(block)
+    if not filled:
+        raise InputError(_EMPTY_MESSAGE)
+    return samples[:filled]
+
+
+def decode_blocks(content: bytes, rate: int, max_seconds: float) -> Iterator[Samples]:
+    """Yield the samples of `decode` in small blocks, decoding only as far as they are read.
+
+    What the packets do not show at the start, damage or a length past the limit, raises when it is reached.
+    """
+    files = _files(content)
+    is_empty = True
+    with _damage_refused():
+        _check_packets(files, max_seconds)
+        for block in _resampled(_within_limits(_frames(files), max_seconds), rate):
+            is_empty = is_empty and not len(block)
+            yield block
+    if is_empty:
+        raise InputError(_EMPTY_MESSAGE)
+
+
+def _files(content: bytes) -> list[bytes]:
+    files = sound_files.split(content)
+    if len(files) > 1:
+        return [file for file in files if not _is_only_a_header(file)]
+    return files
+
+
+@contextmanager
+def _damage_refused() -> Iterator[None]:
+    import av
+
+    try:
+        yield
     except av.error.FFmpegError as error:
         if isinstance(error, MemoryError):
             raise
         raise InputError(f"the sound is damaged ({error.strerror}); encode it again") from None
-    if not filled:
-        raise InputError("the sound has no samples")
-    return samples[:filled]
 
 
 @functools.cache
@@ -171,15 +200,25 @@ def _check_packets(files: Sequence[bytes], max_seconds: float) -> None:
 
 def _measure(files: Sequence[bytes], max_seconds: float) -> tuple[float, int]:
     """The true length in seconds, and how often the sample rate changes."""
+    seconds = 0.0
+    rate_changes = 0
+    frames = _within_limits(_frames(files), max_seconds)
+    for rate, stretch in itertools.groupby(frames, lambda frame: frame.sample_rate):
+        seconds += sum(frame.samples for frame in stretch) / rate
+        rate_changes += 1
+    return seconds, rate_changes
+
+
+def _within_limits(frames: Iterable[AudioFrame], max_seconds: float) -> Iterator[AudioFrame]:
+    """Pass the frames on, and raise at the first that makes the sound too long or too large."""
     max_samples = max(max_seconds, MediaLimits().max_audio_seconds) * _MAX_SAMPLES_A_SECOND
     seconds = 0.0
     samples = 0
-    rate_changes = 0
-    for rate, frames in itertools.groupby(_frames(files), lambda frame: frame.sample_rate):
+    for rate, stretch in itertools.groupby(frames, lambda frame: frame.sample_rate):
         if not 0 < rate <= _MAX_RATE:
             raise InputError(f"the sound's sample rate is {rate:,} Hz; it must be from 1 to {_MAX_RATE:,}")
         length = 0
-        for frame in frames:
+        for frame in stretch:
             length += frame.samples
             samples += frame.samples * frame.layout.nb_channels
             if seconds + length / rate > max_seconds:
@@ -189,9 +228,8 @@ def _measure(files: Sequence[bytes], max_seconds: float) -> tuple[float, int]:
                     f"the sound has more samples than the server's max_audio_seconds ({max_seconds:,.10g}) "
                     "allows; send it in parts, or at a lower rate or with fewer channels"
                 )
+            yield frame
         seconds += length / rate
-        rate_changes += 1
-    return seconds, rate_changes
 
 
 def _frames(files: Sequence[bytes], *, check_gaps: bool = True) -> Iterator[AudioFrame]:
