@@ -163,8 +163,12 @@ def assert_chat_stream_details(client, text):
         [],
         6,
     )
-    with pytest.raises(openai.BadRequestError, match="response_format"):
-        client.chat.completions.create(response_format={"type": "json_object"}, **asked)
+    hints = {"prompt_cache_retention": "24h", "prompt_cache_options": {"ttl": "30m"}, "service_tier": "flex"}
+    hints |= {"store": True, "prediction": {"type": "content", "content": "Rome"}, "tools": []}
+    hinted = client.chat.completions.create(temperature=0, **hints, **asked)
+    assert hinted.choices[0].message.content == text
+    with pytest.raises(openai.BadRequestError, match="web_search_options"):
+        client.chat.completions.create(web_search_options={}, **asked)
 
 
 def test_decisions_by_a_causal_model(server, typesafe):
@@ -197,6 +201,11 @@ def test_decisions_by_a_causal_model(server, typesafe):
         == first["answers"]
         != second["answers"]
     )
+    options = [{"id": "shipping", "description": "Deliveries"}, {"id": "sales"}]
+    decision = {"id": "desk", "state": STATE, "question": "Who handles it?", "options": options}
+    decided = server.http.post("/decide", json=decision).json()
+    assert [*decided["probabilities"].values()] == pytest.approx(desk, abs=1e-4)
+    assert decided["prompt_sha256"] == first["prompt_sha256"]
     with pytest.raises(typesafe_sdk.TypeSafeUnprocessableEntityError, match="this model holds 8192"):
         typesafe.system_one("word " * 9000, {"desk": DESK})
     many = {"states": [{"id": number, "state": ""} for number in range(26)], "questions": FORTY}

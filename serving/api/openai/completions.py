@@ -1,7 +1,7 @@
 """OpenAI's completions and chat routes, and the routes that FauxPilot's editor plugins call."""
 
 import time
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from msgspec import Struct
 from pydantic import Field
@@ -25,7 +25,9 @@ from settings.checking import Record
 
 routes = Routes()
 
-_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "logit_bias")
+_LENGTH = ("max_tokens", "min_tokens", "ignore_eos", "stop")
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias")
+_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 _GENERATES: dict[str, Any] = {
     "access": "predict",
@@ -36,25 +38,40 @@ _TOKEN_SECONDS = 24 * 3600
 
 class StreamOptions(Record):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None
+    """Ignored."""
 
 
 class _Generate(Compatible):
     # The model checks ranges: a handler may give a meaning to values that transformers' models refuse.
     max_tokens: WholeNumber | None = None
     max_completion_tokens: WholeNumber | None = None
+    min_tokens: WholeNumber | None = None
+    ignore_eos: bool | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
+    response_format: dict[str, Any] | None = None
+    """Its `type` is text, json_object, or json_schema with `json_schema.schema`."""
     n: int = Field(default=1, ge=1, le=128)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+    def parameters(self) -> dict[str, Any]:
+        """For the model. It gets nothing that was not asked for, as it may refuse a name that it lacks."""
+        parameters = self.chosen(*_LENGTH, *_SAMPLING, *_PENALTIES)
+        if self.max_completion_tokens is not None:
+            parameters["max_tokens"] = self.max_completion_tokens
+        if self.response_format not in (None, {"type": "text"}):
+            parameters["response_format"] = self.response_format
+        return parameters
 
 
 class Complete(_Generate):
@@ -70,22 +87,28 @@ class Complete(_Generate):
 
 class Chat(_Generate):
     neutral: ClassVar = {
-        **dict.fromkeys(("tools", "functions"), ([],)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation"), ()),
-        "parallel_tool_calls": (True, False),
-        "response_format": ({"type": "text"},),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
         "modalities": (["text"],),
         "reasoning_effort": ("none",),
         "verbosity": ("medium",),
-        "service_tier": ("auto", "default"),
-        "store": (False,),
     }
-    ignored: ClassVar = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+    ignored: ClassVar = (
+        *("user", "metadata", "safety_identifier", "store", "service_tier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    )
 
     messages: list[dict[str, Any]] = Field(fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = 0
+    tools: list[dict[str, Any]] = Field(default=[], fail_fast=True)
+    """Each is {"type": "function", "function": {"name", "description", "parameters", "strict"}}."""
+    tool_choice: str | dict[str, Any] | None = None
+    """auto, none, required, one function, or allowed_tools."""
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the model's chat template, such as enable_thinking."""
 
 
 class EditorToken(Struct):
@@ -99,14 +122,16 @@ async def create_completion(service: Service, http: HttpRequest, body: Complete)
     """Continue a text."""
     values, _ = one_or_several(body.prompt, "prompt")
     prompts = [{"prompt": prompt, "suffix": body.suffix} for prompt in values]
-    parameters = {"max_tokens": 16} | body.chosen(*_SAMPLING, *_PENALTIES, "echo", "logprobs")
+    parameters = {"max_tokens": 16} | body.parameters() | body.chosen("echo", "logprobs")
     return await _generate(service, http, body, prompts, parameters, Transcript)
 
 
 @routes("POST", "/v1/chat/completions", **_GENERATES)
 async def create_chat_completion(service: Service, http: HttpRequest, body: Chat) -> Response | None:
     """Answer a conversation, through the model's chat template."""
-    parameters = body.chosen(*_SAMPLING, *_PENALTIES)
+    parameters = body.parameters() | body.chosen("chat_template_kwargs")
+    if body.tools or body.tool_choice not in (None, "none", "auto"):
+        parameters |= body.chosen(*_TOOLS)
     if body.logprobs:
         parameters["logprobs"] = body.top_logprobs
     elif body.top_logprobs:
@@ -138,8 +163,6 @@ async def _generate(
     transcript_type: type[Transcript],
 ) -> Response | None:
     backend = await find(service, http, body.model, "text-generation")
-    if body.max_completion_tokens is not None:
-        parameters["max_tokens"] = body.max_completion_tokens
     values = (prompt | {"choice": choice} for prompt in prompts for choice in range(body.n))
     field = "messages" if isinstance(body, Chat) else "prompt"
     listed = len(prompts) > 1 and body.n == 1

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,10 +28,52 @@ _STREAM_HEADERS = (
 log = logging.getLogger("modelbay")
 
 
+class ToolCall(msgspec.Struct):
+    arguments: str
+    name: str | None = None
+    """Only a call's first piece has it."""
+    index: int | None = None
+    """A piece needs it. In a whole output, it is the call's place in the list."""
+
+
 class Text(msgspec.Struct):
     text: str
     logprobs: list[dict[str, Any]] | None = None
     finish_reason: str | None = None
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = []
+
+
+class _Sent(msgspec.Struct):
+    """How much of one choice a stream has sent."""
+
+    text: int = 0
+    reasoning: int = 0
+    logprobs: int = 0
+    arguments: dict[int | None, int] = {}
+    """By the call's index."""
+
+    def add(self, piece: Text) -> None:
+        self.text += len(piece.text)
+        self.reasoning += len(piece.reasoning_content)
+        self.logprobs += len(piece.logprobs or ())
+        for call in piece.tool_calls:
+            self.arguments[call.index] = self.arguments.get(call.index, 0) + len(call.arguments)
+
+    def rest_of(self, whole: Text) -> Text:
+        calls = []
+        for index, call in enumerate(whole.tool_calls):
+            if index not in self.arguments:
+                calls.append(ToolCall(call.arguments, call.name, index))
+            elif arguments := call.arguments[self.arguments[index] :]:
+                calls.append(ToolCall(arguments, index=index))
+        return Text(
+            text=whole.text[self.text :],
+            logprobs=(whole.logprobs or [])[self.logprobs :] or None,
+            finish_reason=_finish_reason(whole),
+            reasoning_content=whole.reasoning_content[self.reasoning :],
+            tool_calls=calls,
+        )
 
 
 class Transcript:
@@ -44,8 +87,8 @@ class Transcript:
         self._head = {"id": f"{self._prefix}-{request_id}", "created": int(time.time()), "model": model}
         self._choices_per_prompt = choices_per_prompt
         self._offsets: Counter[int] = Counter()
-        self._sent: dict[int, tuple[int, int]] = {}
-        """How many characters and logprobs have gone out, by the choice's index."""
+        self._sent: dict[int, _Sent] = {}
+        """By the choice's index."""
 
     def whole(self, answer: Answer) -> Response:
         choices = [
@@ -82,20 +125,14 @@ class Transcript:
             yield self._envelope(
                 self._chunk_object, event.version, [self._choice(index, text, in_stream=True)]
             )
-            characters, tokens = self._sent.get(index, (0, 0))
-            self._sent[index] = (characters + len(text.text), tokens + len(text.logprobs or ()))
+            self._sent.setdefault(index, _Sent()).add(text)
         if with_usage and isinstance(event, Answer):
             yield self._envelope(self._chunk_object, event.version, [], usage=self._usage(event))
 
     def _rest(self, answer: Answer) -> dict[int, Text]:
         """What the pieces have not brought: the reasons, and everything from a model that does not stream."""
-        rest = dict(enumerate(outputs(answer, Text)))
-        for index, text in rest.items():
-            characters, tokens = self._sent.get(index, (0, 0))
-            text.text = text.text[characters:]
-            text.logprobs = (text.logprobs or [])[tokens:] or None
-            text.finish_reason = text.finish_reason or "stop"
-        return rest
+        texts = enumerate(outputs(answer, Text))
+        return {index: self._sent.get(index, _Sent()).rest_of(text) for index, text in texts}
 
     def _envelope(self, kind: str, version: Version, choices: list[Any], **more: Any) -> dict[str, Any]:
         return self._head | {
@@ -120,13 +157,13 @@ class Transcript:
     def _choice(self, index: int, text: Text, *, in_stream: bool) -> dict[str, Any]:
         return {
             "index": index,
-            **self._content(index, text.text, in_stream),
+            **self._content(index, text, in_stream),
             "logprobs": None if text.logprobs is None else self._logprobs(index, text.logprobs),
-            "finish_reason": text.finish_reason or (None if in_stream else "stop"),
+            "finish_reason": text.finish_reason if in_stream else _finish_reason(text),
         }
 
-    def _content(self, index: int, text: str, in_stream: bool) -> dict[str, Any]:
-        return {"text": text}
+    def _content(self, index: int, text: Text, in_stream: bool) -> dict[str, Any]:
+        return {"text": text.text}
 
     def _logprobs(self, index: int, entries: list[dict[str, Any]]) -> dict[str, Any]:
         tokens = [entry["token"] for entry in entries]
@@ -155,12 +192,31 @@ class ChatTranscript(Transcript):
     _object = "chat.completion"
     _chunk_object = "chat.completion.chunk"
 
-    def _content(self, index: int, text: str, in_stream: bool) -> dict[str, Any]:
-        role = {} if index in self._sent else {"role": "assistant"}
-        return {"delta" if in_stream else "message": {**role, "content": text}}
+    def _content(self, index: int, text: Text, in_stream: bool) -> dict[str, Any]:
+        message: dict[str, Any] = {} if index in self._sent else {"role": "assistant"}
+        message["content"] = text.text
+        if text.reasoning_content:
+            message["reasoning_content"] = text.reasoning_content
+        if text.tool_calls:
+            message["content"] = text.text or None
+            message["tool_calls"] = [_tool_call(call, in_stream) for call in text.tool_calls]
+        return {"delta" if in_stream else "message": message}
 
     def _logprobs(self, index: int, entries: list[dict[str, Any]]) -> dict[str, Any]:
         return {"content": entries}
+
+
+def _finish_reason(whole: Text) -> str:
+    return whole.finish_reason or ("tool_calls" if whole.tool_calls else "stop")
+
+
+def _tool_call(call: ToolCall, in_stream: bool) -> dict[str, Any]:
+    """The id is made here, so that a model's output stays the same for the same input."""
+    place = {"index": call.index or 0} if in_stream else {}
+    if call.name is None:
+        return place | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return place | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
 def _line(content: Any) -> bytes:

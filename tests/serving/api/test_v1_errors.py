@@ -20,6 +20,10 @@ SAMPLING = {
     "model": [5, ["b"]],
     "max_tokens": [1.5, "many", True],
     "max_completion_tokens": [1.5, "many", True],
+    "min_tokens": [1.5, True],
+    "ignore_eos": ["often"],
+    "min_p": ["least"],
+    "response_format": ["json", []],
     "temperature": ["hot", [1]],
     "top_p": ["most"],
     "top_k": [0.5],
@@ -34,8 +38,18 @@ SAMPLING = {
     "stream_options": [5],
 }
 COMPLETING = {"prompt": [5, {}, []], "suffix": [5], "echo": ["x"], "logprobs": [True], "best_of": [2]}
+CHATTING = {
+    "messages": ["a", ["a"]],
+    "logprobs": [5],
+    "top_logprobs": ["x"],
+    "tools": [{}, [5]],
+    "tool_choice": [5],
+    "parallel_tool_calls": ["often"],
+    "chat_template_kwargs": [5],
+    "functions": [[{"name": "f"}]],
+}
 BAD_FOR_ANY_MODEL = {
-    CHAT: SAMPLING | {"messages": ["a", ["a"]], "logprobs": [5], "top_logprobs": ["x"], "tools": [[{}]]},
+    CHAT: SAMPLING | CHATTING,
     COMPLETE: SAMPLING | COMPLETING,
     ENGINE: SAMPLING | COMPLETING,
     EMBED: {
@@ -210,6 +224,15 @@ def test_what_only_a_real_model_can_judge_is_refused_by_its_key(server, tmp_path
         "temperature": [-0.1, 100.1],
         "top_p": [-0.1, 1.1],
         "top_k": [-2],
+        "min_p": [-0.1, 1.1],
+        "min_tokens": [-1, 2000],
+        "response_format": [
+            {},
+            {"type": "yaml"},
+            {"type": "json_schema"},
+            {"type": "json_object", "schema": {}},
+            {"type": "json_schema", "json_schema": {"schema": {"not": {}}}},
+        ],
         "stop": [["a"] * 65],
         "frequency_penalty": [-2.1, 2.1],
         "presence_penalty": [-2.1, 2.1],
@@ -225,6 +248,10 @@ def test_what_only_a_real_model_can_judge_is_refused_by_its_key(server, tmp_path
         {"role": "user", "content": long},
     ]
     chatting = {"messages": [[], *([each] for each in messages)], "top_logprobs": [-1, 21]}
+    function = {"type": "function", "function": {"name": "f"}}
+    chatting["tools"] = [[{}], [{"type": "custom"}], [function] * 2, [{"function": {"name": '"'}}]]
+    chatting["tool_choice"] = ["any", "required", function, {}]
+    chatting["chat_template_kwargs"] = [{"chat_template": "x"}]
     wrong += misreported(server, CHAT, generating | chatting)
     limits = {"temperature": 100, "top_p": 0, "top_k": -1, "top_logprobs": 20, "stop": ["z"] * 64}
     limits |= {"frequency_penalty": -2, "presence_penalty": 2, "repetition_penalty": 0.01, "max_tokens": 1}
