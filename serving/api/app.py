@@ -13,7 +13,7 @@ from serving.api import auth, bodies, health, jobs, openapi, predict
 from serving.api.admission import Limiter
 from serving.api.manage import backends, backup, console, models, safeguards
 from serving.api.manage.bridge import FlaskBridge
-from serving.api.openai import common, completions, decisions, embeddings
+from serving.api.openai import audio, common, completions, decisions, embeddings, semif
 from serving.api.request import HttpRequest, Stream
 from serving.api.response import Response, json_response
 from serving.api.routing import Route, Router
@@ -24,7 +24,7 @@ from serving.service import Service
 from serving.translation import translate
 
 _NATIVE = (health, models, backends, safeguards, predict, jobs, backup)
-_COMPATIBLE = (common, embeddings, completions, decisions, inference, repository)
+_COMPATIBLE = (common, embeddings, completions, audio, decisions, semif, inference, repository)
 ROUTES: list[Route] = [route for module in (*_NATIVE, *_COMPATIBLE) for route in module.routes]
 """Those that the OpenAPI description lists."""
 

@@ -123,6 +123,8 @@ def _parameters(route: Route) -> list[dict[str, Any]]:
 def _content(by_media_type: dict[str, Any], schemas: dict[str, Any]) -> dict[str, Any]:
     content = {}
     for media_type, kind in by_media_type.items():
+        if inspect.isroutine(kind):  # It makes a schema that would slow the server's start.
+            kind = kind()
         if not isinstance(kind, dict):
             (kind,), components = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
             if any(schemas.setdefault(name, schema) != schema for name, schema in components.items()):

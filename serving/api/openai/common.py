@@ -30,6 +30,7 @@ _DEFAULT_NAMES = {
     "embedding": ("text-embedding-ada-002",),
     "text-generation": ("codegen", "copilot-codex", "gpt-3.5-turbo", "gpt-3.5-turbo-instruct"),
     "decision": ("jev-latest",),
+    "automatic-speech-recognition": ("whisper-1",),
 }
 
 
