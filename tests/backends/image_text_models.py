@@ -82,6 +82,24 @@ def _idefics3():
     return config, processor, "<image>"
 
 
+def _smolvlm():
+    """It needs torchvision."""
+    _, like, placeholder = _idefics3()
+    images = transformers.SmolVLMImageProcessorPil(
+        size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
+    )
+    processor = transformers.SmolVLMProcessor(
+        images, like.tokenizer, transformers.SmolVLMVideoProcessor(), image_seq_len=4
+    )
+    config = transformers.SmolVLMConfig(
+        text_config=_text(like.tokenizer, pad_token_id=0),
+        vision_config=VISION,
+        image_token_id=like.tokenizer.image_token_id,
+        pad_token_id=0,
+    )
+    return config, processor, placeholder
+
+
 def _llava():
     tokenizer = _tokenizer(image_token="<image>")
     images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
@@ -103,8 +121,9 @@ def _gemma3():
     tokenizer = _tokenizer(image_token="<soft>", boi_token="<boi>", eoi_token="<eoi>")
     images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
     processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=4)
+    layers = ["sliding_attention", "full_attention"]
     config = transformers.Gemma3Config(
-        text_config=_text(tokenizer, sliding_window=8, tie_word_embeddings=False),
+        text_config=_text(tokenizer, sliding_window=8, layer_types=layers, tie_word_embeddings=False),
         vision_config=VISION,
         mm_tokens_per_image=4,
         image_token_index=tokenizer.image_token_id,
@@ -129,7 +148,13 @@ def _qwen2_vl():
     return config, processor, "<vision><image>"
 
 
-FAMILIES = {"idefics3": _idefics3, "llava": _llava, "gemma3": _gemma3, "qwen2_vl": _qwen2_vl}
+FAMILIES = {
+    "idefics3": _idefics3,
+    "smolvlm": _smolvlm,
+    "llava": _llava,
+    "gemma3": _gemma3,
+    "qwen2_vl": _qwen2_vl,
+}
 
 
 def image_text(folder, family):
@@ -139,10 +164,9 @@ def image_text(folder, family):
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     with torch.no_grad():
-        # Some weights start as zeros, or too small for a picture to matter.
-        for name, parameter in model.named_parameters():
-            parameter += (1 if "projector" in name else 0.2) * torch.randn_like(parameter)
+        for parameter in model.parameters():  # Some start as zeros, or too small for a picture to matter.
+            parameter += 0.2 * torch.randn_like(parameter)
     model.generation_config.eos_token_id = 0
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    return model, processor
+    return model, transformers.AutoProcessor.from_pretrained(folder)

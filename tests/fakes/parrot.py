@@ -10,6 +10,10 @@ import sys
 import torch
 
 START, END = "\x02", "\x03"
+_INSTALL = """
+from backends.language.generation.runner import Generator
+Generator._run = run
+"""
 
 
 def script(text):
@@ -37,5 +41,5 @@ def run(generator, chunks):
 def add_to(folder):
     """Make a saved model a parrot in a real server's worker."""
     source = inspect.getsource(sys.modules[__name__])
-    (folder / "handler.py").write_text(f"{source}\nGenerator._run = run\n")
+    (folder / "handler.py").write_text(source + _INSTALL)
     return folder
