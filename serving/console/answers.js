@@ -61,6 +61,7 @@ function bars(scores) {
 function preview(file, boxes) {
   const src = URL.createObjectURL(file);
   if (file.type.startsWith("audio/")) return h("audio", { src, controls: true });
+  if (file.type.startsWith("video/")) return h("video", { src, controls: true });
   function onload() {
     URL.revokeObjectURL(src);
     const [across, down] = [image.naturalWidth, image.naturalHeight].map(

@@ -2,6 +2,7 @@
 
 import { quoted } from "./format.js";
 
+export const LONGEST_INLINE = 4000;
 export const base = new URL("..", import.meta.url).href;
 export const path = (...parts) => `api/v1/${parts.map(encodeURIComponent).join("/")}`;
 
@@ -96,6 +97,9 @@ export function upload(url, blob, onprogress, signal) {
     request.send(blob);
   });
 }
+
+/** curl's words for a JSON body. */
+export const dataWords = (body) => ["-d", body.length > LONGEST_INLINE ? "@request.json" : body];
 
 export function curl(url, ...words) {
   const header = token.get() ? [`-H "Authorization: Bearer $MODELBAY_TOKEN"`] : [];

@@ -1,14 +1,14 @@
 // Send a backend one request, in the form that fits its task.
 
 import { asJson, drawn } from "./answers.js";
-import { curl, get, parseExactly, parseVerbatim, path, send } from "./api.js";
+import { curl, dataWords, get, LONGEST_INLINE, parseExactly, parseVerbatim, path, send } from "./api.js";
 import { chat } from "./chat.js";
 import { h, replace } from "./dom.js";
 import { duration, json, ref, size } from "./format.js";
-import { card, choice, command, dropZone, field, form, problem } from "./widgets.js";
+import { card, choice, command, dropZone, field, filesInput, form, parsed, problem } from "./widgets.js";
 
 const MEDIA_TASKS = ["image-classification", "object-detection", "detection", "automatic-speech-recognition"];
-const LONGEST_INLINE = 4000;
+const MEDIA_NAMES = { image: "Picture", audio: "Sound", video: "Video" };
 
 export function tryTab(id, signal) {
   const node = h("div.stack", h("p.muted", "Waiting for the model…"));
@@ -29,6 +29,7 @@ export function tryTab(id, signal) {
 
 function modes(backend, example = { input: null, parameters: {} }, isMadeUp, signal) {
   const editors = { Text: textEditor, File: fileEditor, JSON: jsonEditor };
+  if (backend.facts.mixed_inputs) editors.Mixed = (example) => mixedEditor(example, backend.facts.modalities);
   const generates = backend.task === "text-generation";
   const panels = new Map(
     generates ? [[backend.facts.chat === false ? "Complete" : "Chat", chat(backend, signal)]] : [],
@@ -46,7 +47,8 @@ function modes(backend, example = { input: null, parameters: {} }, isMadeUp, sig
   ];
 }
 
-function fittingMode({ task, inputs }, input, isMadeUp) {
+function fittingMode({ task, inputs, facts }, input, isMadeUp) {
+  if (facts.modalities?.includes("text") === false) return "File";
   const takesPictures = task === "classification" && inputs.length === 1 && inputs[0].shape?.length === 4;
   if (input === null || input.b64 || MEDIA_TASKS.includes(task)) return "File";
   if (isMadeUp && task === "custom") return "JSON"; // Nothing says what a handler takes.
@@ -56,7 +58,7 @@ function fittingMode({ task, inputs }, input, isMadeUp) {
 // An editor gives `{node, request}`. `request` gives the body, curl's words for it, and the input to draw on.
 
 function jsonRequest(body, input) {
-  return { body, input, words: ["-d", body.length > LONGEST_INLINE ? "@request.json" : body] };
+  return { body, input, words: dataWords(body) };
 }
 
 function textEditor({ input, parameters }) {
@@ -70,6 +72,28 @@ function textEditor({ input, parameters }) {
     );
   }
   return { node: [field("Text to send", text), more.node], request };
+}
+
+/** A text and media that are embedded together, as one vector. */
+function mixedEditor({ parameters }, modalities) {
+  const text = h("textarea", { rows: 3 });
+  const kinds = modalities.filter((kind) => kind in MEDIA_NAMES);
+  const pickers = new Map(kinds.map((kind) => [kind, filesInput({ accept: `${kind}/*` })]));
+  const more = parametersEditor(parameters);
+  function request() {
+    const input = text.value ? { text: text.value } : {};
+    for (const [kind, picker] of pickers) {
+      for (const { url } of picker.chosen()) input[kind] = url;
+    }
+    const given = more.read();
+    return jsonRequest(`{"input": ${JSON.stringify(input)}${given && `, "parameters": ${given}`}}`, input);
+  }
+  const node = [
+    modalities.includes("text") && field("Text to embed", text),
+    [...pickers].map(([kind, picker]) => field(MEDIA_NAMES[kind], picker.node)),
+    more.node,
+  ];
+  return { node, request };
 }
 
 function jsonEditor({ input, parameters }) {
@@ -86,7 +110,7 @@ function jsonEditor({ input, parameters }) {
 
 function fileEditor({ input, parameters }) {
   const more = parametersEditor(parameters);
-  const chosen = h("p.muted", "A picture, a sound, or whatever the model takes.");
+  const chosen = h("p.muted", "A picture, a sound, a video, or whatever the model takes.");
   const picker = h("input", {
     type: "file",
     "aria-label": "File to send",
@@ -141,13 +165,7 @@ function parametersEditor(parameters) {
 
 /** The JSON as it was typed, on one line. */
 function checked(text, name) {
-  let value;
-  try {
-    value = JSON.parse(text);
-  } catch (error) {
-    throw new Error(`${name} is not valid JSON: ${error.message}`);
-  }
-  if (value?.constructor !== Object) throw new Error(`${name} must be a JSON object, in braces.`);
+  parsed(text, name);
   return text.trim().replace(/[ \t]*\n[ \t]*/g, " ");
 }
 

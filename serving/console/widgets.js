@@ -85,6 +85,49 @@ export function dropZone(take, ...content) {
   return zone;
 }
 
+/** A file picker whose `chosen` gives each file with its content as a data: URL. */
+export function filesInput(attributes) {
+  let chosen = [];
+  async function onchange() {
+    const files = [...node.files];
+    chosen = [];
+    node.setCustomValidity("The file is still being read.");
+    try {
+      chosen = await Promise.all(files.map(async (file) => ({ file, url: await dataUrl(file) })));
+      node.setCustomValidity("");
+    } catch {
+      node.setCustomValidity("The file cannot be read.");
+    }
+    node.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+  function clear() {
+    node.value = "";
+    chosen = [];
+  }
+  const node = h("input", { type: "file", onchange, ...attributes });
+  return { node, chosen: () => chosen, clear };
+}
+
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
+    reader.readAsDataURL(file);
+  });
+}
+
+/** The object or the array that was typed into the field called `name`. */
+export function parsed(text, name, kind = Object) {
+  let value;
+  try {
+    value = JSON.parse(text);
+  } catch (error) {
+    throw new Error(`${name} is not valid JSON: ${error.message}`);
+  }
+  if (value === null || Object.getPrototypeOf(value) !== kind.prototype)
+    throw new Error(`${name} must be a JSON ${kind === Array ? "list, in brackets" : "object, in braces"}.`);
+  return value;
+}
+
 let fading;
 
 /** Good news fades. Bad news stays until it is dismissed. */

@@ -147,6 +147,68 @@ def test_a_chat_streams_remembers_and_stops(trying, server, tmp_path):
     expect(turns.last).to_have_text("<b>é")
 
 
+def test_a_chat_takes_a_picture_a_schema_and_tools(server, visit, tmp_path):
+    from tests.backends.image_text_models import image_text, picture
+    from tests.backends.language.schemas import record, tool
+
+    image_text(tmp_path / "m", "llava")
+    picture(1).save(tmp_path / "a.png")
+    server.client.start("b", server.add(tmp_path / "m"))
+    page = visit(server.url, "backends/b/try", viewport={"width": 360, "height": 700})
+    log = page.get_by_role("log")
+    page.get_by_text("Schema, tools and more").click()
+    page.get_by_label("Tools, as JSON").fill("{}")
+    page.get_by_label("Message").fill("Look.")
+    send(page)
+    expect(page.get_by_role("alert")).to_contain_text("must be a JSON list")
+
+    page.get_by_label("Tools, as JSON").fill(json.dumps([tool("show", record(text={"const": MARKUP}))]))
+    page.get_by_label("It must call a tool").check()
+    page.get_by_label("Other settings").fill('{"parallel_tool_calls": false}')
+    page.get_by_label("Pictures").set_input_files(tmp_path / "a.png")
+    expect(page.get_by_label("Command")).to_contain_text("data:image/png")
+    send(page)
+    call = f"show({json.dumps({'text': MARKUP})})"
+    expect(log.locator("p.mono")).to_have_text(call)
+    assert log.get_by_alt_text("a.png").bounding_box()["width"] == 40
+
+    page.get_by_label(f"Result of {call}").fill("Shown.")
+    page.get_by_label("Tools, as JSON").fill("")
+    page.get_by_label("JSON schema").fill(json.dumps(record(done={"const": True})))
+    with page.expect_request("**/chat/completions") as sent:
+        send(page)
+    expect(log).to_contain_text('{"done": true}')
+    asked, called, result = sent.value.post_data_json["messages"]
+    assert [part["type"] for part in asked["content"]] == ["image_url", "text"]
+    assert result == {"role": "tool", "tool_call_id": called["tool_calls"][0]["id"], "content": "Shown."}
+    expect(page.get_by_label("Result of")).to_have_count(0)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_an_embedder_of_several_kinds_takes_them_together(trying, tmp_path):
+    def with_facts(route):
+        facts = {"modalities": ["text", "audio"], "mixed_inputs": True}
+        route.fulfill(json=route.fetch().json() | {"facts": facts})
+
+    page = trying({"handler.py": ECHO}, task="embedding")
+    page.route("**/backends/b", with_facts)
+    page.reload()
+    page.get_by_label("Mixed").check()
+    page.get_by_label("Text to embed").fill("A bird")
+    page.get_by_label("Sound", exact=True).set_input_files(
+        {"name": "a", "mimeType": "audio/wav", "buffer": b"abc"}
+    )
+    expect(page.get_by_label("Command")).to_contain_text("data:audio")
+    assert json.loads(by_curl(page, tmp_path))["output"] == {
+        "text": "A bird",
+        "audio": "data:audio/wav;base64,YWJj",
+    }
+    send(page)
+    expect(page.locator("[aria-live]")).to_contain_text("YWJj")
+    expect(page.get_by_label("Video", exact=True)).to_have_count(0)
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_every_view_shows_markup_as_text_and_fits_a_phone(server, visit, folder, puppet):
     name, long = "m" * 128, "b" * 100
     metadata = {"labels": [MARKUP], "examples": [{"input": MARKUP}]}
