@@ -16,7 +16,7 @@ import pytest
 import transformers
 from PIL import Image, ImageDraw
 
-from tests.backends.image_text_models import as_openai, generated, picture
+from tests.backends.image_text_models import MESSAGE_PARTS, as_openai, generated
 from tests.backends.language.schemas import DIGIT, SCHEMAS, record, response_format, tool
 from tests.backends.language_models import causal
 from tests.fakes import parrot
@@ -183,28 +183,23 @@ def test_smolvlm_answers_as_generate_does(server, client):
 
 BY_GENERATE = """
 import json, sys
-from tests.backends.image_text_models import generated, image_text, picture
+from tests.backends.image_text_models import MESSAGE_PARTS, generated, image_text
 model, processor = image_text(sys.argv[1], sys.argv[2])
-asked = [[picture(1), "What is it?"], ["Only words. " * 30], ["a", picture(2, (24, 56)), "b", picture(3), "c"]]
-print(json.dumps([[token for token in generated(model, processor, parts, 12)[1] if token] for parts in asked]))
+answers = [generated(model, processor, parts, 12)[1] for parts in MESSAGE_PARTS]
+print(json.dumps([[token for token in answer if token] for answer in answers]))
 """
 
 
 def test_families_whose_processors_need_torchvision(launch, tmp_path):
     packages = with_torchvision(tmp_path / "packages", "num2words")
     server = launch(PYTHONPATH=str(packages))
-    asked = [
-        [picture(1), "What is it?"],
-        ["Only words. " * 30],
-        ["a", picture(2, (24, 56)), "b", picture(3), "c"],
-    ]
     for family, packed in {"qwen2_vl": False, "smolvlm": True}.items():
         saving = {"cwd": Path(__file__).parents[1], "env": environment(PYTHONPATH=str(packages))}
         expected = json.loads(python("-c", BY_GENERATE, str(tmp_path / family), family, **saving))
         server.client.start(family, server.add(tmp_path / family))
         assert server.client.backend(family)["facts"]["packed"] == packed
         body = {
-            "inputs": [*map(as_openai, asked)],
+            "inputs": [*map(as_openai, MESSAGE_PARTS)],
             "parameters": {"temperature": 0, "max_tokens": 12, "token_ids": True},
         }
         outputs = server.http.post(f"/api/v1/backends/{family}/predict", json=body).json()["outputs"]

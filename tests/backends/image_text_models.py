@@ -17,9 +17,17 @@ VISION = {**SIZES, "num_hidden_layers": 1, "image_size": 16, "patch_size": 4, "i
 
 
 def picture(seed, size=(40, 24)):
-    torch.manual_seed(seed)
-    colours = torch.randint(256, (2, 2, 3), dtype=torch.uint8)
+    colours = torch.randint(256, (2, 2, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
     return PIL.Image.fromarray(colours.numpy()).resize(size)
+
+
+MESSAGE_PARTS = [
+    [picture(1), "What is it?"],
+    [picture(2), "What is it?"],
+    ["long " * 50, picture(3, (20, 50)), "and", picture(1), "?"],
+    ["Only words. " * 30],
+    [picture(1), "What is it?"],
+]
 
 
 def data_url(image):

@@ -3,7 +3,7 @@
 import pytest
 
 from backends.errors import BundleError
-from tests.backends.image_text_models import as_openai, generated, image_text, picture
+from tests.backends.image_text_models import MESSAGE_PARTS, as_openai, generated, image_text, picture
 from tests.backends.language.schemas import record, response_format
 from tests.backends.language.steps import call, run
 
@@ -11,16 +11,13 @@ GREEDY = {"temperature": 0, "max_tokens": 8, "token_ids": True}
 
 
 def assert_equals_generate(model, own, processor):
-    asked = [
-        [picture(1), "What is it?"],
-        [picture(2), "What is it?"],
-        ["long " * 50, picture(3, (20, 50)), "and", picture(1), "?"],
-        ["Only words. " * 30],
-        [picture(1), "What is it?"],
+    results = run(
+        model, {2 * n: [call(n, as_openai(parts), **GREEDY)] for n, parts in enumerate(MESSAGE_PARTS)}
+    )
+    expected = [
+        [token for token in generated(own, processor, parts, 8)[1] if token] for parts in MESSAGE_PARTS
     ]
-    results = run(model, {2 * n: [call(n, as_openai(parts), **GREEDY)] for n, parts in enumerate(asked)})
-    expected = [[token for token in generated(own, processor, parts, 8)[1] if token] for parts in asked]
-    assert [results[number][1]["token_ids"] for number in range(len(asked))] == expected
+    assert [results[number][1]["token_ids"] for number in range(len(expected))] == expected
     assert expected[0] != expected[1]
 
 
