@@ -43,6 +43,7 @@ _MAX_LOST_PACKETS = 10
 _MAX_RATE = 10_000_000
 _MAX_SAMPLES_A_SECOND = 8 * 48_000
 _BLOCK_SAMPLES = 1 << 16
+_PACKETS_A_TURN = 30_000
 
 
 def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
@@ -56,7 +57,8 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
 
     files = _files(content)
     with _damage_refused():
-        _check_packets(files, max_seconds)
+        for _ in _check_packets(files, max_seconds):
+            pass
         seconds, rate_changes = _measure(files, max_seconds)
         samples = np.empty(round(seconds * rate) + rate_changes + 1, np.float32)  # Each stretch is rounded.
         filled = 0
@@ -68,15 +70,18 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
     return samples[:filled]
 
 
-def decode_blocks(content: bytes, rate: int, max_seconds: float) -> Iterator[Samples]:
+def decode_blocks(content: bytes, rate: int, max_seconds: float) -> Iterator[Samples | None]:
     """Yield the samples of `decode` in small blocks, decoding only as far as they are read.
 
-    What the packets do not show at the start, damage or a length past the limit, raises when it is reached.
+    The packets are checked first. That takes seconds for a long file, so None is yielded now and then, for
+    the caller to do other work. Damage or a length that the packets do not show raises when it is reached.
     """
     files = _files(content)
     is_empty = True
     with _damage_refused():
-        _check_packets(files, max_seconds)
+        yield from itertools.islice(
+            _check_packets(files, max_seconds), _PACKETS_A_TURN, None, _PACKETS_A_TURN
+        )
         for block in _resampled(_within_limits(_frames(files), max_seconds), rate):
             is_empty = is_empty and not len(block)
             yield block
@@ -181,20 +186,21 @@ def _too_long(max_seconds: float) -> InputError:
     )
 
 
-def _check_packets(files: Sequence[bytes], max_seconds: float) -> None:
-    """Refuse, without decoding, a sound whose packets add up to too much, or that lacks some of them."""
+def _check_packets(files: Sequence[bytes], max_seconds: float) -> Iterator[None]:
+    """Refuse, without decoding, a sound whose packets add up to too much, or lack some. Yields per packet."""
     seconds = 0.0
     for file in files:
         with _opened(file) as (container, stream):
             time_base = float(stream.time_base or 0)
             for packet in container.demux(stream):
+                yield
                 duration = (packet.duration or 0) * time_base
                 if 0 < duration < _MAX_PACKET_SECONDS:  # The last one of a short Ogg file can claim days.
                     seconds += duration
                 if seconds > 1.01 * max_seconds + 1:  # Packets include an encoder's padding.
                     raise _too_long(max_seconds)
         with _opened(file) as (container, stream):
-            if sound_damage.skips_sound(file, container, stream):
+            if (yield from sound_damage.skips_sound(file, container, stream)):
                 raise InputError(_DAMAGED_MESSAGE)
 
 

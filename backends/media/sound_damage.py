@@ -7,6 +7,7 @@ stops. Both leave bytes that belong to no packet. In other formats it looks for 
 from __future__ import annotations
 
 import re
+from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -26,8 +27,8 @@ _MATROSKA_END = re.compile(
 _MP4_FRAGMENT = re.compile(rb"\0\0\0\x10mfhd|\0\0\0.tfhd", re.DOTALL)
 
 
-def skips_sound(file: bytes, container: InputContainer, track: AudioStream) -> bool:
-    """Whether reading `file`, which is open as `container`, leaves a part of it out."""
+def skips_sound(file: bytes, container: InputContainer, track: AudioStream) -> Generator[None, None, bool]:
+    """Return whether reading `file`, which is open as `container`, leaves a part out. Yields per packet."""
     is_matroska = container.format.name.startswith("matroska")
     if not is_matroska and not container.format.name.startswith("mov"):
         return False
@@ -35,6 +36,7 @@ def skips_sound(file: bytes, container: InputContainer, track: AudioStream) -> b
     position = end = largest_packet = unread_bytes = 0
     previous_end_time: float | None = None
     for packet in container.demux():
+        yield
         if packet.pos is None:
             continue
         if packet.pos != position:  # Else the packets share a block.

@@ -39,12 +39,13 @@ class Transcription(ABC):
         self.last_turn = 0
         """The number of the runner's step that last advanced it; 0 before the first."""
         self.is_long = False
-        """Whether it is known to be longer than one window."""
+        """Whether it is known to need many turns."""
         self.is_done = False
         self._recording = recording
         self._parameters = parameters
         self._window = window
         """In samples."""
+        self._has_several_windows = False
         self._language: str | None = None
         self._texts: list[str] = []
         self._segments: list[Span] = []
@@ -59,8 +60,13 @@ class Transcription(ABC):
         return math.ceil(self._recording.seconds)
 
     def advance(self) -> str:
-        """Transcribe the next window. Returns the text that it adds."""
-        self.is_long = self.is_long or self._recording.has_more_than(self._window)
+        """Check a part of a large file, or transcribe the next window. Returns the text that this adds."""
+        if not self._recording.check():
+            self.is_long = True
+            return ""
+        if self._recording.has_more_than(self._window):
+            self._has_several_windows = True
+            self.is_long = True
         text, covered = self._transcribe(self._recording.peek(self._window))
         self._texts.append(text)
         self._recording.advance(covered)

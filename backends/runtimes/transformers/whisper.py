@@ -141,7 +141,8 @@ class WhisperTranscription(Transcription):
     def _generate(self, samples: Any) -> list[dict[str, Any]]:
         """The window's finished segments, as transformers gives them."""
         parameters = self._parameters
-        needs_timestamps = self.is_long or parameters.return_timestamps or parameters.timestamp_granularities
+        wants_timestamps = parameters.return_timestamps or parameters.timestamp_granularities
+        needs_timestamps = wants_timestamps or self._has_several_windows
         if needs_timestamps and not hasattr(self._config, "no_timestamps_token_id"):
             raise InputError(
                 "this model gives no timestamps: its generation_config.json lacks no_timestamps_token_id; "

@@ -41,6 +41,16 @@ def test_a_recording_holds_little_more_than_the_window_that_is_read():
     assert recording.seconds == 60
 
 
+def test_a_file_of_many_packets_is_checked_in_parts_before_it_is_read(monkeypatch):
+    monkeypatch.setattr(sound, "_PACKETS_A_TURN", 10)
+    content = encoded(sweep(3, 16000), 16000, "ipod", "aac")
+    recording = Recording(content, 16000, 60)
+    checks = [recording.check() for _ in range(20)]
+    assert checks == sorted(checks)
+    assert 5 < checks.count(False) < 20
+    np.testing.assert_array_equal(recording.peek(10**6), sound.decode(content, 16000, 60))
+
+
 def test_a_handlers_array_is_mixed_to_mono_or_refused():
     assert Recording(np.array([[0.0, 1, 1], [1, 1, 0]]), 8000, 60).peek(9).tolist() == [0.5, 1, 0.5]
     with pytest.raises(InputError, match=r"shape \[100, 2\]"):
