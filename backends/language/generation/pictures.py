@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import math
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -14,14 +15,15 @@ import torch
 from backends.errors import InputError
 from backends.execution.footprint import footprint
 from backends.language.generation.prompts import TokenizedPrompt
-from backends.media import pictures
+from backends.media.pictures import reduced
 from backends.plugins.context import Context
 
 MAX_PICTURES = 16
 
 _PACKABLE_FAMILIES = ("idefics3", "smolvlm", "llava")
 """These only put a picture's embeddings in the place of its tokens'. Others change positions or attention."""
-_CACHED_EMBEDDINGS = 8
+_CACHED_TOKENS = 8192
+"""Embeddings are kept for so many tokens, as a cached prefix may end within a picture."""
 
 
 def can_pack_pictures(model: Any) -> bool:
@@ -33,31 +35,36 @@ class _Picture:
     image: PIL.Image.Image
     key: int
     """A negative number made from its content, to stand for its tokens in the prefix cache."""
+    positions: list[int]
+    """Of its tokens in the prompt."""
+    tiles: int
+    """A processor may cut a picture into tiles, which are embedded apart and have equally many tokens."""
 
 
 class _EmbeddedPictures:
-    """For a packed decoder. A picture is embedded in the step that reaches it, if any does."""
+    """For a packed decoder. A tile is embedded in the step that reaches it, so steps stay short."""
 
     is_divisible = True
 
-    def __init__(
-        self, placed: list[tuple[_Picture, list[int]]], embed: Callable[[_Picture], torch.Tensor]
-    ) -> None:
-        """`placed` has each picture with the positions of its tokens."""
-        self.nbytes = sum(footprint(picture.image) for picture, _ in placed)
-        self._placed = placed
+    def __init__(self, pictures: list[_Picture], embed: Callable[[_Picture, int], torch.Tensor]) -> None:
+        self.nbytes = sum(footprint(picture.image) for picture in pictures)
+        self._pictures = pictures
         self._embed = embed
 
     def mark(self, ids: list[int]) -> list[int]:
-        keys = {position: picture.key for picture, positions in self._placed for position in positions}
+        keys = {position: picture.key for picture in self._pictures for position in picture.positions}
         return [keys.get(position, token) for position, token in enumerate(ids)]
 
     def tensors(self, start: int, end: int) -> Mapping[str, torch.Tensor]:
         parts = []
-        for picture, positions in self._placed:
-            first, last = bisect_left(positions, start), bisect_left(positions, end)
-            if first < last:
-                parts.append(self._embed(picture)[first:last])
+        for picture in self._pictures:
+            first, last = bisect_left(picture.positions, start), bisect_left(picture.positions, end)
+            if first == last:
+                continue
+            tile_size = len(picture.positions) // picture.tiles
+            tiles = range(first // tile_size, math.ceil(last / tile_size))
+            embeddings = torch.cat([self._embed(picture, tile) for tile in tiles])
+            parts.append(embeddings[first % tile_size :][: last - first])
         return {"embeddings": torch.cat(parts)} if parts else {}
 
 
@@ -85,7 +92,10 @@ class PictureReader:
         self._processor = processor
         self._max_length = max_length
         self._packed = packed
-        self._embeddings: OrderedDict[int, torch.Tensor] = OrderedDict()
+        self._embeddings: OrderedDict[tuple[int, int], torch.Tensor] = OrderedDict()
+        """By the picture's key and the tile."""
+        self._processed: dict[int, Any] = {}
+        """The processor's output for the latest picture only: it is too large to hold for each request."""
 
     def tokenize(self, text: str, urls: list[str], context: Context) -> TokenizedPrompt:
         """`text` is the chat template's, with a placeholder for each picture."""
@@ -98,7 +108,7 @@ class PictureReader:
             return TokenizedPrompt(ids)
         if self._packed:
             return self._with_embeddings(ids, urls, context)
-        images = [_decode(url, number, context).image for number, url in enumerate(urls, 1)]
+        images = [_decode(url, number, context) for number, url in enumerate(urls, 1)]
         tensors = dict(self._process(text, images, add_special_tokens=adds_special))
         return TokenizedPrompt(tensors.pop("input_ids")[0].tolist(), _ProcessedPictures(tensors))
 
@@ -111,7 +121,7 @@ class PictureReader:
                 "the text"
             )
         expanded: list[int] = []
-        placed: list[tuple[_Picture, list[int]]] = []
+        placed: list[_Picture] = []
         for token in ids:
             if token != placeholder:
                 expanded.append(token)
@@ -121,29 +131,41 @@ class PictureReader:
                     f"the prompt fills this model's context of {self._max_length} tokens before picture "
                     f"{len(placed) + 1}; send fewer pictures, or less text"
                 )
-            picture = _decode(urls[len(placed)], len(placed) + 1, context)
-            tokens = self._process_alone(picture)["input_ids"][0].tolist()
+            url = urls[len(placed)]
+            image = _decode(url, len(placed) + 1, context)
+            key = -1 - (int.from_bytes(hashlib.sha256(url.encode()).digest()[:8]) >> 1)
+            processed = self._process_alone(image, key)
+            tokens = processed["input_ids"][0].tolist()
             positions = [position for position, own in enumerate(tokens, len(expanded)) if own == placeholder]
-            placed.append((picture, positions))
+            pixels = processed["pixel_values"]
+            placed.append(_Picture(image, key, positions, tiles=pixels.shape[1] if pixels.ndim == 5 else 1))
             expanded += tokens
         return TokenizedPrompt(expanded, _EmbeddedPictures(placed, self._embed))
 
-    def _embed(self, picture: _Picture) -> torch.Tensor:
-        """The processor runs a second time here, as its output is too large to hold for a waiting request."""
-        if picture.key not in self._embeddings:
-            model = self._model
-            wanted = inspect.signature(model.base_model.get_image_features).parameters
-            processed = self._process_alone(picture).to(model.device, model.dtype)
-            inputs = {name: tensor for name, tensor in processed.items() if name in wanted}
-            features = model.base_model.get_image_features(**inputs, return_dict=True).pooler_output
-            self._embeddings[picture.key] = torch.cat([*features])
-            if len(self._embeddings) > _CACHED_EMBEDDINGS:
-                self._embeddings.popitem(last=False)
-        self._embeddings.move_to_end(picture.key)
-        return self._embeddings[picture.key]
+    def _embed(self, picture: _Picture, tile: int) -> torch.Tensor:
+        embeddings = self._embeddings.pop((picture.key, tile), None)
+        if embeddings is None:
+            embeddings = self._run_vision_tower(picture, tile)
+        while self._embeddings and sum(map(len, self._embeddings.values())) > _CACHED_TOKENS:
+            self._embeddings.popitem(last=False)
+        self._embeddings[picture.key, tile] = embeddings
+        return embeddings
 
-    def _process_alone(self, picture: _Picture) -> Any:
-        return self._process(str(self._processor.image_token), [picture.image], add_special_tokens=False)
+    def _run_vision_tower(self, picture: _Picture, tile: int) -> torch.Tensor:
+        model = self._model
+        wanted = inspect.signature(model.base_model.get_image_features).parameters
+        inputs = {}
+        for name, tensor in self._process_alone(picture.image, picture.key).items():
+            if name in wanted:
+                part = tensor[:, tile : tile + 1] if picture.tiles > 1 else tensor
+                inputs[name] = part.to(model.device, model.dtype if part.is_floating_point() else None)
+        return torch.cat([*model.base_model.get_image_features(**inputs, return_dict=True).pooler_output])
+
+    def _process_alone(self, image: PIL.Image.Image, key: int) -> Any:
+        if key not in self._processed:
+            placeholder = str(self._processor.image_token)
+            self._processed = {key: self._process(placeholder, [image], add_special_tokens=False)}
+        return self._processed[key]
 
     def _process(self, text: str, images: list[PIL.Image.Image], *, add_special_tokens: bool) -> Any:
         try:
@@ -154,10 +176,8 @@ class PictureReader:
             raise InputError(f"the model's processor refuses these pictures: {error}") from None
 
 
-def _decode(url: str, number: int, context: Context) -> _Picture:
+def _decode(url: str, number: int, context: Context) -> PIL.Image.Image:
     try:
-        image = pictures.reduced(context.image(url))
+        return reduced(context.image(url))
     except InputError as error:
         raise InputError(f"picture {number}: {error}") from None
-    digest = hashlib.sha256(url.encode()).digest()
-    return _Picture(image, key=-1 - (int.from_bytes(digest[:8]) >> 1))

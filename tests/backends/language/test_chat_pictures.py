@@ -1,5 +1,7 @@
 """Pictures in chat messages, on tiny image-and-text models."""
 
+import json
+
 import pytest
 
 from backends.errors import BundleError
@@ -29,6 +31,21 @@ def test_requests_that_join_at_any_step_equal_generate(load, tmp_path, family, p
     assert (facts["modalities"], facts["packed"]) == (["text", "image"], packed)
     assert_equals_generate(model, own, processor)
     assert "picture" in model.refusal(as_openai([picture(1), processor.image_token]))
+
+
+def test_a_step_embeds_only_the_tiles_that_it_reaches(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("backends.language.generation.runner.PROMPT_TOKENS_PER_STEP", 3)
+    own, processor = image_text(tmp_path / "m", "idefics3")
+    model, parts = load(tmp_path / "m"), [picture(1), "?"]
+    tiles_by_step = []
+    tower = model.pipeline.runner.model.model.vision_model
+    tower.register_forward_hook(lambda *_: tiles_by_step.append(tiles_by_step.pop() + 1))
+    calls = [call(0, as_openai(parts), **GREEDY)]
+    while calls or model.stepper.is_busy:
+        tiles_by_step.append(0)
+        outcomes, calls = model.stepper.step(calls, []), []
+    assert (sum(tiles_by_step), max(tiles_by_step)) == (5, 1)
+    assert json.loads(outcomes[-1].output)["token_ids"] == generated(own, processor, parts, 8)[1]
 
 
 def test_a_prefix_is_reused_only_for_the_same_picture(load, tmp_path):
