@@ -239,6 +239,7 @@ def test_bad_tools_and_histories_are_the_callers_fault(chat_model):
         ('"tool_choice" needs "tools"', HELLO, {"tool_choice": "required"}),
         ("two tools are called now", HELLO, {"tools": [tool("now")] * 2}),
         ('must have "type": "object"', HELLO, {"tools": [tool("f", STRING)]}),
+        ("ASCII letters, digits or _.:/- - at `$[0].function`", HELLO, {"tools": [tool('a"b')]}),
         ("length <= 128", HELLO, {"tools": [tool(f"f{n}") for n in range(129)]}),
         ('"tools" needs "messages"', "a prompt", {"tools": TOOLS}),
         ('"tool_call_id" of an earlier', [*HELLO, LOOP[2]], {}),

@@ -1,5 +1,6 @@
 """The tools that a request offers, and which of them the model may or must call."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -16,10 +17,14 @@ _NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
 
 
 class Function(Struct):
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]{1,128}\Z")]
+    name: str
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_.:/-]{1,128}", self.name):
+            raise ValueError("a function's name has 1 to 128 ASCII letters, digits or _.:/-")
 
 
 class Tool(Struct):
