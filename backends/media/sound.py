@@ -70,21 +70,24 @@ def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
     return samples[:filled]
 
 
-def decode_blocks(content: bytes, rate: int, max_seconds: float) -> Iterator[Samples | None]:
+def decode_blocks(content: bytes, rate: int, max_seconds: float) -> Iterator[Samples]:
     """Yield the samples of `decode` in small blocks, decoding only as far as they are read.
 
-    The packets are checked first. That takes seconds for a long file, so None is yielded now and then, for
-    the caller to do other work. Damage or a length that the packets do not show raises when it is reached.
+    The packets are checked first. That takes seconds for a long file, so an empty block is yielded now and
+    then, for the caller to do other work. Damage or a length that they do not show raises when it is reached.
     """
+    import numpy as np
+
     files = _files(content)
     is_empty = True
     with _damage_refused():
-        yield from itertools.islice(
-            _check_packets(files, max_seconds), _PACKETS_A_TURN, None, _PACKETS_A_TURN
-        )
+        for count, _ in enumerate(_check_packets(files, max_seconds), 1):
+            if count % _PACKETS_A_TURN == 0:
+                yield np.empty(0, np.float32)
         for block in _resampled(_within_limits(_frames(files), max_seconds), rate):
-            is_empty = is_empty and not len(block)
-            yield block
+            if len(block):
+                is_empty = False
+                yield block
     if is_empty:
         raise InputError(_EMPTY_MESSAGE)
 

@@ -17,7 +17,7 @@ class Recording:
         self.rate = rate
         self.position = 0
         """How many samples have been passed."""
-        self._blocks: Iterator[NDArray[Any] | None]
+        self._blocks: Iterator[NDArray[Any]]
         self._ahead: NDArray[Any]
         if isinstance(item, np.ndarray):  # From a handler's `preprocess`.
             self._blocks = iter(())
@@ -36,13 +36,11 @@ class Recording:
         return self.position / self.rate
 
     def check(self) -> bool:
-        """Check the next part of the file. Call it until it returns True, and only then read samples."""
-        if self.position or len(self._ahead):
+        """Check the next part of the file. Returns whether all is checked, so that `peek` is quick."""
+        if len(self._ahead) or (block := next(self._blocks, None)) is None:
             return True
-        block = next(self._blocks, self._ahead)
-        if block is not None:
-            self._ahead = block
-        return block is not None
+        self._ahead = block
+        return len(block) > 0
 
     def peek(self, count: int) -> NDArray[Any]:
         """The next `count` samples, or fewer at the end."""
