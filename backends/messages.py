@@ -119,7 +119,7 @@ class Outcome(Struct, array_like=True):
     batch_size: int = 1
     usage: dict[str, int] = {}
     partial: bool = False
-    """True for a piece of a stream, after which more follows. With no output, it only reports progress."""
+    """True for a piece of a stream, after which more follows."""
     out_of_memory: bool = False
     non_finite: bool = False
     """Whether the output has NaN or an infinity, which JSON shows as null."""

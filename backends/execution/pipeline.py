@@ -60,6 +60,10 @@ class Pipeline:
         self._postprocess: Callable[..., Any] = getattr(handler, "postprocess", runner.finish)
         self._allowed_parameters = None if handler else runner.parameters
 
+    def send_progress_to(self, send: Callable[[int], None]) -> None:
+        """`send` gets a call's id when the model's code reports progress on that call."""
+        self.context._progress.send = send
+
     def run(self, calls: Sequence[Call], *, last_try: bool = False) -> Iterator[list[Outcome]]:
         """Run the calls, and yield one outcome per call, in groups as they become known.
 
@@ -145,6 +149,7 @@ class Pipeline:
         context = object.__new__(Context)  # copy.copy would take longer than all the rest.
         context.__dict__ = vars(self.context).copy()
         context.request_id = call.request_id
+        context._call_id = call.id
         context.passby = {}
         context.usage = {}
         context.parameters = {} if call.parameters == b"{}" else _parse_json(call.parameters)

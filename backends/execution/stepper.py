@@ -117,8 +117,6 @@ class Stepper:
             except BaseException as error:
                 return [record_failure(prepared.outcome, prepared.call, error)]
             self._streamed_ids.add(prepared.call.id)
-        elif step.progress is True and not step.done:
-            outcomes.append(Outcome(prepared.call.id, partial=True))
         if step.done:
             outcomes.append(self._pipeline.finish(prepared, step.output))
         else:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from backends.media import decoding
 from backends.messages import MediaLimits
 from backends.plugins.bundle_code import import_from_bundle
+from backends.plugins.progress import Progress
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -60,6 +61,13 @@ class Context:
     """Carries values from `preprocess` to `postprocess`."""
     usage: dict[str, int] = field(default_factory=dict)
     """Counts to report with the answer, such as input_tokens."""
+    _progress: Progress = field(default_factory=Progress, init=False, repr=False, compare=False)
+    _call_id: int | None = field(default=None, init=False, repr=False, compare=False)
+
+    def report_progress(self) -> None:
+        """Start this request's `timeout`, and `worker_timeout`, again. For long work that is sure to end."""
+        if self._call_id is not None:
+            self._progress.report(self._call_id)
 
     def image(self, item: Any) -> Image:
         """Decode bytes, base64 or a data: URL into an upright RGB picture."""

@@ -93,8 +93,6 @@ class Step:
     done: bool = False
     output: Any = None
     """The whole result, once it is done."""
-    progress: bool = False
-    """True starts the request's `timeout` again. It is for work that is long, but sure to end."""
 
 
 class StreamingRunner(Runner):
@@ -141,7 +139,7 @@ def _checked_step(step: Any) -> Step | BaseException:
     if isinstance(step, BaseException) or (isinstance(step, Step) and type(step.done) is bool):
         return step
     try:
-        return Step(step.piece, bool(step.done), step.output, getattr(step, "progress", False))
+        return Step(step.piece, bool(step.done), step.output)
     except AttributeError:
         return BundleError(
             f"step must return a Step or an exception for each item, not {type(step).__name__}"

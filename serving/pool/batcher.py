@@ -239,6 +239,9 @@ class Batcher:
 
     async def _receive(self, channel: Channel) -> None:
         message = await channel.receive(Outcomes)
+        if message.progressed is not None:
+            self._note_progress(message.progressed)
+            return
         if self._model.streams:
             self._count_step(message)
 
@@ -271,6 +274,12 @@ class Batcher:
         if not self.held and not self._unacknowledged:
             channel.pause_timeout()
             self._end_batch(now - self._batch_started_at)
+
+    def _note_progress(self, call_id: int) -> None:
+        self.last_progress = time.monotonic()
+        if call_id in self.held:  # The model's code may have kept the context of an earlier call.
+            ticket, _ = self.held[call_id]
+            ticket.note_progress()
 
     def _end_batch(self, seconds: float) -> None:
         self._leases.clear()

@@ -122,7 +122,7 @@ class Queue:
         request.admitted = True
         request.started = False
         deadlines = self.deadlines
-        deadline = max(request.arrived, request.progressed_at) + timeout
+        deadline = request.arrived + timeout
         ticket = Ticket(
             request,
             version,
@@ -192,8 +192,6 @@ class Queue:
             return
         if outcome.error is not None or outcome.out_of_memory:
             self.end(ticket, ticket.request.failure(outcome, index))
-        elif outcome.partial and not outcome.output:
-            ticket.note_progress()
         elif outcome.partial:
             try:
                 ticket.add_piece(index, outcome)

@@ -85,6 +85,7 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
 def _serve(channel: Channel, pipeline: Pipeline) -> None:
     return_freed_memory()
     reuse_large_buffers()
+    pipeline.send_progress_to(lambda call_id: channel.send(Outcomes([], progressed=call_id)))
     stepper = Stepper(pipeline) if isinstance(pipeline.runner, StreamingRunner) else None
     while True:
         pipeline.memory.trim_between_batches()

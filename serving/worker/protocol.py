@@ -69,6 +69,8 @@ class Outcomes(msgspec.Struct, array_like=True):
     """Whether a model that streams has read a `Batch` since its last step."""
     attached: dict[int, int] = {}
     """The sizes of the outputs that follow the frame, by their outcome's index."""
+    progressed: int | None = None
+    """The id of a call that is still moving. Such a message comes amid a batch or step, and says no more."""
 
 
 class Hello(msgspec.Struct):

@@ -4,6 +4,7 @@ import itertools
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
 from backends.errors import InputError
 from backends.huggingface import models
@@ -20,7 +21,7 @@ _WHISPER_PARAMETERS = ("language", "task", "prompt", "temperature")
 
 
 class SpeechRecogniser(PipelineRunner, StreamingRunner):
-    """Each step advances one recording by one window, so that no step is long, however long the sound."""
+    """Each step advances one recording by one window, so that a long one does not hold up the others."""
 
     task = "automatic-speech-recognition"
     architectures: ClassVar = {
@@ -48,6 +49,10 @@ class SpeechRecogniser(PipelineRunner, StreamingRunner):
         self._has_handler = (context.path / "handler.py").is_file()
         self._turns = itertools.count(1)
         self._long_goes_next = False
+        self._moving: list[Context] = []
+        """The requests that the present step counts as progress for."""
+        for layer in _layers(self.model):  # On a CPU, one window can take longer than worker_timeout.
+            layer.register_forward_hook(lambda *_: self._report_progress())
         self.facts = {"translates": self._is_whisper and whisper.can_translate(pipeline)}
 
     def sample(self) -> Any:
@@ -71,14 +76,24 @@ class SpeechRecogniser(PipelineRunner, StreamingRunner):
         return checked_parameters(given, SpeechParameters)
 
     def step(self, items: list[Transcription], contexts: list[Context]) -> list[Step | Exception]:
+        steps: list[Step | Exception] = [Step()] * len(items)
+        chosen = self._next_in_turn(items)
+        position = items.index(chosen)
         # A long recording that waits for its turn is sure to get it, so the wait is not held against it.
-        steps: list[Step | Exception] = [Step(progress=item.is_long) for item in items]
-        position = items.index(self._next_in_turn(items))
+        self._moving = [
+            context for item, context in zip(items, contexts, strict=True) if item.is_long or item is chosen
+        ]
+        self._report_progress()
         try:
             steps[position] = self._advance(items[position], contexts[position])
         except Exception as error:
             steps[position] = error
+        self._moving = []
         return steps
+
+    def _report_progress(self) -> None:
+        for context in self._moving:
+            context.report_progress()
 
     def _next_in_turn(self, items: list[Transcription]) -> Transcription:
         """Turns alternate between the oldest new or short recording, and the long ones in rotation."""
@@ -95,6 +110,11 @@ class SpeechRecogniser(PipelineRunner, StreamingRunner):
         text = transcription.advance()
         piece = {"text": text} if text else None
         if not transcription.is_done:
-            return Step(piece, progress=True)
+            return Step(piece)
         context.usage["audio_seconds"] = transcription.whole_seconds
         return Step(piece, done=True, output=transcription.output())
+
+
+def _layers(model: Any) -> list[torch.nn.Module]:
+    stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    return [layer for stack in stacks for layer in stack.children()]

@@ -95,22 +95,25 @@ def test_whisper_skips_silence_if_its_generation_config_says_so(whisper):
     assert model(written(np.zeros(RATE), RATE)) == {"text": ""}
 
 
-def test_a_short_recording_goes_ahead_of_long_ones_which_still_get_their_turns(load, tmp_path):
-    stepper = load(random_ctc(tmp_path / "ctc")).stepper
+def test_a_short_recording_goes_ahead_of_long_ones_which_still_get_their_turns(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("backends.plugins.progress._INTERVAL", 0)
+    model = load(random_ctc(tmp_path / "ctc"))
 
     def call(id, seconds):
         return Call(id, "test", Item(written(sweep(seconds, 8000), 8000), False), b"{}", streamed=True)
 
     def step(*calls):
-        """The id of the call whose turn it was, and the ids of those that only reported progress."""
-        outcomes = stepper.step(calls, ())
-        [turn] = {outcome.id for outcome in outcomes if outcome.output}
-        return turn, [outcome.id for outcome in outcomes if not outcome.output]
+        """The id of the call whose turn it was."""
+        [turn] = {outcome.id for outcome in model.stepper.step(calls, ())}
+        return turn
 
-    assert step(call(0, 200), call(1, 200)) == (0, [])
-    assert [step(), step(), step()] == [(1, [0]), (0, [1]), (1, [0])]
-    assert step(call(2, 1), call(3, 1), call(4, 1)) == (2, [0, 1])
-    assert [step()[0] for _ in range(4)] == [0, 3, 1, 4]
+    assert [step(call(0, 200), call(1, 200)), step(), step(), step()] == [0, 1, 0, 1]
+    reported = []
+    model.pipeline.send_progress_to(reported.append)
+    assert step(call(2, 1), call(3, 1), call(4, 1)) == 2
+    assert set(reported) == {0, 1, 2}
+    assert reported.count(2) > 1  # From within the model too.
+    assert [step() for _ in range(4)] == [0, 3, 1, 4]
 
 
 def test_a_handler_stands_around_the_model_and_keeps_its_own_parameters(load, tmp_path):

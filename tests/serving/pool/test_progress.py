@@ -1,4 +1,4 @@
-"""A request that reports progress, with a plugin whose pace the test controls."""
+"""A request that reports progress, with models whose pace the test controls."""
 
 import os
 import signal
@@ -18,7 +18,10 @@ PLUGIN = """
         def step(self, items, contexts):
             time.sleep(0.01)
             mark = contexts[0].options["mark"]
-            return [Step(None, os.path.exists(item["gate"]), mark, item["progress"]) for item in items]
+            for item, context in zip(items, contexts):
+                if item["progress"]:
+                    context.report_progress()
+            return [Step(None, os.path.exists(item["gate"]), mark) for item in items]
 
     class Waits(Runtime):
         name = "waits"
@@ -63,3 +66,30 @@ def test_progress_outlasts_the_timeout_a_crash_and_a_switch_and_is_not_replayed(
 
     gate.unlink()  # A replay of the long request would now never end.
     assert server.client.switch("b", old)["state"] == "Running"
+
+
+def test_a_handler_that_reports_progress_outlasts_both_timeouts(server, folder, name):
+    handler = """
+        import pickle, time
+        from concurrent.futures import ThreadPoolExecutor
+
+        class Model:
+            first = None
+
+            def predict(self, items, contexts):
+                self.first = self.first or contexts[0]
+                pickle.loads(pickle.dumps(contexts[0])).report_progress()
+                if items == ["thread"]:
+                    ThreadPoolExecutor().submit(contexts[0].report_progress).result()
+                for _ in range(items[0]):
+                    time.sleep(0.1)
+                    contexts[0].report_progress()
+                    self.first.report_progress()
+                return items
+    """
+    server.client.start("b", server.add(folder({"handler.py": handler}), name), timeout=2, worker_timeout=1.5)
+    workers = server.pids("b")
+    assert [server.output("b", tenths) for tenths in (0, 25)] == [0, 25]
+    with refused("model_error", "on the thread"):
+        server.output("b", "thread")
+    assert server.pids("b") == workers
