@@ -63,6 +63,7 @@ def test_a_value_that_could_go_on_ends_at_the_end_token(model):
 
 
 DATE = {"type": "string", "format": "date"}
+UUID = "0c0ffee0-0000-4000-8000-000000000000"
 OPEN = record(a=DIGIT) | {"additionalProperties": True}
 
 
@@ -72,7 +73,16 @@ OPEN = record(a=DIGIT) | {"additionalProperties": True}
         ({"type": "object"}, '{"a": [1.5, null, {"é": "😀\\n"}]}', ["[]", '{"a":  1}', "{'a': 1}"]),
         (DATE, '"2024-02-29"', ['"2023-02-29"', '"1900-02-29"', '"0000-01-01"', '"2023-04-31"']),
         (DATE | {"format": "date-time"}, '"2000-02-29T23:59:59Z"', ['"2001-01-01T12:00:60Z"']),
-        (OPEN, '{"a": 1, "b": "x"}', ['{"a": 1, "a": "x"}', '{"a": 1, "\\u0061": "x"}']),
+        (OPEN, '{"a": 1, "b": "x"}', ['{"a": 1, "a": "x"}']),
+        (STRING, '"\\u00e9\\ud83d\\ude00"', ['"\\ud83d"']),
+        ({"enum": ["a\x1bb"]}, '"a\\u001bb"', ['"ab"']),
+        (STRING | {"pattern": '^[^"]+$'}, '"ab"', ['"a\\"b"']),
+        (STRING | {"pattern": r"^[^\\]+$"}, '"ab"', ['"a\\\\b"']),
+        (STRING | {"format": "uuid4"}, f'"{UUID}"', [f'"{UUID.replace("4", "1")}"']),
+        (STRING | {"format": "password"}, '"any"', ["1"]),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0.5", ["0", "0.0"]),
+        ({"type": "number", "minimum": -1.5, "exclusiveMaximum": -1}, "-1.25", ["-1"]),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-12", ["1.5"]),
         (record(a=DIGIT), '{"a": 1}', ['{"a": 1, "b": 2}']),
         ({"allOf": [record(a=DIGIT), record(b=DIGIT)]}, '{"a": 1, "b": 2}', ['{"a": 1}']),
         (record(a=DIGIT) | {"anyOf": [record(b=DIGIT)]}, '{"a": 1, "b": 2}', ['{"a": 1}']),
@@ -89,6 +99,22 @@ def test_what_a_model_may_write(model, monkeypatch, schema, allowed, forbidden):
     monkeypatch.setattr(Generator, "_run", parrot.run)
     assert answer(allowed) == allowed
     assert [text for text in forbidden if answer(text) == text] == []
+
+
+def test_an_answer_that_slips_through_the_grammar_is_an_error(model, monkeypatch):
+    monkeypatch.setattr(Generator, "_run", parrot.run)
+    prompt = parrot.script('{"a": 1, "\\u0061": "x"}')
+    [outcome] = model.outcomes([prompt], response_format=response_format(OPEN), temperature=0)
+    assert ("breaks its schema" in outcome.error, outcome.callers_fault) == (True, False)
+
+
+def test_an_ordinary_token_that_ends_free_text_does_not_end_json(load, tmp_path, monkeypatch):
+    own, tokenizer = causal(tmp_path / "m")
+    own.generation_config.eos_token_id = [0, *tokenizer.encode(".")]
+    own.save_pretrained(tmp_path / "m")
+    model = load(tmp_path / "m")
+    monkeypatch.setattr(Generator, "_run", parrot.run)
+    assert model(parrot.script('"x.y"'), response_format=response_format(STRING))["text"] == '"x.y"'
 
 
 def test_json_object_gives_any_object(model, monkeypatch):
@@ -114,8 +140,14 @@ def test_a_schema_that_cannot_be_followed_is_refused_by_its_keyword(model):
         "at `$.required`": STRING | {"required": "a"},
         "nothing satisfies it": {"$ref": "#"},
         "the limit is 100,000": STRING | {"description": "x" * 100_000},
-        "1,002 subschemas": {"anyOf": [{}] * 1001},
-        '"properties" at # cannot be followed: there are 1,001': {"required": [*map(str, range(1001))]},
+        "2,002 subschemas": {"anyOf": [{}] * 2001},
+        "subschemas, and the limit is 2,000": {
+            "$defs": {"wide": {"anyOf": [{}] * 300}},
+            "anyOf": [{"$ref": "#/$defs/wide", "required": ["a"]}] * 10,
+        },
+        '"enum" at # cannot be followed: a whole number beyond': {"enum": [1, [2**53 + 1]]},
+        "not valid at #/title": STRING | {"title": 5},
+        "2,003 subschemas": {"required": [*map(str, range(2001))], "properties": {"a": True}},
     }
     for cause, schema in cases.items():
         [outcome] = model.outcomes([HELLO], response_format=response_format(schema))
@@ -124,8 +156,8 @@ def test_a_schema_that_cannot_be_followed_is_refused_by_its_keyword(model):
 
 
 def test_a_grammar_that_fails_midway_fails_alone(model):
-    endless_dead_end = response_format(record(a={"const": "\x01"}))
-    calls = [call(0, HELLO, response_format=endless_dead_end), call(1, "a", ignore_eos=True, max_tokens=12)]
+    dead_end = response_format(record(a={"$ref": "#/properties/a"}))
+    calls = [call(0, HELLO, response_format=dead_end), call(1, "a", ignore_eos=True, max_tokens=12)]
     outcomes = model.stepper.step(calls, [])
     while model.stepper.is_busy:
         outcomes += model.stepper.step([], [])

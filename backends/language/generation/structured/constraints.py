@@ -18,6 +18,8 @@ class Constraint:
 
     def __init__(self, matcher: Any, tokenizer: Any, param: str) -> None:
         """`param` is the request parameter that the grammar comes from."""
+        self.end_tokens: list[int] = tokenizer.eos_tokens
+        """They are allowed only where the grammar may end."""
         self._matcher = matcher
         self._tokenizer = tokenizer
         self._param = param
@@ -37,7 +39,7 @@ class Constraint:
         """Advance by an allowed token, and return the whole characters that it adds."""
         self._matcher.consume_token(token)
         self._check()
-        if token in self._tokenizer.eos_tokens:
+        if token in self.end_tokens:
             return ""
         return self._utf8.decode(self._tokenizer.decode_bytes([token]))
 

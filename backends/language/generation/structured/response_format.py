@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from backends.errors import InputError
-from backends.language.generation.structured.schemas import Schema, UnsupportedSchema, grammar_rule
+from backends.language.generation.structured.narrowing import Schema
+from backends.language.generation.structured.schemas import CompiledSchema, UnsupportedSchema, compile_schema
 
 
 class TextFormat(Struct, tag="text"):
@@ -25,13 +26,13 @@ class JsonSchemaFormat(Struct, tag="json_schema"):
 ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat
 
 
-def answer_rule(response_format: ResponseFormat | None) -> str | None:
-    """Return a grammar rule for the whole answer, or None if that is free text."""
+def answer_schema(response_format: ResponseFormat | None) -> CompiledSchema | None:
+    """Return the schema of the whole answer, or None if that is free text."""
     if isinstance(response_format, JsonObjectFormat):
-        return grammar_rule({"type": "object"})
+        return compile_schema({"type": "object"})
     if not isinstance(response_format, JsonSchemaFormat):
         return None
     try:
-        return grammar_rule(response_format.json_schema.schema)
+        return compile_schema(response_format.json_schema.schema)
     except UnsupportedSchema as error:
         raise InputError(str(error), param="response_format") from None

@@ -2,46 +2,50 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from backends.errors import InputError
+from backends.language.generation.structured import narrowing
+from backends.language.generation.structured.narrowing import MAX_EXACT_INTEGER, Schema
 
+# Other requests wait while a schema is compiled.
 MAX_SCHEMA_BYTES = 100_000
-MAX_SUBSCHEMAS = 1000
-MAX_PROPERTIES = 1000
-"""Compiling takes time with the square of an object's optional properties, and other requests wait for it."""
-
-Schema = dict[str, Any]
+MAX_SUBSCHEMAS = 2000
 
 _HOLD_ONE = ("items", "additionalProperties", "additionalItems")
 _HOLD_A_LIST = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
 _HOLD_A_MAPPING = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_SUBSCHEMAS = {*_HOLD_ONE, *_HOLD_A_LIST, *_HOLD_A_MAPPING}
-_OBJECT_KEYWORDS = {"properties", "required", "additionalProperties", "patternProperties", "minProperties"}
-_NO_EFFECT = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
-"""Values that allow everything, of keywords that llguidance would refuse."""
 
 _COMPILER_OPTIONS = {
     # One line, so that a weak model cannot write white space without end.
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    # With \u or \/, an additional property could spell the name of one that has a schema.
-    "json_allowed_escapes": 'nrbtf\\"',
+    "json_allow_general_unicode_escapes": True,
 }
-
-_LEAP_YEAR = r"[1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00"
-_DATE = rf"([1-9]\d{{3}}-((0[13-9]|1\d)-\d\d|02-([01]\d|2[0-8]))|({_LEAP_YEAR})-02-29)"
-_TIME = r"\d\d:\d\d:[0-5]"
-_PATTERNS_BY_FORMAT = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}.{_TIME}"}
-"""llguidance's own formats allow the year 0, a leap day in any year, and a leap second in any minute."""
 
 
 class UnsupportedSchema(InputError):
     """The schema cannot be followed. The message names the keyword or the limit."""
+
+
+@dataclass(frozen=True)
+class CompiledSchema:
+    rule: str
+    """Matches JSON that is valid under the schema."""
+    size: int
+    """As `MAX_SUBSCHEMAS` counts it."""
+    validator: Any
+
+    def check(self, text: str) -> None:
+        """Raise if a finished answer is invalid after all, through a gap in llguidance that is not known."""
+        for error in self.validator.iter_errors(json.loads(text)):
+            raise ValueError(f"the model's answer breaks its schema ({error.message[:300]}); ask again")
 
 
 class _ObjectKeywords(msgspec.Struct, rename="camel"):
@@ -50,37 +54,61 @@ class _ObjectKeywords(msgspec.Struct, rename="camel"):
     min_properties: int = 0
 
 
-def grammar_rule(schema: Schema) -> str:
-    """Return a rule that matches only JSON which is valid under the schema."""
+def compile_schema(schema: Schema) -> CompiledSchema:
     text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
     if (size := len(text.encode())) > MAX_SCHEMA_BYTES:
         raise UnsupportedSchema(f"the schema has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}")
-    return _rule_for(text)
+    return _compile(text)
 
 
 @lru_cache(maxsize=256)
-def _rule_for(text: str) -> str:
+def _compile(text: str) -> CompiledSchema:
     schema = json.loads(text)
     parts = dict(_subschemas(schema, "#"))
-    if len(parts) > MAX_SUBSCHEMAS:
-        raise UnsupportedSchema(
-            f"the schema has {len(parts):,} subschemas, and the limit is {MAX_SUBSCHEMAS:,}"
-        )
     for path, part in parts.items():
         _check_object_keywords(part, path)
-        for keyword, value in _NO_EFFECT:
-            if part.get(keyword) == value:
-                del part[keyword]
+        _check_constants(part, path)
+        narrowing.narrow_keywords(part)
+    if (size := _size(parts)) > MAX_SUBSCHEMAS:
+        raise UnsupportedSchema(f"the schema has {size:,} subschemas, and the limit is {MAX_SUBSCHEMAS:,}")
     if error := _compile_error(schema):
         raise _blame(schema, parts, error)
+    narrowing.close_objects(parts.values())  # No sooner: it would hide that the choices of a oneOf overlap.
+    options = _COMPILER_OPTIONS | {"json_allowed_escapes": narrowing.allowed_escapes(parts.values())}
+    return CompiledSchema(f"%json {json.dumps(schema | {'x-guidance': options})}", size, _validator(text))
 
-    may_close = not any(map(_is_intersection, parts.values()))
-    for part in parts.values():
-        if part.get("format") in [*_PATTERNS_BY_FORMAT] and not part.keys() & {"pattern", "enum", "const"}:
-            part["pattern"] = _PATTERNS_BY_FORMAT[part["format"]]
-        if may_close and _lists_its_properties(part):
-            part["additionalProperties"] = False
-    return _as_rule(schema)
+
+def _validator(text: str) -> Any:
+    import jsonschema_rs
+
+    try:
+        return jsonschema_rs.validator_for(
+            json.loads(text),
+            validate_formats=False,
+            offline=True,
+            pattern_options=jsonschema_rs.RegexOptions(),
+        )
+    except jsonschema_rs.ValidationError as error:
+        path = "/".join(["#", *map(str, error.instance_path)])
+        raise UnsupportedSchema(f"the schema is not valid at {path[:200]}: {error.message[:300]}") from None
+
+
+def _size(parts: dict[str, Schema]) -> int:
+    """Count the subschemas. A reference that is merged with other keywords counts as a copy of its target."""
+    size = sum(map(_own_size, parts.values()))
+    for path, part in parts.items():
+        target = part.get("$ref")
+        is_merged = narrowing.is_intersection(part) or path.rpartition("/")[0].endswith("/allOf")
+        if is_merged and isinstance(target, str) and size <= MAX_SUBSCHEMAS:
+            size += sum(_own_size(copied) for _, copied in _subschemas(parts.get(target), target))
+    return size
+
+
+def _own_size(schema: Schema) -> int:
+    """A property counts as a subschema even if it has none, or only `true`."""
+    properties = schema.get("properties", {})
+    names = {*properties, *schema.get("required", ())}
+    return 1 + sum(not isinstance(properties.get(name), dict) for name in names)
 
 
 def _subschemas(schema: Any, path: str) -> Iterator[tuple[str, Schema]]:
@@ -105,33 +133,19 @@ def _check_object_keywords(schema: Schema, path: str) -> None:
         keywords = msgspec.convert(schema, _ObjectKeywords)
     except msgspec.ValidationError as error:
         raise UnsupportedSchema(f"the schema is not valid at {path[:200]}: {error}") from None
-    if (count := len({*keywords.properties, *keywords.required})) > MAX_PROPERTIES:
-        raise _unsupported("properties", path, f"there are {count:,}, and the limit is {MAX_PROPERTIES:,}")
     if keywords.min_properties > len(keywords.required) + 1:
         raise _unsupported("minProperties", path, 'a name could be repeated; list the names in "required"')
 
 
-def _is_intersection(schema: Schema) -> bool:
-    """Whether a value must satisfy several schemas at once, each of which may list other properties."""
-    if "allOf" in schema:
-        return True
-    sources = [keyword for keyword in ("anyOf", "oneOf", "$ref") if keyword in schema]
-    describes_itself = bool(schema.keys() & {*_OBJECT_KEYWORDS, "items", "prefixItems", "enum", "const"})
-    return len(sources) + describes_itself > 1
+def _check_constants(schema: Schema, path: str) -> None:
+    def is_exact(value: Any) -> bool:
+        if isinstance(value, dict | list):
+            return all(map(is_exact, value.values() if isinstance(value, dict) else value))
+        return not isinstance(value, int) or abs(value) <= MAX_EXACT_INTEGER
 
-
-def _lists_its_properties(schema: Schema) -> bool:
-    """Whether an object has no use for further properties, which a model would otherwise invent."""
-    listed = schema.get("properties")
-    if not listed:
-        return False
-    if schema.keys() & {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}:
-        return False
-    return all(name in listed for name in schema.get("required", ()))
-
-
-def _as_rule(schema: Schema) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _COMPILER_OPTIONS})
+    for keyword in ("const", "enum"):
+        if not is_exact(schema.get(keyword)):
+            raise _unsupported(keyword, path, "a whole number beyond 2^53 would be rounded; make it a string")
 
 
 def _compile_error(schema: Schema) -> str:
