@@ -103,7 +103,7 @@ def test_a_real_model_answers_in_a_schema_and_runs_a_forced_tool_loop(server, cl
 
     messages = [user("What is 2 plus 3?")]
     asked = {"messages": messages, "tools": [ADD], "temperature": 0, "max_tokens": 60}
-    called = complete(client, False, tool_choice="required", parallel_tool_calls=False, **asked)
+    called = complete(client, False, tool_choice="required", **asked)
     [call] = called.message.tool_calls
     assert (called.finish_reason, called.message.content, call.function.name) == ("tool_calls", None, "add")
     arguments = json.loads(call.function.arguments)

@@ -21,8 +21,6 @@ class StopConditions:
     max_tokens: int
     strings: Sequence[str]
     tokens: Collection[int]
-    constrained_tokens: Collection[int]
-    """Under a constraint, these take the place of `tokens`."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +138,7 @@ class Generation:
             generated += 1
             self.ids.append(token)
             self.sampling.add(token)
-            if not hit_stop_token:
+            if not hit_stop_token or self._parser.constraint:
                 self._parser.add(token)
         if not (hit_stop_token or self._parser.is_done or generated >= self._stops.max_tokens):
             return Step(self._next_delta())
@@ -151,7 +149,8 @@ class Generation:
         return Step(self._next_delta(), done=True, output=self._output(hit_stop_token=hit_stop_token))
 
     def _is_stop_token(self, token: int) -> bool:
-        return token in (self._stops.constrained_tokens if self._parser.constraint else self._stops.tokens)
+        constraint = self._parser.constraint
+        return token in (constraint.end_tokens if constraint else self._stops.tokens)
 
     def _output(self, *, hit_stop_token: bool) -> dict[str, Any]:
         output = self._output_since(_Lengths())

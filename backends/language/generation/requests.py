@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import Struct
 
 from backends.errors import InputError
-from backends.language.generation import output_parsers
+from backends.language.generation import output_parsers, tool_parsers
 from backends.language.generation.chat import tool_tags
-from backends.language.generation.chat.messages import Message, picture_urls, to_turns
+from backends.language.generation.chat.messages import Message, picture_urls, text_of, to_turns
 from backends.language.generation.chat.template import ChatTemplate
 from backends.language.generation.chat.tools import Toolset, ToolSettings, choose_tools
 from backends.language.generation.config import GenerationConfig
@@ -16,11 +16,14 @@ from backends.language.generation.engines import Engine
 from backends.language.generation.generation import Generation, StopConditions
 from backends.language.generation.prompts import Prompt, TokenizedPrompt, Vocabulary, read_prompt
 from backends.language.generation.sampling import Settings
-from backends.language.generation.structured.constraints import Constraint, GrammarCompiler
-from backends.language.generation.structured.response_format import ResponseFormat, answer_rule
+from backends.language.generation.structured.constraints import GrammarCompiler
+from backends.language.generation.structured.response_format import ResponseFormat, answer_schema
+from backends.language.generation.structured.schemas import CompiledSchema
 from backends.language.generation.text_stream import TextStream
 from backends.language.parameters import check_ids, checked_parameters
 from backends.plugins.context import Context
+
+_PROMPT_END = 10  # Tokens. Enough for a template's opening of the reasoning.
 
 
 class _FormatSettings(Struct):
@@ -48,7 +51,7 @@ class RequestReader:
         settings = self._checked_settings(given)
         formats = checked_parameters(given, _FormatSettings)
         tools = choose_tools(checked_parameters(given, ToolSettings))
-        answer = answer_rule(formats.response_format)
+        answer = answer_schema(formats.response_format)
         if prompt.messages:
             variables = formats.chat_template_kwargs
             tokenized = self._tokenize_chat(
@@ -85,7 +88,9 @@ class RequestReader:
         turns = to_turns(messages, takes_pictures=self.template.takes_pictures)
         text = self.template.render(turns, tools.described(), variables, needs_tags=needs_tags)
         if self._engine.picture_reader:
-            return self._engine.picture_reader.tokenize(text, picture_urls(messages), context)
+            if urls := picture_urls(messages):
+                self._engine.picture_reader.refuse_placeholders(map(text_of, turns))
+            return self._engine.picture_reader.tokenize(text, urls, context)
         return TokenizedPrompt(self._vocabulary.encode_plain(text))
 
     def _max_new_tokens(self, ids: list[int], settings: Settings, context: Context) -> int:
@@ -116,32 +121,42 @@ class RequestReader:
         if not settings.ignore_eos:
             tokens |= end_tokens
         known = {token for token in tokens if 0 <= token < self._vocabulary.size}
-        return StopConditions(max_tokens, strings, known, self._chat_end_tokens)
+        return StopConditions(max_tokens, strings, known)
 
     def _parser(
-        self, prompt: Prompt, ids: list[int], tools: Toolset, answer: str | None
+        self, prompt: Prompt, ids: list[int], tools: Toolset, answer: CompiledSchema | None
     ) -> output_parsers.OutputParser:
         decode = self._vocabulary.decode
-        if answer or tools.is_forced:
-            return output_parsers.ConstrainedParser(TextStream(decode), self._constraint(tools, answer))
         if not tools.functions:
-            return output_parsers.OutputParser(TextStream(decode, [] if prompt.messages else ids))
-        if self.template.tool_format == "own":
-            parser = self._engine.tokenizer.get_response_parser(prefix=ids, tools=tools.described())
-            stream = TextStream(partial(decode, keep=self._vocabulary.special))
-            return output_parsers.DeclaredFormatParser(stream, parser, parallel=tools.parallel)
-        stream = TextStream(partial(decode, keep=[tool_tags.OPEN]))
-        return output_parsers.TriggeredParser(stream, self._constraint(tools, None))
+            stream = TextStream(decode, [] if prompt.messages else ids)
+            if answer is None:
+                return output_parsers.OutputParser(stream)
+            constraint = self._grammars.constraint(f"start: {answer.rule}", "response_format")
+            return output_parsers.JsonParser(stream, constraint, answer)
+        if self.template.tool_format != "own" or tools.is_forced or answer:
+            return self._tagged_call_parser(ids, tools, None if tools.is_forced else answer)
+        parser = self._engine.tokenizer.get_response_parser(prefix=ids, tools=tools.described())
+        stream = TextStream(partial(decode, keep=self._vocabulary.special))
+        names = [function.name for function in tools.functions]
+        return tool_parsers.DeclaredFormatParser(stream, parser, names, parallel=tools.parallel)
 
-    def _constraint(self, tools: Toolset, answer: str | None) -> Constraint:
-        if not tools.functions:
-            return self._grammars.constraint(f"start: {answer}", "response_format")
-        calls = tool_tags.grammar_rules(
-            tools.argument_rules(), self._grammars.literal, parallel=tools.parallel
-        )
-        if answer and not tools.is_forced:
-            return self._grammars.constraint(f"start: calls | answer\nanswer: {answer}\n{calls}", "tools")
-        return self._grammars.constraint(f"start: calls\n{calls}", "tools")
+    def _tagged_call_parser(
+        self, ids: list[int], tools: Toolset, answer: CompiledSchema | None
+    ) -> output_parsers.OutputParser:
+        schemas = tools.argument_schemas()
+        arguments = {name: schema.rule for name, schema in schemas.items()}
+        rules = tool_tags.grammar_rules(arguments, self._grammars.literal)
+        new_constraint = partial(self._grammars.constraint, f"start: call\n{rules}", "tools")
+        first = new_constraint()  # Even if no call comes of it, a refusal comes before any text.
+        calls = tool_parsers.TaggedCalls(new_constraint, schemas, tools.parallel)
+        stream = TextStream(partial(self._vocabulary.decode, keep=[tool_tags.OPEN]))
+        if answer:
+            first = self._grammars.constraint(
+                f"start: call | answer\nanswer: {answer.rule}\n{rules}", "tools"
+            )
+        elif not tools.is_forced:
+            return tool_parsers.TaggedCallParser(stream, calls, self._vocabulary.decode(ids[-_PROMPT_END:]))
+        return tool_parsers.ForcedCallParser(stream, calls, first, answer)
 
     @cached_property
     def _chat_end_tokens(self) -> set[int]:
@@ -151,5 +166,8 @@ class RequestReader:
     @cached_property
     def _grammars(self) -> GrammarCompiler:
         size = self._vocabulary.size
-        end_tokens = [token for token in self._chat_end_tokens if 0 <= token < size]
+        # An ordinary token that ends free text, such as a line break, may also be a part of JSON.
+        end_tokens = [
+            token for token in self._chat_end_tokens & {*self._vocabulary.special.values()} if token < size
+        ]
         return GrammarCompiler(self._engine.tokenizer, size, end_tokens)

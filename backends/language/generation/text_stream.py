@@ -21,20 +21,14 @@ class TextStream:
         while decode(self._prefix).startswith(_REPLACEMENT_CHAR):
             del self._prefix[0]
         self._held_back = ""
-        self.stopped_at = ""
-        """The stop string that was met, with what its last token has beyond it."""
-
-    @property
-    def stopped(self) -> bool:
-        return bool(self.stopped_at)
+        self.stopped = False
 
     def add_stops(self, stops: Sequence[str]) -> None:
         self._stops += filter(None, stops)
 
-    def resume(self) -> str:
-        """Go on after a stop string, and return the text that the stream had stopped at."""
-        text = self.stopped_at
-        self.stopped_at = ""
+    def restart(self) -> str:
+        """Return the text that is held back, and forget it, as the next tokens will not follow on from it."""
+        text = self._held_back
         self._held_back = ""
         self._pending = []
         return text
@@ -67,7 +61,7 @@ class TextStream:
         """Return the text up to a stop string, holding back an ending that may be the start of one."""
         text = self._held_back + text
         if starts := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped_at = text[min(starts) :]
+            self.stopped = True
             return text[: min(starts)]
         partial_stops = (
             start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops)

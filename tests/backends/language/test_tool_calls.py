@@ -67,7 +67,7 @@ def tagged(name, arguments):
 @pytest.fixture
 def chat_model(load, tmp_path):
     def make(template=TEMPLATE, tokens=(), declared=None):
-        own, tokenizer = causal(tmp_path / "m", template=template, max_position_embeddings=2048)
+        own, tokenizer = causal(tmp_path / "m", template=template, max_position_embeddings=9000)
         tokenizer.add_tokens([*tokens])
         tokenizer.response_template = declared
         own.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -156,32 +156,45 @@ def test_calls_in_tags_are_read(chat_model, says, tokens):
     assert says(model, "No <tool is needed <tool_") == ("No <tool is needed <tool_", [], "stop")
 
 
-def test_a_chosen_call_is_held_to_its_schema(chat_model, says):
-    model = chat_model()
-    assert says(model, tagged("add", '{"a": x}')) == ("", [("add", '{"a": 0}')], "tool_calls")
+def test_a_chosen_call_is_held_to_its_schema_if_that_is_strict(chat_model, says):
+    model, strict = chat_model(), [tool("add", record(a=DIGIT), strict=True)]
+    assert says(model, tagged("add", '{"a": x}'), tools=strict) == ("", [("add", '{"a": 0}')], "tool_calls")
+    no_arguments = [tool("now", {"type": "object", "properties": {}, "title": "Now"}, strict=True)]
+    assert says(model, tagged("now", '{"a": 1}'), tools=no_arguments)[1] == [("now", "{}")]
     assert says(model, tagged("adx", '{"a": 1}')) == ("", [("add", '{"a": 1}')], "tool_calls")
-    no_arguments = [tool("now", {"type": "object", "properties": {}, "title": "Now"})]
-    assert says(model, tagged("now", '{"a": 1}'), tools=no_arguments) == ("", [("now", "{}")], "tool_calls")
 
 
-def test_a_schema_that_cannot_be_followed_is_refused_only_if_it_is_promised(chat_model, says):
-    model, schema = chat_model(), record(a={"type": "array", "uniqueItems": True})
-    calls = [("f", '{"a": [1]}')]
+def test_other_chosen_calls_keep_the_arguments_as_they_are_written(chat_model, says):
+    model, calls = chat_model(), [("f", '{"query": "\\u00e9", "limit": [1]}')]
+    properties = {"limit": {"type": "array", "uniqueItems": True}, "query": STRING}
+    schema = {"type": ["object", "null"], "properties": properties, "required": ["query"]}
     assert says(model, tagged(*calls[0]), tools=[tool("f", schema)]) == ("", calls, "tool_calls")
-    refusal = 'for f, the schema\'s "uniqueItems" at #/properties/a'
+    refusal = 'for f, the schema\'s "uniqueItems" at #/properties/limit'
     assert refusal in model.refusal(HELLO, tools=[tool("f", schema, strict=True)])
     assert refusal in model.refusal(HELLO, tools=[tool("f", schema)], tool_choice="required")
 
 
-def test_text_around_and_in_place_of_calls(chat_model, says):
-    model, calls = chat_model(tokens=[">,"]), [("weather", '{"city": "</tool_call> STOP"}')]
-    assert says(model, "With <tool_call>, I call.") == ("With <tool_call>, I call.", [], "stop")
+@pytest.mark.parametrize("tokens", [[], ["<tool_call>", '{"', "{ "]])
+def test_no_call_is_made_up(chat_model, says, tokens):
+    model, call, now = chat_model(tokens=tokens), tagged("now", "{}"), [("now", "{}")]
+    for text in ("With <tool_call> tags, I call.", "It is <tool_call>\n", f"<think>Or {call}?</think>No."):
+        assert says(model, text) == (text, [], "stop")
+    assert says(model, f"<think>Yes.</think>{call}") == ("<think>Yes.</think>", now, "tool_calls")
+    assert says(model, f"{call}\nAnd then {call}\n") == ("And then ", now * 2, "tool_calls")
+    assert says(model, f"{call}\n{call}\nDone. {call}", tool_choice="required") == ("", now * 2, "tool_calls")
+    assert says(model, call, tool_choice="none") == (call, [], "stop")
+
+
+def test_a_template_may_open_the_reasoning(chat_model, says):
+    text = f"Or {tagged('now', '{}')}?</think>No."
+    assert says(chat_model(TAGGED + "<think>"), text) == (text, [], "stop")
+
+
+def test_stop_strings_and_max_tokens_beside_calls(chat_model, says):
+    model, calls = chat_model(), [("weather", '{"city": "</tool_call> STOP"}')]
     assert says(model, "a STOP " + tagged("now", "{}"), stop="STOP") == ("a ", [], "stop")
-    assert says(model, tagged(*calls[0]), stop="STOP") == ("", calls, "tool_calls")
+    assert says(model, tagged(*calls[0]), stop=["STOP", '{"name!']) == ("", calls, "tool_calls")
     assert says(model, tagged(*calls[0]), max_tokens=49) == ("", [("weather", '{"ci')], "length")
-    assert says(model, tagged("now", "{}"), tool_choice="none") == (tagged("now", "{}"), [], "stop")
-    two = tagged("now", "{}") * 2
-    assert says(model, two, tool_choice="required") == ("", [("now", "{}")] * 2, "tool_calls")
 
 
 def test_with_a_response_format_the_answer_is_calls_or_json(chat_model, says):
@@ -200,6 +213,7 @@ def test_a_declared_format_is_read(chat_model, says):
     assert says(model, "Just text.") == ("Just text.", [], "stop")
     broken = "So:<|call|>add:{oops}<|done|> then"
     assert says(model, broken) == (broken, [], "stop")
+    assert says(model, "<|call|>other:{}<|done|>") == ("<|call|>other:{}<|done|>", [], "stop")
     assert says(model, "<|call|>add:{}", max_tokens=6) == ("<|call|>add:{", [], "length")
     thinking = [{"role": "user", "content": parrot.script(text)}]
     assert model(thinking, tools=TOOLS, temperature=0)["reasoning_content"] == "Hm."
@@ -234,11 +248,13 @@ def test_other_templates_get_instructions_and_plain_turns(chat_model, template, 
 def test_bad_tools_and_histories_are_the_callers_fault(chat_model):
     model = chat_model()
     misspelt = {"type": "function", "function": {"name": "wether"}}
+    wide = [tool(name, {"anyOf": [{}] * 1000}) for name in "ab"]
     cases = [
         ('did you mean "weather"', HELLO, {"tools": TOOLS, "tool_choice": misspelt}),
         ('"tool_choice" needs "tools"', HELLO, {"tool_choice": "required"}),
         ("two tools are called now", HELLO, {"tools": [tool("now")] * 2}),
-        ('must have "type": "object"', HELLO, {"tools": [tool("f", STRING)]}),
+        ('must have "type": "object"', HELLO, {"tools": [tool("f", STRING, strict=True)]}),
+        ("more than 2,000 subschemas", HELLO, {"tools": wide, "tool_choice": "required"}),
         ("ASCII letters, digits or _.:/- - at `$[0].function`", HELLO, {"tools": [tool('a"b')]}),
         ("length <= 128", HELLO, {"tools": [tool(f"f{n}") for n in range(129)]}),
         ('"tools" needs "messages"', "a prompt", {"tools": TOOLS}),

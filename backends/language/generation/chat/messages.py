@@ -51,6 +51,10 @@ def text_of(turn: Turn) -> str:
     return "\n".join(part["text"] for part in turn["content"] if part["type"] == "text")
 
 
+def pictures_of(turn: Turn) -> list[dict[str, str]]:
+    return [part for part in turn["content"] if part["type"] == "image"]
+
+
 def to_turns(messages: list[Message], *, takes_pictures: bool) -> list[Turn]:
     turns = []
     calls: dict[str | None, dict[str, Any]] = {}

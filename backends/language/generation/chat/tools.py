@@ -8,7 +8,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from backends.errors import InputError
-from backends.language.generation.structured.schemas import Schema, UnsupportedSchema, grammar_rule
+from backends.language.generation.structured.narrowing import Schema
+from backends.language.generation.structured.schemas import (
+    MAX_SUBSCHEMAS,
+    CompiledSchema,
+    UnsupportedSchema,
+    compile_schema,
+)
 from backends.plugins.options import unknown
 
 MAX_TOOLS = 128
@@ -77,22 +83,37 @@ class Toolset:
             for function in self.functions
         ]
 
-    def argument_rules(self) -> dict[str, str]:
-        """Return a grammar rule for each function's arguments, by its name."""
-        return {function.name: self._argument_rule(function) for function in self.functions}
+    def argument_schemas(self) -> dict[str, CompiledSchema]:
+        """Return the schema that each function's arguments are held to, by its name.
 
-    def _argument_rule(self, function: Function) -> str:
-        schema = _NO_ARGUMENTS
-        if function.parameters and not _lists_no_arguments(function.parameters):
-            schema = {"type": "object"} | function.parameters
-        if schema["type"] != "object":
-            raise InputError(f'the parameters of {function.name} must have "type": "object"', param="tools")
-        try:
-            return grammar_rule(schema)
-        except UnsupportedSchema as error:
-            if self.is_forced or function.strict:
-                raise InputError(f"for {function.name}, {error}", param="tools") from None
-        return grammar_rule({"type": "object"})  # One such tool must not make all the others unusable.
+        A grammar fixes the order of properties, which can lose one that a model writes out of turn. So a call
+        that is neither forced nor strict may have any object.
+        """
+        schemas = {}
+        size = 0
+        for function in self.functions:
+            is_promised = self.is_forced or function.strict
+            schemas[function.name] = (
+                _own_schema(function) if is_promised else compile_schema({"type": "object"})
+            )
+            size += schemas[function.name].size
+            if size > MAX_SUBSCHEMAS:
+                message = (
+                    f"the forced or strict tools have more than {MAX_SUBSCHEMAS:,} subschemas; offer fewer"
+                )
+                raise InputError(message, param="tools")
+        return schemas
+
+
+def _own_schema(function: Function) -> CompiledSchema:
+    schema = function.parameters or _NO_ARGUMENTS
+    types = schema.get("type", "object")
+    if "object" not in (types if isinstance(types, list) else [types]):
+        raise InputError(f'the parameters of {function.name} must have "type": "object"', param="tools")
+    try:
+        return compile_schema(_NO_ARGUMENTS if _lists_no_arguments(schema) else schema | {"type": "object"})
+    except UnsupportedSchema as error:
+        raise InputError(f"for {function.name}, {error}", param="tools") from None
 
 
 def _lists_no_arguments(parameters: Schema) -> bool:
