@@ -5,7 +5,7 @@ import inspect
 import math
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +97,16 @@ class PictureReader:
         self._processed: dict[int, Any] = {}
         """The processor's output for the latest picture only: it is too large to hold for each request."""
 
+    def refuse_placeholders(self, texts: Iterable[str]) -> None:
+        """The model would take such a token in a message's text for a part of a picture."""
+        names = [
+            getattr(owner, "image_token", None) for owner in (self._processor, self._processor.tokenizer)
+        ]
+        for text in texts:
+            for name in filter(None, names):
+                if str(name) in text:
+                    raise InputError(f"beside pictures, a message's text cannot have the token {name}")
+
     def tokenize(self, text: str, urls: list[str], context: Context) -> TokenizedPrompt:
         """`text` is the chat template's, with a placeholder for each picture."""
         if len(urls) > MAX_PICTURES:
@@ -117,8 +127,7 @@ class PictureReader:
         if ids.count(placeholder) != len(urls):
             raise InputError(
                 f"the prompt has {ids.count(placeholder)} places for pictures, and the messages have "
-                f"{len(urls)}; put pictures in user messages, and leave {self._processor.image_token} out of "
-                "the text"
+                f"{len(urls)}; put pictures in user messages"
             )
         expanded: list[int] = []
         placed: list[_Picture] = []

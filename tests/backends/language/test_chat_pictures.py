@@ -30,7 +30,8 @@ def test_requests_that_join_at_any_step_equal_generate(load, tmp_path, family, p
     facts = model.pipeline.runner.facts
     assert (facts["modalities"], facts["packed"]) == (["text", "image"], packed)
     assert_equals_generate(model, own, processor)
-    assert "picture" in model.refusal(as_openai([picture(1), processor.image_token]))
+    for token in (processor.image_token, processor.tokenizer.image_token):
+        assert f"cannot have the token {token}" in model.refusal(as_openai([picture(1), token]))
 
 
 def test_a_step_embeds_only_the_tiles_that_it_reaches(load, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import jinja2
 
 from backends.errors import InputError
 from backends.language.generation.chat import tool_tags
-from backends.language.generation.chat.messages import Turn, text_of, text_part
+from backends.language.generation.chat.messages import Turn, pictures_of, text_of, text_part
 
 ToolFormat = Literal["tool_call", "own", "prompted"]
 """The template teaches `<tool_call>`, the tokenizer declares another form, or modelbay adds instructions."""
@@ -113,7 +113,10 @@ class ChatTemplate:
     def _with_instructions(self, turns: list[Turn], instructions: str) -> list[Turn]:
         first, *rest = turns
         if first["role"] == "system":
-            return [first | {"content": [text_part(f"{text_of(first)}\n\n{instructions}")]}, *rest]
+            return [
+                first | {"content": [*pictures_of(first), text_part(f"{text_of(first)}\n\n{instructions}")]},
+                *rest,
+            ]
         if self._takes_system_turn:
             return [{"role": "system", "content": [text_part(instructions)]}, *turns]
         return [first | {"content": [text_part(f"{instructions}\n"), *first["content"]]}, *rest]
@@ -144,5 +147,5 @@ class ChatTemplate:
 
     def _content_of(self, turn: Turn) -> Any:
         """Templates that take parts in other turns may still expect a tool's result as a string."""
-        is_text_result = turn["role"] == "tool" and all(part["type"] == "text" for part in turn["content"])
+        is_text_result = turn["role"] == "tool" and not pictures_of(turn)
         return turn["content"] if self.takes_pictures and not is_text_result else text_of(turn)
