@@ -25,6 +25,8 @@ class PythonRunner(Runner):
             raise BundleError("handler.py needs a `class Model` with `predict(self, items, contexts)`")
         self._model = model() if model.__init__ is object.__init__ else model(context)
         self.task = context.task or "custom"
+        if isinstance(capabilities := getattr(model, "capabilities", None), list | tuple):
+            self.facts = {"capabilities": [*capabilities]}
 
     def predict(self, items: list[Any], contexts: list[Context]) -> Any:
         return self._model.predict(items, contexts)

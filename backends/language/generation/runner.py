@@ -52,6 +52,7 @@ class Generator(StreamingRunner):
             "modalities": ["text", "image"] if template.takes_pictures else ["text"],
             "packed": engine.decoder.packed,
             "chat": template.exists,
+            "capabilities": ["response_format", "tools"],
             **engine.facts,
         }
         if template.exists:

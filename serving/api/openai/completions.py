@@ -28,6 +28,7 @@ routes = Routes()
 _LENGTH = ("max_tokens", "min_tokens", "ignore_eos", "stop")
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias")
 _TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_NEED_CAPABILITY = ("response_format", "tools")  # A handler that does not know them would ignore them.
 _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 _GENERATES: dict[str, Any] = {
     "access": "predict",
@@ -130,8 +131,10 @@ async def create_completion(service: Service, http: HttpRequest, body: Complete)
 async def create_chat_completion(service: Service, http: HttpRequest, body: Chat) -> Response | None:
     """Answer a conversation, through the model's chat template."""
     parameters = body.parameters() | body.chosen("chat_template_kwargs")
-    if body.tools or body.tool_choice not in (None, "none", "auto"):
+    if body.tools:
         parameters |= body.chosen(*_TOOLS)
+    elif body.tool_choice not in (None, "none", "auto"):
+        raise ModelbayError("invalid_input", '"tool_choice" needs "tools"', "tool_choice")
     if body.logprobs:
         parameters["logprobs"] = body.top_logprobs
     elif body.top_logprobs:
@@ -163,6 +166,9 @@ async def _generate(
     transcript_type: type[Transcript],
 ) -> Response | None:
     backend = await find(service, http, body.model, "text-generation")
+    for key in _NEED_CAPABILITY:
+        if key in parameters and key not in (await backend.learn_description()).facts.get("capabilities", ()):
+            raise ModelbayError("invalid_input", f'"{key}" is not supported by this model; leave it out', key)
     values = (prompt | {"choice": choice} for prompt in prompts for choice in range(body.n))
     field = "messages" if isinstance(body, Chat) else "prompt"
     listed = len(prompts) > 1 and body.n == 1

@@ -185,6 +185,28 @@ def test_a_message_that_names_no_key_gets_one(server, fussy, task, param, path, 
     assert refusal(server, path, body) == (key, f"{key}: not so")
 
 
+def test_a_handler_gets_tools_and_response_format_only_if_it_says_that_it_follows_them(server, folder, name):
+    handler = """
+    class Model:
+        capabilities = ("tools",)
+
+        def predict(self, items, contexts):
+            [tool] = contexts[0].parameters["tools"]
+            return [{"text": "", "tool_calls": [{"name": tool["function"]["name"], "arguments": "{}"}]}]
+    """
+    version = server.add(folder({"handler.py": handler, "model.yaml": "task: text-generation"}), name)
+    server.client.start("b", version)
+    assert refusal(server, CHAT, {"response_format": {"type": "json_object"}})[0] == "response_format"
+    body = GOOD[CHAT] | {"tools": [{"function": {"name": "f"}}], "response_format": {"type": "text"}}
+    [choice] = server.http.post(CHAT, json=body).json()["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert (choice["finish_reason"], call["function"]) == ("tool_calls", {"name": "f", "arguments": "{}"})
+    assert (
+        '"function":{"name":"f","arguments":"{}"}'
+        in server.http.post(CHAT, json=body | {"stream": True}).text
+    )
+
+
 def test_a_handler_judges_ranges_for_itself(server, fussy):
     fussy("text-generation", None, "it was asked")
     assert refusal(server, CHAT, {"max_tokens": -1, "top_logprobs": 50})[1] == "messages: it was asked"
