@@ -1,10 +1,8 @@
 """OpenAI's transcription and translation routes."""
 
-import logging
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
@@ -12,7 +10,7 @@ from backends.messages import Item
 from serving.api.openai import subtitles
 from serving.api.openai.audio_forms import AudioForm, TranscriptionForm, read_form
 from serving.api.openai.common import decoded, find
-from serving.api.openapi import Failure
+from serving.api.openai.event_stream import event_stream, send_events
 from serving.api.predict import new_request
 from serving.api.request import HttpRequest
 from serving.api.response import Response, json_response
@@ -22,18 +20,10 @@ from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.pool.request import Answer, Piece, Request
 from serving.service import Service
-from serving.translation import translate
 
 routes = Routes()
 
 _TASK = "automatic-speech-recognition"
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
-
-log = logging.getLogger("modelbay")
 
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
@@ -196,21 +186,12 @@ class _TextStream:
 
     async def run(self, backend: Backend, request: Request) -> None:
         request.on_pieces = self._send_pieces
-        try:
+        async with event_stream(self._http):
             answer = await backend.predict(request)
             text = decoded(answer.outcomes[0], _Output).text.strip()
             await self._send_delta(text[len(self._sent) :])  # All of it, from a model that does not stream.
-            version = answer.version.manifest.ref
-            await self._send(
-                {"type": "transcript.text.done", "text": text, "model": backend.id, "model_version": version}
-            )
-        except Exception as cause:
-            if not self._http.has_responded:
-                raise
-            error = translate(cause)
-            log.error("the stream broke off: %s", error, extra={"request_id": request.id})
-            await self._send(Failure.of(error))
-        await self._http.end_response()
+            done = {"type": "transcript.text.done", "text": text, "model": backend.id}
+            await send_events(self._http, [done | {"model_version": answer.version.manifest.ref}])
 
     async def _send_pieces(self, pieces: Sequence[Piece]) -> None:
         for piece in pieces:
@@ -224,9 +205,4 @@ class _TextStream:
     async def _send_delta(self, delta: str) -> None:
         if delta:
             self._sent += delta
-            await self._send({"type": "transcript.text.delta", "delta": delta})
-
-    async def _send(self, event: Any) -> None:
-        if not self._http.has_responded:  # Until the first event, a failure can still have its own status.
-            await self._http.start_response(200, list(_STREAM_HEADERS))
-        await self._http.write(b"data: " + msgspec.json.encode(event) + b"\n\n")
+            await send_events(self._http, [{"type": "transcript.text.delta", "delta": delta}])

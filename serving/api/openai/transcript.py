@@ -1,7 +1,6 @@
 """Write generated text as OpenAI does: in one answer, or as server-sent events."""
 
 import itertools
-import logging
 import secrets
 import time
 from collections import Counter
@@ -11,21 +10,12 @@ from typing import Any
 import msgspec
 
 from serving.api.openai.common import decoded, outputs
-from serving.api.openapi import Failure
+from serving.api.openai.event_stream import event_stream, send_events
 from serving.api.request import HttpRequest
 from serving.api.response import Response, json_response
 from serving.lifecycle.backend import Backend
 from serving.pool.request import Answer, Piece, Request
-from serving.translation import translate
 from storage.records import Version
-
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
-
-log = logging.getLogger("modelbay")
 
 
 class ToolCall(msgspec.Struct):
@@ -102,22 +92,12 @@ class Transcript:
         """Run the request, and send its text as it is made."""
 
         async def send(events: Sequence[Piece | Answer]) -> None:
-            lines = b"".join(_line(chunk) for event in events for chunk in self._chunks(event, with_usage))
-            if not http.has_responded:  # Until the first piece, a failure can still have its own status.
-                await http.start_response(200, list(_STREAM_HEADERS))
-            await http.write(lines)
+            await send_events(http, (chunk for event in events for chunk in self._chunks(event, with_usage)))
 
         request.on_pieces = send
-        try:
+        async with event_stream(http):
             await send([await backend.predict(request)])
             await http.write(b"data: [DONE]\n\n")
-        except Exception as cause:
-            if not http.has_responded:
-                raise
-            error = translate(cause)
-            log.error("the stream broke off: %s", error, extra={"request_id": request.id})
-            await http.write(_line(Failure.of(error)))
-        await http.end_response()
 
     def _chunks(self, event: Piece | Answer, with_usage: bool) -> Iterator[dict[str, Any]]:
         texts = {event.index: decoded(event.outcome, Text)} if isinstance(event, Piece) else self._rest(event)
@@ -217,7 +197,3 @@ def _tool_call(call: ToolCall, in_stream: bool) -> dict[str, Any]:
         return place | {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
     return place | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-
-
-def _line(content: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
