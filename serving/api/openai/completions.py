@@ -1,7 +1,7 @@
 """OpenAI's completions and chat routes, and the routes that FauxPilot's editor plugins call."""
 
 import time
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 from pydantic import Field
@@ -39,7 +39,7 @@ _TOKEN_SECONDS = 24 * 3600
 
 class StreamOptions(Record):
     include_usage: bool | None = None
-    include_obfuscation: bool | None = None
+    include_obfuscation: Literal[False, True] | None = None
     """Ignored."""
 
 
