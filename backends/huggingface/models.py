@@ -1,7 +1,7 @@
 """Load a transformers model as its options say: dtype, device, int8, and dropped modules."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -160,6 +160,13 @@ def avoid_cudnn_attention() -> None:
     On an H100 torch prefers that kernel, which builds a new plan for each key length.
     """
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def call_after_each_layer(model: Any, callback: Callable[[], None]) -> None:
+    for stack in model.modules():
+        if isinstance(stack, torch.nn.ModuleList):
+            for layer in stack.children():
+                layer.register_forward_hook(lambda *_: callback())
 
 
 def load_causal(context: Context) -> tuple[Any, Any, int]:

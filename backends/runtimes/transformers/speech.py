@@ -4,7 +4,6 @@ import itertools
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from backends.errors import InputError
 from backends.huggingface import models
@@ -51,8 +50,8 @@ class SpeechRecogniser(PipelineRunner, StreamingRunner):
         self._long_goes_next = False
         self._moving: list[Context] = []
         """The requests that the present step counts as progress for."""
-        for layer in _layers(self.model):  # On a CPU, one window can take longer than worker_timeout.
-            layer.register_forward_hook(lambda *_: self._report_progress())
+        # On a CPU, one window can take longer than worker_timeout.
+        models.call_after_each_layer(self.model, self._report_progress)
         self.facts = {"translates": self._is_whisper and whisper.can_translate(pipeline)}
 
     def sample(self) -> Any:
@@ -113,8 +112,3 @@ class SpeechRecogniser(PipelineRunner, StreamingRunner):
             return Step(piece)
         context.usage["audio_seconds"] = transcription.whole_seconds
         return Step(piece, done=True, output=transcription.output())
-
-
-def _layers(model: Any) -> list[torch.nn.Module]:
-    stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
-    return [layer for stack in stacks for layer in stack.children()]

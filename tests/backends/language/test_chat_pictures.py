@@ -49,6 +49,14 @@ def test_a_step_embeds_only_the_tiles_that_it_reaches(load, tmp_path, monkeypatc
     assert json.loads(outcomes[-1].output)["token_ids"] == generated(own, processor, parts, 8)[1]
 
 
+def test_reading_a_prompt_with_pictures_reports_progress(load, tmp_path):
+    image_text(tmp_path / "m", "gemma3")
+    model, reports = load(tmp_path / "m"), []
+    model.pipeline.send_progress_to(reports.append)
+    run(model, {0: [call(1, as_openai(["text"]), **GREEDY), call(2, as_openai([picture(1)]), **GREEDY)]})
+    assert set(reports) == {2}
+
+
 def test_a_prefix_is_reused_only_for_the_same_picture(load, tmp_path):
     own, processor = image_text(tmp_path / "m", "llava")
     model = load(tmp_path / "m")
