@@ -122,7 +122,7 @@ class Queue:
         request.admitted = True
         request.started = False
         deadlines = self.deadlines
-        deadline = request.arrived + timeout
+        deadline = max(request.arrived, request.progressed_at) + timeout
         ticket = Ticket(
             request,
             version,
