@@ -72,6 +72,7 @@ class Description(Struct, frozen=True):
     most_at_once: int | None
     hooks: tuple[str, ...]
     """Which of preprocess and postprocess the handler has. With one, callers see other inputs or outputs."""
+    takes_turns: bool = False
 
 
 class Tensor(Struct, frozen=True, array_like=True):

@@ -85,3 +85,11 @@ def test_an_hour_survives_small_timeouts_and_a_job_answers_as_predict_does(serve
     id = server.client.submit("b", minutes)["id"]
     wait_until(lambda: server.client.job(id)["status"] in ("done", "failed"))
     assert server.client.job(id)["output"] == server.output("b", minutes)
+
+
+def test_a_job_of_many_recordings_leaves_room_for_clients(server, tmp_path):
+    server.client.start("b", server.add(random_ctc(tmp_path / "ctc")), max_batch_size=2)
+    files = [("file", written(np.zeros(40 * RATE), RATE))] * 8
+    job = server.http.post("/api/v1/backends/b/jobs", files=files).json()
+    wait_until(lambda: server.http.get(f"/api/v1/jobs/{job['id']}").json()["status"] == "done")
+    assert [*server.client.backend("b")["batch_sizes"]] == ["1"]

@@ -108,6 +108,7 @@ def describe(pipeline: Pipeline) -> Description:
         "batch_seconds": runner.batch_seconds,
         "most_at_once": runner.most_at_once,
         "hooks": pipeline.hooks,
+        "takes_turns": isinstance(runner, StreamingRunner) and bool(runner.takes_turns),
     }
     try:
         return msgspec.convert({key: _sendable(value) for key, value in described.items()}, Description)

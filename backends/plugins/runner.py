@@ -101,6 +101,9 @@ class StreamingRunner(Runner):
     A prepared item holds its own state.
     """
 
+    takes_turns: bool = False
+    """True if a step advances only one of the items. It is then given only one item of a job at a time."""
+
     @abstractmethod
     def step(self, items: list[Any], contexts: list[Context]) -> Sequence[Step | Exception]:
         """Advance the unfinished items, oldest first. A cancelled item is simply not passed again."""

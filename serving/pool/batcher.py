@@ -188,6 +188,9 @@ class Batcher:
         if not model.streams:  # A batch must not look like a hang.
             seconds = min(settings.stall_limit / 2, model.batch_seconds or math.inf)
             limit = min(limit, self._items_within(seconds) or _FIRST_BATCH_SIZE)
+        if purpose != "client" and model.takes_turns:  # More would gain nothing, and take clients' turns.
+            holds_one = any(ticket.request.purpose != "client" for ticket, _ in self.held.values())
+            return 0 if holds_one else min(1, limit - len(self.held))
         if purpose != "client" and self._queue.opened_at and not self.held:
             has_clients = time.monotonic() - self._queue.last_client_at < _RECENT_CLIENT_SECONDS
             seconds = _COPY_BATCH_SECONDS if purpose == "copy" and has_clients else _BACKGROUND_BATCH_SECONDS
@@ -276,10 +279,14 @@ class Batcher:
             self._end_batch(now - self._batch_started_at)
 
     def _note_progress(self, call_id: int) -> None:
-        self.last_progress = time.monotonic()
-        if call_id in self.held:  # The model's code may have kept the context of an earlier call.
-            ticket, _ = self.held[call_id]
+        """A report counts only if someone waits for the call, or the worker can drop it after this step."""
+        now = time.monotonic()
+        ticket, _ = self.held.get(call_id, (None, 0))
+        if ticket and (self._model.streams or not ticket.ended):
+            self.last_progress = now
             ticket.note_progress()
+        elif now - self.last_progress > self._settings().stall_limit:
+            raise TimeoutError  # As the channel would, had the worker been silent.
 
     def _end_batch(self, seconds: float) -> None:
         self._leases.clear()

@@ -37,6 +37,7 @@ class SpeechRecogniser(PipelineRunner, StreamingRunner):
     }
     parts = ("tokenizer", "feature_extractor")
     parameters = SpeechParameters.__struct_fields__
+    takes_turns = True
 
     def __init__(self, pipeline: Any, context: Context) -> None:
         super().__init__(pipeline, context)
@@ -95,7 +96,7 @@ class SpeechRecogniser(PipelineRunner, StreamingRunner):
             context.report_progress()
 
     def _next_in_turn(self, items: list[Transcription]) -> Transcription:
-        """Turns alternate between the oldest new or short recording, and the long ones in rotation."""
+        """Turns alternate between the oldest short recording, and the long ones in rotation."""
         short = [item for item in items if not item.is_long]
         long = [item for item in items if item.is_long]
         if short and not (long and self._long_goes_next):

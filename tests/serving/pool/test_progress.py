@@ -4,6 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from tests.servers import refused, wait_until
@@ -16,7 +17,7 @@ PLUGIN = """
 
     class Waiter(StreamingRunner):
         def step(self, items, contexts):
-            time.sleep(0.01)
+            time.sleep(0.1)  # Longer than a queue needs to find that a request is overdue.
             mark = contexts[0].options["mark"]
             for item, context in zip(items, contexts):
                 if item["progress"]:
@@ -93,3 +94,7 @@ def test_a_handler_that_reports_progress_outlasts_both_timeouts(server, folder, 
     with refused("model_error", "on the thread"):
         server.output("b", "thread")
     assert server.pids("b") == workers
+
+    with pytest.raises(httpx.ReadTimeout):  # Reports on a request that has been given up do not count.
+        server.http.post("/api/v1/backends/b/predict", json={"input": 10**6}, timeout=0.5)
+    wait_until(lambda: workers[0] not in server.pids("b"))
