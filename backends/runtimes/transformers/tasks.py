@@ -58,7 +58,7 @@ def _in_groups(items: list[tuple[Hashable, Any]], run: Callable[[list[Any]], lis
     return run_grouped([value for _, value in items], positions_by(group for group, _ in items), run)
 
 
-def parameter(context: Context, name: str, kind: Any, wanted: str, default: Any = None) -> Any:
+def _parameter(context: Context, name: str, kind: Any, wanted: str, default: Any = None) -> Any:
     value = context.parameters.get(name)
     if value is not None and not isinstance(value, kind):
         raise InputError(f"parameters.{name} must be {wanted}, not {value!r}")
@@ -90,7 +90,7 @@ class _TextRunner(PipelineRunner):
         """
         length = len(self.tokenizer(**texts, verbose=False)["input_ids"])
         limit = self.tokenizer.model_max_length
-        if length > limit and not parameter(context, "truncate", bool, "true or false"):
+        if length > limit and not _parameter(context, "truncate", bool, "true or false"):
             raise InputError(
                 f"the text has {length} tokens and this model takes {limit}; shorten it, or set "
                 "parameters.truncate to true"
@@ -225,7 +225,7 @@ class Detector(_PictureRunner):
         return list(found)
 
     def finish(self, output: Any, context: Context) -> Any:
-        default_threshold = parameter(context, "threshold", int | float, "a number", default=0.5)
+        default_threshold = _parameter(context, "threshold", int | float, "a number", default=0.5)
         kept = [
             {
                 "label": scores.name_of(detection["index"], context),

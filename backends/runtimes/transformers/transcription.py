@@ -11,6 +11,9 @@ from backends.runtimes.transformers.recording import Recording
 
 Granularity = Literal["segment", "word"]
 
+MIN_TAIL_SECONDS = 0.1
+"""Less than this at the end holds no word, and Whisper would make one up."""
+
 
 class SpeechParameters(Struct, frozen=True):
     language: str = ""
@@ -38,8 +41,8 @@ class Transcription(ABC):
     def __init__(self, recording: Recording, parameters: SpeechParameters, window: int) -> None:
         self.last_turn = 0
         """The number of the runner's step that last advanced it; 0 before the first."""
-        self.is_long = False
-        """Whether it is known to need many turns."""
+        self.is_long = not recording.check() or recording.has_more_than(window)
+        """Whether it needs several turns."""
         self.is_done = False
         self._recording = recording
         self._parameters = parameters
@@ -62,14 +65,15 @@ class Transcription(ABC):
     def advance(self) -> str:
         """Check a part of a large file, or transcribe the next window. Returns the text that this adds."""
         if not self._recording.check():
-            self.is_long = True
             return ""
         if self._recording.has_more_than(self._window):
             self._has_several_windows = True
-            self.is_long = True
         text, covered = self._transcribe(self._recording.peek(self._window))
         self._texts.append(text)
         self._recording.advance(covered)
+        tail = self._recording.peek(shortest := round(MIN_TAIL_SECONDS * self._recording.rate))
+        if len(tail) < shortest:
+            self._recording.advance(len(tail))
         self.is_done = not self._recording.has_more_than(0)
         return text
 

@@ -9,7 +9,12 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 from backends.errors import InputError
 from backends.runtimes.transformers import whisper_alignment
 from backends.runtimes.transformers.recording import Recording
-from backends.runtimes.transformers.transcription import Span, SpeechParameters, Transcription
+from backends.runtimes.transformers.transcription import (
+    MIN_TAIL_SECONDS,
+    Span,
+    SpeechParameters,
+    Transcription,
+)
 
 # The defaults of transformers' pipeline, for what generation_config.json leaves open.
 _NUM_BEAMS = 5
@@ -18,7 +23,6 @@ _MAX_NEW_TOKENS = 256
 _MAX_START_TOKENS = 4  # The start, the language, the task, and "no timestamps".
 _MAX_PROMPT_CHARACTERS = 10_000
 _MIN_TEMPERATURE = 1e-4  # Dividing by less can overflow.
-_MIN_TAIL_SECONDS = 0.1
 
 
 def can_translate(pipeline: Any) -> bool:
@@ -199,7 +203,7 @@ class WhisperTranscription(Transcription):
             return window
         rate = self._recording.rate
         covered = round((last_tokens[-2] - self._first_timestamp) * self._timestamp_seconds * rate)
-        has_tail = self._recording.has_more_than(covered + round(_MIN_TAIL_SECONDS * rate))
+        has_tail = self._recording.has_more_than(covered + round(MIN_TAIL_SECONDS * rate))
         return min(covered, window) if covered and has_tail else window
 
     def _add_details(

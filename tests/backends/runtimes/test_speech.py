@@ -79,6 +79,14 @@ def test_whisper_is_as_good_on_a_long_recording_as_its_pipeline(whisper, own):
     assert output["words"][-1]["end"] == pytest.approx(output["duration"], abs=1)
 
 
+def test_a_few_samples_past_a_window_are_given_no_words(whisper):
+    speech = spoken("The children played in the garden.")
+    padded = np.pad(speech, (0, 30 * RATE + 80 - len(speech)))
+    output = whisper()(written(padded, RATE), timestamp_granularities="segment")
+    assert output["duration"] == 30.005
+    assert [segment for segment in output["segments"] if segment["start"] >= 30] == []
+
+
 def test_an_english_only_whisper_takes_english_and_does_not_translate(whisper):
     model = whisper(
         is_multilingual=False, lang_to_id=None, task_to_id=None, forced_decoder_ids=[[1, 50259], [2, 50359]]
@@ -107,7 +115,7 @@ def test_a_short_recording_goes_ahead_of_long_ones_which_still_get_their_turns(l
         [turn] = {outcome.id for outcome in model.stepper.step(calls, ())}
         return turn
 
-    assert [step(call(0, 200), call(1, 200)), step(), step(), step()] == [0, 1, 0, 1]
+    assert [step(call(0, 200), call(1, 200), call(9, 1)), step(), step(), step(), step()] == [9, 0, 1, 0, 1]
     reported = []
     model.pipeline.send_progress_to(reported.append)
     assert step(call(2, 1), call(3, 1), call(4, 1)) == 2
