@@ -72,8 +72,8 @@ class TaggedCallParser(OutputParser):
         self._held_back = ""
 
     def _is_thinking(self) -> bool:
-        text = self._prompt_end + self.text
-        return text.rfind("<think>") > text.rfind("</think>")
+        has_begun = self._prompt_end.rstrip().endswith("<think>") or self.text.lstrip().startswith("<think>")
+        return has_begun and "</think>" not in self.text
 
     def _start_call(self, after_brace: str) -> None:
         """The brace's token may reach past it. What it adds is dropped, unless the grammar has the same."""
@@ -177,19 +177,20 @@ class DeclaredFormatParser(OutputParser):
             if any(call.name not in self._names for call in calls):
                 raise LookupError("the function was not offered")
             self.tool_calls += calls
-        elif event["type"] != "region_chunk":
-            return
-        elif event["field"] == "content":
-            self.text = (self.text + event["text"]).lstrip()
-        else:
-            self.reasoning = (self.reasoning + event["text"]).lstrip()
-        self._unread = ""
+            self._unread = ""
+        elif event["type"] == "region_chunk":
+            self._unread = self._unread.partition(event["text"])[2]
+            if event["field"] == "content":
+                self.text = (self.text + event["text"]).lstrip()
+            else:
+                self.reasoning = (self.reasoning + event["text"]).lstrip()
 
 
 def _declared_call(value: Any) -> ToolCall:
-    function = value["function"] if "function" in value else value  # noqa: SIM401
-    name = str(function["name"])
+    function = dict(dict(value).get("function", value))
     arguments = function.get("arguments", {})
-    return ToolCall(
-        name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    )
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise TypeError("the arguments are not an object")
+    return ToolCall(str(function["name"]), json.dumps(arguments, ensure_ascii=False, allow_nan=False))

@@ -179,6 +179,7 @@ def test_no_call_is_made_up(chat_model, says, tokens):
     model, call, now = chat_model(tokens=tokens), tagged("now", "{}"), [("now", "{}")]
     for text in ("With <tool_call> tags, I call.", "It is <tool_call>\n", f"<think>Or {call}?</think>No."):
         assert says(model, text) == (text, [], "stop")
+    assert says(model, f"A <think> tag. {call}") == ("A <think> tag. ", now, "tool_calls")
     assert says(model, f"<think>Yes.</think>{call}") == ("<think>Yes.</think>", now, "tool_calls")
     assert says(model, f"{call}\nAnd then {call}\n") == ("And then ", now * 2, "tool_calls")
     assert says(model, f"{call}\n{call}\nDone. {call}", tool_choice="required") == ("", now * 2, "tool_calls")
@@ -213,7 +214,9 @@ def test_a_declared_format_is_read(chat_model, says):
     assert says(model, "Just text.") == ("Just text.", [], "stop")
     broken = "So:<|call|>add:{oops}<|done|> then"
     assert says(model, broken) == (broken, [], "stop")
-    assert says(model, "<|call|>other:{}<|done|>") == ("<|call|>other:{}<|done|>", [], "stop")
+    for call_text in ("other:{}", "add:5", 'add:{"a": NaN}'):
+        unusable = f"So:<|call|>{call_text}<|done|>"
+        assert says(model, unusable) == (unusable, [], "stop")
     assert says(model, "<|call|>add:{}", max_tokens=6) == ("<|call|>add:{", [], "length")
     thinking = [{"role": "user", "content": parrot.script(text)}]
     assert model(thinking, tools=TOOLS, temperature=0)["reasoning_content"] == "Hm."
