@@ -82,7 +82,7 @@ OPEN = record(a=DIGIT) | {"additionalProperties": True}
         (STRING | {"format": "password"}, '"any"', ["1"]),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0.5", ["0", "0.0"]),
         ({"type": "number", "minimum": -1.5, "exclusiveMaximum": -1}, "-1.25", ["-1"]),
-        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-12", ["1.5"]),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "1700000000000000001", ["1.5"]),
         (record(a=DIGIT), '{"a": 1}', ['{"a": 1, "b": 2}']),
         ({"allOf": [record(a=DIGIT), record(b=DIGIT)]}, '{"a": 1, "b": 2}', ['{"a": 1}']),
         (record(a=DIGIT) | {"anyOf": [record(b=DIGIT)]}, '{"a": 1, "b": 2}', ['{"a": 1}']),

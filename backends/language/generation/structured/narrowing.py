@@ -1,6 +1,7 @@
 """Rewrite a schema to allow less: where llguidance would allow too much, or would refuse it needlessly.
 
-What is valid under the result is valid under the original.
+What is valid under the result is valid under the original, with one exception. Bounds as wide as a 64-bit
+integer's are dropped, and left to the check of the finished answer.
 """
 
 import re
@@ -90,11 +91,13 @@ def _narrow_format(schema: Schema) -> None:
 def _narrow_bounds(schema: Schema) -> None:
     lower = _numbers(schema, "minimum", "exclusiveMinimum")
     upper = _numbers(schema, "maximum", "exclusiveMaximum")
-    schema |= {keyword: max(bound, -MAX_EXACT_INTEGER) for keyword, bound in lower.items()}
-    schema |= {keyword: min(bound, MAX_EXACT_INTEGER) for keyword, bound in upper.items()}
+    for keyword, bound in (lower | upper).items():
+        outwards = -bound if keyword in lower else bound
+        if outwards > MAX_EXACT_INTEGER:
+            del schema[keyword]
     if not lower or not upper:
         return
-    low, high = max(schema[keyword] for keyword in lower), min(schema[keyword] for keyword in upper)
+    low, high = max(lower.values()), min(upper.values())
     if (
         -MAX_EXACT_INTEGER < low < high < low + 1
     ):  # In so short a range, llguidance allows an exclusive bound.
