@@ -9,6 +9,8 @@ from tests.backends.image_text_models import MESSAGE_PARTS, as_openai, generated
 from tests.backends.language.schemas import record, response_format
 from tests.backends.language.steps import call, run
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"temperature": 0, "max_tokens": 8, "token_ids": True}
 
 

@@ -12,6 +12,8 @@ from tests.backends.language_models import causal, greedy, llama_like
 from tests.backends.tiny_models import save, tiny, word_tokenizer
 from tests.fakes import parrot
 
+pytestmark = pytest.mark.slow
+
 HELLO = [{"role": "user", "content": "hello"}]
 STRING = {"type": "string"}
 
@@ -26,7 +28,7 @@ def validate(text, schema):
     jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
 
 
-@pytest.mark.parametrize("engine", ["torch", pytest.param("openvino", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["torch", "openvino"])
 def test_constrained_answers_validate_and_share_a_batch_with_a_free_one(load, tmp_path, engine):
     own, tokenizer = llama_like(tmp_path / "m")
     model = load(tmp_path / "m", engine=engine)

@@ -12,6 +12,8 @@ from tests.backends.language.steps import call
 from tests.backends.language_models import TEMPLATE, causal
 from tests.fakes import parrot
 
+pytestmark = pytest.mark.slow
+
 STRING = {"type": "string"}
 TOOLS = [
     tool("weather", record(city=STRING), description="Says it."),
