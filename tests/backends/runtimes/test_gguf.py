@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from backends.errors import BundleError
-from backends.language.generation.prompts import read_prompt
 from backends.runtimes.gguf.tensors import GgufWeight
 from tests import bundles
 from tests.backends.gguf_files import write_gguf
+from tests.backends.language.schemas import response_format
 from tests.backends.language_models import (
     SPECIAL,
     byte_tokenizer,
@@ -45,6 +45,7 @@ def test_a_file_alone_chats_as_its_source_does(load, tmp_path, family, config, e
     assert prompt_logprobs(model, IDS) == pytest.approx(own_logprobs(own, IDS), abs=1e-3)
     answer = model([{"role": "user", "content": "hé"}], temperature=0, max_tokens=8)
     assert answer["text"] == greedy(own, tokenizer, tokenizer.encode("<user>hé<end><assistant>"), 8)
+    assert model("a", response_format=response_format({"const": ["hé"]}))["text"] == '["hé"]'
 
 
 @pytest.mark.parametrize(
@@ -76,16 +77,18 @@ def test_special_tokens_keep_their_ids_and_a_text_starts_as_in_llama_cpp(
         if adds_bos is not None:
             writer.add_add_bos_token(adds_bos)
 
-    vocabulary = load(
-        write_gguf(tmp_path / "m/a.gguf", own, tokenizer, edit=add_fields)
-    ).pipeline.runner._vocabulary
-    assert vocabulary.encode(read_prompt([{"role": "user", "content": "hi"}])) == [
+    pipeline = load(write_gguf(tmp_path / "m/a.gguf", own, tokenizer, edit=add_fields)).pipeline
+
+    def ids_of(item):
+        return pipeline.runner.prepare(item, pipeline.context).ids
+
+    assert ids_of([{"role": "user", "content": "hi"}]) == [
         3,
         4,
         *tokenizer.encode("hi"),
         5,
     ]
-    assert vocabulary.encode(read_prompt("<|endoftext|>")) == [*start, *tokenizer.encode("<|endoftext|>")]
+    assert ids_of("<|endoftext|>") == [*start, *tokenizer.encode("<|endoftext|>")]
 
 
 def test_q4_k_blocks_are_kept_in_four_bits_with_their_own_values():
