@@ -27,7 +27,7 @@ def set_of(request):
         ("input,expected\n,\n", "no rows"),
         ('[\n  {"input": 1, "expected": 2}\n]', "a JSON array"),
         (b"PK\x03\x04\x14\x00", ".xlsx"),
-        (gzip.compress(b"input,expected\na,b\n"), "gzip"),
+        (gzip.compress(b"input,expected\na,b\n", mtime=0), "gzip"),
         (
             "input,expected\na,b\ncafé,c\n".encode("cp1252"),
             "line 3 is not UTF-8 text; save the file as UTF-8",
