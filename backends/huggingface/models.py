@@ -1,7 +1,8 @@
 """Load a transformers model as its options say: dtype, device, int8, and dropped modules."""
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -162,11 +163,21 @@ def avoid_cudnn_attention() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def call_after_each_layer(model: Any, callback: Callable[[], None]) -> None:
-    for stack in model.modules():
-        if isinstance(stack, torch.nn.ModuleList):
-            for layer in stack.children():
-                layer.register_forward_hook(lambda *_: callback())
+@contextmanager
+def reporting_progress(model: Any, contexts: Sequence[Context]) -> Iterator[None]:
+    """Report progress on these requests after each layer. On a CPU, one pass can outlast worker_timeout."""
+
+    def report(*_: Any) -> None:
+        for context in contexts:
+            context.report_progress()
+
+    with ExitStack() as hooks:
+        if contexts:
+            report()
+            stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+            for layer in (layer for stack in stacks for layer in stack.children()):
+                hooks.enter_context(layer.register_forward_hook(report))
+        yield
 
 
 def load_causal(context: Context) -> tuple[Any, Any, int]:

@@ -38,10 +38,6 @@ class Generator(StreamingRunner):
         self._cache_tokens = context.options["cache_tokens"]
         self._running: list[Generation] = []
         """The sequences that hold a part of the cache."""
-        self._reading_pictures: list[Context] = []
-        """The requests whose prompts have pictures, and are being read in the present step."""
-        if engine.picture_reader:  # On a CPU, one such step can take longer than worker_timeout.
-            models.call_after_each_layer(self.model, self._report_progress)
         config = GenerationConfig(
             engine.generation_config,
             engine.tokenizer,
@@ -76,12 +72,13 @@ class Generator(StreamingRunner):
     def step(self, items: list[Any], contexts: list[Context]) -> list[Step | Exception]:
         self._release(set(self._running) - set(items))  # They were cancelled.
         chunks = self._schedule(items)
-        self._reading_pictures = [
+        prefilling_pictures = [
             context
             for item, context in zip(items, contexts, strict=True)
             if item in chunks and chunks[item].pictures and item.cache.length < item.prompt_length
         ]
-        ran = dict(zip(chunks, self._run([*chunks.values()]), strict=True))
+        with models.reporting_progress(self.model, prefilling_pictures):
+            ran = dict(zip(chunks, self._run([*chunks.values()]), strict=True))
         logits = {item: rows for item, rows in ran.items() if not isinstance(rows, Exception)}
         errors = {item: error for item, error in ran.items() if isinstance(error, Exception)}
         results = errors | self._choose(logits)
@@ -98,10 +95,6 @@ class Generator(StreamingRunner):
         self._release([item for item, step in ends if isinstance(step, Exception)], reusable=False)
         self._release([item for item, step in ends if isinstance(step, Step) and step.done])
         return steps
-
-    def _report_progress(self) -> None:
-        for context in self._reading_pictures:
-            context.report_progress()
 
     def _release(self, items: Collection[Generation], *, reusable: bool = True) -> None:
         for item in items:

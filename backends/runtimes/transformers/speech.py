@@ -49,10 +49,6 @@ class SpeechRecogniser(PipelineRunner, StreamingRunner):
         self._has_handler = (context.path / "handler.py").is_file()
         self._turns = itertools.count(1)
         self._long_goes_next = False
-        self._moving: list[Context] = []
-        """The requests that the present step counts as progress for."""
-        # On a CPU, one window can take longer than worker_timeout.
-        models.call_after_each_layer(self.model, self._report_progress)
         self.facts = {"translates": self._is_whisper and whisper.can_translate(pipeline)}
 
     def sample(self) -> Any:
@@ -80,20 +76,15 @@ class SpeechRecogniser(PipelineRunner, StreamingRunner):
         chosen = self._next_in_turn(items)
         position = items.index(chosen)
         # A long recording that waits for its turn is sure to get it, so the wait is not held against it.
-        self._moving = [
+        progressing = [
             context for item, context in zip(items, contexts, strict=True) if item.is_long or item is chosen
         ]
-        self._report_progress()
         try:
-            steps[position] = self._advance(items[position], contexts[position])
+            with models.reporting_progress(self.model, progressing):
+                steps[position] = self._advance(items[position], contexts[position])
         except Exception as error:
             steps[position] = error
-        self._moving = []
         return steps
-
-    def _report_progress(self) -> None:
-        for context in self._moving:
-            context.report_progress()
 
     def _next_in_turn(self, items: list[Transcription]) -> Transcription:
         """Turns alternate between the oldest short recording, and the long ones in rotation."""
