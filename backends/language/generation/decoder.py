@@ -19,8 +19,6 @@ class PromptPictures(Protocol):
     """The pictures of one prompt, in the form that the model's decoder takes."""
 
     nbytes: int
-    is_divisible: bool
-    """Whether the prompt may be run in several chunks."""
 
     def mark(self, ids: list[int]) -> list[int]:
         """Return the prompt's tokens as the decoder is to be given them."""
@@ -54,7 +52,7 @@ class Decoder(ABC):
     packed: bool
     """Whether the chunks share one pass. If that fails, none of their caches has changed."""
     splits_prompts = True
-    """Whether a prompt may be run in several chunks."""
+    """Whether a prompt may be run in several chunks. One with pictures also needs `packed`."""
 
     @abstractmethod
     def run(self, chunks: Sequence[Chunk]) -> list[torch.Tensor]:

@@ -100,9 +100,9 @@ class Generation:
         self._may_reuse = False
         return True
 
-    def next_chunk(self, max_tokens: int) -> Chunk:
+    def next_chunk(self, max_tokens: int, decoder: Decoder) -> Chunk:
         tokens = self.ids[self.cache.length :]
-        if not self._pictures or self._pictures.is_divisible:
+        if decoder.splits_prompts and (decoder.packed or not self._pictures):
             tokens = tokens[:max_tokens]
         if self._scores_prompt:
             logits_to_keep = len(tokens)

@@ -44,8 +44,6 @@ class _Picture:
 class _EmbeddedPictures:
     """For a packed decoder. A tile is embedded in the step that reaches it, so steps stay short."""
 
-    is_divisible = True
-
     def __init__(self, pictures: list[_Picture], embed: Callable[[_Picture, int], torch.Tensor]) -> None:
         self.nbytes = sum(footprint(picture.image) for picture in pictures)
         self._pictures = pictures
@@ -70,8 +68,6 @@ class _EmbeddedPictures:
 
 class _ProcessedPictures:
     """For a model that takes its processor's output along with the whole prompt."""
-
-    is_divisible = False
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self.nbytes = footprint(tensors)
@@ -113,11 +109,9 @@ class PictureReader:
             raise InputError(f"the messages have {len(urls)} pictures, and the limit is {MAX_PICTURES}")
         tokenizer = self._processor.tokenizer
         adds_special = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
-        ids = tokenizer.encode(text, add_special_tokens=adds_special, verbose=False)
-        if not urls:
-            return TokenizedPrompt(ids)
-        if self._packed:
-            return self._with_embeddings(ids, urls, context)
+        if self._packed or not urls:
+            ids = tokenizer.encode(text, add_special_tokens=adds_special, verbose=False)
+            return self._with_embeddings(ids, urls, context) if urls else TokenizedPrompt(ids)
         images = [_decode(url, number, context) for number, url in enumerate(urls, 1)]
         tensors = dict(self._process(text, images, add_special_tokens=adds_special))
         return TokenizedPrompt(tensors.pop("input_ids")[0].tolist(), _ProcessedPictures(tensors))

@@ -120,8 +120,7 @@ class Generator(StreamingRunner):
         budget = PROMPT_TOKENS_PER_STEP
         for item in sorted(self._running, key=lambda item: item.uncomputed_tokens):
             if item.uncomputed_tokens == 1 or budget > 0:
-                length = max(budget, 1) if self._decoder.splits_prompts else item.uncomputed_tokens
-                chunks[item] = item.next_chunk(length)
+                chunks[item] = item.next_chunk(max(budget, 1), self._decoder)
                 budget -= len(chunks[item].tokens) - 1
         return chunks
 

@@ -14,7 +14,8 @@ class TextStream:
     ) -> None:
         """`before` is the preceding tokens, which can change a token's text, such as its leading space."""
         self._decode = decode
-        self._stops = [stop for stop in stops if stop]
+        self._stops: list[str] = []
+        self.add_stops(stops)
         self._prefix = list(before[-_PREFIX_TOKENS:])
         self._pending: list[int] = []
         # A partial character at the start can corrupt the bytes that follow it.

@@ -28,7 +28,6 @@ class TranscriptionAtPauses(Transcription):
     def __init__(self, pipeline: Any, recording: Recording, parameters: SpeechParameters) -> None:
         super().__init__(recording, parameters, _WINDOW_SECONDS * recording.rate)
         self._pipeline = pipeline
-        self._has_text = False
         if "word" in parameters.timestamp_granularities and not times_words(pipeline):
             raise InputError(
                 'this model cannot time words; ask for "segment" only', param="timestamp_granularities"
@@ -54,9 +53,8 @@ class TranscriptionAtPauses(Transcription):
             self._segments.append(Span(result["text"], round(offset, 2), round(end, 2)))
 
         text: str = result["text"]
-        if text and self._has_text:
+        if text and any(self._texts):
             text = f" {text.lstrip()}"
-        self._has_text = self._has_text or bool(text)
         return text, len(samples)
 
 
