@@ -20,8 +20,8 @@ class PromptPictures(Protocol):
 
     nbytes: int
 
-    def mark(self, ids: list[int]) -> list[int]:
-        """Return the prompt's tokens as the decoder is to be given them."""
+    def decoder_ids(self, ids: list[int]) -> list[int]:
+        """Return the ids for the decoder. A packed one gets a picture's hash for each of its tokens."""
 
     def tensors(self, start: int, end: int) -> Mapping[str, torch.Tensor]:
         """Return what the decoder needs beside the tokens at these positions."""

@@ -50,7 +50,7 @@ class Generation:
         config: GenerationConfig,
     ) -> None:
         ids = tokenized.ids
-        self.ids = tokenized.pictures.mark(ids) if tokenized.pictures else ids
+        self.ids = tokenized.pictures.decoder_ids(ids) if tokenized.pictures else ids
         """As the decoder takes them."""
         self.prompt_length = len(ids)
         self.cache = KVCache(max_length=len(ids) + stops.max_tokens)
@@ -77,7 +77,7 @@ class Generation:
 
     @property
     def nbytes(self) -> int:
-        """The worker admits no more requests while the running ones hold much."""
+        """What its pictures take, which counts against the worker's `BATCH_BUDGET`."""
         return self._pictures.nbytes if self._pictures else 0
 
     @property

@@ -49,7 +49,7 @@ class _EmbeddedPictures:
         self._pictures = pictures
         self._embed = embed
 
-    def mark(self, ids: list[int]) -> list[int]:
+    def decoder_ids(self, ids: list[int]) -> list[int]:
         keys = {position: picture.key for picture in self._pictures for position in picture.positions}
         return [keys.get(position, token) for position, token in enumerate(ids)]
 
@@ -73,7 +73,7 @@ class _ProcessedPictures:
         self.nbytes = footprint(tensors)
         self._tensors = tensors
 
-    def mark(self, ids: list[int]) -> list[int]:
+    def decoder_ids(self, ids: list[int]) -> list[int]:
         return ids
 
     def tensors(self, start: int, end: int) -> Mapping[str, torch.Tensor]:

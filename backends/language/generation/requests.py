@@ -134,13 +134,13 @@ class RequestReader:
             constraint = self._grammars.constraint(f"start: {answer.rule}", "response_format")
             return output_parsers.JsonParser(stream, constraint, answer)
         if self.template.tool_format != "own" or tools.is_forced or answer:
-            return self._tagged_call_parser(ids, tools, None if tools.is_forced else answer)
+            return self._hermes_parser(ids, tools, None if tools.is_forced else answer)
         parser = self._engine.tokenizer.get_response_parser(prefix=ids, tools=tools.described())
         stream = TextStream(partial(decode, keep=self._vocabulary.special))
         names = [function.name for function in tools.functions]
-        return tool_parsers.DeclaredFormatParser(stream, parser, names, parallel=tools.parallel)
+        return tool_parsers.ResponseTemplateParser(stream, parser, names, parallel=tools.parallel)
 
-    def _tagged_call_parser(
+    def _hermes_parser(
         self, ids: list[int], tools: Toolset, answer: CompiledSchema | None
     ) -> output_parsers.OutputParser:
         schemas = tools.argument_schemas()
@@ -148,15 +148,15 @@ class RequestReader:
         rules = tool_tags.grammar_rules(arguments, self._grammars.literal)
         new_constraint = partial(self._grammars.constraint, f"start: call\n{rules}", "tools")
         first = new_constraint()  # Even if no call comes of it, a refusal comes before any text.
-        calls = tool_parsers.TaggedCalls(new_constraint, schemas, tools.parallel)
+        calls = tool_parsers.HermesTools(new_constraint, schemas, tools.parallel)
         stream = TextStream(partial(self._vocabulary.decode, keep=[tool_tags.OPEN]))
         if answer:
             first = self._grammars.constraint(
                 f"start: call | answer\nanswer: {answer.rule}\n{rules}", "tools"
             )
         elif not tools.is_forced:
-            return tool_parsers.TaggedCallParser(stream, calls, self._vocabulary.decode(ids[-_PROMPT_END:]))
-        return tool_parsers.ForcedCallParser(stream, calls, first, answer)
+            return tool_parsers.HermesToolParser(stream, calls, self._vocabulary.decode(ids[-_PROMPT_END:]))
+        return tool_parsers.ForcedToolParser(stream, calls, first, answer)
 
     @cached_property
     def _chat_end_tokens(self) -> set[int]:

@@ -13,7 +13,7 @@ from backends.language.generation.text_stream import TextStream
 
 
 @dataclass(frozen=True)
-class TaggedCalls:
+class HermesTools:
     """The calls that an answer may make in `<tool_call>` tags."""
 
     new_constraint: Callable[[], Constraint]
@@ -22,13 +22,13 @@ class TaggedCalls:
     parallel: bool
 
 
-class TaggedCallParser(OutputParser):
+class HermesToolParser(OutputParser):
     """Reads free text until the model opens a `<tool_call>` and a brace, and holds that call to its grammar.
 
     Whether another call follows is left to the model: a grammar for several would make it write one.
     """
 
-    def __init__(self, stream: TextStream, calls: TaggedCalls, prompt_end: str = "") -> None:
+    def __init__(self, stream: TextStream, calls: HermesTools, prompt_end: str = "") -> None:
         """`prompt_end` is the prompt's last few tokens, which may open the model's reasoning."""
         super().__init__(stream)
         self._calls = calls
@@ -101,11 +101,11 @@ class TaggedCallParser(OutputParser):
             self.constraint = None
 
 
-class ForcedCallParser(TaggedCallParser):
+class ForcedToolParser(HermesToolParser):
     """For an answer that has no free text: one call or more, or else JSON under `answer` if that is given."""
 
     def __init__(
-        self, stream: TextStream, calls: TaggedCalls, first: Constraint, answer: CompiledSchema | None
+        self, stream: TextStream, calls: HermesTools, first: Constraint, answer: CompiledSchema | None
     ) -> None:
         super().__init__(stream, calls)
         self.constraint = first
@@ -124,7 +124,7 @@ class ForcedCallParser(TaggedCallParser):
             self._is_over = True
 
 
-class DeclaredFormatParser(OutputParser):
+class ResponseTemplateParser(OutputParser):
     """For a model whose tokenizer declares the form of its answers, in a `response_template`.
 
     A call is known once it is whole. From one that cannot be read, or that names a function which was not

@@ -15,7 +15,7 @@ from backends.language.generation.chat.messages import Turn, pictures_of, text_o
 ToolFormat = Literal["tool_call", "own", "prompted"]
 """The template teaches `<tool_call>`, the tokenizer declares another form, or modelbay adds instructions."""
 
-_RENDERERS_OWN = ("messages", "conversations")
+_RESERVED_VARIABLES = ("messages", "conversations")
 _QUESTION = {"role": "user", "content": [text_part("A question?")]}
 _ANSWER = {"role": "assistant", "content": [text_part("The answer.")]}
 _TRIAL_TOOL = {
@@ -52,7 +52,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         templates = tokenizer.chat_template
         self.exists = "default" in templates if isinstance(templates, dict) else bool(templates)
-        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, *_RENDERERS_OWN}
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, *_RESERVED_VARIABLES}
 
     def render(
         self,

@@ -92,9 +92,9 @@ class Toolset:
         schemas = {}
         size = 0
         for function in self.functions:
-            is_promised = self.is_forced or function.strict
+            is_constrained = self.is_forced or function.strict
             schemas[function.name] = (
-                _own_schema(function) if is_promised else compile_schema({"type": "object"})
+                _own_schema(function) if is_constrained else compile_schema({"type": "object"})
             )
             size += schemas[function.name].size
             if size > MAX_SUBSCHEMAS:

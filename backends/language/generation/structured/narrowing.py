@@ -14,6 +14,7 @@ MAX_EXACT_INTEGER = 2**53
 """llguidance holds numbers as doubles."""
 
 _OBJECT_KEYWORDS = {"properties", "required", "additionalProperties", "patternProperties", "minProperties"}
+_DECIDE_OTHER_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
 _NO_EFFECT = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
 _ANY_STRING_FORMATS = ("binary", "password", "path", "file-path", "directory-path")
 _NARROWER_FORMATS = {"uri-reference": "uri", "iri": "uri", "idn-email": "email", "uuid4": "uuid"}
@@ -47,13 +48,7 @@ def close_objects(subschemas: Collection[Schema]) -> None:
         return
     for schema in subschemas:
         listed = schema.get("properties")
-        says_more = schema.keys() & {
-            "additionalProperties",
-            "patternProperties",
-            "minProperties",
-            "enum",
-            "const",
-        }
+        says_more = schema.keys() & _DECIDE_OTHER_PROPERTIES
         if listed and not says_more and all(name in listed for name in schema.get("required", ())):
             schema["additionalProperties"] = False
 
@@ -98,9 +93,8 @@ def _narrow_bounds(schema: Schema) -> None:
     if not lower or not upper:
         return
     low, high = max(lower.values()), min(upper.values())
-    if (
-        -MAX_EXACT_INTEGER < low < high < low + 1
-    ):  # In so short a range, llguidance allows an exclusive bound.
+    # In a range shorter than 1, llguidance allows an exclusive bound itself.
+    if -MAX_EXACT_INTEGER < low < high < low + 1:
         margin = (high - low) / 1e6
         if lower.get("exclusiveMinimum") == low:
             schema["minimum"] = low + margin

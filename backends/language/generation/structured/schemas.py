@@ -44,7 +44,7 @@ class CompiledSchema:
 
     def check(self, text: str) -> None:
         """Raise if a finished answer is invalid after all, through a gap in llguidance that is not known."""
-        for error in self.validator.iter_errors(json.loads(text)):
+        if error := next(self.validator.iter_errors(json.loads(text)), None):
             raise ValueError(f"the model's answer breaks its schema ({error.message[:300]}); ask again")
 
 

@@ -82,7 +82,7 @@ class KVLayout:
 
 
 class _Group:
-    """Chunks that are padded to one size. A `AttentionPass` owns it.
+    """Chunks that are padded to one size. An `AttentionPass` owns it.
 
     Padding repeats a sequence's own last query and key. Anything else might be NaN, which no mask hides.
     """
