@@ -134,3 +134,12 @@ def ai_serving(impl, files, *, pre, post, labels=("cat", "dog"), **more):
         files = {f"{name}.py": f"import json\nimport numpy as np\n\ndef {name}(data):\n{code}", **files}
     files = {"distros.json" if "threshold" in more else "configs.json": json.dumps(config, indent=2), **files}
     return tar({f"{implhash}/{name}": each for name, each in files.items() if each is not None}, "w:gz")
+
+
+def plugin(name, source):
+    """The files of an installed package that registers one module as a plugin."""
+    return {
+        f"{name}.py": source,
+        f"{name}-1.dist-info/METADATA": f"Name: {name}\nVersion: 1\n",
+        f"{name}-1.dist-info/entry_points.txt": f"[modelbay]\n{name} = {name}\n",
+    }

@@ -45,12 +45,7 @@ PLUGIN = """
 
 def install(folder):
     """Gives what to put on the server's PYTHONPATH."""
-    files = {
-        "ticks.py": PLUGIN,
-        "ticks-1.dist-info/METADATA": "Name: ticks\nVersion: 1\n",
-        "ticks-1.dist-info/entry_points.txt": "[modelbay]\nticks = ticks\n",
-    }
-    return str(bundles.write(folder, files))
+    return str(bundles.write(folder, bundles.plugin("ticks", PLUGIN)))
 
 
 def bundle(mark):

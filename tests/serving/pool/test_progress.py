@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from tests import bundles
 from tests.servers import refused, wait_until
 
 pytestmark = pytest.mark.slow
@@ -37,12 +38,7 @@ PLUGIN = """
 
 
 def test_progress_outlasts_the_timeout_a_crash_and_a_switch_and_is_not_replayed(launch, folder, tmp_path):
-    files = {
-        "waits.py": PLUGIN,
-        "waits-1.dist-info/METADATA": "Name: waits\nVersion: 1\n",
-        "waits-1.dist-info/entry_points.txt": "[modelbay]\nwaits = waits\n",
-    }
-    server = launch(PYTHONPATH=str(folder(files)))
+    server = launch(PYTHONPATH=str(folder(bundles.plugin("waits", PLUGIN))))
     old, new = (
         server.add(folder({"model.yaml": f"impl: waits\noptions: {{mark: {mark}}}", "a": ""}), "m")
         for mark in ("old", "new")
