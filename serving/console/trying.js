@@ -61,16 +61,16 @@ function jsonRequest(body, input) {
   return { body, input, words: dataWords(body) };
 }
 
+/** `parameters` is JSON as text, or empty. */
+function inputRequest(input, parameters) {
+  const rest = parameters && `, "parameters": ${parameters}`;
+  return jsonRequest(`{"input": ${JSON.stringify(input)}${rest}}`, input);
+}
+
 function textEditor({ input, parameters }) {
   const text = h("textarea", { rows: 6 }, typeof input === "string" && input);
   const more = parametersEditor(parameters);
-  function request() {
-    const given = more.read();
-    return jsonRequest(
-      `{"input": ${JSON.stringify(text.value)}${given && `, "parameters": ${given}`}}`,
-      text.value,
-    );
-  }
+  const request = () => inputRequest(text.value, more.read());
   return { node: [field("Text to send", text), more.node], request };
 }
 
@@ -85,8 +85,7 @@ function mixedEditor({ parameters }, modalities) {
     for (const [kind, picker] of pickers) {
       for (const { url } of picker.chosen()) input[kind] = url;
     }
-    const given = more.read();
-    return jsonRequest(`{"input": ${JSON.stringify(input)}${given && `, "parameters": ${given}`}}`, input);
+    return inputRequest(input, more.read());
   }
   const node = [
     modalities.includes("text") && field("Text to embed", text),
