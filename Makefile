@@ -5,6 +5,7 @@ BIN := .venv/bin
 DEMO := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
 export ORT_DISABLE_TELEMETRY := 1
+export MLFLOW_DISABLE_TELEMETRY := true
 
 .PHONY: install compiled run test test-all test-slow test-gpu chaos bench lint
 
@@ -12,7 +13,7 @@ install: .venv/.installed
 
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[cpu,openvino,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[cpu,openvino,tabular,mlflow,dev]'
 	touch $@
 
 .venv/.runtimes: .venv/.installed

@@ -26,6 +26,7 @@ _SECRETS = ("MODELBAY_TOKEN", "MODELBAY_PREDICT_TOKEN")
 _SERVER_PYTHON_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 _OFFLINE_VARIABLES = {
     "ORT_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "USE_HUB_KERNELS": "0",  # On a GPU, transformers would fetch kernels from the Hub, and fail to load.
