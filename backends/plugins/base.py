@@ -122,6 +122,10 @@ class Runtime(_Provider, ABC):
         """The top-level modules that the model computes with, for the device to check and set up."""
         return self.modules
 
+    def requirements(self, bundle: Bundle) -> Sequence[str]:
+        """The packages that loading it needs, which `environment: bundle` adds to the bundle's own."""
+        return [self.install] if self.install else self.modules
+
     @abstractmethod
     def load(self, bundle: Bundle, context: Context) -> Runner:
         """Load the model. This runs in a worker; import the ML library here."""
