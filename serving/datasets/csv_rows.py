@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TextIO
 
 import msgspec
 
-from serving.datasets.csv_columns import Column, Converter, decimal_mark_of
-from serving.datasets.csv_table import Header, body_rows, find_header
+from backends.csv_files.columns import Column, Converter, decimal_mark_of
+from backends.csv_files.table import Header, body_rows, find_header
+from backends.csv_files.text import numbered_lines
 from serving.datasets.input_files import ReadOptions, read_named_input
 from serving.datasets.rows import NO_PARAMETERS, Row, as_raw, compact, within_max_rows
 from serving.errors import ModelbayError
-from serving.json_text import parse_json
+from serving.json_text import deeper_than, parse_json
 
 _ROW_KEYS = ("input", "file", "expected", "parameters", "name")
 
@@ -27,7 +29,7 @@ class _Layout:
 
 
 def read_csv(text: TextIO, options: ReadOptions) -> Iterator[Row]:
-    header = find_header(text, options.max_row_bytes)
+    header = _header(text, options.max_row_bytes)
     layout = _layout(header)
     converters = _converters(text, header, layout, options)
     for line, cells in body_rows(text, header, options.max_row_bytes):
@@ -42,6 +44,23 @@ def read_csv(text: TextIO, options: ReadOptions) -> Iterator[Row]:
             item = as_raw({name: values[index] for name, index in layout.record.items()})
         parameters = _parameters(given.get("parameters", ""), where, options.max_depth)
         yield Row(item, values[layout.keys["expected"]], parameters, given.get("name") or where)
+
+
+def _header(text: TextIO, max_row_bytes: int) -> Header:
+    """The first row with a cell `expected` beside another."""
+    if header := find_header(text, max_row_bytes, _has_expected):
+        return header
+    first = next((line for _, line in numbered_lines(text, max_row_bytes) if line.strip()), b"")
+    raise ModelbayError(
+        "invalid_input",
+        f"the set starts {first.decode().strip()[:80]!r}, which is neither JSON Lines (that starts "
+        'with "{") nor a CSV header with a column "expected" and either "input" or the model\'s own columns',
+    )
+
+
+def _has_expected(cells: list[str]) -> bool:
+    names = [cell.lower() for cell in cells if cell]
+    return "expected" in names and len(names) > 1
 
 
 def _layout(header: Header) -> _Layout:
@@ -66,7 +85,8 @@ def _converters(text: TextIO, header: Header, layout: _Layout, options: ReadOpti
     typed = [index for key, index in layout.keys.items() if key in ("input", "expected")]
     required = [index for key, index in layout.keys.items() if key in ("input", "file", "expected")]
     columns = {
-        index: Column(header.names[index], options.max_depth) for index in (*typed, *layout.record.values())
+        index: Column(header.names[index], partial(_check_depth, header.names[index], options.max_depth))
+        for index in (*typed, *layout.record.values())
     }
     for line, cells in within_max_rows(body_rows(text, header, options.max_row_bytes)):
         for index in required:
@@ -83,6 +103,13 @@ def _converters(text: TextIO, header: Header, layout: _Layout, options: ReadOpti
         index: column.converter(mark, is_input=index == layout.keys.get("input"))
         for index, column in columns.items()
     }
+
+
+def _check_depth(column: str, max_depth: int, cell: bytes, line: int) -> None:
+    if deeper_than(cell, max_depth - 1):  # The row itself is one level, as in JSON Lines.
+        raise ModelbayError(
+            "invalid_input", f'line {line} is nested deeper than max_json_depth ({max_depth}) in "{column}"'
+        )
 
 
 def _parameters(cell: str, where: str, max_depth: int) -> msgspec.Raw:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import msgspec
 
+from backends.csv_files.text import utf8_of
 from serving.datasets.rows import as_raw, compact, row_too_large
-from serving.datasets.text import decoded, utf8_of
+from serving.datasets.text import decoded
 from serving.errors import ModelbayError
 from serving.json_text import parse_json
 
@@ -45,7 +46,7 @@ def read_input(path: Path, options: ReadOptions) -> msgspec.Raw:
     try:
         with decoded(io.BytesIO(content)) as file:
             text = file.read()
-        content = utf8_of(text, "it")
+            content = utf8_of(text, "it")
         if suffix == ".txt":
             return as_raw(text.removesuffix("\n"))
         return compact(parse_json(content, msgspec.Raw, options.max_depth, "it"))

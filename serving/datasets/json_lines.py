@@ -5,9 +5,9 @@ from typing import Any, TextIO
 
 import msgspec
 
+from backends.csv_files.text import numbered_lines
 from serving.datasets.input_files import ReadOptions, read_named_input
 from serving.datasets.rows import NO_PARAMETERS, Row, as_raw, compact
-from serving.datasets.text import numbered_lines
 from serving.errors import ModelbayError
 from serving.json_text import parse_json
 

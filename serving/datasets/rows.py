@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from backends.csv_files.errors import RowTooLarge
 from serving.errors import ModelbayError
 
 T = TypeVar("T")
@@ -57,6 +58,4 @@ def within_max_rows(rows: Iterable[T]) -> Iterator[T]:
 
 
 def row_too_large(where: str, max_row_bytes: int) -> ModelbayError:
-    return ModelbayError(
-        "too_large", f"{where} is over the limit of {max_row_bytes:,} bytes for a row; shorten or remove it"
-    )
+    return ModelbayError("too_large", str(RowTooLarge(where, max_row_bytes)))

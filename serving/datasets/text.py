@@ -1,55 +1,20 @@
-"""Decode a file as UTF-8, or as UTF-16 if a byte order mark says so."""
+"""Open a file as text, and report what its readers raise as the API's errors."""
 
-import codecs
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, TextIO
 
-from serving.datasets.rows import row_too_large
+from backends.csv_files import text
+from backends.csv_files.errors import RowTooLarge, UnreadableFile
 from serving.errors import ModelbayError
-
-_SAVE_AS_UTF8 = 'save the file as UTF-8 (in Excel, "CSV UTF-8")'
 
 
 @contextmanager
 def decoded(file: BinaryIO) -> Iterator[TextIO]:
-    """The file as text from its start, with every kind of line break as a newline. It stays open."""
-    file.seek(0)
-    is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    file.seek(0)
-    # Bad bytes are escaped, not raised, so that `utf8_of` can say which line has them.
-    text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape")
+    """The file as text from its start. An `UnreadableFile` in the block becomes a `ModelbayError`."""
     try:
-        yield text
-    except UnicodeDecodeError:
-        raise ModelbayError(
-            "invalid_input", "the file starts as UTF-16 but is damaged or cut short; save it again as UTF-8"
-        ) from None
-    finally:
-        if not file.closed:
-            text.detach()
-
-
-def utf8_of(text: str, where: str) -> bytes:
-    """Encode text that came from `decoded`, or raise if the file had another encoding."""
-    if "\0" in text:
-        raise ModelbayError(
-            "invalid_input",
-            f"{where} has a NUL character, as binary files and UTF-16 without a byte order mark do; "
-            f"remove it, or {_SAVE_AS_UTF8}",
-        )
-    try:
-        return text.encode()
-    except UnicodeEncodeError:
-        raise ModelbayError("invalid_input", f"{where} is not UTF-8 text; {_SAVE_AS_UTF8}") from None
-
-
-def numbered_lines(text: TextIO, max_row_bytes: int) -> Iterator[tuple[int, bytes]]:
-    """Yield each line from the start as UTF-8, with its number. An overlong line is not read to its end."""
-    text.seek(0)
-    for number, line in enumerate(iter(lambda: text.readline(max_row_bytes + 1), ""), 1):
-        content = utf8_of(line, f"line {number}")
-        if len(content) > max_row_bytes:
-            raise row_too_large(f"line {number}", max_row_bytes)
-        yield number, content.removeprefix(codecs.BOM_UTF8)  # Files joined with `cat` keep their marks.
+        with text.decoded(file) as stream:
+            yield stream
+    except UnreadableFile as error:
+        code = "too_large" if isinstance(error, RowTooLarge) else "invalid_input"
+        raise ModelbayError(code, str(error)) from None
