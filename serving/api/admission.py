@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from serving.errors import ModelbayError
 
 _ALWAYS_READ_BYTES = 64 << 10  # The connection has buffered this much anyway.
+_BATCH_DIVISOR = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +41,12 @@ class Limiter:
         self._max_bytes = max_bytes
         self._max_request_bytes = max_request_bytes
         self._backends = backends
+
+    @cached_property
+    def for_batches(self) -> "Limiter":
+        """Batches have smaller limits of their own, as they may wait long and must take no client's room."""
+        max_requests, max_bytes = self._max_requests // _BATCH_DIVISOR, self._max_bytes // _BATCH_DIVISOR
+        return Limiter(max_requests, max_bytes, self._max_request_bytes, self._backends)
 
     def check_request(self, own: Holdings) -> None:
         """Raise unless a backend may have one more request."""

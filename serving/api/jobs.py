@@ -1,4 +1,4 @@
-"""Routes that predict later."""
+"""Routes that predict behind live traffic: jobs, which are stored, and batches, which are not."""
 
 import re
 from datetime import UTC, datetime
@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from serving import schemas
-from serving.api import bodies, predict
+from serving.api import batches, bodies, predict
 from serving.api.manage.backends import BACKEND
 from serving.api.request import HttpRequest
 from serving.api.response import JsonSplicer, Response
@@ -19,7 +19,7 @@ from serving.predictions import Timing
 from serving.service import Service
 from storage import jobs
 
-routes = Routes()
+routes = Routes(batches.routes)
 
 _JOB = "/api/v1/jobs/<job>"
 _RESULT_FIELDS = msgspec.json.Decoder(dict[str, Raw])

@@ -130,6 +130,10 @@ class HttpRequest(Struct, eq=False):
 
     # Its part of the server's limits
 
+    def use_batch_limits(self) -> None:
+        """Call before the body is read."""
+        self._limiter = self._limiter.for_batches
+
     def permit(self, backend_id: str | None = None) -> Permit:
         """Name the backend at the first call, if it is known by then."""
         if self._permit is None:

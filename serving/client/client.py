@@ -306,6 +306,13 @@ class Client:
             "POST", api_path("backends", id, "predict"), body=body, headers=_routing_headers(routing_key)
         )
 
+    def predict_batch(self, id: str, rows: Iterable[Mapping[str, Any]]) -> Json:
+        """Run rows of `{"input", "parameters"}` behind live traffic, and wait for them.
+
+        `results` has an `output` or an `error` for each row: a bad row does not raise.
+        """
+        return self._call("POST", api_path("backends", id, "batch"), body={"rows": list(rows)})
+
     def submit(
         self, id: str, input: Any, *, parameters: Mapping[str, Any] | None = None, job: str | None = None
     ) -> Json:

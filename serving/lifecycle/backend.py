@@ -158,6 +158,10 @@ class Backend:
             return router.route(self._controller, request)
         return router.route_to_version(self._controller, version, request)
 
+    def predict_batch(self, request: Request) -> Awaitable[Answer]:
+        """Run a batch's rows on the active version, apart from any trial."""
+        return router.route_batch(self._controller, request)
+
     def lease_for_body(self, size: int) -> Lease | None:
         """Memory for a request's tensors that the active version's workers can read, if there is room."""
         return self._controller.active.lease_for_body(size)

@@ -42,6 +42,16 @@ def _record_answer(
         trial.compare(pool, request, answer)
 
 
+async def route_batch(controller: Controller, request: Request) -> Answer:
+    """The active version answers. A batch is not live traffic, so neither a trial nor the sample sees it."""
+    result: Result = None
+    while result is None:
+        result = await submit(controller.pool_for_request(), request)
+    if isinstance(result, ModelbayError):
+        raise ModelbayError(*result.args)
+    return result
+
+
 async def route_to_version(controller: Controller, version: str, request: Request) -> Answer:
     """Only the active version can be asked for by name. No other answers in its place."""
     result: Result = None

@@ -23,6 +23,7 @@ from settings.backend import BackendSettings
 _FIRST_BATCH_SIZE = 8
 _BACKGROUND_BATCH_SECONDS = 0.2  # A client may come to wait behind a batch of jobs or copies.
 _COPY_BATCH_SECONDS = 0.025  # Shorter while there is traffic, as a client is then sure to wait.
+_JOB_SHARE_OF_STREAMS = 0.75
 _RECENT_CLIENT_SECONDS = 5.0
 _BATCHES_TIMED = 8
 _REGROWTH = 0.01  # Items per batch. Each try at a size that does not fit in memory costs a load.
@@ -191,6 +192,8 @@ class Batcher:
         if purpose != "client" and model.takes_turns:  # More would gain nothing, and take clients' turns.
             holds_one = any(ticket.request.purpose != "client" for ticket, _ in self.held.values())
             return 0 if holds_one else min(1, limit - len(self.held))
+        if purpose == "job" and model.streams:  # A client should not wait for a whole generation to end.
+            limit = max(1, int(limit * _JOB_SHARE_OF_STREAMS))
         if purpose != "client" and self._queue.opened_at and not self.held:
             has_clients = time.monotonic() - self._queue.last_client_at < _RECENT_CLIENT_SECONDS
             seconds = _COPY_BATCH_SECONDS if purpose == "copy" and has_clients else _BACKGROUND_BATCH_SECONDS

@@ -42,4 +42,5 @@ def _may_be_to_blame(ticket: Ticket) -> bool:
     """Whether it has killed a worker again, or was withdrawn before that could be seen."""
     if ticket.changed.cancelled():
         return True
-    return ticket.error is not None and ticket.error.code not in _ANSWERED_BY_A_WORKER
+    errors = [ticket.error, *(ticket.item_errors or {}).values()]
+    return any(error and error.code not in _ANSWERED_BY_A_WORKER for error in errors)

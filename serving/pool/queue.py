@@ -191,13 +191,20 @@ class Queue:
         if ticket.ended:
             return
         if outcome.error is not None or outcome.out_of_memory:
-            self.end(ticket, ticket.request.failure(outcome, index))
+            self.fail(ticket, index, ticket.request.failure(outcome, index))
         elif outcome.partial:
             try:
                 ticket.add_piece(index, outcome)
             except ModelbayError as error:
                 self.end(ticket, error.with_traceback(None))
         elif ticket.add_outcome(index, outcome):
+            self.end(ticket, None)
+
+    def fail(self, ticket: Ticket, index: int, error: ModelbayError) -> None:
+        """An item has failed, and with it the request, unless its items fail alone."""
+        if not ticket.request.items_fail_alone:
+            self.end(ticket, error)
+        elif ticket.add_error(index, error):
             self.end(ticket, None)
 
     def retry(self, ticket: Ticket, index: int) -> None:

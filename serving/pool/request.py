@@ -76,6 +76,8 @@ class Request(Struct):
     """For each item, in place of `parameters`."""
     keys: Mapping[str, str] | None = None
     """On the /v1 routes: the keys that the caller sent, by the model's name for each."""
+    items_fail_alone: bool = False
+    """Whether an item's failure goes into `Answer.errors`, rather than failing the request."""
     admitted: bool = False
     """Once one queue has taken the request, no other may turn it away for being full."""
     started: bool = False
@@ -182,6 +184,8 @@ class Answer(Struct, frozen=True):
     loading: float
     """How long the request waited for the model to load."""
     inference: float
+    errors: Mapping[int, ModelbayError] | None = None
+    """With `Request.items_fail_alone`: by the item's index. Such an item's outcome is empty."""
 
     @property
     def worker_seconds(self) -> float:

@@ -48,7 +48,7 @@ def retry_or_fail(queue: Queue, held: list[Entry], loss: Loss, stall_limit: floa
             time_left = queue.deadlines.deadline_of(ticket) - time.monotonic()
             would_time_out = loss.kind == "stalled" and len(held) == 1 and time_left < stall_limit
             if ran_alone or would_time_out:
-                queue.end(ticket, _failure(ticket, index, loss))
+                queue.fail(ticket, index, _failure(ticket, index, loss))
                 continue
             ticket.count_crash(index)
 

@@ -36,6 +36,8 @@ class Ticket(Struct, eq=False):
     """How many workers have died or hung holding each item, by its index."""
     strandings: int = 0
     """How often a worker was lost with its items, through no fault of theirs."""
+    item_errors: dict[int, ModelbayError] | None = None
+    """Of the items that have failed alone, by index."""
     _next_index: int = 0
     _put_back: list[int] = []
     _outcomes: dict[int, Outcome] = {}
@@ -72,6 +74,13 @@ class Ticket(Struct, eq=False):
         """Returns whether it was the last one missing."""
         self._outcomes[index] = outcome
         return len(self._outcomes) == len(self.request.items)
+
+    def add_error(self, index: int, error: ModelbayError) -> bool:
+        """Fail one item alone. Returns whether it was the last one missing."""
+        if self.item_errors is None:
+            self.item_errors = {}
+        self.item_errors[index] = error
+        return self.add_outcome(index, Outcome(index))
 
     def note_progress(self) -> None:
         """Start the timeout again. Unlike after a piece, the request can still run again from its start."""
@@ -130,7 +139,9 @@ class Ticket(Struct, eq=False):
             outcomes = [self._outcomes[index] for index in range(count)]
             # Batch mates report the same time, and items that run side by side overlap.
             inference = min(sum({outcome.inference for outcome in outcomes}), running)
-        return Answer(self.version, outcomes, self._charged_bytes, queued, running, loading, inference)
+        return Answer(
+            self.version, outcomes, self._charged_bytes, queued, running, loading, inference, self.item_errors
+        )
 
 
 Entry = tuple[Ticket, int]
