@@ -63,29 +63,46 @@ def _first_records(text: TextIO, delimiter: str, max_row_bytes: int) -> Iterator
 
 def body_rows(text: TextIO, header: Header, max_row_bytes: int) -> Iterator[tuple[int, list[str]]]:
     """Yield the line number and the cells, one for each column, of every row under the header."""
-    width = len(header.names)
-    # A first column without a name is the row index that pandas and R write.
-    unnamed = [index for index in range(1, width) if not header.names[index]]
-    for line, cells in _records(text, header.delimiter, max_row_bytes):
-        if line <= header.line or cells == header.names:  # Files joined with `cat` repeat the header.
-            continue
-        if len(cells) > width:
-            raise UnreadableFile(
-                f"line {line} has {len(cells)} cells, but the header on line {header.line} has {width}; "
-                f"name every column, and put double quotes around a cell that holds {header.delimiter!r}",
-            )
-        cells += [""] * (width - len(cells))
-        for index in unnamed:
-            if cells[index]:
-                raise UnreadableFile(
-                    f"line {line} has a value in column {index + 1}, which the header does not name; "
-                    "name the column, or remove it",
-                )
+    for line, cells in checked_rows(text, header, max_row_bytes, pads_short_rows=True):
+        if isinstance(cells, UnreadableFile):
+            raise cells
         yield line, cells
 
 
-def _records(text: TextIO, delimiter: str, max_row_bytes: int) -> Iterator[tuple[int, list[str]]]:
-    """Yield each non-empty row's first line number, and its trimmed cells up to the last filled one."""
+def checked_rows(
+    text: TextIO, header: Header, max_row_bytes: int, *, pads_short_rows: bool = False
+) -> Iterator[tuple[int, list[str] | UnreadableFile]]:
+    """Like `body_rows`, but a row that does not fit the header gives its error, and the reading goes on."""
+    width = len(header.names)
+    # A first column without a name is the row index that pandas and R write.
+    unnamed = [index for index in range(1, width) if not header.names[index]]
+    for line, cells in _records(text, header.delimiter, max_row_bytes, keep_cells=width):
+        if line <= header.line or cells == header.names:  # Files joined with `cat` repeat the header.
+            continue
+        if pads_short_rows:
+            cells += [""] * (width - len(cells))
+        if len(cells) != width:
+            fault = f"line {line} has {len(cells)} cells, but the header on line {header.line} has {width}"
+            way_out = (
+                f"name every column, and put double quotes around a cell that holds {header.delimiter!r}"
+            )
+            if len(cells) < width:
+                way_out = "give every column a cell, even an empty one"
+            yield line, UnreadableFile(f"{fault}; {way_out}")
+        elif filled := [index for index in unnamed if cells[index]]:
+            fault = f"line {line} has a value in column {filled[0] + 1}, which the header does not name"
+            yield line, UnreadableFile(f"{fault}; name the column, or remove it")
+        else:
+            yield line, cells
+
+
+def _records(
+    text: TextIO, delimiter: str, max_row_bytes: int, keep_cells: int = 0
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield each non-empty row's first line number, and its trimmed cells.
+
+    Empty cells at the end are dropped, unless they are among the first `keep_cells`.
+    """
     first_line = 1
     size = 0
 
@@ -103,9 +120,9 @@ def _records(text: TextIO, delimiter: str, max_row_bytes: int) -> Iterator[tuple
     try:
         for record in reader:
             cells = [cell.strip() for cell in record]
-            while cells and not cells[-1]:
+            while len(cells) > keep_cells and not cells[-1]:
                 cells.pop()
-            if cells:
+            if any(cells):
                 yield first_line, cells
             first_line = reader.line_num + 1
             size = 0
