@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from backends.errors import BundleError
+from backends.huggingface import trainer
 from backends.plugins.catalog import Catalog
 from serving import misnamed
 from storage.bundle import StagedBundle
@@ -21,7 +22,7 @@ log = logging.getLogger("modelbay")
 
 @contextmanager
 def staged(registry: Registry, catalog: Catalog, stream: Readable, filename: str) -> Iterator[StagedBundle]:
-    """Stage an upload with its runtime identified, and log a warning for each misnamed file."""
+    """Stage an upload with its runtime identified, and log the warnings about its files."""
 
     def describe(tree: Path, files: Collection[str], declared: Declared) -> Declared:
         try:
@@ -42,7 +43,8 @@ def staged(registry: Registry, catalog: Catalog, stream: Readable, filename: str
 
 
 def warnings_of(bundle: StagedBundle) -> list[str]:
-    return misnamed.warnings_about([file.path for file in bundle.files], bundle.declared)
+    sizes = {file.path: file.size for file in bundle.files}
+    return misnamed.warnings_about(sizes, bundle.declared) + trainer.warnings_about(sizes)
 
 
 class ChunkReader:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
+from backends.huggingface import trainer
 from serving import misnamed
 from storage import records
 
@@ -56,11 +57,12 @@ class Version(Struct):
     mapping: tuple[str, ...] | None
     sealed: bool
     warnings: list[str]
-    """About files that seem meant as model.yaml or handler.py, but are not read."""
+    """About files that seem meant as model.yaml or handler.py but are not read, or only training needs."""
 
     @classmethod
     def of(cls, version: records.Version) -> Self:
         manifest = version.manifest
+        sizes = {file.path: file.size for file in manifest.files}
         return cls(
             name=manifest.name,
             version=manifest.version,
@@ -69,13 +71,13 @@ class Version(Struct):
             digest=manifest.digest,
             disthash=version.disthash,
             impl=manifest.declared.impl,
-            size=sum(file.size for file in manifest.files),
+            size=sum(sizes.values()),
             created=manifest.created,
             labels=manifest.declared.labels,
             threshold=version.distro.threshold,
             mapping=version.distro.mapping,
             sealed=manifest.sealed,
-            warnings=misnamed.warnings_about([file.path for file in manifest.files], manifest.declared),
+            warnings=misnamed.warnings_about(sizes, manifest.declared) + trainer.warnings_about(sizes),
         )
 
 

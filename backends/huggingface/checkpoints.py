@@ -7,6 +7,7 @@ model, its calls to `from_pretrained` are intercepted here.
 
 import importlib.util
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
@@ -17,15 +18,16 @@ import torch
 import transformers
 
 from backends.errors import BundleError
-from backends.huggingface.folder import ADAPTER_CONFIG
+from backends.huggingface.adapters import MERGE_HINT, refuse_features_of_peft
+from backends.huggingface.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from backends.plugins.context import Context
 
 T = TypeVar("T")
+_Mismatch = tuple[str, Sequence[int], Sequence[int]]
+"""A weight's name, its shape in the file, and the shape that the model needs."""
 
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_MERGE_HINT = "merge it into its base with peft's merge_and_unload(), and save that to a new folder"
-# transformers leaves DoRA's magnitudes out, and never activates an aLoRA.
-_ONLY_IN_PEFT = ("use_dora", "alora_invocation_tokens")
+# What peft adds to a weight's name in its file.
+_WRAPPERS = re.compile(r"^base_model\.model\.|\.token_adapter|\.base_layer")
 _UNUSED_WHEN_SERVING = ("masked_spec_embed", "mask_token", "num_batches_tracked")
 
 
@@ -74,11 +76,12 @@ def _load_checked(
     """Call `loader`, and raise if a model that it loads lacks weights outside the prefixes `may_lack`."""
     absent: list[tuple[Any, str]] = []
 
-    def after_load(model: Any, folder: Path, names: list[str]) -> None:
+    def after_load(model: Any, folder: Path, names: list[str], mismatches: Collection[_Mismatch]) -> None:
         # NaN shows later whether something else has filled a weight in, as an adapter's head does.
         _fill_with_nan(model, names)
         adapter_names = apply_adapter(model, folder)
         _fill_with_nan(model, adapter_names)
+        _refuse_mismatched_shapes([weight for weight in mismatches if _is_still_missing(model, weight[0])])
         absent.extend((model, name) for name in (*names, *adapter_names))
 
     with _after_from_pretrained(after_load):
@@ -90,8 +93,14 @@ def _load_checked(
 
 
 @contextmanager
-def _after_from_pretrained(callback: Callable[[Any, Path, list[str]], None]) -> Iterator[None]:
-    """Patch `from_pretrained` to call `callback` with each model, its folder, and its missing weights."""
+def _after_from_pretrained(
+    callback: Callable[[Any, Path, list[str], list[_Mismatch]], None],
+) -> Iterator[None]:
+    """Patch `from_pretrained` to call `callback` after each load.
+
+    It gets the model, its folder, the weights that were not loaded, and those of them whose shape was wrong
+    though the caller did not allow that.
+    """
     original = vars(transformers.PreTrainedModel)["from_pretrained"]
 
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,11 +108,11 @@ def _after_from_pretrained(callback: Callable[[Any, Path, list[str]], None]) -> 
         allows_mismatches = kwargs.get("ignore_mismatched_sizes", False)
         kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
         model, report = original.__func__(cls, pretrained_model_name_or_path, *args, **kwargs)
-        if not allows_mismatches:
-            _refuse_mismatched_shapes(report["mismatched_keys"])
+        mismatches = [*report["mismatched_keys"]]
         folder = Path(str(pretrained_model_name_or_path), kwargs.get("subfolder") or "")
         missing = [name for name in report["missing_keys"] if not name.endswith(_UNUSED_WHEN_SERVING)]
-        callback(model, folder, [*missing, *(name for name, _, _ in report["mismatched_keys"])])
+        missing += [name for name, _, _ in mismatches]
+        callback(model, folder, missing, [] if allows_mismatches else mismatches)
         return (model, report) if wants_report else model
 
     transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
@@ -113,7 +122,7 @@ def _after_from_pretrained(callback: Callable[[Any, Path, list[str]], None]) -> 
         transformers.PreTrainedModel.from_pretrained = original
 
 
-def _refuse_mismatched_shapes(mismatches: Collection[tuple[str, Sequence[int], Sequence[int]]]) -> None:
+def _refuse_mismatched_shapes(mismatches: Collection[_Mismatch]) -> None:
     """Raise if a saved weight has the wrong shape. transformers' own error does not name it."""
     if mismatches:
         name, saved, needed = min(mismatches)
@@ -151,7 +160,7 @@ def _without_adapters(context: Context) -> Path:
     if not any(context.path.rglob(ADAPTER_CONFIG)):
         return context.path
     if (context.path / ADAPTER_CONFIG).exists() and not (context.path / "config.json").exists():
-        raise BundleError(f"the folder has an adapter without its base model; {_MERGE_HINT}")
+        raise BundleError(f"the folder has an adapter without its base model; {MERGE_HINT}")
     copy = context.scratch / "base-model"
     for file in context.path.rglob("*"):
         link = copy / file.relative_to(context.path)
@@ -165,15 +174,15 @@ def _without_adapters(context: Context) -> Path:
 def _check_adapter(folder: Path) -> bool:
     """Whether the folder has an adapter. Raises if it has one that cannot be applied."""
     has_config = (folder / ADAPTER_CONFIG).exists()
-    has_weights = any((folder / name).exists() for name in _ADAPTER_WEIGHTS)
+    has_weights = any((folder / name).exists() for name in ADAPTER_WEIGHTS)
     if has_config != has_weights:
-        absent = _ADAPTER_WEIGHTS[0] if has_config else ADAPTER_CONFIG
+        absent = ADAPTER_WEIGHTS[0] if has_config else ADAPTER_CONFIG
         raise BundleError(
             f"the folder has an incomplete adapter; add its {absent}. If the weights have the adapter "
             "merged in already, set `options.apply_adapter: false`"
         )
     if has_config and not importlib.util.find_spec("peft"):
-        raise BundleError(f"the folder has an adapter, which needs `pip install peft`; or {_MERGE_HINT}")
+        raise BundleError(f"the folder has an adapter, which needs `pip install peft`; or {MERGE_HINT}")
     return has_config
 
 
@@ -182,14 +191,35 @@ def _apply_adapter(model: Any, folder: Path) -> list[str]:
     if not _check_adapter(folder):
         return []
     try:
-        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        if key := next(filter(config.get, _ONLY_IN_PEFT), None):
-            raise BundleError(
-                f"the folder's adapter has {key}, which only peft itself can run; load it in a handler, or "
-                f"{_MERGE_HINT}"
-            )
-        report = model.load_adapter(str(folder), ignore_mismatched_sizes=True)
+        refuse_features_of_peft(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
+        _fit_vocabulary(model, folder)
+        is_safetensors = (folder / ADAPTER_WEIGHTS[0]).exists()
+        report = model.load_adapter(str(folder), ignore_mismatched_sizes=True, use_safetensors=is_safetensors)
     except (ValueError, TypeError) as error:
-        raise BundleError(f"the folder's adapter cannot be applied ({error}); {_MERGE_HINT}") from None
+        raise BundleError(f"the folder's adapter cannot be applied ({error}); {MERGE_HINT}") from None
     _refuse_mismatched_shapes(report.mismatched_keys)
     return [*report.missing_keys]
+
+
+def _fit_vocabulary(model: Any, folder: Path) -> None:
+    """Resize the embeddings as they were for training, if the adapter holds ones of another size."""
+    import peft
+
+    try:
+        inputs = model.get_input_embeddings()
+    except NotImplementedError:
+        return
+    if not isinstance(inputs, torch.nn.Embedding):
+        return
+    weights = peft.load_peft_weights(str(folder), device="cpu")
+    saved = {_WRAPPERS.sub("", name): weight for name, weight in weights.items()}
+    names = {module: f"{name}.weight" for name, module in model.named_modules()}
+    trained = saved.get(names[inputs])
+    if trained is None or len(trained) == inputs.num_embeddings:
+        return
+    outputs = model.get_output_embeddings()
+    if outputs is not None and outputs.weight is not inputs.weight and names[outputs] not in saved:
+        raise missing_weights([f"the added tokens in {names[outputs]}"])
+    old_size = inputs.num_embeddings
+    resized = model.resize_token_embeddings(len(trained), mean_resizing=False)
+    resized.weight.data[old_size:] = trained[old_size:]  # For the layers that are tied to it.

@@ -2,16 +2,21 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from backends.errors import BundleError
+from backends.huggingface import trainer
 from backends.plugins.base import Bundle
 from backends.plugins.bundle_code import defines_model
 
 WEIGHTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)")
+VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(txt|json)|[^/]+\.model")
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 EMBEDDING_TASKS = ("embedding", "feature-extraction", "sentence-similarity", "image-feature-extraction")
 CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
+NO_TOKENIZER = "the folder has no tokenizer; add it with `tokenizer.save_pretrained(folder)`"
 _MAX_BYTES = 64 << 20
 # In the order in which transformers looks for them.
 _WEIGHTS_FILES = (
@@ -19,6 +24,10 @@ _WEIGHTS_FILES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+)
+# A file that may be a model: transformers' only at the top, and other runtimes' at any depth.
+_MODEL_FILE = re.compile(
+    r"[^/]+\.(safetensors|bin|index\.json)|.+\.(onnx|pt|pth|pt2|gguf|tflite|pb|rknn)", re.IGNORECASE
 )
 
 
@@ -77,17 +86,37 @@ def is_checkpoint(bundle: Bundle) -> bool:
     return bool(bundle.having(".safetensors", ".index.json")) and has_model(bundle)
 
 
+def lacks_tokenizer(bundle: Bundle) -> bool:
+    """Whether the folder has a model of text, and no file that says how to prepare its input."""
+    settings = bundle.having("tokenizer_config.json", "processor_config.json")
+    has_vocabulary = any(map(VOCABULARY.fullmatch, bundle.files))
+    return "vocab_size" in read_config(bundle) and not settings and not has_vocabulary
+
+
 def has_decision_engine(bundle: Bundle) -> bool:
     return "inference.py" in bundle.files and b"class DecisionEngine" in bundle.head(
         "inference.py", _MAX_BYTES
     )
 
 
+def has_only_adapter_weights(files: Collection[str]) -> bool:
+    others = (file for file in files if file not in ADAPTER_WEIGHTS and not trainer.is_training_state(file))
+    return ADAPTER_CONFIG in files and not any(map(_MODEL_FILE.fullmatch, others))
+
+
+def is_lone_adapter(bundle: Bundle) -> bool:
+    """Whether the folder is a peft adapter, with neither a base model nor code of its own to load one."""
+    return has_only_adapter_weights(bundle.files) and not (
+        "model.py" in bundle.files or defines_model(bundle.path, bundle.files) or has_decision_engine(bundle)
+    )
+
+
 def is_for_transformers(bundle: Bundle) -> bool:
-    """Whether the folder is a checkpoint, a sentence-transformers model, or has a decision engine."""
+    """Whether the folder is a checkpoint, an adapter, sentence-transformers', or has a decision engine."""
     has_modules = "modules.json" in bundle.files and bundle.having(".safetensors", ".bin")
     return (
         is_checkpoint(bundle)
+        or is_lone_adapter(bundle)
         or has_decision_engine(bundle)
         or bool(has_modules and not bundle.having(".onnx"))
     )

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from backends.errors import BundleError
-from backends.huggingface import checkpoints
+from backends.huggingface import checkpoints, folder
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
 
@@ -118,7 +118,7 @@ def load_chat_processor(context: Context) -> Any:
 def check_tokenizer(tokenizer: Any) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         # transformers makes up an empty vocabulary, and every text would get the same answer.
-        raise BundleError("the folder has no tokenizer; add it with `tokenizer.save_pretrained(folder)`")
+        raise BundleError(folder.NO_TOKENIZER)
     return tokenizer
 
 

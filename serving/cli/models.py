@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from backends.huggingface import trainer
 from serving.cli import completing, output
 from serving.cli.local import SOURCE_HELP
 from serving.cli.options import Command, Remote, parse_pairs, parse_value, with_remote
@@ -25,6 +26,11 @@ def upload(remote: Remote, source: str, name: str | None, version: str | None) -
     with output.bar(f"Importing {source}", in_bytes=True) as update:
         found = remote.client.import_model(source, name=name, version=version, progress=update)
     output.warn(found.get("warnings", ()))  # An older server gives none.
+    if not name and trainer.CHECKPOINT.fullmatch(found["name"]):
+        output.note(
+            f"WARNING: the model is named {found['name']}, after its folder; give `--name`, so that later "
+            "checkpoints become versions of one model"
+        )
     if source.lower().endswith(".age") and not found["sealed"]:
         output.note(f"WARNING: the server keeps {output.ref(found)} unsealed; delete it, and import again")
     return found, output.ref(found) not in known

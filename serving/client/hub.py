@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from backends.huggingface import folder as huggingface
@@ -52,7 +53,8 @@ def _wanted_files(files: Collection[str], fetch: Callable[[list[str]], Path]) ->
     for pattern in _FORMATS:
         if weights := [file for file in files if re.fullmatch(pattern, file)]:
             break
-    else:
+    has_code = {"handler.py", "model.py", "inference.py"} & set(files)
+    if not weights and (has_code or not huggingface.has_only_adapter_weights(files)):
         _refuse_many_ggufs(files)
         return sorted(files)
     configs = [file for file in files if file in ("config.json", "modules.json")]
@@ -188,9 +190,20 @@ def _not_downloaded(address: str, error: Exception) -> ModelbayError:
 def _cached(repository: str, revision: str, error_if_missing: Exception) -> tuple[Path, list[str]]:
     import huggingface_hub as hub
 
-    config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
-    if not isinstance(config, str):
-        raise error_if_missing
-    folder = Path(config).parent
-    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    return folder, _wanted_files(files, lambda _: folder)
+    for name in ("config.json", huggingface.ADAPTER_CONFIG):
+        if isinstance(config := hub.try_to_load_from_cache(repository, name, revision=revision), str):
+            folder = Path(config).parent
+            return folder, _wanted_files(_files_under(folder), lambda _: folder)
+    raise error_if_missing
+
+
+def model_files_in(folder: Path) -> list[str]:
+    """The files of a local model that would be downloaded, were it a repository with no model.yaml."""
+    files = [file for file in _files_under(folder) if file not in ("model.yaml", "model.yml")]
+    with suppress(_SeveralModels):
+        return _wanted_files(files, lambda _: folder)
+    return files
+
+
+def _files_under(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]

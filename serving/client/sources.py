@@ -1,10 +1,13 @@
 """Turn a SOURCE (a folder, an archive, a model file or hf:org/name) into the bytes of an upload."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
 
+from backends.huggingface import trainer
+from backends.huggingface.folder import ADAPTER_CONFIG
 from backends.runtimes.onnx import graph
 from serving import packing
 from serving.errors import ModelbayError
@@ -34,34 +37,81 @@ def is_source(text: str) -> bool:
     return text.startswith("hf:") or "/" in text or os.path.lexists(text)
 
 
-def open_source(source: str) -> Upload:
+def open_source(source: str, exclude: str | Collection[str] = ()) -> Upload:
+    """`exclude` has glob patterns for the files and folders to leave out of a folder or a repository."""
+    patterns = [exclude] if isinstance(exclude, str) else exclude
     try:
         if source.startswith("hf:"):
             from serving.client import hub
 
             if hub.names_file(address := source.removeprefix("hf:")):
-                return _open_file(hub.download_file(address))
+                return _open_file(hub.download_file(address), patterns)
             name, files = hub.download(address)
-            return _packed(f"{name}/", files)
+            return _packed(f"{name}/", _with_base(_without(files, patterns), is_local=False))
         path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111 (links keep their names)
-        return _open_folder(path) if path.is_dir() else _open_file(path)
+        return _open_folder(path, patterns) if path.is_dir() else _open_file(path, patterns)
     except OSError as error:
         raise _unreadable(error) from None
 
 
-def _open_file(file: Path) -> Upload:
+def _open_file(file: Path, exclude: Collection[str]) -> Upload:
+    if exclude and file.exists():
+        raise ModelbayError("invalid_input", f"--exclude is for a folder, and {file.name} is one file")
     beside = {name: file.parent / name for name in graph.external_files(file)}
     if data := {name: path for name, path in beside.items() if path.is_file()}:
         return _packed(file.name, {"model.onnx": file} | data)
     return Upload(file.name, packing.size_of(file), _with_read_errors(packing.chunks_of(file)))
 
 
-def _open_folder(folder: Path) -> Upload:
+def _open_folder(folder: Path, exclude: Collection[str]) -> Upload:
     if (folder / "snapshots").is_dir() and (folder / "refs/main").is_file():  # A Hugging Face cache entry.
         folder = folder / "snapshots" / (folder / "refs/main").read_text().strip()
     in_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
     name = folder.parent.parent.name.split("--", 2)[-1] if in_cache else folder.name
-    return _packed(f"{name}/", files_in(folder))
+    files = _without(files_in(folder), exclude)
+    _refuse_only_checkpoints(folder, files)
+    return _packed(f"{name}/", _with_base(files, is_local=True))
+
+
+def _without(files: dict[str, Path], exclude: Collection[str]) -> dict[str, Path]:
+    """Leave a file out if a pattern matches its name or its path, or those of a folder that holds it."""
+    patterns = [PurePosixPath(pattern).as_posix() for pattern in exclude]  # Without ./ or a last slash.
+
+    def is_excluded(file: PurePosixPath) -> bool:
+        names = (*file.parts, *map(str, (file, *file.parents[:-1])))
+        return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+    if not patterns:
+        return files
+    return {file: path for file, path in files.items() if not is_excluded(PurePosixPath(file))}
+
+
+def _refuse_only_checkpoints(folder: Path, files: Collection[str]) -> None:
+    """Refuse a Trainer's output folder with no final model, before its gigabytes are sent."""
+    checkpoints = trainer.checkpoints_in(files)
+    if checkpoints and all(map(trainer.is_output, files)) and not _wrapper(files):
+        raise ModelbayError(
+            "invalid_bundle",
+            f"the folder has a Trainer's checkpoints but no final model; name one, such as the latest: "
+            f"{folder / checkpoints[-1]}",
+        )
+
+
+def _wrapper(files: Collection[str]) -> str:
+    """The folder that holds all the files, if any, with its slash. The server looks inside it."""
+    return "".join(os.path.commonprefix([*files]).rpartition("/")[:2])
+
+
+def _with_base(files: dict[str, Path], *, is_local: bool) -> packing.Entries:
+    wrapper = _wrapper(files)
+    if wrapper + ADAPTER_CONFIG not in files:
+        return files
+    from serving.client import adapter_base
+
+    inside = {file.removeprefix(wrapper): path for file, path in files.items()}
+    return {
+        wrapper + file: entry for file, entry in adapter_base.with_base(inside, is_local=is_local).items()
+    }
 
 
 def files_in(folder: Path) -> dict[str, Path]:
