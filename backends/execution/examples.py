@@ -5,10 +5,12 @@ from typing import Any
 
 import msgspec
 
-from backends.errors import BundleError
+from backends.errors import BundleError, is_out_of_memory
 from backends.execution.comparing import difference
+from backends.execution.failures import explain
 from backends.execution.pipeline import Pipeline
 from backends.messages import Call, Item
+from backends.tensors.runner import TensorRunner
 
 _DEFAULT_TOLERANCE = 1e-4
 _ROUNDING_HINT = "; if that is rounding, set a `tolerance`, or compute in float32, on a GPU with strict_math"
@@ -16,6 +18,7 @@ _ROUNDING_HINT = "; if that is rounding, set a `tolerance`, or compute in float3
 
 def run_examples(pipeline: Pipeline, examples: list[dict[str, Any]], tolerance: float | None) -> None:
     """Raise `BundleError` for the first example that fails, or whose output is not the expected one."""
+    _try_a_picture(pipeline)
     if tolerance is None:
         tolerance = max(_DEFAULT_TOLERANCE, pipeline.context.rounding)
     hint = _ROUNDING_HINT if pipeline.context.rounding else ""
@@ -32,3 +35,24 @@ def run_examples(pipeline: Pipeline, examples: list[dict[str, Any]], tolerance: 
             answer = json.loads(outcome.output)
             if wrong := difference(answer, example["output"], example.get("tolerance", tolerance)):
                 raise BundleError(f"example {number} gave the wrong output: {wrong}{hint}")
+
+
+def _try_a_picture(pipeline: Pipeline) -> None:
+    """Run a model with `options.image` on a made-up picture, as few models declare all that they need."""
+    runner, context = pipeline.runner, pipeline.context
+    takes_pictures = "image" in runner.facts and runner.facts.get("modalities") == ["image"]
+    if not (isinstance(runner, TensorRunner) and takes_pictures) or context.options.get("allow_state"):
+        return
+    import PIL.Image
+
+    try:
+        [output] = runner.predict([runner.prepare(PIL.Image.radial_gradient("L"), context)], [context])
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise BundleError(
+            "the model fails on a picture as options.image prepares it; check its size, layout and "
+            f"channels: {explain(error)}"
+        ) from error
+    if "postprocess" not in pipeline.hooks:
+        runner.finish(output, context)  # Raises if the labels do not fit.

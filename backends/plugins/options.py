@@ -9,6 +9,7 @@ import msgspec
 
 from backends.errors import BundleError
 from backends.plugins.base import Runtime
+from backends.plugins.image_option import ImageOption
 from backends.plugins.runner import TensorSpec
 
 _Dtype = Literal[
@@ -74,12 +75,22 @@ def chosen_signature(wanted: str | None, offered: Collection[str]) -> str:
 def _checked(schema: type[Any] | None, given: dict[str, Any], kind: str, place: str) -> dict[str, Any]:
     if schema is None:
         return dict(given)
-    valid = [field.name for field in dataclasses.fields(schema)]
-    for key in given:
+    valid = {field.name: field.type for field in dataclasses.fields(schema)}
+    for key, value in given.items():
         if key not in valid:
             raise BundleError(unknown(kind, key, valid))
+        if valid[key] == ImageOption | None and isinstance(value, dict):
+            _check_image_keys(value)
     try:
         checked = msgspec.convert(given, schema)
     except msgspec.ValidationError as error:
         raise BundleError(str(error).replace("`$", f"`{place}")) from None
     return {key: msgspec.to_builtins(getattr(checked, key)) for key in valid}
+
+
+def _check_image_keys(given: dict[str, Any]) -> None:
+    """List every key in the error, as other libraries' names for them are rarely near ours."""
+    valid = ImageOption.__struct_fields__
+    for key in given:
+        if key not in valid:
+            raise BundleError(f'unknown key "{key}" in options.image; choose from: {", ".join(valid)}')

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from backends.errors import BundleError
 from backends.plugins.context import Context
+from backends.plugins.image_option import ImageOption
 
 Activation = Literal["softmax", "sigmoid", "none"]
 
@@ -19,6 +20,7 @@ class TensorOptions:
     batchable: bool | None = None
     activation: Activation | None = None
     scores: str | None = None
+    image: ImageOption | None = None
 
 
 @dataclass(frozen=True)

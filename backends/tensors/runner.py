@@ -14,7 +14,7 @@ from backends.errors import BundleError, InputError, is_out_of_memory
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
 from backends.plugins.runner import Activation, Runner, TensorSpec
-from backends.tensors import batching, containers, scores
+from backends.tensors import batching, containers, pictures, scores
 from backends.tensors.conversion import Outputs, Tensors, to_feed
 from backends.tensors.grouping import run_grouped
 from backends.tensors.shapes import compiles_each_shape
@@ -43,8 +43,8 @@ _UNWRITABLE = re.compile("complex|variant|resource")
 class TensorRunner(Runner):
     """The base for a model that maps named tensors to named tensors. A subclass implements `run`.
 
-    It validates and casts inputs, merges requests into batches, and turns a classifier's scores into labels.
-    Like any runner, it is called only on the worker's main thread.
+    It validates and casts inputs, turns pictures into tensors, merges requests into batches, and turns a
+    classifier's scores into labels. Like any runner, it is called only on the worker's main thread.
     """
 
     probabilities: Collection[str] = ()
@@ -57,6 +57,7 @@ class TensorRunner(Runner):
     """What requests are checked against, where that is more lenient than `inputs`."""
     _input_readers: Mapping[str, containers.Reader] = {}
     """Readers for the inputs that are not tensors."""
+    _picture_input: pictures.PictureInput | None = None
 
     def __init__(
         self,
@@ -79,6 +80,9 @@ class TensorRunner(Runner):
         ]
         self.outputs = outputs
         self._shared = shared
+        self._picture_input = pictures.PictureInput.of(context, self.inputs)
+        if self._picture_input:
+            self.facts = {**self.facts, **self._picture_input.facts()}
         handler = context.module("handler")
         self._preprocessed = hasattr(handler, "preprocess")
         self._postprocessed = hasattr(handler, "postprocess")
@@ -90,8 +94,11 @@ class TensorRunner(Runner):
         declared = [
             spec for spec in (*inputs, *outputs) if spec.shape is not None and spec.name not in shared
         ]
-        # Where the model declares no shapes, only `preprocess` promises a batch axis.
-        guess = batchable and (batching.has_batch_axis(declared) if declared else self._preprocessed)
+        # Where the model declares no shapes, only `preprocess` or a picture's layout promises a batch axis.
+        is_promised = self._preprocessed or bool(self._picture_input)
+        guess = batchable and (batching.has_batch_axis(declared) if declared else is_promised)
+        if self._picture_input and "n" not in self._picture_input.layout:
+            guess = False
         chosen = context.options.get("batchable")
         self.batchable = guess if chosen is None else chosen
         self._merger = batching.Merger(
@@ -108,11 +115,15 @@ class TensorRunner(Runner):
         """Run the model once: named arrays in, named arrays out."""
 
     def prepare(self, item: Any, context: Context) -> Tensors:
+        if self._picture_input:
+            item = self._picture_input.convert(item, context)
         try:
             return self._token_inputs.fill(self._to_feed(item))
         except InputError as error:
             if self._preprocessed:
                 raise InputError(f"after preprocess, {error}") from None
+            if advice := pictures.missing_option(item, self.inputs, context):
+                raise InputError(advice) from None
             raise error from None
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:

@@ -9,6 +9,7 @@ from backends.errors import BundleError
 from backends.plugins.base import Bundle, Runtime
 from backends.plugins.context import Context
 from backends.plugins.hookspecs import hookimpl
+from backends.plugins.image_option import ImageOption
 from backends.plugins.runner import Activation, Runner
 
 
@@ -20,6 +21,7 @@ class ServingOptions:
     batchable: bool | None = None
     scores: str | None = None
     activation: Activation | None = None
+    image: ImageOption | None = None
 
 
 @dataclass(kw_only=True)
