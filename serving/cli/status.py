@@ -51,11 +51,13 @@ def _print_details(backend: dict[str, Any], events: list[dict[str, Any]]) -> Non
     facts |= {key: backend[key] and output.ref(backend[key]) for key in ("model", "candidate", "previous")}
     facts["workers"] = ", ".join(map(_describe_worker, backend["workers"]))
     facts |= {key: backend["facts"].get(key) for key in ("engine", "engine_reason")}
+    facts["pictures"] = _describe_pictures(backend["facts"].get("image"))
     rollout = backend["rollout"]
     facts["rollout"] = rollout["reason"] and f"{rollout['status']}: {rollout['reason']}"
     facts["replay"] = rollout["replay"] and reports.describe_replay(rollout["replay"])
     facts["evaluation"] = rollout.get("evaluation") and reports.describe_evaluation(rollout["evaluation"])
-    facts["warnings"] = "; ".join(reports.warnings_of(rollout))
+    shown = load_warnings(backend["facts"])
+    facts["warnings"] = "; ".join(warning for warning in reports.warnings_of(rollout) if warning not in shown)
     if progress := backend.get("progress"):
         facts["progress"] = describe_progress(progress)
     if trial := rollout["trial"]:
@@ -76,6 +78,13 @@ def _print_details(backend: dict[str, Any], events: list[dict[str, Any]]) -> Non
         ("TIME", "STATE", "REASON"),
         [(event["time"][:19], event["state"], event["reason"]) for event in events[-10:]],
     )
+
+
+def _describe_pictures(applied: Any) -> str | None:
+    """Show `options.image` as the model applies it. A plugin's own fact of that name may be anything."""
+    if not isinstance(applied, dict):
+        return None
+    return " ".join(f"{key}={json.dumps(value)}" for key, value in applied.items() if value is not None)
 
 
 def _describe_worker(worker: dict[str, Any]) -> str:
