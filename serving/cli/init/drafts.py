@@ -5,6 +5,7 @@ import re
 import textwrap
 from typing import Any
 
+from serving.cli.init import pictures
 from serving.cli.init.survey import Survey
 from serving.examples import file_for
 
@@ -32,8 +33,8 @@ name: {name}
 # Packages that the code needs. They are checked at each load, and never installed.
 # requires: [numpy>=1.26]
 
+{options_comment}
 {options}
-# options: {{}}
 
 # Each worker runs these before it gets traffic. Give one an `output`, and a version that answers
 # otherwise does not load.
@@ -53,14 +54,6 @@ _PREPROCESS = """\
 # This gets the request's JSON value, or a file's bytes. Raise ValueError to answer 400.
 # def preprocess(item, context):
 #     return item"""
-_PICTURE = """\
-# This lets clients send a picture. Size and scale it as in training, or the answers will be wrong.
-# def preprocess(item, context):
-#     import numpy as np
-#
-#     picture = context.image(item){grey}.resize(({width}, {height}))
-#     pixels = np.atleast_3d(np.asarray(picture, np.{dtype})){scale}
-#     return pixels{order}[None]"""
 _MODEL = """\
 {imports}class Model:
     def __init__(self, context):
@@ -101,7 +94,8 @@ def model_yaml(found: Survey) -> str:
             f"# labels: {json.dumps(labels_file) if labels_file else '[cat, dog]'}"
         ),
         label=json.dumps(labels[0]) if labels else "cat",
-        options=_comment(options or _HANDLER_OPTIONS_COMMENT),
+        options_comment=_comment(options or _HANDLER_OPTIONS_COMMENT),
+        options=pictures.options_draft(found) or "# options: {}",
         examples=_examples(found),
     )
 
@@ -111,7 +105,7 @@ def _examples(found: Survey) -> str:
         return f"examples:\n  - input: {json.dumps(found.example)}"
     if found.status and (file := file_for(found.status)):
         return f"# examples:\n#   - file: {file}"
-    if _picture_hook(found):
+    if pictures.picture_input(found):
         return "# examples:\n#   - file: picture.jpg"
     return "# examples:\n#   - input: a real input"
 
@@ -128,35 +122,13 @@ def handler(found: Survey) -> str:
     ]
     return _HOOKS.format(
         tensors="".join(described),
-        preprocess=_picture_hook(found) or _PREPROCESS,
+        preprocess=_PREPROCESS,
         postprocess_gets="It gets this item's rows of each output, by name." if inputs else "",
     ).replace(" \n", "\n")
 
 
 def structure(found: Survey) -> str:
     return _STRUCTURE
-
-
-def _picture_hook(found: Survey) -> str | None:
-    """Return a `preprocess` draft for pictures, if the model's only input is shaped like a batch of them."""
-    inputs = found.status.inputs if found.status else []
-    shape = list(inputs[0]["shape"] or ()) if len(inputs) == 1 else []
-    if len(shape) != 4:
-        return None
-    channels_first = shape[1] in (1, 3) and shape[3] not in (1, 3)
-    channels, *sizes = shape[1:] if channels_first else (shape[3], *shape[1:3])
-    if channels not in (1, 3):
-        return None
-    height, width = (size if isinstance(size, int) else 224 for size in sizes)
-    is_raw = inputs[0]["dtype"] == "uint8"
-    return _PICTURE.format(
-        grey='.convert("L")' if channels == 1 else "",
-        width=width,
-        height=height,
-        dtype="uint8" if is_raw else "float32",
-        scale="" if is_raw else " / 255",
-        order=".transpose(2, 0, 1)" if channels_first else "",
-    )
 
 
 def _custom_model_handler(pickle: str | None) -> str:

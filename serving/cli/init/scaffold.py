@@ -22,8 +22,8 @@ def init(
     config: Config = None,
     json: JsonFlag = False,
 ) -> None:
-    """Try to load the model in a folder, and write a commented model.yaml and handler.py for it."""
-    from serving.cli.init import drafts, survey
+    """Try to load the model in a folder, and write a commented model.yaml, and handler.py if of use."""
+    from serving.cli.init import drafts, pictures, survey
     from storage.metadata import FILE_NAMES
 
     with file_errors():
@@ -39,6 +39,8 @@ def init(
         if found.needs_structure:
             wanted["model.py"] = drafts.structure
             missing.append("model.py")
+        if "model.yaml" in missing and "handler.py" in missing and pictures.needs_no_handler(found):
+            missing.remove("handler.py")
         for name in missing:
             with (folder / name).open("x", encoding="utf-8") as file:
                 file.write(wanted[name](found))
@@ -49,9 +51,12 @@ def init(
     if found.needs_model:
         does = f"takes {found.pickle} for a scikit-learn model" if found.pickle else "only echoes its input"
         output.note(f"No runtime knows these files, so handler.py has to load them. So far it {does}.")
+    if advice := pictures.advice(found, is_drafted="model.yaml" in missing):
+        output.note(advice)
     if found.problem:
         output.note(f"It does not load yet: {found.problem}")
-    return output.say(f"Edit them, then run: modelbay check {shlex.quote(str(folder))}")
+    pronoun = "it" if len(missing) == 1 else "them"
+    return output.say(f"Edit {pronoun}, then run: modelbay check {shlex.quote(str(folder))}")
 
 
 COMMANDS: dict[str, Command] = {"init": init}

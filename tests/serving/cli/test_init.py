@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from tests import bundles
-from tests.servers import COMMAND, environment, run
+from tests.servers import COMMAND, environment, refused, run
 
 pytestmark = pytest.mark.slow
 
@@ -41,14 +41,29 @@ def test_a_model_gets_an_example_and_comments_that_work_when_used(server, folder
     ("kind", "shape", "pixel"),
     [("FLOAT", ["n", 3, 4, 6], 1.0), ("UINT8", [1, 4, 6, 3], 255), ("FLOAT", [1, 1, 40, 60], 1.0)],
 )
-def test_a_model_that_takes_pictures_gets_a_preprocess_for_their_layout(server, folder, kind, shape, pixel):
+def test_a_model_that_takes_pictures_gets_an_option_for_their_layout(server, folder, kind, shape, pixel):
     model = bundles.onnx_model([("Identity", ["x"], ["y"])], {"x": (kind, shape)})
     source = folder({"model.onnx": model.SerializeToString()})
-    assert run("init", source).returncode == 0
-    uncomment(source / "handler.py", r"(?m)^# def preprocess.*(\n#.*)*")
+    assert "check `options.image`" in run("init", source).stderr
+    uncomment(source / "model.yaml", r"(?m)^# options:(\n#(?! +(mean|std): \[).*)*")
     server.client.start("b", server.add(source))
     Image.new("RGB", (50, 70), "white").save(picture := io.BytesIO(), "PNG")
     assert server.output("b", picture.getvalue())["y"] == [[[[pixel] * shape[3]] * shape[2]] * shape[1]]
+
+
+def test_a_picture_classifier_gets_no_handler_and_no_guess_is_applied(server, folder):
+    nodes = [("GlobalAveragePool", ["x"], ["pooled"]), ("Flatten", ["pooled"], ["y"])]
+    model = bundles.onnx_model(nodes, {"x": ("FLOAT", ["n", 3, "h", "w"])}, {"y": ("FLOAT", ["n", 3])})
+    source = folder({"model.onnx": model.SerializeToString()})
+    assert run("init", source).stdout.startswith("Wrote model.yaml (onnx)")
+    Image.new("RGB", (50, 70), "black").save(picture := io.BytesIO(), "PNG")
+    server.client.start("b", server.add(source))
+    with refused("invalid_input", "options: {image:"):
+        server.output("b", picture.getvalue())
+    uncomment(source / "model.yaml", r"(?m)^# options:(\n#.*)*")
+    server.client.start("c", server.add(source, "other"))
+    normalised = [-0.485 / 0.229, -0.456 / 0.224, -0.406 / 0.225]
+    assert server.output("c", picture.getvalue())["y"] == [pytest.approx(normalised, abs=1e-3)]
 
 
 def test_a_new_folder_gets_a_model_to_fill_in(server, tmp_path):
