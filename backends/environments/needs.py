@@ -1,0 +1,72 @@
+"""Which packages an environment needs beside the bundle's own."""
+
+import importlib.metadata
+import re
+from collections.abc import Iterable, Iterator
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from backends.plugins.base import Bundle, Runtime
+
+# What a worker imports. The bounds are looser than the server's, so that a bundle's own pins seldom clash.
+_WORKER = (
+    *("msgspec>=0.19", "numpy", "orjson>=3.9", "packaging", "pluggy>=1"),
+    *("av", "pillow", "pillow-heif", "soxr"),
+)
+# Builds of one library under several names, which overwrite each other's files.
+_BUILDS = ("", "-cpu", "-gpu", "-rocm", "-migraphx", "-skinny", "-headless")
+_BUILD_SUFFIX = re.compile(f"({'|'.join(_BUILDS)})$")
+
+
+def needs(runtime: Runtime, bundle: Bundle, own: Iterable[Requirement]) -> list[str]:
+    """The packages of the worker and the runtime, given the bundle's `own`. modelbay itself is left out."""
+    own = [requirement for requirement in own if applies(requirement)]
+    chosen = {_library(requirement.name): requirement.name for requirement in own}
+    wanted = [*_WORKER, *runtime.requirements(bundle), *_distributions_of(runtime)]
+    needed = set()
+    for requirement in filter(applies, _expanded([*map(Requirement, wanted), *filter(is_modelbay, own)])):
+        build = chosen.get(_library(requirement.name)) or installed_build(requirement.name)
+        if build and canonicalize_name(build) != canonicalize_name(requirement.name):
+            requirement = Requirement(f"{build}{requirement.specifier}")
+        needed.add(str(requirement))
+    return sorted(needed)
+
+
+def applies(requirement: Requirement, extra: str = "") -> bool:
+    return not requirement.marker or requirement.marker.evaluate({"extra": extra})
+
+
+def is_modelbay(requirement: Requirement) -> bool:
+    return canonicalize_name(requirement.name) == "modelbay"
+
+
+def _expanded(requirements: Iterable[Requirement]) -> Iterator[Requirement]:
+    """Put the packages of modelbay's extras in its place."""
+    for requirement in requirements:
+        if not is_modelbay(requirement):
+            yield requirement
+            continue
+        for member in map(Requirement, importlib.metadata.requires("modelbay") or ()):
+            if not applies(member) and any(applies(member, extra) for extra in requirement.extras):
+                member.marker = None
+                yield member
+
+
+def _distributions_of(runtime: Runtime) -> list[str]:
+    """The installed package that the runtime's plugin comes in."""
+    package = type(runtime).__module__.partition(".")[0]
+    plugins = importlib.metadata.entry_points(group="modelbay")
+    return [entry.dist.name for entry in plugins if entry.dist and entry.module.partition(".")[0] == package]
+
+
+def _library(name: str) -> str:
+    return _BUILD_SUFFIX.sub("", canonicalize_name(name))
+
+
+def installed_build(name: str) -> str | None:
+    """The name under which this Python has that library."""
+    for candidate in (name, *(_library(name) + suffix for suffix in _BUILDS)):
+        if any(importlib.metadata.distributions(name=candidate)):
+            return candidate
+    return None
