@@ -21,6 +21,26 @@ class MediaLimits(Struct, frozen=True):
     max_video_frames: int = 256
 
 
+class Lock(Struct, frozen=True):
+    """What a bundle's requirements have resolved to. It is stored in state.db."""
+
+    environment: str
+    """The id of the environment, a hash of its content."""
+    inputs: str
+    """A hash of the requirements, with the worker's own needs and its Python."""
+    pins: tuple[str, ...]
+    """Every package, as name==version."""
+
+
+class BundleEnvironment(Struct, frozen=True):
+    """Tells a worker to find or build its bundle's environment, and to start again in it."""
+
+    store: str | None
+    """The folder of environments. None on a cluster, where each node has its own."""
+    lock: Lock | None
+    """Set if the version has run before."""
+
+
 class Assignment(Struct, frozen=True):
     """A worker's spec: which model to load, on which device, and with which settings."""
 
@@ -48,6 +68,7 @@ class Assignment(Struct, frozen=True):
     sealed: bool = False
     """Whether the bundle is sealed: `path` is in a private folder in memory, and nothing may go to disk."""
     media_limits: MediaLimits = MediaLimits()
+    environment: BundleEnvironment | None = None
 
 
 class Placed(Struct, frozen=True):

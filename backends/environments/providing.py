@@ -1,0 +1,96 @@
+"""Find the environment that a bundle needs, or build it."""
+
+import hashlib
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from packaging.requirements import Requirement
+
+from backends.environments import installing, needs, requirements
+from backends.environments.store import Store
+from backends.errors import BundleError
+from backends.messages import Lock
+from backends.plugins.base import Bundle, Runtime
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """All that decides what is installed, apart from what the indexes offer."""
+
+    packages: list[str]
+    constraints: list[str]
+    sources: list[str]
+    files: dict[str, str]
+    """The SHA-256 of each archive in the bundle that the sources refer to."""
+    python: tuple[str, ...]
+
+
+def provide(
+    store: Store, bundle: Bundle, runtime: Runtime, requires: Sequence[str], lock: Lock | None, scratch: Path
+) -> Lock:
+    """Hold an environment for the bundle: one with the packages of `lock`, if it has run before."""
+    recipe = _recipe_for(bundle, runtime, requires)
+    inputs = _hash(recipe)
+
+    def hold_existing() -> Lock | None:
+        if not lock:
+            id = store.resolved_before(inputs)
+            return store.hold(id, inputs) if id else None
+        return store.hold(lock.environment, inputs) if lock.inputs == inputs else None
+
+    if held := hold_existing():
+        return held
+    print("Building the bundle's environment")
+    with store.building(inputs):
+        if held := hold_existing():  # Another worker has built it meanwhile.
+            return held
+        try:
+            id = _build(store, bundle, recipe, lock.pins if lock else (), scratch)
+        except BundleError:
+            if not lock or lock.inputs == inputs:
+                raise
+            print("Python or modelbay has changed, and the earlier packages do not suit; resolving anew")
+            id = _build(store, bundle, recipe, (), scratch)
+        held = store.hold(id, inputs)
+    assert held, "nothing is swept during a build"
+    return held
+
+
+def _recipe_for(bundle: Bundle, runtime: Runtime, requires: Sequence[str]) -> _Recipe:
+    found = requirements.read(bundle)
+    if found.problems:
+        raise BundleError(found.problems[0])
+    own = [*found.named, *((Requirement(line), line) for line in requires)]
+    lines = [line for requirement, line in own if not needs.is_modelbay(requirement)]
+    needed = needs.needs(runtime, bundle, [requirement for requirement, _ in own])
+    files = {}
+    for file in sorted(found.files):
+        with (bundle.path / file).open("rb") as stream:
+            files[file] = hashlib.file_digest(stream, "sha256").hexdigest()
+    python = (sys.base_prefix, sys.implementation.cache_tag, sysconfig.get_platform())
+    return _Recipe(sorted({*lines, *needed}), sorted(found.constraints), found.sources, files, python)
+
+
+def _build(store: Store, bundle: Bundle, recipe: _Recipe, pinned: Sequence[str], scratch: Path) -> str:
+    """Install in the scratch folder, which goes with the worker, and only then add it to the store."""
+    with tempfile.TemporaryDirectory(dir=scratch) as temporary:
+        draft, folder = Path(temporary, "environment"), Path(temporary, "inputs")
+        folder.mkdir()
+        for file in recipe.files:  # uv would take settings from the bundle's own folder.
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(bundle.path / file, folder / file)
+        lines, constraints = [*recipe.sources, *recipe.packages], [*recipe.constraints, *pinned]
+        pins = installing.install(draft, lines, constraints, folder, store.cache)
+        id = _hash([pins, recipe.sources, recipe.files, recipe.python])
+        store.add(draft, Lock(id, _hash(recipe), tuple(pins)))
+    return id
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:32]
