@@ -58,10 +58,18 @@ class Management:
         self.staged = service.staged
 
     def delete_version(self, address: str) -> Version:
-        return self.registry.delete(address, self._unlist_if_unused)
+        deleted = self.registry.delete(address, self._unlist_if_unused)
+        self._sweep_environments()
+        return deleted
 
     def prune(self, model: str, keep: int) -> tuple[list[Version], list[Version]]:
-        return self.registry.prune(model, keep, self._unlist_if_unused)
+        outcome = self.registry.prune(model, keep, self._unlist_if_unused)
+        self._sweep_environments()
+        return outcome
+
+    @_on_loop
+    async def _sweep_environments(self) -> None:
+        await self._service.sweep_environments()
 
     @_on_loop
     async def _unlist_if_unused(self, manifest: Manifest, unlist: Callable[[], None]) -> str | None:

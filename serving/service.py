@@ -12,6 +12,7 @@ from backends.plugins.catalog import Catalog
 from serving import importer, schemas
 from serving.client.sources import open_source
 from serving.concurrency import run_blocking
+from serving.environments import Environments
 from serving.errors import ModelbayError
 from serving.jobs import Jobs
 from serving.launchers.base import Launcher
@@ -62,10 +63,12 @@ class Service:
         self.draining = False
 
         self._journal_writer = ThreadPoolExecutor(1, "journal")
+        self._environments = Environments(settings, self._folder, self.database, self.registry)
         self._dependencies = Dependencies(
             registry=self.registry,
             catalog=self.catalog,
             launcher=_launcher(settings, self._folder),
+            environments=self._environments,
             metrics=self.metrics,
             runtime_settings=runtime_settings,
             media_limits=MediaLimits(
@@ -130,6 +133,16 @@ class Service:
         unlist()
         self.metrics.drop(model=manifest.name, version=manifest.version)
         return None
+
+    async def sweep_environments(self) -> None:
+        """Remove unused environments. Those that a backend runs, tries or would roll back to are kept."""
+        in_use = {
+            revision.digest
+            for backend in self.backends.values()
+            for revision in (backend.revision, backend.candidate(), backend.previous())
+            if revision
+        }
+        await run_blocking(self._environments.sweep, in_use)
 
     # Finding backends
 
@@ -225,6 +238,7 @@ class Service:
         finally:
             with suppress(OSError):  # Then the jobs' own runners do it, or the id's next start.
                 await self.jobs.fail_queued(backend.id)
+        await self.sweep_environments()
 
     def _refuse_to_add(self, id: str) -> None:
         if self.draining:

@@ -1,6 +1,6 @@
 """The settings that one backend runs under."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -73,7 +73,8 @@ class BackendSettings(Record):
     strict_math: bool | None = None
     """Disable TF32 and the attention fast path on a GPU. Default: true on rocm."""
     environment: BackendId | None = None
-    """Which of the server's `environments` the workers run in. Default: the server's own Python."""
+    """Where the workers run: one of the server's `environments`, or `bundle` for one that is built from the
+    bundle's requirements. Default: the server's own Python."""
     lazy: bool = False
     """Load the model on the first request instead of at start."""
     idle_timeout: float | None = Field(default=None, gt=0, le=_WEEK)
@@ -160,6 +161,10 @@ class BackendSettings(Record):
         its batch.
         """
         return self.worker_timeout or 0.375 * self.timeout
+
+    def builds_environment(self, named: Collection[str]) -> bool:
+        """Whether it asks for the bundle's own environment. A server may have `named` another one so."""
+        return self.environment == "bundle" and self.environment not in named
 
     def same_workers(self, other: "BackendSettings") -> bool:
         """Whether workers started under these settings can keep running under `other`."""

@@ -81,6 +81,7 @@ class ServerSettings(Record):
     identity: Path = Field(default_factory=lambda: platformdirs.user_config_path("modelbay") / "identity.txt")
     memory_folder: Path = Path("/dev/shm")
     environments: dict[BackendId, Path] = Field(default_factory=dict)
+    build_environments: bool = True
     runtimes: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
     policy: Policy = Field(default_factory=Policy)
     backends: tuple[Declaration, ...] = ()

@@ -37,6 +37,7 @@ class StorageFolder:
         self.jobs = root / "jobs.db"
         self.evaluations = root / "evaluations"
         self.samples = root / "samples"
+        self.environments = root / "environments"
         self.temporary = root / TEMPORARY
         self._lock = locked(root)
         try:

@@ -2,17 +2,16 @@
 
 import dataclasses
 import difflib
-import importlib.metadata
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import msgspec
-from packaging.requirements import Requirement
 
+from backends.environments.checking import check_requires
 from backends.errors import BundleError
 from backends.execution import aiserving
 from backends.execution.failures import explain
@@ -33,7 +32,7 @@ def build(
     assignment: Assignment, catalog: Catalog, scratch: Path, on_placed: Callable[[Placed], None] | None = None
 ) -> Pipeline:
     """Choose a device and load the model on it. `on_placed` is called between the two."""
-    _check_requirements(assignment.requires)
+    check_requires(assignment.requires)
     runtime = catalog.runtime(assignment.impl)
     placing.check(catalog, runtime, assignment.device.partition(":")[0])
     options = checked_options(runtime, msgspec.json.decode(assignment.options))
@@ -95,15 +94,19 @@ def _prepare_device(
     return device, device_name, Placed(device.label or device_name, reason, resident_limit)
 
 
-def describe(pipeline: Pipeline) -> Description:
-    """Collect the loaded model's metadata for the server."""
+def describe(pipeline: Pipeline, warning: str | None = None) -> Description:
+    """Collect the loaded model's metadata for the server. A `warning` joins the runner's own."""
     runner = pipeline.runner
+    facts = _sendable_facts(runner.facts)
+    if warning:
+        own = facts.get("warnings") or []
+        facts["warnings"] = [*own, warning] if isinstance(own, list) else [own, warning]
     described = {
         "task": runner.task,
         "batchable": bool(runner.batchable),
         "inputs": [*map(dataclasses.asdict, runner.inputs)],
         "outputs": [*map(dataclasses.asdict, runner.outputs)],
-        "facts": _sendable_facts(runner.facts),
+        "facts": facts,
         "streams": isinstance(runner, StreamingRunner),
         "batch_seconds": runner.batch_seconds,
         "most_at_once": runner.most_at_once,
@@ -154,16 +157,3 @@ def _check_hooks(handler: ModuleType) -> None:
     for name in vars(handler):
         if meant := difflib.get_close_matches(name.lower(), HOOKS, n=1, cutoff=0.85):
             raise BundleError(f'nothing would call "{name}" in handler.py; did you mean "{meant[0]}"?')
-
-
-def _check_requirements(requires: Iterable[str]) -> None:
-    for requirement in map(Requirement, requires):
-        if requirement.marker and not requirement.marker.evaluate():
-            continue
-        try:
-            installed = importlib.metadata.version(requirement.name)
-        except importlib.metadata.PackageNotFoundError:
-            installed = None
-        if installed is None or not requirement.specifier.contains(installed, prereleases=True):
-            found = f"version {installed} is installed" if installed else "it is not installed"
-            raise BundleError(f"the bundle requires {requirement}, but {found}: pip install '{requirement}'")

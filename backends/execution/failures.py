@@ -65,6 +65,9 @@ def _message(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"the model's code called sys.exit({error.code!r})"
     if isinstance(error, ModuleNotFoundError) and error.name:
-        return f'the Python package "{error.name}" is not installed; install it where the workers run'
+        return (
+            f'the Python package "{error.name}" is not installed; install it where the workers run, '
+            "or name it in the bundle's requirements.txt and use the setting `environment: bundle`"
+        )
     message = str(error)
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

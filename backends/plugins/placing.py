@@ -4,6 +4,8 @@ from backends.errors import BundleError
 from backends.plugins.base import Device, Placement, Runtime
 from backends.plugins.catalog import Catalog, why_unavailable
 
+_OR_BUILD = "; or use the setting `environment: bundle`"
+
 
 def check(catalog: Catalog, runtime: Runtime, name: str, *, installed_here: bool = True) -> None:
     """Refuse a runtime or a device that cannot be used. This imports no ML library.
@@ -11,7 +13,7 @@ def check(catalog: Catalog, runtime: Runtime, name: str, *, installed_here: bool
     With `installed_here=False`, what is installed on this machine is not checked.
     """
     if installed_here and (reason := why_unavailable(runtime)):
-        raise BundleError(f"the {runtime.name} runtime is not available: {reason}")
+        raise BundleError(f"the {runtime.name} runtime is not available: {reason}{_OR_BUILD}")
     if name == "auto":
         return
     device = catalog.device(name)

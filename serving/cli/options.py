@@ -118,7 +118,10 @@ def _settings(
         bool | None, _setting("Disable TF32 and the attention fast path on a GPU.", "")
     ] = None,
     environment: Annotated[
-        str | None, _setting("Python environment for the workers, from the server's `environments`.", "NAME")
+        str | None,
+        _setting(
+            "Where the workers run: `bundle`, built from its requirements, or one of the server's.", "NAME"
+        ),
     ] = None,
     lazy: Annotated[bool | None, _setting("Load the model on the first request.", "")] = None,
     idle_timeout: Annotated[

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import msgspec
 
 from backends import messages
-from backends.messages import Assignment, MediaLimits
+from backends.messages import Assignment, BundleEnvironment, MediaLimits
 from backends.plugins.options import unknown
 from serving.errors import ModelbayError
 from settings.backend import BackendSettings
@@ -30,6 +30,7 @@ class WorkerSpec:
     media_limits: MediaLimits
     shared_descriptor: int | None
     """The file descriptor of the pool's shared buffer. Only a pool of local workers has one."""
+    environment: BundleEnvironment | None
 
     def assignment(
         self, worker: int, distro: Distro, runtime_settings: Mapping[str, Mapping[str, Any]]
@@ -58,6 +59,7 @@ class WorkerSpec:
             legacy=bool(declared.legacy_implhash),
             sealed=bundle.sealed,
             media_limits=self.media_limits,
+            environment=self.environment,
         )
 
 
@@ -102,10 +104,17 @@ class Launcher(Protocol):
     def close(self) -> None: ...
 
 
-def interpreter_of(environment: str | None, environments: Mapping[str, Path]) -> Path | None:
-    """Look up the path of a named environment. None means the server's own Python."""
-    if environment is not None and environment not in environments:
-        problem = unknown("environment", environment, environments)
-        message = f"{problem} (the server's `environments` names them)"
-        raise ModelbayError("invalid_input", message, "environment")
-    return environments[environment] if environment else None
+def interpreter_of(settings: BackendSettings, environments: Mapping[str, Path]) -> Path | None:
+    """Look up the path of a named environment. None means the Python that runs modelbay on that machine.
+
+    A worker begins in that one also when it is to build its bundle's environment.
+    """
+    name = settings.environment
+    if name is None or settings.builds_environment(environments):
+        return None
+    if name not in environments:
+        problem = unknown("environment", name, {*environments, "bundle"})
+        raise ModelbayError(
+            "invalid_input", f"{problem} (the server's `environments` names them)", "environment"
+        )
+    return environments[name]

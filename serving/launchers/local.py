@@ -50,4 +50,4 @@ class LocalLauncher:
         pass
 
     def _python(self, settings: BackendSettings) -> Path | None:
-        return find_python(interpreter_of(settings.environment, self._environments))
+        return find_python(interpreter_of(settings, self._environments))

@@ -18,6 +18,7 @@ from backends.messages import Assignment, Description, Item, MediaLimits
 from backends.plugins import placing
 from backends.plugins.catalog import Catalog
 from serving.concurrency import run_blocking, spawn, wait_for_event
+from serving.environments import Environments
 from serving.errors import ModelbayError
 from serving.examples import own_examples
 from serving.launchers.base import Launcher, Process, WorkerSpec
@@ -38,7 +39,7 @@ from serving.worker.shared_buffer import Lease, SharedBuffer
 from settings.backend import BackendSettings
 from storage.blobs import Stamp
 from storage.bundle import StagedBundle
-from storage.records import Version
+from storage.records import Manifest, Version
 from storage.registry import Registry
 
 _CRASH_LOOP_FAILURES = 4
@@ -55,6 +56,7 @@ class Dependencies:
     registry: Registry
     catalog: Catalog
     launcher: Launcher
+    environments: Environments
     metrics: Metrics
     runtime_settings: Mapping[str, Mapping[str, Any]]
     media_limits: MediaLimits
@@ -382,6 +384,9 @@ class Pool:
             shared_buffer=self._shared_buffer,
             settings=lambda: self.settings,
             launch=lambda index: run_blocking(self._launch, index),
+            record_lock=lambda lock: run_blocking(
+                self._dependencies.environments.record, self.revision.digest, lock
+            ),
             on_capacity=self._dispatch,
             on_state=self._on_replica_state,
         )
@@ -454,7 +459,7 @@ class Pool:
     def _check_device(self) -> None:
         settings, manifest = self.settings, self._resolve().manifest
         catalog, launcher = self._dependencies.catalog, self._dependencies.launcher
-        launcher.check(settings, sealed=manifest.sealed)
+        self._check_launch(manifest)
         is_here = launcher.is_local and not settings.environment
         try:
             runtime = catalog.runtime(manifest.declared.impl)
@@ -462,9 +467,13 @@ class Pool:
         except BundleError as error:
             raise ModelbayError("load_failed", str(error)) from None
 
+    def _check_launch(self, manifest: Manifest) -> None:
+        self._dependencies.launcher.check(self.settings, sealed=manifest.sealed)
+        self._dependencies.environments.check(self.settings, manifest)
+
     def _verify_and_open(self) -> StagedBundle:
         registry, manifest = self._dependencies.registry, self._resolve().manifest
-        self._dependencies.launcher.check(self.settings, sealed=manifest.sealed)
+        self._check_launch(manifest)
         registry.verify(manifest, self._verified_files)
         return self._open_bundle.enter_context(registry.contents(manifest))
 
@@ -474,7 +483,10 @@ class Pool:
         if self.description:  # The pool has loaded before, so its files may have changed since.
             dependencies.registry.verify(version.manifest, self._verified_files)
         descriptor = self._shared_buffer.descriptor if self._shared_buffer else None
-        spec = WorkerSpec(self._bundle, self.settings, self._threads(), dependencies.media_limits, descriptor)
+        environment = dependencies.environments.wanted_by(self.settings, self.revision.digest)
+        spec = WorkerSpec(
+            self._bundle, self.settings, self._threads(), dependencies.media_limits, descriptor, environment
+        )
         assignment = spec.assignment(index, version.distro, dependencies.runtime_settings)
         return dependencies.launcher.launch(spec, self._worker_log.add), assignment
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from backends.messages import Assignment, Description, Placed
+from backends.messages import Assignment, Description, Lock, Placed
 from serving.concurrency import run_blocking, spawn, wait_for_event
 from serving.launchers.base import Process
 from serving.metrics import Meter
@@ -44,6 +44,8 @@ class ReplicaContext:
     settings: Callable[[], BackendSettings]
     launch: Callable[[int], Awaitable[tuple[Process, Assignment]]]
     """Starts a worker for the replica with this index."""
+    record_lock: Callable[[Lock], Awaitable[None]]
+    """Stores which packages the bundle's environment has, for the version's later workers."""
     on_capacity: Callable[[], None]
     """The worker may have room for more items."""
     on_state: Callable[["Replica"], None]
@@ -55,7 +57,7 @@ class _LoadError(Exception):
 
 
 class _NoHandshake(EOFError):
-    """A worker in another environment has exited before it said hello."""
+    """A worker in another environment has exited before it said hello. The message is the likely cause."""
 
 
 class Replica:
@@ -128,14 +130,22 @@ class Replica:
         state_began = time.monotonic()
         deadline = state_began + load_timeout
         channel.set_timeout(load_timeout)
-        await self._shake_hands(process, channel)
-        channel.send([frame(replace(assignment, path=process.folder))])
+        is_named = bool(self._context.settings().environment) and not assignment.environment
+        await self._shake_hands(process, channel, self._environment_advice() if is_named else None)
+        assignment = replace(assignment, path=process.folder)
+        channel.send([frame(assignment)])
+        own_facts = {}
 
         while True:
             channel.set_timeout(deadline - time.monotonic())
             report = await channel.receive(Report)
             if report.state == "Error":
                 raise _LoadError(report.reason)
+            if lock := report.restarts_in:
+                await self._shake_hands(process, channel, "no worker can start with the bundle's packages")
+                await self._context.record_lock(lock)
+                channel.send([frame(replace(assignment, environment=None))])
+                own_facts["packages"] = list(lock.pins)
             self.placed = report.placed or self.placed
             if self.placed and self.placed.resident_limit:
                 await run_blocking(process.limit_memory, self.placed.resident_limit)
@@ -146,12 +156,12 @@ class Replica:
                 self.state = report.state
                 state_began = time.monotonic()
             if report.description:
-                self.description = report.description
+                self.description = replace(report.description, facts=report.description.facts | own_facts)
                 self._context.on_state(self)
-                return report.description
+                return self.description
 
-    async def _shake_hands(self, process: Process, channel: Channel) -> None:
-        """Check that both sides speak one protocol. Another environment has its own modelbay, or none."""
+    async def _shake_hands(self, process: Process, channel: Channel, suspect: str | None) -> None:
+        """Check that both sides speak one protocol. `suspect` says why another environment may not."""
         channel.send([frame(HELLO)])
         try:
             if await channel.receive(Hello) == HELLO:
@@ -159,12 +169,12 @@ class Replica:
         except ProtocolError:
             pass
         except EOFError:
-            if self._context.settings().environment and process.pid:
-                raise _NoHandshake from None
+            if suspect and process.pid:
+                raise _NoHandshake(suspect) from None
             raise
 
-        if self._context.settings().environment:
-            raise _LoadError(self._environment_advice())
+        if suspect:
+            raise _LoadError(suspect)
         if process.node:
             raise _LoadError(f"the node {process.node} needs the same release of modelbay as the server")
         raise _LoadError("modelbay has been upgraded; restart the server")
@@ -208,7 +218,7 @@ class Replica:
         if not fault:
             fault = f"a worker {exit_cause}{self._context.worker_log.last_lines(process.pid)}"
         if isinstance(error, _NoHandshake):
-            fault = f"{self._environment_advice()}: {fault}"
+            fault = f"{error}: {fault}"
         self._fail(fault, counts=not lost)
 
     def _fault_from(self, error: Exception, *, is_loaded: bool) -> str | None:

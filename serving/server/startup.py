@@ -47,6 +47,7 @@ async def start_up(service: Service, sources: Sequence[str]) -> None:
     for backend in list(service.backends.values()):
         await backend.settled()
     service.mark_started()
+    await service.sweep_environments()
 
 
 async def _serve_source(

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import msgspec
 
+from backends.environments import checking
 from backends.errors import BundleError
 from backends.execution import factory
 from backends.execution.examples import run_examples
@@ -45,11 +46,18 @@ def main(channel_fd: int, lifeline_fd: int, shared_fd: int | None, scratch: Path
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     os.set_inheritable(channel_fd, False)
-    channel = Channel(socket.socket(fileno=channel_fd), shared_fd)
+    channel = Channel(socket.socket(fileno=channel_fd), shared_fd and os.dup(shared_fd))
     with suppress(EOFError):
         channel.receive(Hello)
         channel.send(HELLO)
-        if pipeline := _load(channel, channel.receive(Assignment), scratch):
+        assignment = channel.receive(Assignment)
+        if assignment.environment:
+            descriptors = [channel_fd, lifeline_fd, *([shared_fd] if shared_fd else [])]
+            _enter_environment(channel, assignment, scratch, descriptors)
+            return
+        if shared_fd:
+            os.close(shared_fd)
+        if pipeline := _load(channel, assignment, scratch):
             try:
                 _serve(channel, pipeline)
             except DeviceLost as error:
@@ -57,11 +65,28 @@ def main(channel_fd: int, lifeline_fd: int, shared_fd: int | None, scratch: Path
                 os._exit(os.EX_SOFTWARE)  # Cleaning up would call into it.
 
 
+def _enter_environment(
+    channel: Channel, assignment: Assignment, scratch: Path, descriptors: list[int]
+) -> None:
+    """Start again in the bundle's environment. This returns only if it has reported why it cannot."""
+    from serving.worker import own_environment
+
+    try:
+        folder, lock = own_environment.provide_for(assignment, scratch)
+    except Exception as error:
+        _report_failure(channel, error)
+        return
+    channel.send(Report("Loading", restarts_in=lock))
+    own_environment.restart_in(folder, scratch, descriptors)
+
+
 @collecting_seldom()
 def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline | None:
     if assignment.sealed:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    mismatch = None
     try:
+        mismatch = checking.mismatch(Path(assignment.path), assignment.files)
         _load_public_names()
         pipeline = factory.build(
             assignment, Catalog(), scratch, lambda placed: channel.send(Report("Loading", placed=placed))
@@ -71,15 +96,23 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
         run_examples(pipeline, msgspec.json.decode(assignment.examples), assignment.tolerance)
         _use_distro(pipeline, assignment.distro)
         pipeline.memory.record_baseline()
-        report = Report("Running", description=factory.describe(pipeline))
+        report = Report("Running", description=factory.describe(pipeline, mismatch))
     except BaseException as error:
-        if not isinstance(error, BundleError):
-            traceback.print_exc()
-        advice = _MEMORY_ADVICE if is_out_of_memory(error) else ""
-        channel.send(Report("Error", explain(error) + advice))
+        _report_failure(channel, error, mismatch)
         return None
     channel.send(report)
     return pipeline
+
+
+def _report_failure(channel: Channel, error: BaseException, mismatch: str | None = None) -> None:
+    if not isinstance(error, BundleError):
+        traceback.print_exception(error)
+    reason = explain(error)
+    if is_out_of_memory(error):
+        reason += _MEMORY_ADVICE
+    elif mismatch:
+        reason += f" ({mismatch})"
+    channel.send(Report("Error", reason))
 
 
 def _serve(channel: Channel, pipeline: Pipeline) -> None:

@@ -21,10 +21,12 @@ from msgspec.structs import replace
 
 from backends.messages import (
     Assignment,
+    BundleEnvironment,
     Call,
     Description,
     Distro,
     Item,
+    Lock,
     MediaLimits,
     Outcome,
     Placed,
@@ -50,6 +52,8 @@ class Report(msgspec.Struct):
     reason: str = ""
     placed: Placed | None = None
     description: Description | None = None
+    restarts_in: Lock | None = None
+    """The worker is about to start again in this environment, and to wait for a `Hello`."""
 
 
 class Batch(msgspec.Struct, array_like=True):
@@ -81,6 +85,8 @@ class Hello(msgspec.Struct):
 
 _MESSAGES = (
     Assignment,
+    BundleEnvironment,
+    Lock,
     MediaLimits,
     Distro,
     Report,

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import platformdirs
 
+from backends.environments.store import Store
 from serving.launchers.process import Subprocess, find_python
 from serving.launchers.ray.cache import Cache
 from serving.worker.protocol import hang_up
@@ -31,6 +32,7 @@ class Host:
         import ray
 
         self._cache = Cache(platformdirs.user_cache_path("modelbay"))
+        Store.of_node().sweep()
         self._events: queue.Queue[Event] = queue.Queue(_MAX_QUEUED_EVENTS)
         # Ray hides no GPUs from an actor that reserved none, so `auto` would take someone else's.
         self._variables = {} if has_gpus else _NO_GPUS

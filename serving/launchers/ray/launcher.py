@@ -49,7 +49,7 @@ class RayLauncher:
         if sealed:
             message = "a sealed bundle does not run on a cluster, as its plaintext would reach the nodes"
             raise ModelbayError("load_failed", message)
-        interpreter_of(settings.environment, self._environments)
+        interpreter_of(settings, self._environments)
         needs = resources_of(settings)
         _run_with_timeout(lambda: self._check_nodes(needs))  # If this times out, `launch` checks again.
 
@@ -65,7 +65,7 @@ class RayLauncher:
                 scheduling_strategy="SPREAD",
             ).remote()
 
-        python = interpreter_of(spec.settings.environment, self._environments)
+        python = interpreter_of(spec.settings, self._environments)
         return RemoteProcess(place, self._ray.kill, spec, needs, python, output)
 
     def close(self) -> None:

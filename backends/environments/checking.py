@@ -1,0 +1,52 @@
+"""Compare what a bundle asks for with the packages of the Python that is about to load it."""
+
+import importlib.metadata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from backends.environments import needs, requirements
+from backends.errors import BundleError
+from backends.plugins.base import Bundle
+
+_SHOWN = 5
+_WAY_OUT = "the setting `environment: bundle` installs what the bundle asks for"
+
+
+def check_requires(requires: Iterable[str]) -> None:
+    """Refuse to load if model.yaml's `requires` are not met."""
+    for requirement in map(Requirement, requires):
+        if found := _shortfall(requirement, requirement.name):
+            raise BundleError(
+                f"the bundle requires {requirement}, but {found}: pip install '{requirement}', "
+                "or use the setting `environment: bundle`"
+            )
+
+
+def mismatch(path: Path, files: Sequence[str]) -> str | None:
+    """How the installed packages differ from requirements.txt, if they do. The model may still work."""
+    differences = []
+    for requirement, _ in requirements.read(Bundle(path=path, files=files, options={})).named:
+        build = needs.installed_build(requirement.name) or requirement.name
+        if not needs.is_modelbay(requirement) and (found := _shortfall(requirement, build)):
+            differences.append(f"{requirement.name}{requirement.specifier}, but {found}")
+    if not differences:
+        return None
+    shown = "; ".join(differences[:_SHOWN])
+    if len(differences) > _SHOWN:
+        shown += f"; and {len(differences) - _SHOWN} more differ"
+    return f"{requirements.FILE} names {shown}; {_WAY_OUT}"
+
+
+def _shortfall(requirement: Requirement, name: str) -> str | None:
+    """What is installed under that name, if it does not meet the requirement."""
+    if not needs.applies(requirement):
+        return None
+    try:
+        version = importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "it is not installed"
+    if requirement.specifier.contains(version, prereleases=True):
+        return None
+    return f"version {version} is installed"

@@ -1,0 +1,105 @@
+import pytest
+from packaging.requirements import Requirement
+
+from backends.environments import checking, needs, requirements
+from modelbay import Bundle, Runtime
+from tests import bundles
+
+CLEAN = "numpy==1.26.4\nscikit-learn>=1.5\n"
+
+
+def bundle(folder, files):
+    return Bundle(path=bundles.write(folder, files), files=sorted(files), options={})
+
+
+def read(folder, text, **files):
+    return requirements.read(bundle(folder, {"requirements.txt": text, **files}))
+
+
+def named(found):
+    return [str(requirement) for requirement, _ in found.named]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace("\n", "\r").encode(),
+        f"# für das Modell\n{CLEAN}".encode("cp1252"),
+        b"\n  numpy == 1.26.4  # pinned\n\n\tscikit-learn>=1.5",
+        b"numpy==1.26.4 \\\r\n    --hash=sha256:00 \\\r\n    --hash=sha256:11\r\nscikit-learn>=1.5\r\n",
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, content):
+    found = read(tmp_path, content)
+    assert named(found) == CLEAN.split()
+    assert found.problems == found.sources == []
+
+
+def test_hashes_stay_with_their_package(tmp_path):
+    assert read(tmp_path, "a==1 \\\n  --hash=sha256:00").named[0][1] == "a==1 --hash=sha256:00"
+
+
+def test_includes_are_followed_once_and_from_their_own_folder(tmp_path):
+    more = {"more/base.txt": "b\n-c limits.txt\n-r ../requirements.txt", "more/limits.txt": "c<2"}
+    found = read(tmp_path, "a\n--requirement=more/base.txt", **more)
+    assert (named(found), found.constraints, found.problems) == (["a", "b"], ["c<2"], [])
+
+
+def test_indexes_urls_and_the_bundles_wheels_are_sources(tmp_path):
+    lines = ["--extra-index-url https://example.test/simple", "x @ git+https://example.test/x@v1#egg=x"]
+    lines += ["a-1-py3-none-any.whl", "b[more] @ file:lib/b-1.tar.gz", "--find-links wheels"]
+    archives = ["a-1-py3-none-any.whl", "lib/b-1.tar.gz", "wheels/c-1-py3-none-any.whl"]
+    found = read(tmp_path, "\n".join(lines), **dict.fromkeys([*archives, "other/d.whl"], ""))
+    assert (found.sources, found.files, found.named, found.problems) == (lines, set(archives), [], [])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("numpy @ file:///croot/numpy/work", "outside the bundle"),
+        ("-e .", "names a folder"),
+        ("-r ../elsewhere.txt", "not in the bundle"),
+        ("-f wheels", "no folder of the bundle"),
+        ("numpy=1.26=py311", "neither a requirement"),
+        ("./gone-1-py3-none-any.whl", "nor a wheel in the bundle"),
+    ],
+)
+def test_a_line_that_cannot_be_installed_is_quoted_with_the_cause(tmp_path, line, cause):
+    found = read(tmp_path, f"{line}\nsix")
+    (problem,) = found.problems
+    assert problem.startswith(f'requirements.txt: "{line}" ')
+    assert cause in problem
+    assert named(found) == ["six"]
+
+
+def test_only_real_differences_from_this_python_are_reported(tmp_path):
+    def mismatch(text):
+        return checking.mismatch(bundles.write(tmp_path, {"requirements.txt": text}), ["requirements.txt"])
+
+    assert mismatch("msgspec>=0.1\nxgboost\nmlflow\nmodelbay==0\nabsent; python_version < '3'") is None
+    assert "names msgspec<0.1, but version " in mismatch("msgspec<0.1")
+    many = mismatch("\n".join(f"absent{number}" for number in range(8)))
+    assert "absent4, but it is not installed; and 3 more differ" in many
+
+
+def needed_by(tmp_path, packages, *own):
+    class Example(Runtime):
+        load = None
+
+        def requirements(self, bundle):
+            return packages
+
+    return needs.needs(Example(), bundle(tmp_path, {}), map(Requirement, own))
+
+
+def test_an_extra_of_modelbay_stands_for_its_packages_and_not_for_the_servers(tmp_path):
+    names = {Requirement(each).name for each in needed_by(tmp_path, ["modelbay[onnx]"], "modelbay[mlflow]")}
+    assert {"onnxruntime", "tokenizers", "mlflow-skinny", "msgspec"} <= names
+    assert not names & {"modelbay", "flask", "pydantic", "torch"}
+
+
+def test_one_build_of_a_library_is_chosen_the_bundles_or_else_the_installed_one(tmp_path):
+    assert "onnxruntime-gpu>=1" in needed_by(tmp_path, ["onnxruntime>=1"], "onnxruntime-gpu==1.20")
+    assert "mlflow-skinny>=2" in needed_by(tmp_path, ["mlflow>=2"])
