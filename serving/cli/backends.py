@@ -106,7 +106,8 @@ def _run_with_progress(remote: Remote, id: str, operation: Callable[[], dict[str
         status = operation()
     text = _describe_outcome(id, status)
     if not status["candidate"] and status["rollout"]["status"] != "in_progress":  # Else the facts are stale.
-        output.warn(load_warnings(status["facts"]))
+        reported = reports.warnings_of(status["rollout"])
+        output.warn(warning for warning in load_warnings(status["facts"]) if warning not in reported)
     remote.show(status, text)
 
 

@@ -10,6 +10,7 @@ from serving.errors import ModelbayError
 from serving.evaluation.answers import request_for
 from serving.evaluation.evaluator import Evaluator
 from serving.evaluation.sets import LabelledSet
+from serving.load_warnings import load_warnings
 from serving.pool.pool import Pool
 from serving.pool.request import Request
 from serving.rollout import timing, verdicts
@@ -51,6 +52,8 @@ class Checks:
         self._refusal: str | None = None
         """Other than the evaluation's."""
         self._warnings = list(rules.warnings)
+        self._load_warnings: list[str] = []
+        """The candidate's own, which even a forced switch reports."""
 
     @property
     def needs_active(self) -> bool:
@@ -74,7 +77,7 @@ class Checks:
         if not (self._replay and (found := self._found)):
             return None
         if self.force:
-            return schemas.Replay("skipped", "force was given")
+            return schemas.Replay("skipped", "force was given", warnings=self._load_warnings)
         reason = self._refusal or self._replay.why_skipped
         status = "skipped" if reason else "passed"
         return schemas.Replay(
@@ -83,7 +86,7 @@ class Checks:
             requests=found.requests,
             agreement=found.agreement,
             latency_ratio=self._timing.ratio if self._timing else found.latency_ratio,
-            warnings=self._warnings,
+            warnings=[*self._load_warnings, *self._warnings],
             timing=self._timing,
             differences=self._replay.differences,
         )
@@ -118,6 +121,7 @@ class Checks:
 
     async def run(self, candidate: Pool) -> None:
         """Raises `replay_refused` or `evaluation_refused`."""
+        self._load_warnings = load_warnings(candidate.description.facts) if candidate.description else []
         if self.force:
             self._found = verdicts.Findings()
             if self._evaluator:
