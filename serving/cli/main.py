@@ -11,6 +11,7 @@ import typer
 from serving.cli import (
     backends,
     backup,
+    batch,
     bench,
     completing,
     local,
@@ -44,7 +45,7 @@ def build() -> typer.Typer:
     panels = {
         "On this machine": [local, scaffold],
         "Models": [models],
-        "Backends": [backends, safeguards, status, predicting, bench],
+        "Backends": [backends, safeguards, status, predicting, batch, bench],
         "Backups": [backup],
     }
     for panel, modules in panels.items():

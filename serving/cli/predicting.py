@@ -17,7 +17,9 @@ AsText = Annotated[
 ]
 Parameters = Annotated[
     list[str] | None,
-    typer.Option("--parameter", "-p", metavar="KEY=VALUE", help="A request parameter; repeatable."),
+    typer.Option(
+        "--parameter", "--param", "-p", metavar="KEY=VALUE", help="A request parameter; repeatable."
+    ),
 ]
 
 

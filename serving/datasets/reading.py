@@ -29,7 +29,7 @@ def read_rows(
 
     Files that rows name are relative to `folder`. Without one they are refused.
     """
-    _refuse_binary_formats(file)
+    refuse_binary_formats(file, "the set")
     is_empty = True
     with decoded(file) as text:
         for row in within_max_rows(_parse(text, ReadOptions(max_row_bytes, max_depth, folder))):
@@ -41,12 +41,12 @@ def read_rows(
         raise ModelbayError("invalid_input", "the set has no rows; give at least one input and its answer")
 
 
-def _refuse_binary_formats(file: BinaryIO) -> None:
+def refuse_binary_formats(file: BinaryIO, what: str) -> None:
     file.seek(0)
     start = file.read(8)
     for signature, description in _BINARY_FORMATS.items():
         if start.startswith(signature):
-            raise ModelbayError("invalid_input", f"the set is {description}")
+            raise ModelbayError("invalid_input", f"{what} is {description}")
 
 
 def _parse(text: TextIO, options: ReadOptions) -> Iterator[Row]:

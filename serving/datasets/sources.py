@@ -52,7 +52,7 @@ def _folder_rows(folder: Path) -> Iterator[Row]:
         yield Row(read_input(file, options), label, name=f"{label}/{_text_of(file)}")
     if not is_empty:
         return
-    if any(entry.is_file() for entry in _entries(folder)):
+    if any(entry.is_file() for entry in entries(folder)):
         raise ModelbayError(
             "invalid_input",
             f"{folder} has files only at its top level; {_LAYOUT}. If the set is a CSV or JSON Lines file, "
@@ -62,10 +62,10 @@ def _folder_rows(folder: Path) -> Iterator[Row]:
 
 
 def _labelled_files(folder: Path) -> Iterator[Path]:
-    for label in _entries(folder):
+    for label in entries(folder):
         if label.is_file():  # Such as a README.
             continue
-        for file in _entries(label):
+        for file in entries(label):
             if file.is_dir():  # Reading on would label test/cat/1.jpg as "test".
                 raise ModelbayError(
                     "invalid_input",
@@ -75,7 +75,8 @@ def _labelled_files(folder: Path) -> Iterator[Path]:
             yield file
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
+    """In order, without hidden files and what operating systems and editors leave behind."""
     return sorted(entry for entry in folder.iterdir() if not _JUNK.fullmatch(entry.name))
 
 

@@ -1,0 +1,1 @@
+"""`modelbay batch`: read a file's rows, have a backend answer them, and write the answers in order."""

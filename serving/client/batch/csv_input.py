@@ -1,0 +1,142 @@
+"""Read a batch's rows from CSV, in two passes: one to count them and type the columns, and one to send."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from backends.csv_files.columns import Column, Converter, Kind, decimal_mark_of
+from backends.csv_files.errors import UnreadableFile
+from backends.csv_files.table import Header, checked_rows, find_header, guess_header
+from serving.client.batch.layout import Layout, Wanted, layout_of
+from serving.client.batch.rows import MAX_DEPTH, MAX_ROW_BYTES, Input, Row
+from serving.errors import ModelbayError
+from serving.json_text import parse_json
+
+_DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]{0,17})([.,])[0-9]+")
+_INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
+
+
+def read_csv(text: TextIO, folder: Path, wanted: Wanted, digest: str) -> Input:
+    header = _header(text, wanted)
+    wanted.check(header.names)
+    layout = layout_of(list(dict.fromkeys(header.names)), wanted)
+    # Unnamed columns after the first are empty in every row that is read.
+    kept = {name: header.names.index(name) for name in layout.kept if name or not header.names[0]}
+    sent = [layout.input] if layout.input is not None else layout.record
+    columns = {name: Column(name) for name in sent if wanted.model_columns.get(name) != "BYTES"}
+    count = _observe(text, header, columns, wanted)
+
+    mark = decimal_mark_of(columns.values(), header.delimiter)
+    notes = (
+        [f"The header is on line {header.line}; the lines above it are skipped"] if header.line > 1 else []
+    )
+    converters: dict[str, Converter] = {name: _text for name in (*sent, layout.file) if name}
+    for name, column in columns.items():
+        if name in wanted.model_columns:
+            converters[name] = functools.partial(_cell_alone, name, mark)
+        elif column.examples.keys() == {Kind.JSON, Kind.BROKEN_JSON}:
+            converters[name] = functools.partial(_json, name)
+        else:
+            converters[name] = column.converter(mark, is_input=name == layout.input)
+            if Kind.TEXT in column.examples and len(column.examples) > 1:
+                notes.append(f"A whole column is sent as text, since {column.examples[Kind.TEXT]}")
+    if layout.parameters is not None:
+        converters[layout.parameters] = functools.partial(_json, layout.parameters)
+    return Input(_rows(text, header, layout, kept, converters, folder), count, list(kept), digest, notes)
+
+
+def _header(text: TextIO, wanted: Wanted) -> Header:
+    """The row with the names that are known. Failing that, the first that is about as wide as the others."""
+
+    def has_model_columns(cells: list[str]) -> bool:
+        return 2 * len(wanted.model_columns.keys() & cells) > len(wanted.model_columns)
+
+    def has_input(cells: list[str]) -> bool:
+        return any(cell == wanted.input_column or cell.lower() in ("input", "file") for cell in cells)
+
+    header = find_header(text, MAX_ROW_BYTES, has_model_columns)
+    if not header:
+        header, guess = find_header(text, MAX_ROW_BYTES, has_input), guess_header(text, MAX_ROW_BYTES)
+        # Under a row that is as wide, "input" or "file" is a value.
+        if not header or (guess and guess.line < header.line and len(guess.names) >= len(header.names) > 1):
+            header = guess
+    if not header:
+        raise UnreadableFile("it has no rows")
+    if repeated := [name for name, times in Counter(header.names).items() if name and times > 1]:
+        raise UnreadableFile(
+            f'the header on line {header.line} has the column "{repeated[0]}" twice; rename or remove one'
+        )
+    return header
+
+
+def _observe(text: TextIO, header: Header, columns: dict[str, Column], wanted: Wanted) -> int:
+    """Show each column its cells, and count the rows. One that the model types needs only its decimals."""
+    placed = [
+        (header.names.index(name), each, name in wanted.model_columns) for name, each in columns.items()
+    ]
+    count = 0
+    for line, cells in checked_rows(text, header, MAX_ROW_BYTES):
+        count += 1
+        if isinstance(cells, list):
+            for index, column, is_typed in placed:
+                if not is_typed or _DECIMAL.fullmatch(cells[index]):
+                    column.observe(cells[index], line)
+    return count
+
+
+def _rows(
+    text: TextIO,
+    header: Header,
+    layout: Layout,
+    kept: dict[str, int],
+    converters: dict[str, Converter],
+    folder: Path,
+) -> Iterator[Row]:
+    placed = [(name, header.names.index(name), convert) for name, convert in converters.items()]
+    names_size = sum(len(name) + 6 for name in converters)
+    for line, cells in checked_rows(text, header, MAX_ROW_BYTES):
+        row = Row()
+        if isinstance(cells, UnreadableFile):
+            row.fail(ModelbayError("invalid_input", str(cells)))
+            yield row
+            continue
+        row.kept = {name: cells[index] for name, index in kept.items()}
+        row.size = names_size + sum(map(len, cells))
+        try:
+            layout.fill(row, {name: convert(cells[index]) for name, index, convert in placed}, folder)
+            if layout.input is not None and row.input in (None, ""):
+                raise UnreadableFile(f'the column "{layout.input}" is empty')
+        except (ModelbayError, UnreadableFile) as error:
+            row.fail(ModelbayError("invalid_input", f"line {line}: {error}"))
+        yield row
+
+
+def _text(cell: str) -> str | None:
+    return cell or None
+
+
+def _json(name: str, cell: str) -> Any:
+    return parse_json(cell.encode(), Any, MAX_DEPTH, f'"{name}"') if cell else None
+
+
+def _cell_alone(name: str, decimal_mark: str | None, cell: str) -> Any:
+    """For a column that the model takes as numbers, where a bad cell must fail only its own row.
+
+    What is neither a number, a boolean nor JSON is sent as text, for the model to judge.
+    """
+    if (decimal := _DECIMAL.fullmatch(cell)) and decimal[1] == decimal_mark:
+        return float(cell.replace(",", "."))
+    if _INTEGER.fullmatch(cell):
+        return int(cell)
+    column = Column(name)
+    column.observe(cell, line=0)
+    try:
+        return column.converter(decimal_mark)(cell)
+    except UnreadableFile:
+        raise UnreadableFile(
+            f'{cell[:40]!r} in the column "{name}" is not a plain number; save numbers without thousands '
+            "separators or units, and with one decimal mark throughout"
+        ) from None
