@@ -36,6 +36,7 @@ class SpeechRecogniser(PipelineRunner, StreamingRunner):
         ),
     }
     parts = ("tokenizer", "feature_extractor")
+    has_labels = False
     parameters = SpeechParameters.__struct_fields__
     takes_turns = True
 

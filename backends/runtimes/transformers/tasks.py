@@ -17,12 +17,9 @@ from backends.language.parameters import as_text
 from backends.media import pictures
 from backends.plugins.context import Context
 from backends.plugins.runner import Runner
+from backends.runtimes.transformers import passes
 from backends.tensors import scores
 from backends.tensors.grouping import positions_by, run_grouped
-
-# Padding is known not to change these models' answers. Others share a batch only at equal lengths.
-_PADDING_IS_SAFE = {"albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}
-_PADDING_STEP = 16
 
 
 class PipelineRunner(Runner):
@@ -32,6 +29,7 @@ class PipelineRunner(Runner):
     """How an architecture's name ends, and the Auto class that loads it."""
     parts: ClassVar[tuple[str, ...]]
     """What the pipeline loads beside the model."""
+    has_labels: ClassVar[bool] = True
 
     def __init__(self, pipeline: Any, context: Context) -> None:
         self._pipeline = pipeline
@@ -53,32 +51,29 @@ class PipelineRunner(Runner):
         self._pipeline.model.config.id2label = {index: str(index) for index in range(count)}
 
 
-def _in_groups(items: list[tuple[Hashable, Any]], run: Callable[[list[Any]], list[Any]]) -> list[Any]:
+def in_groups(items: list[tuple[Hashable, Any]], run: Callable[[list[Any]], list[Any]]) -> list[Any]:
     """Run (group, value) pairs one group at a time."""
     return run_grouped([value for _, value in items], positions_by(group for group, _ in items), run)
 
 
-def _parameter(context: Context, name: str, kind: Any, wanted: str, default: Any = None) -> Any:
+def parameter(context: Context, name: str, kind: Any, wanted: str, default: Any = None) -> Any:
     value = context.parameters.get(name)
     if value is not None and not isinstance(value, kind):
         raise InputError(f"parameters.{name} must be {wanted}, not {value!r}")
     return default if value is None else value
 
 
-class _TextRunner(PipelineRunner):
+class TextRunner(PipelineRunner):
+    """A pipeline that takes text."""
+
     parts = ("tokenizer",)
 
     def __init__(self, pipeline: Any, context: Context) -> None:
         super().__init__(pipeline, context)
-        config = pipeline.model.config
         self.tokenizer = pipeline.tokenizer
         self.tokenizer.model_max_length = models.text_limit(self.model, self.tokenizer.model_max_length)
-        can_pad = (
-            self.tokenizer.pad_token_id is not None and getattr(config, "pad_token_id", None) is not None
-        )
-        self.batchable = self.batchable and can_pad
-        pads_safely = config.model_type in _PADDING_IS_SAFE and self.tokenizer.padding_side == "right"
-        self._bucket_size = _PADDING_STEP if pads_safely else 1
+        self.batchable = self.batchable and passes.can_pad(self.model, self.tokenizer)
+        self._bucket_size = passes.bucket_size(self.model, self.tokenizer)
 
     def sample(self) -> str:
         return "Hello."
@@ -90,17 +85,14 @@ class _TextRunner(PipelineRunner):
         """
         length = len(self.tokenizer(**texts, verbose=False)["input_ids"])
         limit = self.tokenizer.model_max_length
-        if length > limit and not _parameter(context, "truncate", bool, "true or false"):
-            raise InputError(
-                f"the text has {length} tokens and this model takes {limit}; shorten it, or set "
-                "parameters.truncate to true"
-            )
+        if length > limit and not parameter(context, "truncate", bool, "true or false"):
+            raise passes.too_long(length, limit)
         if length == 0:
             raise InputError("the text is empty")
         return math.ceil(min(length, limit) / self._bucket_size)
 
 
-class _Classifier(PipelineRunner):
+class Classifier(PipelineRunner):
     """A classifier whose `predict` returns every label with its score, in the labels' order."""
 
     def _classify(self, batch: list[Any], context: Context, **arguments: Any) -> list[Any]:
@@ -122,7 +114,7 @@ class _Classifier(PipelineRunner):
         return scores.classify((entry["score"] for entry in output), context)
 
 
-class TextClassifier(_TextRunner, _Classifier):
+class TextClassifier(TextRunner, Classifier):
     task = "text-classification"
     architectures: ClassVar = {"ForSequenceClassification": "AutoModelForSequenceClassification"}
     parameters = ("top_k", "truncate")
@@ -134,10 +126,10 @@ class TextClassifier(_TextRunner, _Classifier):
         return self._length_bucket(texts, context), texts
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        return _in_groups(items, lambda batch: self._classify(batch, contexts[0], truncation=True))
+        return in_groups(items, lambda batch: self._classify(batch, contexts[0], truncation=True))
 
 
-class TokenClassifier(_TextRunner):
+class TokenClassifier(TextRunner):
     task = "token-classification"
     architectures: ClassVar = {"ForTokenClassification": "AutoModelForTokenClassification"}
     parameters = ("truncate",)
@@ -148,7 +140,7 @@ class TokenClassifier(_TextRunner):
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
         strategy = contexts[0].options["aggregation_strategy"]
-        return _in_groups(
+        return in_groups(
             items, lambda batch: self._pipeline(batch, aggregation_strategy=strategy, batch_size=len(batch))
         )
 
@@ -179,7 +171,7 @@ class _PictureRunner(PipelineRunner):
         return small
 
 
-class ImageClassifier(_PictureRunner, _Classifier):
+class ImageClassifier(_PictureRunner, Classifier):
     task = "image-classification"
     architectures: ClassVar = dict.fromkeys(
         ("ForImageClassification", "ForImageClassificationWithTeacher"), "AutoModelForImageClassification"
@@ -225,7 +217,7 @@ class Detector(_PictureRunner):
         return list(found)
 
     def finish(self, output: Any, context: Context) -> Any:
-        default_threshold = _parameter(context, "threshold", int | float, "a number", default=0.5)
+        default_threshold = parameter(context, "threshold", int | float, "a number", default=0.5)
         kept = [
             {
                 "label": scores.name_of(detection["index"], context),
