@@ -19,11 +19,13 @@ _INPUTS = {
         "state": _TEXT,
         "questions": {"happy": {"type": "noul", "instructions": "Is the writer happy?"}},
     },
+    "question-answering": {"question": "What do I love?", "context": _TEXT},
     "text-generation": "Once upon a time",
 }
 _FILES = {
     "image-classification": "picture.jpg",
     "object-detection": "picture.jpg",
+    "audio-classification": "sound.wav",
     "automatic-speech-recognition": "sound.wav",
 }
 
@@ -71,6 +73,8 @@ def input_for(backend: schemas.Backend, max_values: int) -> Any:
     needed = [spec for spec in backend.inputs if spec["required"]] or backend.inputs[:1]
     if backend.task in _INPUTS:
         return _INPUTS[backend.task]
+    if backend.task == "fill-mask" and "mask_token" in backend.facts:
+        return f"I love this {backend.facts['mask_token']}!"
     if needed or backend.outputs:
         return {spec["name"]: _ones(spec, max_values) for spec in needed}
     return _TEXT

@@ -1,7 +1,6 @@
 """Embedding and rerank models, through sentence-transformers so that each follows its own configuration."""
 
 import dataclasses
-import importlib.util
 from functools import partial
 from typing import Any
 
@@ -57,16 +56,7 @@ def _load(kind: Any, context: Context, may_lack: tuple[str, ...] = ()) -> Any:
         trust_remote_code=context.options["trust_remote_code"],
         model_kwargs=arguments,
     )
-    try:
-        model, _ = checkpoints.load(loader, context, may_lack=may_lack)
-    except (ImportError, ValueError) as error:
-        # transformers names the library that it lacks only in its message.
-        if "torchvision" in str(error).lower() and not importlib.util.find_spec("torchvision"):
-            raise BundleError(
-                "this model's processor needs torchvision; run `pip install torchvision` where the workers "
-                "run, from the index that their torch came from"
-            ) from None
-        raise
+    model, _ = checkpoints.load(loader, context, may_lack=may_lack)
     if "text" in model.modalities and isinstance(model.tokenizer, transformers.PreTrainedTokenizerBase):
         models.check_tokenizer(model.tokenizer)
     for module in model.modules():

@@ -12,6 +12,7 @@ from backends.plugins.base import Bundle, Runtime
 from backends.plugins.context import Context
 from backends.plugins.hookspecs import hookimpl
 from backends.plugins.runner import Activation, Runner
+from backends.runtimes.transformers import timm_folder
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -33,6 +34,8 @@ class TransformersOptions:
     token_ids: bool = False
     max_length: Positive | None = None
     max_tokens: Positive = 1024
+    max_labels: Positive = 128
+    max_windows: Positive = 256
     cache_tokens: Positive = 32_768
     scorer: Literal["causal", "nli", "checkpoint"] | None = None
     orderings: Positive = 2
@@ -47,10 +50,17 @@ class Transformers(Runtime):
     options = TransformersOptions
 
     def recognise(self, bundle: Bundle) -> bool:
-        return folder.is_for_transformers(bundle)
+        return folder.is_for_transformers(bundle) or timm_folder.is_only_model(bundle)
 
     def check(self, bundle: Bundle) -> None:
-        if not (folder.is_for_transformers(bundle) or folder.has_model(bundle)):
+        if folder.is_lone_adapter(bundle):
+            raise BundleError(
+                "the upload is an adapter without its base model, which the server does not fetch; give the "
+                "adapter's folder to `modelbay import` or `Client.import_model`, which add the base"
+            )
+        if not (
+            folder.is_for_transformers(bundle) or folder.has_model(bundle) or timm_folder.has_model(bundle)
+        ):
             raise BundleError(
                 "a Hugging Face folder needs a config.json with a model_type, and model.safetensors or "
                 "pytorch_model.bin, as `save_pretrained` writes them"
@@ -60,7 +70,10 @@ class Transformers(Runtime):
             raise BundleError(f"{index} names weights that are missing: {', '.join(missing[:10])}")
 
     def labels(self, bundle: Bundle) -> Sequence[str]:
-        names = folder.read_config(bundle).get("id2label") or {}
+        config = folder.read_config(bundle)
+        if timm_folder.is_timm_config(config):
+            return timm_folder.labels(config)
+        names = config.get("id2label") or {}
         count = max(map(int, names), default=-1) + 1
         return [str(names.get(str(index)) or f"LABEL_{index}") for index in range(min(count, 1_000_000))]
 
@@ -73,10 +86,19 @@ class Transformers(Runtime):
             engine = "openvino"
         return ("openvino",) if engine == "openvino" else self.modules
 
+    def requirements(self, bundle: Bundle) -> Sequence[str]:
+        return [self.install, "modelbay[timm]"] if timm_folder.has_model(bundle) else [self.install]
+
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.transformers.runner import load
 
-        return load(bundle, context)
+        try:
+            return load(bundle, context)
+        except (ValueError, TypeError, OSError) as error:
+            # A few tokenizers need no file. The others fail in many ways, none of which names the cause.
+            if not isinstance(error, BundleError) and folder.lacks_tokenizer(bundle):
+                raise BundleError(folder.NO_TOKENIZER) from error
+            raise
 
 
 @hookimpl

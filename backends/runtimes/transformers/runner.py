@@ -1,4 +1,4 @@
-"""Work out a Hugging Face model's task, load its runner, and warm it up."""
+"""Load the runner for a Hugging Face model's task, and warm it up."""
 
 import copy
 import sys
@@ -21,49 +21,27 @@ from backends.language.generation.engines import load_folder
 from backends.language.generation.runner import Generator
 from backends.plugins.base import Bundle
 from backends.plugins.context import Context, apply_distro
-from backends.plugins.options import unknown
 from backends.plugins.runner import Runner
-from backends.runtimes.transformers import speech, tasks, traced_classifier
-
-_PIPELINES: dict[str, type[tasks.PipelineRunner]] = {
-    runner.task: runner
-    for runner in (
-        tasks.TextClassifier,
-        tasks.TokenClassifier,
-        tasks.ImageClassifier,
-        tasks.Detector,
-        speech.SpeechRecogniser,
-    )
-}
-_TASKS = (*_PIPELINES, "embedding", "rerank", "text-generation", "decision")
-_WITH_PICTURES = "image-text-to-text"
-_SYNONYMS = {
-    "sentiment-analysis": "text-classification",
-    "ner": "token-classification",
-    "detection": "object-detection",
-    "speech-recognition": "automatic-speech-recognition",
-    "text-ranking": "rerank",
-    "generation": "text-generation",
-    _WITH_PICTURES: "text-generation",
-    "zero-shot-classification": "decision",
-    **dict.fromkeys(folder.EMBEDDING_TASKS, "embedding"),
-}
+from backends.runtimes.transformers import (
+    detection,
+    packages,
+    tasks,
+    timm_folder,
+    traced_classifier,
+    zero_shot,
+)
+from backends.runtimes.transformers.image_to_text import ImageToText
+from backends.runtimes.transformers.question_answering import QuestionAnswerer
+from backends.runtimes.transformers.text_to_text import TextToText
 
 
 def load(bundle: Bundle, context: Context) -> Runner:
     torch.set_num_threads(context.threads)
     transformers.logging.disable_progress_bar()
     config = folder.read_config(bundle)
-    architecture = str((config.get("architectures") or [""])[0])
-    requested = context.options["task"] or context.task
-    task = (
-        _detect_task(bundle, config, architecture)
-        if requested in (None, "classification")
-        else _SYNONYMS.get(requested, requested)
-    )
-    if task not in _TASKS:
-        raise BundleError(unknown("task", task, _TASKS))
-    runner = _load_runner(task, bundle, config, architecture, context)
+    task = detection.choose_task(_requested_task(context), bundle, config)
+    with packages.explaining_missing():
+        runner = _load_runner(task, bundle, config, detection.architecture_of(config), context)
     before = _sample_answer(runner, context)  # The first call is the slow one.
 
     def changed(tolerance: float) -> str | None:
@@ -128,48 +106,18 @@ def _folder_warnings(bundle: Bundle, context: Context) -> Iterator[str]:
         yield "the n-gram model in language_model/ is not used; speech is decoded greedily"
 
 
-def _saved_model_type(bundle: Bundle) -> Any:
-    """The sentence-transformers class that saved the folder, if it says."""
-    name = "config_sentence_transformers.json"
-    return folder.read_json(bundle, name).get("model_type") if name in bundle.files else None
-
-
-def _detect_task(bundle: Bundle, config: dict[str, Any], architecture: str) -> str:
-    if folder.has_decision_engine(bundle):
-        return "decision"
-    labels = [*(config.get("id2label") or {}).values()]
-    one_score = labels == ["LABEL_0"] and config.get("problem_type") != "regression"
-    kind = _saved_model_type(bundle)
-    if kind == "CrossEncoder" or (one_score and architecture.endswith("ForSequenceClassification")):
-        return "rerank"
-    if "modules.json" in bundle.files and kind in (None, "SentenceTransformer"):
-        return "embedding"
-    for task, runner in _PIPELINES.items():
-        if runner.auto_class(architecture):
-            return task
-    if architecture.endswith(folder.CAUSAL_ENDINGS):
-        return "text-generation"
-    if architecture.endswith("Model"):  # A body without a head.
-        return "embedding"
-    if _is_image_text_model(config, architecture):
-        return "text-generation"
-    raise BundleError(
-        f"{architecture or 'this model'} has no task that the transformers runtime serves "
-        f"({', '.join(_TASKS)}); set `task` in model.yaml, or wrap it with `impl: python`"
-    )
-
-
-def _is_image_text_model(config: dict[str, Any], architecture: str) -> bool:
-    known = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
-    return architecture in known and not config.get("is_encoder_decoder")
+def _requested_task(context: Context) -> str | None:
+    return context.options["task"] or context.task
 
 
 def _takes_pictures(config: dict[str, Any], architecture: str, context: Context) -> bool:
     """A model that also loads as a plain causal one is served for text alone, if its task says just that."""
-    requested = context.options["task"] or context.task
-    if requested == _WITH_PICTURES:
+    requested = _requested_task(context)
+    if requested == detection.WITH_PICTURES:
         return True
-    if architecture.endswith(folder.CAUSAL_ENDINGS) or not _is_image_text_model(config, architecture):
+    if architecture.endswith(folder.CAUSAL_ENDINGS) or not detection.is_image_text_model(
+        config, architecture
+    ):
         return False
     loads_as_causal = config.get("model_type") in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     return requested is None or not loads_as_causal
@@ -178,8 +126,16 @@ def _takes_pictures(config: dict[str, Any], architecture: str, context: Context)
 def _load_runner(
     task: str, bundle: Bundle, config: dict[str, Any], architecture: str, context: Context
 ) -> Any:
-    if task in _PIPELINES:
-        return _load_pipeline(_PIPELINES[task], architecture, context)
+    if is_timm := timm_folder.is_timm_config(config):
+        packages.require("timm", "torchvision")
+    if task in detection.PIPELINES:
+        return _load_pipeline(detection.PIPELINES[task], architecture, context)
+    if task == "question-answering":
+        return QuestionAnswerer(context)
+    if task == "text2text-generation":
+        return TextToText(_requested_task(context), context)
+    if task == "image-to-text":
+        return ImageToText(context)
     if task == "text-generation":
         with_pictures = _takes_pictures(config, architecture, context)
         return Generator(load_folder(context, with_pictures=with_pictures), context)
@@ -190,19 +146,22 @@ def _load_runner(
             default_scorer = "nli"
         else:
             default_scorer = "causal"
-        return Decider(context.options["scorer"] or default_scorer, context)
+        scorer = context.options["scorer"] or default_scorer
+        if scorer == "nli" and zero_shot.entailment_index(context.labels) is not None:
+            return zero_shot.NliDecider(context)
+        return Decider(scorer, context)
     from backends.language.embedding import encoders  # sentence-transformers takes seconds to import.
 
     if task == "rerank":
         if (
             not architecture.endswith(("ForSequenceClassification", *folder.CAUSAL_ENDINGS))
-            and _saved_model_type(bundle) != "CrossEncoder"
+            and detection.saved_model_type(bundle) != "CrossEncoder"
         ):
             raise BundleError(
                 f"{architecture} has no trained head to score with, so its ranking would be random"
             )
         return encoders.Reranker(context)
-    is_vision_only = (
+    is_vision_only = is_timm or (
         "preprocessor_config.json" in bundle.files and not {"vocab_size", "text_config"} & config.keys()
     )
     if is_vision_only and "modules.json" not in bundle.files:
@@ -214,7 +173,7 @@ def _load_pipeline(runner: type[tasks.PipelineRunner], architecture: str, contex
     model, _ = models.load(
         runner.auto_class(architecture) or next(iter(runner.architectures.values())), context
     )
-    if runner is not speech.SpeechRecogniser:
+    if runner.has_labels:
         known = model.config.id2label
         if not context.labels:  # config.json leaves out the default, LABEL_0 and LABEL_1.
             context.labels = [known[index] for index in sorted(known)]
@@ -231,6 +190,9 @@ def _load_pipeline(runner: type[tasks.PipelineRunner], architecture: str, contex
     )
     if "tokenizer" in runner.parts:
         models.check_tokenizer(pipeline.tokenizer)
+    is_nli = runner is tasks.TextClassifier and zero_shot.entailment_index(context.labels) is not None
+    if is_nli and not (context.path / "handler.py").is_file():  # A handler may use `candidate_labels` itself.
+        runner = zero_shot.NliClassifier
     return runner(pipeline, context)
 
 
@@ -238,7 +200,9 @@ def _sample_answer(runner: Any, context: Context) -> Any:
     """Run the runner's sample input, deterministically, and return the output as JSON values."""
     context = copy.copy(context)
     context.parameters = (
-        {"temperature": 0, "max_tokens": 2, "logprobs": 0} if isinstance(runner, Generator) else {}
+        {"temperature": 0, "max_tokens": 2, "logprobs": 0}
+        if isinstance(runner, Generator)
+        else getattr(runner, "sample_parameters", {})
     )
     context.usage = {}
     [output] = runner.predict([runner.prepare(runner.sample(), context)], [context])

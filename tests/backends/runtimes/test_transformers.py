@@ -110,7 +110,12 @@ def test_a_huge_picture_is_reduced_before_transformers_copies_it(load, yolos, mo
 @pytest.mark.parametrize(
     ("kind", "tokenizer", "task", "cause"),
     [
-        ("BertForMaskedLM", True, None, "has no task"),
+        ("BertForMultipleChoice", True, None, "has no task"),
+        ("BertModel", True, "video-classification", 'does not serve the task "video-classification"; wrap'),
+        ("BertModel", True, "summarization", "BertModel cannot be served for text2text-generation; leave"),
+        ("BertModel", True, "fill-mask", "answers would be random"),
+        ("BertForMaskedLM", True, "question-answering", "no weights for qa_outputs"),
+        ("BertForQuestionAnswering", False, None, "no tokenizer"),
         ("BertModel", True, "text-classification", "answers would be random"),
         ("BertForSequenceClassification", False, None, "no tokenizer"),
         ("BertForSequenceClassification", True, "text-clasification", 'did you mean "text-classification"'),
