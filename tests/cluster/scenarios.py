@@ -8,6 +8,7 @@ import pytest
 from tests import bundles
 from tests.cluster.nodes import ADDRESS, HEAD, SECOND, two_nodes
 from tests.servers import Server, failures, is_gone, more, refused, run, traffic, wait_until
+from tests.wheels import REPORTER, wheel
 
 WHERE = """
 import os
@@ -120,6 +121,22 @@ def test_what_cannot_be_placed_is_refused(shared, version, tmp_path):
     sealed = shared.client.export_model(model, tmp_path / "m.age", encrypt_to=key)
     with refused("load_failed", "sealed bundle does not run on a cluster"):
         shared.client.start("c", shared.add(sealed, "sealed"))
+
+
+def test_each_node_builds_the_bundles_environment(cluster, shared, folder):
+    file, content = wheel("greeting", "7")
+    files = {"handler.py": REPORTER, "requirements.txt": f"--no-index\n{file}", file: content}
+    status = shared.client.start(
+        "b", shared.add(folder(files), "m"), environment="bundle", workers=2, **SMALL
+    )
+    assert nodes(shared) == [HEAD, SECOND]
+    assert "greeting==7" in status["facts"]["packages"]
+    built = {str(each) for node in (HEAD, SECOND) for each in cluster.cache(node).glob("environments/[!.]*")}
+    assert len(built) == 2
+    with traffic(shared, "b", 8) as results:
+        wait_until(lambda: {answer["output"]["prefix"] for _, _, answer in results} == built)
+    assert not (shared.storage / "environments").exists()
+    shared.client.stop("b")
 
 
 def test_a_stop_ends_an_upload(cluster, shared, version):
