@@ -1,4 +1,4 @@
-"""The batch route: many rows behind live traffic, with an output or an error for each."""
+"""The routes behind `modelbay batch`: what a backend takes, and many rows at once behind live traffic."""
 
 from typing import Any
 
@@ -53,6 +53,24 @@ class BatchResults(Struct):
 
     results: list[BatchResult]
     model: schemas.Identity
+
+
+class Inputs(Struct):
+    """If `handler` is true, the bundle's own code reads each input, and `inputs` is empty."""
+
+    inputs: list[dict[str, Any]]
+    handler: bool
+
+
+@routes("GET", f"{BACKEND}/inputs", access="predict")
+async def read_inputs(service: Service, http: HttpRequest, id: str) -> Inputs:
+    """The columns or tensors that a backend takes by name. A lazy one loads for this."""
+    backend = service.backend(id)
+    http.admit(backend.id)
+    model = await backend.learn_description()
+    impl = service.registry.resolve(backend.revision.model).manifest.declared.impl
+    has_handler = impl == "python" or "preprocess" in model.hooks
+    return Inputs([] if has_handler else model.inputs, has_handler)
 
 
 _DESCRIBED = {"takes": {"application/json": Batch}, "gives": {"application/json": BatchResults}}

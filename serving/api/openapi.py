@@ -17,7 +17,7 @@ FILE = {"type": "string", "format": "binary"}
 _REFERENCE = "#/components/schemas/{name}"
 _TAGS = {
     "Models": "/api/v1/models",
-    "Predict": "/api/v1/(jobs|.*/(jobs|predict|batch))",
+    "Predict": "/api/v1/(jobs|.*/(jobs|predict|batch|inputs))",
     "Backends": "/api/v1/backends",
     "Language models": "/(v1|copilot_internal)/",
     "Open Inference Protocol": "/v2",

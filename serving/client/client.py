@@ -266,9 +266,9 @@ class Client:
         """Get example bodies for predict, under `examples`. `made_up` is true if the bundle has none."""
         return self._call("GET", api_path("backends", id, "examples"))
 
-    def metadata(self, id: str) -> Json:
-        """Get a backend's `inputs` and `outputs`, as the Open Inference Protocol lists them."""
-        return self._call("GET", "/v2/models" + api_path(id).removeprefix("/api/v1"))
+    def inputs(self, id: str) -> Json:
+        """Get the columns or tensors that a backend takes by name. The predict token may ask for this."""
+        return self._call("GET", api_path("backends", id, "inputs"))
 
     def events(self, id: str) -> list[Json]:
         """List a backend's changes of state, oldest first. The last one of a switch has its `report`."""

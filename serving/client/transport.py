@@ -15,13 +15,6 @@ from serving.client.atomic_file import replacing
 from serving.errors import ModelbayError
 
 _DEFAULT_URL = "http://127.0.0.1:8080"
-_CODES = {
-    401: "unauthorized",
-    403: "forbidden",
-    404: "backend_not_found",
-    429: "queue_full",
-    503: "not_ready",
-}
 
 Json = dict[str, Any]
 Progress = Callable[[int, int | None], None]
@@ -120,10 +113,6 @@ def _check(reply: httpx.Response, *, json_wanted: bool = False) -> Json:
         if reply.is_success:
             return content
         error = content["error"]
-        if isinstance(error, str) and "x-request-id" in reply.headers:  # The Open Inference Protocol's form.
-            raise ModelbayError(
-                _CODES.get(reply.status_code, "unexpected_response"), error, None, reply.status_code
-            )
         raise ModelbayError(error["code"], error["message"], error["param"], reply.status_code)
     except (ValueError, KeyError, TypeError):
         raise _unexpected(reply) from None

@@ -4,6 +4,7 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,6 +16,7 @@ from serving.client.batch.rows import MAX_DEPTH, MAX_ROW_BYTES, Input, Row
 from serving.errors import ModelbayError
 from serving.json_text import parse_json
 
+_UNTYPED = "json"  # As the status has it for a column whose type the model does not know.
 _DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]{0,17})([.,])[0-9]+")
 _INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
 
@@ -22,20 +24,19 @@ _INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
 def read_csv(text: TextIO, folder: Path, wanted: Wanted, digest: str) -> Input:
     header = _header(text, wanted)
     wanted.check(header.names)
-    layout = layout_of(list(dict.fromkeys(header.names)), wanted)
+    layout = _fitted(layout_of(list(dict.fromkeys(header.names)), wanted), header, wanted)
     # Unnamed columns after the first are empty in every row that is read.
     kept = {name: header.names.index(name) for name in layout.kept if name or not header.names[0]}
-    sent = [layout.input] if layout.input is not None else layout.record
-    columns = {name: Column(name) for name in sent if wanted.model_columns.get(name) != "BYTES"}
-    count = _observe(text, header, columns, wanted)
+    dtypes = _dtypes(layout, wanted)
+    columns = {name: Column(name) for name, dtype in dtypes.items() if dtype not in ("string", "bytes")}
+    numeric = {name for name in columns if dtypes[name] != _UNTYPED}
+    count = _observe(text, header, columns, numeric)
 
     mark = decimal_mark_of(columns.values(), header.delimiter)
-    notes = (
-        [f"The header is on line {header.line}; the lines above it are skipped"] if header.line > 1 else []
-    )
-    converters: dict[str, Converter] = {name: _text for name in (*sent, layout.file) if name}
+    notes = [f"The header is on line {header.line}; lines above it are skipped"] if header.line > 1 else []
+    converters: dict[str, Converter] = {name: str for name in (*dtypes, layout.file) if name is not None}
     for name, column in columns.items():
-        if name in wanted.model_columns:
+        if name in numeric:
             converters[name] = functools.partial(_cell_alone, name, mark)
         elif column.examples.keys() == {Kind.JSON, Kind.BROKEN_JSON}:
             converters[name] = functools.partial(_json, name)
@@ -52,7 +53,7 @@ def _header(text: TextIO, wanted: Wanted) -> Header:
     """The row with the names that are known. Failing that, the first that is about as wide as the others."""
 
     def has_model_columns(cells: list[str]) -> bool:
-        return 2 * len(wanted.model_columns.keys() & cells) > len(wanted.model_columns)
+        return 2 * sum(map(bool, map(wanted.model_column, cells))) > len(wanted.model_columns)
 
     def has_input(cells: list[str]) -> bool:
         return any(cell == wanted.input_column or cell.lower() in ("input", "file") for cell in cells)
@@ -72,17 +73,47 @@ def _header(text: TextIO, wanted: Wanted) -> Header:
     return header
 
 
-def _observe(text: TextIO, header: Header, columns: dict[str, Column], wanted: Wanted) -> int:
-    """Show each column its cells, and count the rows. One that the model types needs only its decimals."""
-    placed = [
-        (header.names.index(name), each, name in wanted.model_columns) for name, each in columns.items()
-    ]
+def _fitted(layout: Layout, header: Header, wanted: Wanted) -> Layout:
+    """Raise if no row could suit the model. One that has no names for its columns gets them by position."""
+    if layout.input is not None or layout.file is not None:
+        return layout
+    where = f"the header on line {header.line}"
+    present = [wanted.model_column(name) for name in layout.record]
+    is_table = all(len(spec["shape"] or ()) == 1 for spec in wanted.inputs)  # Tensors may be made from text.
+    for name, column in wanted.model_columns.items():
+        if is_table and column["required"] and column not in present:
+            raise UnreadableFile(f'{where} has no column "{name}", which the model takes; add or rename one')
+    if any(present) or set(layout.record) == set(map(str, range(len(layout.record)))):
+        return layout  # The second is how pandas and the model both name columns that have no names.
+    if all(_INTEGER.fullmatch(name) or _DECIMAL.fullmatch(name) for name in layout.record):
+        raise UnreadableFile(f"{where} has only numbers; add a first line that names the columns")
+    match wanted.whole_input:
+        case {"shape": [_, int(width)]} if width == len(layout.record):
+            return replace(layout, by_position=True)
+        case {"shape": [_, int(width)]}:
+            raise UnreadableFile(
+                f"{where} has {len(layout.record)} columns to send, but the model takes {width}, by position; "
+                "name each of the others with --keep"
+            )
+    return layout
+
+
+def _dtypes(layout: Layout, wanted: Wanted) -> dict[str, str]:
+    """The model's type for each column that is sent."""
+    names = layout.record if layout.input is None else [layout.input]
+    specs = {name: wanted.model_column(name) or wanted.whole_input for name in names}
+    return {name: spec["dtype"] if spec else _UNTYPED for name, spec in specs.items()}
+
+
+def _observe(text: TextIO, header: Header, columns: dict[str, Column], numeric: set[str]) -> int:
+    """Show each column its cells, and count the rows. One known to be numeric needs only its decimals."""
+    placed = [(header.names.index(name), column, name in numeric) for name, column in columns.items()]
     count = 0
     for line, cells in checked_rows(text, header, MAX_ROW_BYTES):
         count += 1
         if isinstance(cells, list):
-            for index, column, is_typed in placed:
-                if not is_typed or _DECIMAL.fullmatch(cells[index]):
+            for index, column, is_numeric in placed:
+                if not is_numeric or _DECIMAL.fullmatch(cells[index]):
                     column.observe(cells[index], line)
     return count
 
@@ -112,10 +143,6 @@ def _rows(
         except (ModelbayError, UnreadableFile) as error:
             row.fail(ModelbayError("invalid_input", f"line {line}: {error}"))
         yield row
-
-
-def _text(cell: str) -> str | None:
-    return cell or None
 
 
 def _json(name: str, cell: str) -> Any:

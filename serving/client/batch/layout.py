@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,26 @@ from serving.errors import ModelbayError
 class Wanted:
     """What the model and the command line say about columns."""
 
-    model_columns: Mapping[str, str]
-    """The Open Inference Protocol's datatype of each input that the model names."""
+    inputs: Sequence[Mapping[str, Any]]
+    """As the backend's status lists them."""
     is_handler: bool
     input_column: str | None
     keep: Sequence[str]
+
+    @cached_property
+    def model_columns(self) -> dict[str, Mapping[str, Any]]:
+        """By name. A lone input called "input" stands for the whole item, so it is no column."""
+        columns = {spec["name"]: spec for spec in self.inputs}
+        return {} if columns.keys() == {"input"} else columns
+
+    @property
+    def whole_input(self) -> Mapping[str, Any] | None:
+        """What a model takes that has one input, and no name for its columns."""
+        return self.inputs[0] if self.inputs and not self.model_columns else None
+
+    def model_column(self, name: str) -> Mapping[str, Any] | None:
+        """The one that a name in the file stands for. LightGBM stores "a b" as "a_b"."""
+        return self.model_columns.get(name) or self.model_columns.get(name.replace(" ", "_"))
 
     def check(self, names: Collection[str]) -> None:
         """Raise if the command line names a column that is not among these."""
@@ -38,11 +54,15 @@ class Layout:
     file: str | None = None
     record: Sequence[str] = ()
     parameters: str | None = None
+    by_position: bool = False
+    """Whether the record is sent as a list."""
 
     def fill(self, row: Row, values: Mapping[str, Any], folder: Path) -> None:
         """Give a row its input and its parameters. Files that rows name are relative to `folder`."""
         if self.input is not None:
             row.input = values[self.input]
+        elif self.by_position:
+            row.input = [values[name] for name in self.record]
         elif self.file is None:
             row.input = {name: values[name] for name in self.record}
         elif isinstance(name := values[self.file], str) and name:
@@ -57,8 +77,8 @@ class Layout:
 
 def layout_of(names: Sequence[str], wanted: Wanted) -> Layout:
     """For a CSV header, or the keys of one JSON object."""
-    taken = [name for name in names if name in wanted.model_columns]
-    others = {name.lower(): name for name in names if name not in wanted.model_columns}
+    taken = [name for name in names if wanted.model_column(name)]
+    others = {name.lower(): name for name in names if name not in taken}
     parameters = others.get("parameters")
 
     def kept_beside(*used: str | None) -> list[str]:

@@ -47,7 +47,9 @@ def run_batch(
     """`progress` gets the rows done and their total. `note` may be called from any thread."""
     format = format_of(batch.target)
     _refuse_overlap(batch.source, batch.target)
-    with open_input(batch.source, _wanted(client, batch)) as found:
+    model = client.inputs(batch.backend_id)
+    wanted = Wanted(model["inputs"], model["handler"], batch.input_column, batch.keep)
+    with open_input(batch.source, wanted) as found:
         columns = [batch.input_column, sorted(batch.keep), found.kept]
         run = Run(batch.backend_id, found.digest, batch.parameters, columns)
         with open_output(batch.target, format(found.kept), run, overwrite=batch.overwrite) as output:
@@ -79,12 +81,3 @@ def _refuse_overlap(source: Path, target: Path) -> None:
         raise ModelbayError("invalid_input", message)
     if source.exists() and target.exists() and target.samefile(source):
         raise ModelbayError("invalid_input", f"{target} is the input; choose another output")
-
-
-def _wanted(client: Client, batch: Batch) -> Wanted:
-    """The Open Inference Protocol's metadata needs only the predict token, and allows for a handler's hooks."""
-    model = client.metadata(batch.backend_id)
-    columns = {tensor["name"]: tensor["datatype"] for tensor in model["inputs"]}
-    if columns.keys() == {"input"}:  # The protocol's name for an input of any form.
-        columns = {}
-    return Wanted(columns, model["platform"] == "python", batch.input_column, batch.keep)

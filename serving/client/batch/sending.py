@@ -71,7 +71,7 @@ class Sender:
             request.done.set_exception(error)
 
     def _answer(self, rows: list[Row]) -> None:
-        """A request that is refused for its size or its content is halved, down to the row that is at fault."""
+        """A request that is refused for its size or its content is halved, down to the row at fault."""
         if not rows:
             return
         try:

@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests import bundles
+from tests.fakes import ticker
 from tests.servers import refused, wait_until
 
 pytestmark = pytest.mark.slow
@@ -80,3 +82,32 @@ def test_rows_stay_out_of_the_replay_sample_and_of_a_canary(server, puppet):
         0,
         0,
     )
+
+
+def test_generations_leave_a_place_for_a_client(launch, folder, tmp_path):
+    server = launch(PYTHONPATH=ticker.install(tmp_path / "plugins"))
+    server.client.start("b", server.add(folder(ticker.bundle("ab")), "ticker"), max_batch_size=4)
+    gate = tmp_path / "gate"
+    with ThreadPoolExecutor() as threads:
+        prompts = [{"prompt": str(gate)}] * 6 + [{"prompt": "bad"}]
+        batch = threads.submit(server.client.predict_batch, "b", rows(*prompts))
+        try:
+            wait_until(lambda: "3" in server.client.backend("b")["batch_sizes"])
+            assert server.output("b", {"prompt": "/"}) == {"text": "ab"}
+            assert not batch.done()
+        finally:
+            gate.touch()
+        results = batch.result()["results"]
+    # The last three began only once the gate was open, so they ended at their first step.
+    assert [result["output"]["text"] for result in results[:6]] == ["abab"] * 3 + ["ab"] * 3
+    assert results[6]["error"]["message"] == "a bad prompt"
+
+
+def test_the_inputs_are_listed_unless_a_handler_reads_them_first(server, folder, name):
+    model = {"model.onnx": bundles.onnx_model().SerializeToString()}
+    server.client.start("b", server.add(folder(model), name))
+    assert server.client.inputs("b") == {"inputs": server.client.backend("b")["inputs"], "handler": False}
+    assert server.client.inputs("b")["inputs"][0]["name"] == "x"
+    handler = {"handler.py": "def preprocess(item, context):\n    return item\n"}
+    server.client.switch("b", server.add(folder(model | handler), name))
+    assert server.client.inputs("b") == {"inputs": [], "handler": True}

@@ -189,7 +189,7 @@ def test_each_token_opens_only_its_routes(launch, folder):
                 401,
                 401,
                 None
-                if path.endswith(("predict", "ready", "/jobs", "/jobs/job", "/batch", "/v2"))
+                if path.endswith(("predict", "ready", "/jobs", "/jobs/job", "/batch", "/inputs", "/v2"))
                 or path.startswith(("/v1/", "/v2/models/", "/decide"))
                 else 403,
                 None,

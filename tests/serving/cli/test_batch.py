@@ -75,7 +75,8 @@ def test_rows_come_back_in_order_and_bad_ones_fail_alone(server, puppet, name, t
     errors = {index: row["error"]["message"] for index, row in enumerate(rows) if "error" in row}
     assert list(errors) == [5, 700, 701, 2000]
     assert errors[700].startswith("line 701: it is not valid UTF-8 JSON")
-    assert "poisoned" in errors[701] and "max_json_depth" in errors[2000]
+    assert "poisoned" in errors[701]
+    assert "max_json_depth" in errors[2000]
     for index in set(range(3000)) - errors.keys():
         output = {"echo": index, "mark": None}
         assert rows[index] == {"row": index + 1, "id": f"{index:05}", "output": output, "model": f"{name}:1"}
@@ -118,7 +119,7 @@ def test_a_terminal_gets_a_progress_bar_and_the_flags_parameters_win(server, fol
     process = spawn(server, "b", source, "-o", tmp_path / "out.jsonl", "-p", "b=2", stderr=terminal)
     os.close(terminal)
     shown = b""
-    with suppress(OSError), open(screen, "rb", buffering=0) as reader:
+    with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as reader:
         while chunk := reader.read(4096):
             shown += chunk
     assert (process.wait(), b"2 of 2 rows" in shown) == (0, True)
@@ -201,6 +202,32 @@ def test_a_stopped_backend_ends_the_run_and_fails_no_row(server, puppet, tmp_pat
     assert [row["output"]["echo"] for row in read_lines(tmp_path / "out.jsonl")] == values
 
 
+def test_a_spreadsheets_csv_gives_a_table_models_own_answers(server, tmp_path):
+    import joblib
+    import pandas as pd
+    from sklearn.compose import make_column_transformer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    frame = pd.DataFrame({"zip": ["007", "NA", "7"], "size": [1.5, -2.0, 0.25]})
+    encoder = make_column_transformer((OneHotEncoder(), ["zip"]), remainder="passthrough")
+    model = make_pipeline(encoder, LogisticRegression()).fit(frame, ["=a", "b", "c"])
+    joblib.dump(model, tmp_path / "homes.joblib")
+    server.client.start("b", server.add(tmp_path / "homes.joblib"))
+    source, target = tmp_path / "in.csv", tmp_path / "out.csv"
+    source.write_text(
+        "\ufeffHomes;;\nid;size;zip\n01;1,5;007\n;;\n-2;-2;NA\n@3;0,25;7\n4;big;7\n", newline="\r\n"
+    )
+
+    assert server.cli("batch", "b", source, "-o", target).returncode == 1
+    *rows, failed = read_csv(target)
+    assert [row["id"] for row in rows] == ["01", "-2", "'@3"]
+    assert [row["output"] for row in rows] == [label.replace("=", "'=") for label in model.predict(frame)]
+    assert [float(row["score"]) for row in rows] == pytest.approx(model.predict_proba(frame).max(axis=1))
+    assert (failed["id"], failed["output"], '"big"' in failed["error"]) == ("4", "", True)
+
+
 def test_the_output_is_never_the_input(tmp_path):
     source = write_lines(tmp_path / "in.jsonl", [1])
     (tmp_path / "link.jsonl").hardlink_to(source)
@@ -220,7 +247,7 @@ def test_memory_stays_level(launch, folder, tmp_path, spawn):
 
     def peaks(count):
         source, target = tmp_path / f"{count}.csv", tmp_path / f"{count}-out.csv"
-        source.write_text("id,a,b\n" + "".join(f"{row},{row}.5,{'word ' * 40}\n" for row in range(count)))
+        source.write_text("id,a,b\n" + "".join(f"{row},{row}.5,{'word ' * 80}\n" for row in range(count)))
         process = spawn(server, "b", source, "-o", target)
         watched, highest = [psutil.Process(process.pid), psutil.Process(server.process.pid)], [0, 0]
 
@@ -234,5 +261,5 @@ def test_memory_stays_level(launch, folder, tmp_path, spawn):
         assert read_csv(target)[-1]["id"] == str(count - 1)
         return highest
 
-    small, large = peaks(20_000), peaks(200_000)  # The larger file alone has 43 MB.
+    small, large = peaks(10_000), peaks(100_000)  # The larger file alone has 40 MB.
     assert [after - before < 15 << 20 for before, after in zip(small, large, strict=True)] == [True, True]

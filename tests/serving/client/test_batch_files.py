@@ -14,14 +14,22 @@ from serving.client.batch.rows import Row
 from serving.client.batch.sending import next_count
 from tests.servers import refused
 
-TABLE = {"zip": "BYTES", "size": "FP64"}
+
+def inputs(shape=("batch",), **dtypes):
+    return [
+        {"name": name, "dtype": dtype, "shape": shape, "required": True} for name, dtype in dtypes.items()
+    ]
+
+
+TABLE = inputs(zip="string", size="float64")
+NAMELESS = inputs(["batch", 2], input="float64")
 
 
 @pytest.fixture
 def read(tmp_path):
     def rows(content, name="in.csv", columns=None, is_handler=False, input_column=None, keep=()):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        with open_input(tmp_path / name, Wanted(columns or {}, is_handler, input_column, keep)) as found:
+        with open_input(tmp_path / name, Wanted(columns or [], is_handler, input_column, keep)) as found:
             return [
                 (row.kept, row.error["message"] if row.error else row.file or row.input) for row in found.rows
             ]
@@ -43,6 +51,15 @@ def test_a_table_models_types_decide_and_other_columns_are_kept(read, content):
         ({"id": "02"}, {"zip": "NA", "size": -2}),
         ({"id": "03"}, {"zip": "10115", "size": None}),
     ]
+
+
+def test_a_model_without_column_names_gets_them_by_position(read):
+    assert read(",b,id,a\n0,1.5,x,2\n", columns=NAMELESS) == [({"": "0", "id": "x"}, [1.5, 2])]
+
+
+def test_a_column_without_a_type_is_numbers_only_if_all_its_cells_are(read):
+    rows = read("a,b\n1,2\n007,3.5\n", columns=inputs(a="json", b="json"))
+    assert [row for _, row in rows] == [{"a": "1", "b": 2.0}, {"a": "007", "b": 3.5}]
 
 
 def test_a_bad_csv_row_or_cell_fails_alone(read):
@@ -75,13 +92,20 @@ def test_a_bad_csv_row_or_cell_fails_alone(read):
             {"id": "a", "b": "x"},
         ),
         ({"id": "a", "b": "x"}, {"is_handler": True, "keep": ["id"]}, ["id"], {"b": "x"}),
-        ({"file": "a", "zip": "x"}, {"columns": TABLE, "keep": ["zip"]}, ["file", "zip"], {"zip": "x"}),
+        (
+            {"file": "a", "zip": "x"},
+            {"columns": inputs(zip="string"), "keep": ["zip"]},
+            ["file", "zip"],
+            {"zip": "x"},
+        ),
         (
             {"input": "a", "b": "x"},
-            {"columns": {"input": "BYTES", "b": "BYTES"}},
+            {"columns": inputs(input="string", b="string")},
             [],
             {"input": "a", "b": "x"},
         ),
+        ({"a b": "1", "c": "x"}, {"columns": inputs(a_b="string")}, ["c"], {"a b": "1"}),
+        ({"input": "1"}, {"columns": inputs(input="string")}, [], "1"),
         ({"kind": "file", "b": "input"}, {}, [], {"kind": "file", "b": "input"}),
     ],
 )
@@ -92,7 +116,8 @@ def test_which_columns_are_sent_and_which_are_kept(read, record, options, kept, 
 
 
 def test_json_lines_may_hold_any_value_and_name_files(read, tmp_path):
-    content = b'\xef\xbb\xbf"a"\r\n\r\n[1]\nnull\n{"file": "b\\\\c.png"}\n"caf\xe9"\n{"input": 1, "parameters": 2}\n1e999'
+    content = b'\xef\xbb\xbf"a"\r\n\r\n[1]\nnull\n{"file": "b\\\\c.png"}\n'
+    content += b'"caf\xe9"\n{"input": 1, "parameters": 2}\n1e999'
     rows = [row for _, row in read(content, "in.jsonl")]
     assert rows[:4] == ["a", [1], None, tmp_path / "b/c.png"]
     assert rows[4].startswith("line 6: it is not UTF-8")
@@ -109,6 +134,9 @@ def test_json_lines_may_hold_any_value_and_name_files(read, tmp_path):
         ("in.csv", 'a,b\n1,2\n"3,4\n5,6\n', {}, "line 3 is not valid CSV"),
         ("in.csv", b"a,b\n1,caf\xe9\n", {}, "line 2 is not UTF-8"),
         ("in.csv", "a,b\n1,2\n", {"keep": ["c"]}, "no column 'c'; the columns are 'a', 'b'"),
+        ("in.csv", "zip,Size\n1,2\n", {"columns": TABLE}, 'no column "size"'),
+        ("in.csv", "a,b,c\n1,2,3\n", {"columns": NAMELESS}, "3 columns to send, but the model takes 2"),
+        ("in.csv", "1.5,2\n3,4\n", {"columns": NAMELESS}, "only numbers"),
         ("in.jsonl", '{"a": 1}', {"keep": ["c"]}, "no row has the key 'c'"),
         ("in.json", '[{"a": 1}]', {}, "JSON array"),
         ("in.xlsx", b"PK\x03\x04", {}, "workbook"),
