@@ -190,11 +190,13 @@ def _not_downloaded(address: str, error: Exception) -> ModelbayError:
 def _cached(repository: str, revision: str, error_if_missing: Exception) -> tuple[Path, list[str]]:
     import huggingface_hub as hub
 
-    for name in ("config.json", huggingface.ADAPTER_CONFIG):
-        if isinstance(config := hub.try_to_load_from_cache(repository, name, revision=revision), str):
-            folder = Path(config).parent
-            return folder, _wanted_files(_files_under(folder), lambda _: folder)
-    raise error_if_missing
+    names = ("config.json", huggingface.ADAPTER_CONFIG)
+    found = (hub.try_to_load_from_cache(repository, name, revision=revision) for name in names)
+    config = next((path for path in found if isinstance(path, str)), None)
+    if config is None:
+        raise error_if_missing
+    folder = Path(config).parent
+    return folder, _wanted_files(_files_under(folder), lambda _: folder)
 
 
 def model_files_in(folder: Path) -> list[str]:

@@ -99,7 +99,8 @@ def _refuse_only_checkpoints(folder: Path, files: Collection[str]) -> None:
 
 def _wrapper(files: Collection[str]) -> str:
     """The folder that holds all the files, if any, with its slash. The server looks inside it."""
-    return "".join(os.path.commonprefix([*files]).rpartition("/")[:2])
+    common = os.path.commonpath([os.path.dirname(file) for file in files] or [""])  # noqa: PTH120
+    return f"{common}/" if common else ""
 
 
 def _with_base(files: dict[str, Path], *, is_local: bool) -> packing.Entries:

@@ -170,6 +170,23 @@ def test_a_token_classifier_answers_as_peft_does(load, ship, base, adapter):
     assert [token["score"] for token in load(ship(adapter))(TEXT)] == pytest.approx(scores.tolist(), abs=1e-4)
 
 
+def test_a_sequence_to_sequence_adapter_generates_as_peft_does(load, ship, adapter, tmp_path):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "vocab_size": len(WORDS)}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=1, pad_token_id=1, eos_token_id=2)
+    torch.manual_seed(0)
+    path = save(tmp_path / "base", transformers.T5ForConditionalGeneration(config), word_tokenizer())
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path)
+    adapted = trained(model, adapter, task_type="SEQ_2_SEQ_LM")
+
+    def own_text():
+        ids = adapted.generate(input_ids=word_tokenizer().encode(TEXT, return_tensors="pt"), max_new_tokens=6)
+        return word_tokenizer().decode(ids[0], skip_special_tokens=True)
+
+    with adapted.disable_adapter():
+        unadapted = own_text()
+    assert load(ship(adapter))(TEXT, max_tokens=6)["text"] == own_text() != unadapted
+
+
 def test_a_sentence_transformers_base_is_an_embedder_only_under_an_embedder(load, ship, base, tmp_path):
     path = str(tmp_path / "embedder")
     SentenceTransformer(str(base("BertModel"))).save(path, create_model_card=False)
@@ -224,6 +241,11 @@ def test_a_relative_base_is_found(ship, base, adapter, tmp_path, monkeypatch, na
     assert (ship(adapter) / "model.safetensors").exists()
 
 
+def test_an_adapter_in_a_folder_of_its_own_gets_its_base(ship, base, adapter):
+    trained(causal(base("LlamaForCausalLM")), adapter / "checkpoint-5")
+    assert (ship(adapter) / "checkpoint-5/model.safetensors").exists()
+
+
 @pytest.fixture
 def hub(monkeypatch):
     """A pretend Hub. Its folders are keyed by (repository, revision)."""
@@ -250,6 +272,18 @@ def test_a_repository_is_shipped_with_its_base_at_the_revision_it_names(load, sh
     shipped = ship("hf:org/tuned")
     assert not {"training_args.bin", "checkpoint-5/optimizer.pt"} & files_in(shipped).keys()
     assert_generates_as(load(shipped), adapted)
+
+
+def test_offline_an_earlier_download_of_both_is_used(ship, base, adapter, hub, monkeypatch):
+    cache = {"org/base": base("LlamaForCausalLM"), "org/tuned": adapter}
+    trained(causal(cache["org/base"]), adapter)
+    edit(adapter, base_model_name_or_path="org/base")
+
+    def cached(repository, file, revision):
+        return str(cache[repository] / file) if (cache[repository] / file).exists() else None
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
+    assert {"model.safetensors", "adapter_model.safetensors"} <= files_in(ship("hf:org/tuned")).keys()
 
 
 def test_a_repository_cannot_name_a_local_folder_as_its_base(ship, base, adapter, hub):
