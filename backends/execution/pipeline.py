@@ -22,6 +22,7 @@ from backends.messages import Call, Item, Outcome
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
 from backends.plugins.runner import Runner
+from backends.tables.runner import TableRunner
 from backends.tensors import binary
 from backends.tensors.runner import TensorRunner
 
@@ -54,7 +55,9 @@ class Pipeline:
         self.context = context
         self.memory = memory
         self.hooks = tuple(name for name in HOOKS if hasattr(handler, name))
-        self._gives_tensors = isinstance(runner, TensorRunner) and "postprocess" not in self.hooks
+        self._gives_tensors = (
+            isinstance(runner, TensorRunner | TableRunner) and "postprocess" not in self.hooks
+        )
         self.may_stream = "postprocess" not in self.hooks  # Streamed pieces would bypass the hook.
         self._preprocess: Callable[..., Any] | None = getattr(handler, "preprocess", None)
         self._postprocess: Callable[..., Any] = getattr(handler, "postprocess", runner.finish)

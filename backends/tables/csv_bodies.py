@@ -1,0 +1,113 @@
+"""Read a CSV body into a table. A column's type, where the model knows it, decides how its cells are read."""
+
+import io
+import itertools
+from collections.abc import Sequence
+from typing import Any, TextIO
+
+from backends.csv_files import columns as cell_types
+from backends.csv_files.table import Header, body_rows, find_header, guess_header
+from backends.csv_files.text import decoded
+from backends.errors import InputError
+from backends.tables.columns import MISSING_MARKERS, Column, listed
+from backends.tables.schema import MAX_ROWS, Schema, Table, too_many_rows
+
+_MAX_ROW_BYTES = 16 << 20
+
+
+def read_csv(content: bytes, schema: Schema) -> Table:
+    with decoded(io.BytesIO(content)) as text:
+        header = _header(text, schema)
+        positions = _positions(header, schema)
+        numbered = list(itertools.islice(body_rows(text, header, _MAX_ROW_BYTES), MAX_ROWS + 1))
+    if len(numbered) > MAX_ROWS:
+        raise too_many_rows()
+    if not numbered:
+        raise InputError(f"the CSV has no rows under its header, on line {header.line}")
+    table = Table([], lines=[line for line, _ in numbered])
+    cells = [
+        [""] * len(numbered) if position is None else [row[position] for _, row in numbered]
+        for position in positions
+    ]
+    typed = _typed(schema.columns, cells, table.lines, header.delimiter)
+    for index, values in enumerate(zip(*typed, strict=True)):
+        try:
+            table.rows.append([*map(_checked, schema.columns, values)])
+        except InputError as error:
+            raise table.error(index, error) from None
+    return table
+
+
+def schema_of_csv(content: bytes) -> Schema:
+    """The body's own columns, for a model that names none."""
+    with decoded(io.BytesIO(content)) as text:
+        header = _header(text, None)
+    return Schema([Column(name, "unknown") for name in header.names if name])
+
+
+def _header(text: TextIO, schema: Schema | None) -> Header:
+    """The first row with all of the model's columns. Failing that, the row that looks like a header."""
+    header = None
+    if schema and schema.has_names:
+        needed = {column.name for column in schema.columns if column.required}
+        if needed:
+            header = find_header(text, _MAX_ROW_BYTES, lambda cells: needed <= {*map(schema.name_for, cells)})
+    if header := header or guess_header(text, _MAX_ROW_BYTES):
+        return header
+    raise InputError("the CSV is empty; send a header, and a row for each record")
+
+
+def _positions(header: Header, schema: Schema) -> list[int | None]:
+    """Where each of the model's columns is in a row. None for an optional one that is not there."""
+    named = [(position, name) for position, name in enumerate(header.names) if name]
+    sent = [name for _, name in named]
+    where = f"a raw body is read as CSV, and its header, on line {header.line}, has {listed(sent)}"
+    if not schema.has_names and set(sent) != set(schema.names):
+        if all(map(_is_number, sent)):
+            raise InputError(f"{where}, which are numbers; add a first line that names the columns")
+        if len(named) != len(schema.columns):
+            raise InputError(f"{where}, but this model takes {len(schema.columns)} columns, by position")
+        return [position for position, _ in named]
+    positions: dict[str, int] = {}
+    for position, key in named:
+        if (name := schema.name_for(key)) and positions.setdefault(name, position) != position:
+            raise InputError(f'the header has the column "{name}" twice; rename or remove one')
+    try:
+        schema.check_names(positions, sent)
+    except InputError as error:
+        raise InputError(f"{str(error).partition('; send null')[0]} ({where})") from None
+    return [positions.get(name) for name in schema.names]
+
+
+def _typed(
+    columns: Sequence[Column], cells: list[list[str]], lines: Sequence[int], delimiter: str
+) -> list[list[Any]]:
+    """Read the numbers. One cell may not show which mark is the decimal one, so all of them decide."""
+    observed: dict[int, cell_types.Column] = {}
+    for index, column in enumerate(columns):
+        if column.holds_text or column.kind == "unused":
+            continue
+        if column.kind != "unknown":
+            cells[index] = ["" if cell.lower() in MISSING_MARKERS else cell for cell in cells[index]]
+        observed[index] = cell_types.Column(column.name)
+        for cell, line in zip(cells[index], lines, strict=True):
+            observed[index].observe(cell, line)
+    mark = cell_types.decimal_mark_of(observed.values(), delimiter)
+    return [
+        [*map(observed[index].converter(mark), column)] if index in observed else column
+        for index, column in enumerate(cells)
+    ]
+
+
+def _checked(column: Column, value: Any) -> Any:
+    if column.kind == "unknown":  # All its cells have settled whether it holds text.
+        return None if value == "" else value
+    return column.convert(value)
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell.replace(",", "."))
+    except ValueError:
+        return False
+    return True
