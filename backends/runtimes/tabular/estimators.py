@@ -1,0 +1,193 @@
+"""scikit-learn's estimators and pipelines, and others that have their interface."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends.errors import BundleError
+from backends.plugins.context import Context
+from backends.runtimes.tabular import estimator_columns, lightgbm_models, xgboost_models
+from backends.tables import arrays
+from backends.tables.columns import Column
+from backends.tables.faults import VALUE_ERRORS
+from backends.tables.model import MARGINS, PREDICT, PROBABILITIES, Outputs, TableModel
+from backends.tables.schema import Row, Schema
+from backends.tensors.datatypes import INPUT
+
+# Their `predict` is the best of `predict_proba`, so one pass gives both. Others are asked for each.
+_CHOOSE_THE_LIKELIEST = {
+    *("LogisticRegression", "LogisticRegressionCV", "DecisionTreeClassifier", "MLPClassifier"),
+    *("RandomForestClassifier", "ExtraTreesClassifier", "KNeighborsClassifier", "CalibratedClassifierCV"),
+    *("GradientBoostingClassifier", "HistGradientBoostingClassifier", "XGBClassifier", "LGBMClassifier"),
+}
+
+
+class EstimatorModel(TableModel):
+    def __init__(self, estimator: Any, context: Context) -> None:
+        self._estimator = estimator
+        self._floats = "float64"
+        parts = list(_parts_of(estimator, set()))
+        for part in parts:
+            _limit_threads(part, context.threads)
+        self.is_row_wise = not any(map(estimator_columns.is_own_code, parts))
+        self._as_input: Callable[[Sequence[Row]], Any]
+        self._find_inputs(context.options)
+        xgboost_models.check_categories(self.schema)
+        self._find_outputs()
+        self.facts = {"estimator": type(_last_step(estimator)).__name__}
+
+    def _find_inputs(self, options: dict[str, Any]) -> None:
+        first = _first_step(self._estimator)
+        names = getattr(self._estimator, "feature_names_in_", None)
+        if hasattr(first, "booster_"):  # LightGBM makes up names for an array's columns.
+            names = lightgbm_models.names_of(first.booster_)
+        count = getattr(self._estimator, "n_features_in_", None) or getattr(first, "n_features_in_", None)
+        if type(first).__name__ == "DictVectorizer":
+            columns = _dict_columns(first)
+            self.schema = Schema.of(list(columns.values()), columns, options)
+            self._as_input = self._as_dicts
+        elif count:
+            self.schema = Schema.of(estimator_columns.columns_of([self._estimator], count), names, options)
+            self._as_input = self._as_matrix if names is None else self._as_frame
+        elif len(options["columns"] or ()) <= 1 and self._takes_texts(first):
+            self.schema = Schema.of([Column(kind="text")], options["columns"] or [INPUT], options)
+            self._as_input = lambda rows: [row[0] or "" for row in rows]
+        elif given := options["columns"]:
+            self.schema = Schema.of([Column(kind="unknown")] * len(given), None, options)
+            self._as_input = self._as_frame
+        else:
+            raise BundleError(
+                f"its {type(first).__name__} does not say which columns it takes; if it has been fitted, list "
+                "them in options.columns"
+            )
+
+    def _takes_texts(self, first: Any) -> bool:
+        if hasattr(first, "build_analyzer"):
+            return True
+        try:
+            return len(self._estimator.predict(["one text", "another"])) == 2
+        except Exception:  # The user's code may raise anything at an input that it was not written for.
+            return False
+
+    def _as_frame(self, rows: Sequence[Row]) -> Any:
+        return arrays.frame(rows, self.schema, self._floats)
+
+    def _as_matrix(self, rows: Sequence[Row]) -> Any:
+        return arrays.matrix(rows, self.schema, self._floats)
+
+    def _as_dicts(self, rows: Sequence[Row]) -> Any:
+        names = self.schema.names
+        return [{key: each for key, each in zip(names, row, strict=True) if each is not None} for row in rows]
+
+    def _find_outputs(self) -> None:
+        from sklearn.base import is_outlier_detector
+
+        estimator, last = self._estimator, _last_step(self._estimator)
+        tried = self._try_sample()
+        classes = getattr(estimator, "classes_", None)
+        self._has_several_outputs = isinstance(classes, list) or (tried is not None and tried.ndim > 1)
+        self._chooses_likeliest = (
+            type(last).__name__ in _CHOOSE_THE_LIKELIEST and not self._has_several_outputs
+        )
+        if not estimator_columns.is_own_code(last) and is_outlier_detector(last):
+            classes = np.array([-1, 1])
+        if isinstance(classes, list) or getattr(classes, "ndim", 1) > 1:
+            is_multi_label = all(list(each) == [0, 1] for each in classes or ())
+            classes = np.arange(len(classes or ())) if is_multi_label else None
+            self.task = "custom"
+        elif classes is None and hasattr(last, "fit_predict"):
+            self.task = "clustering"
+        if classes is None:
+            return
+        self.classes = _plain(classes)
+        if hasattr(estimator, PROBABILITIES):
+            self.scores = PROBABILITIES
+        elif hasattr(estimator, MARGINS) and getattr(last, "decision_function_shape", None) != "ovo":
+            self.scores = MARGINS
+
+    def _try_sample(self) -> NDArray[Any] | None:
+        """Predict a made-up row. Some models that were fitted on float32 take nothing else."""
+        from sklearn.exceptions import NotFittedError
+
+        for self._floats in ("float64", "float32"):
+            try:
+                sample = self._as_input([[column.sample for column in self.schema.columns]])
+                return _plain(self._estimator.predict(sample))
+            except NotFittedError:
+                raise BundleError("it has not been fitted; save it after `fit`") from None
+            except VALUE_ERRORS:
+                continue
+        self._floats = "float64"
+        return None
+
+    def predict(self, rows: Sequence[Row]) -> Outputs:
+        given = self._as_input(rows)
+        if self.scores is None or self.classes is None:
+            return {PREDICT: _plain(self._estimator.predict(given))}
+        scores = getattr(self._estimator, self.scores)(given)
+        if isinstance(scores, list):  # For each label, the probabilities of 0 and of 1.
+            scores = np.column_stack([each[:, 1] for each in scores])
+        scores = np.asarray(scores)
+        if scores.ndim == 1:  # A margin in favour of the second class.
+            scores = np.column_stack([-scores, scores])
+        if self._chooses_likeliest:
+            return {PREDICT: self.classes[scores.argmax(axis=1)], self.scores: scores}
+        # The input is made again, as a step of the user's may have changed it in place.
+        given = given if self.is_row_wise else self._as_input(rows)
+        return {PREDICT: _plain(self._estimator.predict(given)), self.scores: scores}
+
+
+def _plain(values: Any) -> NDArray[Any]:
+    """An array whose dtype is not `object`, where its values allow that."""
+    array = np.asarray(values)
+    return np.array(array.tolist()) if array.dtype == object else array
+
+
+def _first_step(estimator: Any) -> Any:
+    if hasattr(estimator, "steps"):
+        return _first_step(next(step for _, step in estimator.steps if step not in (None, "passthrough")))
+    members = [] if hasattr(estimator, "n_features_in_") else estimator_columns.members_of(estimator)
+    return _first_step(members[0]) if members else estimator
+
+
+def _last_step(estimator: Any) -> Any:
+    if hasattr(estimator, "steps"):
+        return _last_step(estimator.steps[-1][1])
+    return _last_step(estimator.best_estimator_) if hasattr(estimator, "best_estimator_") else estimator
+
+
+def _dict_columns(vectorizer: Any) -> dict[str, Column]:
+    """A DictVectorizer calls its features "age" and "city=Paris"."""
+    categories: dict[str, list[str]] = {}
+    for feature in vectorizer.feature_names_:
+        name, separator, category = feature.partition(vectorizer.separator)
+        categories.setdefault(name, []).extend([category] if separator else [])
+    return {
+        name: Column(name, "category", tuple(found), True) if found else Column(name)
+        for name, found in categories.items()
+    }
+
+
+def _parts_of(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Every estimator that is inside one, and that one itself."""
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _parts_of(each, seen)
+    elif hasattr(value, "__dict__") and not isinstance(value, type) and id(value) not in seen:
+        seen.add(id(value))
+        if hasattr(value, "predict") or hasattr(value, "transform") or hasattr(value, "predict_proba"):
+            yield value
+            yield from _parts_of(list(vars(value).values()), seen)
+
+
+def _limit_threads(part: Any, threads: int) -> None:
+    """A model keeps the n_jobs and the device of its training. joblib's pools cost more than a batch does."""
+    library = type(part).__module__.partition(".")[0]
+    if library == "xgboost" and hasattr(part, "set_param"):
+        part.set_param({"nthread": threads, "device": "cpu"})
+    if "n_jobs" in vars(part):
+        part.n_jobs = threads if library in ("xgboost", "lightgbm") else 1
+    if library == "sklearn" and "verbose" in vars(part):
+        part.verbose = 0
