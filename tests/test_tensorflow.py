@@ -316,6 +316,18 @@ def saved_and_lite(tf, function, path, files):
     return bundles.write(path / "saved", files), bundles.write(path / "lite", files | {"m.tflite": lite})
 
 
+def test_a_picture_needs_no_handler(server, tf, tmp_path, name):
+    takes = [tf.TensorSpec([None, 6, 8, 3])]
+    function = tf.function(lambda x: {"y": x * 2}, input_signature=takes)
+    declared = "options: {image: {divide_by: 127.5, mean: 1, antialias: false}}"
+    pixels = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
+    scaled = tf.keras.applications.mobilenet_v2.preprocess_input(tf.image.resize(pixels[None], (6, 8)))
+    for source in saved_and_lite(tf, function, tmp_path, {"model.yaml": declared}):
+        server.client.start(source.name, server.add(source, name))
+        answer = server.output(source.name, tf.io.encode_png(pixels).numpy())
+        assert np.array(answer["y"]) == pytest.approx(scaled.numpy() * 2, abs=2.02 / 127.5)  # One level.
+
+
 def test_a_signature_may_have_no_inputs(server, tf, tmp_path, name):
     function = tf.function(lambda: {"y": tf.constant([1.0, 2.0])}).get_concrete_function()
     for number, bundle in enumerate(saved_and_lite(tf, function, tmp_path, {})):

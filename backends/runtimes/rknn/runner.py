@@ -39,6 +39,9 @@ class RknnRunner(TensorRunner):
         dtype = None if hasattr(context.module("handler"), "preprocess") else "float32"
         inputs = [TensorSpec(name, dtype) for name in given or ["input"]]
         super().__init__(context, with_input_options(inputs, given), batchable=False)
+        pictured = self._picture_input.layout if self._picture_input else None
+        if pictured in ("nchw", "nhwc") and pictured != (layout or "nhwc"):
+            raise BundleError(f"options.image.layout is {pictured}; set options.data_format to that too")
 
     def run(self, feed: Tensors) -> dict[str, Any]:
         outputs = self.infer(

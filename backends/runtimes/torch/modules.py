@@ -48,9 +48,9 @@ class ModuleRunner(TorchRunner):
             (weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32
         )
         self._guessed_dtype = _guess_dtype(model, self._float_dtype, len(self._arguments))
-        if hasattr(context.module("handler"), "preprocess") or (
-            context.options["image"] and self._guessed_dtype == "int64"
-        ):
+        # A picture model's first layer may be an embedding too, of positions.
+        is_misguessed = context.options["image"] and self._guessed_dtype == "int64"
+        if is_misguessed or hasattr(context.module("handler"), "preprocess"):
             self._guessed_dtype = None
         self._input_options = context.options["inputs"]
         non_tensors = [argument.name for argument in self._arguments if argument.form.dtype]

@@ -117,6 +117,15 @@ def test_an_rknn_model_runs_one_item_at_a_time_on_the_core_asked_for(server, nam
         server.output("b", [[1, 256]])
 
 
+def test_an_rknn_model_takes_a_picture_in_its_data_format(server, name):
+    server.upload(b"RKNN2", name=name)
+    image = {"size": 1, "layout": "nhwc", "divide_by": 1}
+    server.client.start("b", name, options={"image": image})
+    assert server.output("b", b"P6 1 1 255\n\xff\x01\x00")["output_0"] == [[[[510, 2, 0]]]]
+    with refused("load_failed", "set options.data_format"):
+        server.client.start("c", name, options={"image": image | {"layout": "nchw"}})
+
+
 def test_rknn_faults_and_wrong_devices_fail_the_load(server, folder, puppet, name):
     for content, words in ((b"", "could not read"), (b"other", "compiled for this chip")):
         with refused("load_failed", words):
