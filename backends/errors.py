@@ -2,6 +2,9 @@
 
 import re
 
+OWN_ENVIRONMENT = "the backend setting `environment: bundle` (--environment bundle)"
+"""How messages about a missing or different package name the way out."""
+
 _OUT_OF_MEMORY_TYPES = ("MemoryError", "OutOfMemoryError", "ResourceExhaustedError")
 _OUT_OF_MEMORY_TEXT = re.compile(
     r"out of memory|OutOfMemory|ALLOC(ATION)?[_ ]?FAILED|(failed to|can't|cannot) allocate|bad_alloc"

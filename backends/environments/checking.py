@@ -7,11 +7,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from backends.environments import needs, requirements
-from backends.errors import BundleError
+from backends.errors import OWN_ENVIRONMENT, BundleError
 from backends.plugins.base import Bundle
 
 _SHOWN = 5
-_WAY_OUT = "the setting `environment: bundle` installs what the bundle asks for"
 
 
 def check_requires(requires: Iterable[str]) -> None:
@@ -20,7 +19,7 @@ def check_requires(requires: Iterable[str]) -> None:
         if found := _shortfall(requirement, requirement.name):
             raise BundleError(
                 f"the bundle requires {requirement}, but {found}: pip install '{requirement}', "
-                "or use the setting `environment: bundle`"
+                f"or use {OWN_ENVIRONMENT}"
             )
 
 
@@ -36,7 +35,7 @@ def mismatch(path: Path, files: Sequence[str]) -> str | None:
     shown = "; ".join(differences[:_SHOWN])
     if len(differences) > _SHOWN:
         shown += f"; and {len(differences) - _SHOWN} more differ"
-    return f"{requirements.FILE} names {shown}; {_WAY_OUT}"
+    return f"{requirements.FILE} names {shown}; to install those, use {OWN_ENVIRONMENT}"
 
 
 def _shortfall(requirement: Requirement, name: str) -> str | None:

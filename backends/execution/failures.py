@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from backends import errors
-from backends.errors import BundleError, InputError
+from backends.errors import OWN_ENVIRONMENT, BundleError, InputError
 
 _MAX_LENGTH = 4000
 
@@ -67,7 +67,7 @@ def _message(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name:
         return (
             f'the Python package "{error.name}" is not installed; install it where the workers run, '
-            "or name it in the bundle's requirements.txt and use the setting `environment: bundle`"
+            f"or name it in the bundle's requirements.txt and use {OWN_ENVIRONMENT}"
         )
     message = str(error)
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -1,10 +1,8 @@
 """Choose a worker's device. Only `device: auto` falls back to another when one cannot be used."""
 
-from backends.errors import BundleError
+from backends.errors import OWN_ENVIRONMENT, BundleError
 from backends.plugins.base import Device, Placement, Runtime
 from backends.plugins.catalog import Catalog, why_unavailable
-
-_OR_BUILD = "; or use the setting `environment: bundle`"
 
 
 def check(catalog: Catalog, runtime: Runtime, name: str, *, installed_here: bool = True) -> None:
@@ -13,7 +11,7 @@ def check(catalog: Catalog, runtime: Runtime, name: str, *, installed_here: bool
     With `installed_here=False`, what is installed on this machine is not checked.
     """
     if installed_here and (reason := why_unavailable(runtime)):
-        raise BundleError(f"the {runtime.name} runtime is not available: {reason}{_OR_BUILD}")
+        raise BundleError(f"the {runtime.name} runtime is not available: {reason}; or use {OWN_ENVIRONMENT}")
     if name == "auto":
         return
     device = catalog.device(name)
