@@ -8,10 +8,10 @@ import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from backends.errors import BundleError, is_out_of_memory
 from backends.runtimes.tabular import formats
@@ -25,6 +25,13 @@ _VERSIONS = {
         ),
     ),
     "xgboost": ("xgboost", re.compile(rb"\x07version\[#L\0{7}\x03i(.)i(.)i(.)", re.S)),
+}
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    b"PK": lambda raw: zipfile.ZipFile(raw).open(formats.UNPACKED_SKOPS),
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"]\0": lzma.open,
 }
 _CHUNK_BYTES = 1 << 20
 _OVERLAP_BYTES = 400
@@ -58,14 +65,14 @@ def version_warnings(files: Iterable[Path]) -> list[str]:
 
 
 @contextmanager
-def explaining_failures(name: str, files: Iterable[Path]) -> Iterator[None]:
+def explaining_failures(name: str, files: Iterable[Path], others: Iterable[str] = ()) -> Iterator[None]:
     """Give an error while loading its likely cause: another version, or code that is not in the bundle."""
     try:
         yield
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        advice = version_warnings(files)
+        advice = [*version_warnings(files), *others]
         if not advice and isinstance(error, BundleError | ModuleNotFoundError):
             raise
         if isinstance(error, AttributeError) and "__main__" in str(error):
@@ -94,20 +101,12 @@ def _saved_version(file: Path, pattern: re.Pattern[bytes]) -> str | None:
 
 def _chunks(file: Path) -> Iterator[bytes]:
     """The content, without the compression of joblib or skops."""
-    with ExitStack() as stack:
-        raw = stack.enter_context(file.open("rb"))
+    with file.open("rb") as raw:
         head = raw.peek(8)
-        stream: IO[bytes] | io.BufferedIOBase = raw
-        if head.startswith(b"PK"):
-            stream = zipfile.ZipFile(raw).open(formats.UNPACKED_SKOPS)
-        elif head.startswith(b"\x1f\x8b"):
-            stream = gzip.GzipFile(fileobj=raw)
-        elif head.startswith(b"BZh"):
-            stream = bz2.BZ2File(raw)
-        elif head.startswith((b"\xfd7zXZ", b"]\0")):
-            stream = lzma.LZMAFile(raw)
-        chunks = iter(lambda: stream.read(_CHUNK_BYTES), b"")
-        yield from map(zlib.decompressobj().decompress, chunks) if head.startswith(b"x") else chunks
+        opener = next((opener for magic, opener in _OPENERS.items() if head.startswith(magic)), nullcontext)
+        with opener(raw) as stream:
+            chunks = iter(lambda: stream.read(_CHUNK_BYTES), b"")
+            yield from map(zlib.decompressobj().decompress, chunks) if head.startswith(b"x") else chunks
 
 
 def _zipped(folder: Path) -> bytes:

@@ -1,0 +1,164 @@
+"""Run any of MLflow's python_function models."""
+
+import io
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from backends.errors import BundleError, InputError
+from backends.plugins.context import Context
+from backends.plugins.runner import Runner
+from backends.runtimes.mlflow import bodies, signatures
+from backends.tables import arrays, invocations
+from backends.tables.csv_bodies import read_csv, schema_of_csv
+from backends.tables.faults import VALUE_ERRORS
+from backends.tables.protocol import CSV_TYPE, INVOCATION
+from backends.tables.schema import Row, Schema, Table
+from backends.tensors.datatypes import INPUT, OUTPUT
+
+_Form = Literal["record", "whole", "predictions", "tensors"]
+"""How to answer: with the one row's result, with all of it, as /invocations does, or as /v2 does."""
+
+
+@dataclass
+class _Call:
+    """One item. `data` is a `Table` of the signature's columns, or else what the model is given."""
+
+    data: Any
+    params: dict[str, Any] | None
+    form: _Form
+
+
+class PyfuncRunner(Runner):
+    """Serves a PyFuncModel. One worker owns it.
+
+    Its code may look at all the rows that it is given, so requests share a call only with `batchable: true`.
+    """
+
+    def __init__(self, model: Any, context: Context, warnings: Sequence[str]) -> None:
+        self._model = model
+        signature = model.metadata.get_input_schema()
+        columns = None if bodies.has_type_hints(model) else signatures.columns_of(signature)
+        self._schema = Schema(columns) if columns else None
+        params = model.metadata.get_params_schema()
+        self._params = [param.name for param in params.params] if params else []
+        self._has_preprocess = hasattr(context.module("handler"), "preprocess")
+        self.task = context.task or "custom"
+        self.parameters = (*self._params, INVOCATION)
+        self.batchable = bool(context.options["batchable"])
+        if self.batchable and not self._schema:
+            raise BundleError("options.batchable needs a signature of named columns, with plain types")
+        self.inputs = signatures.specs_of(signature, INPUT)
+        self.outputs = signatures.specs_of(model.metadata.get_output_schema(), OUTPUT)
+        facts = {"parameters": self._params, "warnings": list(warnings)}
+        self.facts = {name: value for name, value in facts.items() if value}
+
+    def prepare(self, item: Any, context: Context) -> _Call:
+        media_type = context.parameters.get(INVOCATION)
+        if media_type not in (None, CSV_TYPE) and isinstance(item, bytes):
+            return self._invocation(invocations.parse(item))
+        params = {name: context.parameters[name] for name in self._params if name in context.parameters}
+        if isinstance(item, bytes):
+            schema = self._schema or schema_of_csv(item)
+            table = read_csv(item, schema)
+            data = table if self._schema else bodies.from_frame(self._model, arrays.frame(table.rows, schema))
+            return _Call(data, params, "predictions" if media_type else "whole")
+        if self._schema:
+            data = self._schema.read(item)
+            is_record = data.is_record
+        else:
+            data, is_record = bodies.from_item(self._model, item)
+        if bodies.has_arrays(item) and not self._has_preprocess:
+            return _Call(data, params, "tensors")
+        return _Call(data, params, "record" if is_record else "whole")
+
+    def _invocation(self, body: dict[str, Any]) -> _Call:
+        if self._schema and body.keys() & invocations.FORMS:
+            return _Call(invocations.read_table(body, self._schema), body.get("params"), "predictions")
+        data, params, is_wrapped = bodies.parsed_by_mlflow(self._model, body)
+        return _Call(data, params, "predictions" if is_wrapped else "whole")
+
+    def predict(self, items: list[_Call], contexts: list[Context]) -> list[Any]:
+        """Rows run together if their calls have the same params and the same optional columns."""
+        groups: dict[Any, list[int]] = defaultdict(list)
+        for index, call in enumerate(items):
+            joins = self.batchable and isinstance(call.data, Table)
+            key = (
+                (json.dumps(call.params or {}, sort_keys=True), self._absent(call.data.rows))
+                if joins
+                else index
+            )
+            groups[key].append(index)
+        results: list[Any] = [None] * len(items)
+        for indices in groups.values():
+            calls = [items[index] for index in indices]
+            for index, call, output in zip(indices, calls, self._run_together(calls), strict=True):
+                results[index] = _shaped(output, call.form)
+        return results
+
+    def _run_together(self, calls: list[_Call]) -> list[Any]:
+        first = calls[0]
+        if not isinstance(first.data, Table):
+            return [self._run(first.data, first.params)]
+        assert self._schema
+        rows = [row for call in calls for row in call.data.rows]
+        frame = arrays.frame(rows, self._schema).drop(columns=list(self._absent(rows)))
+        output = self._run(frame, first.params)
+        if len(calls) == 1:
+            return [output]
+        if not _has_rows(output) or len(output) != len(rows):  # The pipeline then runs each alone.
+            raise BundleError("the model did not give one answer for each row")
+        ends = np.cumsum([len(call.data.rows) for call in calls]).tolist()
+        by_position = getattr(output, "iloc", output)
+        return [by_position[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    def _absent(self, rows: Sequence[Row]) -> tuple[str, ...]:
+        """The optional columns that have no value. The model is not given them, as under MLflow."""
+        assert self._schema
+        return tuple(
+            column.name
+            for position, column in enumerate(self._schema.columns)
+            if not column.required and all(row[position] is None for row in rows)
+        )
+
+    def _run(self, data: Any, params: dict[str, Any] | None) -> Any:
+        with bodies.refusing_bad_input():
+            try:
+                return self._model.predict(data, params=params or None)
+            except VALUE_ERRORS as error:
+                if isinstance(error, InputError):
+                    raise
+                raise InputError(f"the model refuses the input: {type(error).__name__}: {error}") from error
+
+
+def _has_rows(output: Any) -> bool:
+    return isinstance(output, list) or bool(getattr(output, "ndim", 0))
+
+
+def _shaped(output: Any, form: _Form) -> Any:
+    if form == "tensors":
+        if hasattr(output, "columns"):
+            return {name: column.to_numpy() for name, column in output.items()}
+        is_flat_list = isinstance(output, list) and all(
+            isinstance(each, int | float | str) for each in output
+        )
+        if is_flat_list or hasattr(output, "ndim"):
+            return np.asarray(output)
+        if isinstance(output, Mapping):
+            return output
+    answer = _as_mlflow_writes(output)
+    if form == "predictions":
+        return {"predictions": answer}
+    return answer[0] if form == "record" and isinstance(answer, list) and len(answer) == 1 else answer
+
+
+def _as_mlflow_writes(output: Any) -> Any:
+    from mlflow.pyfunc import scoring_server
+
+    text = io.StringIO()
+    scoring_server.unwrapped_predictions_to_json(output, text)
+    return json.loads(text.getvalue())
