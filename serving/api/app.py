@@ -9,7 +9,7 @@ from typing import Any
 
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from serving.api import auth, bodies, health, jobs, openapi, predict
+from serving.api import auth, bodies, health, invocations, jobs, openapi, predict
 from serving.api.admission import Limiter
 from serving.api.manage import backends, backup, console, models, safeguards
 from serving.api.manage.bridge import FlaskBridge
@@ -24,7 +24,7 @@ from serving.service import Service
 from serving.translation import translate
 
 _NATIVE = (health, models, backends, safeguards, predict, jobs, backup)
-_COMPATIBLE = (common, embeddings, completions, audio, decisions, semif, inference, repository)
+_COMPATIBLE = (common, embeddings, completions, audio, decisions, semif, inference, repository, invocations)
 ROUTES: list[Route] = [route for module in (*_NATIVE, *_COMPATIBLE) for route in module.routes]
 """Those that the OpenAPI description lists."""
 

@@ -15,12 +15,22 @@ from serving.errors import Error, ModelbayError
 FILE = {"type": "string", "format": "binary"}
 
 _REFERENCE = "#/components/schemas/{name}"
+_INVOCATIONS = re.compile(r"(/api/v1/backends/[^/]+)?/invocations/?$")
 _TAGS = {
+    "MLflow": _INVOCATIONS.pattern,
     "Models": "/api/v1/models",
     "Predict": "/api/v1/(jobs|.*/(jobs|predict|batch|inputs))",
     "Backends": "/api/v1/backends",
     "Language models": "/(v1|copilot_internal)/",
     "Open Inference Protocol": "/v2",
+}
+_MLFLOW_CODES = {
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "RESOURCE_DOES_NOT_EXIST",
+    429: "REQUEST_LIMIT_EXCEEDED",
+    503: "TEMPORARILY_UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
 }
 _PATH_PARAMETER = re.compile(r"<(?:path:)?(\w+)>")
 
@@ -41,8 +51,21 @@ class PlainFailure(msgspec.Struct):
         return cls(error.described().message)
 
 
-def failure_for(path: str) -> type[Failure | PlainFailure]:
-    """The Open Inference Protocol has its own form."""
+class MlflowFailure(msgspec.Struct):
+    error_code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: ModelbayError) -> Self:
+        status = error.status or 500
+        code = _MLFLOW_CODES.get(status, "BAD_REQUEST" if status < 500 else "INTERNAL_ERROR")
+        return cls(code, error.described().message)
+
+
+def failure_for(path: str) -> type[Failure | PlainFailure | MlflowFailure]:
+    """The Open Inference Protocol and MLflow have their own forms."""
+    if _INVOCATIONS.match(path):
+        return MlflowFailure
     return PlainFailure if f"{path}/".startswith("/v2/") else Failure
 
 

@@ -191,6 +191,7 @@ def test_each_token_opens_only_its_routes(launch, folder):
                 None
                 if path.endswith(("predict", "ready", "/jobs", "/jobs/job", "/batch", "/inputs", "/v2"))
                 or path.startswith(("/v1/", "/v2/models/", "/decide"))
+                or path.endswith("/invocations")
                 else 403,
                 None,
             ], path
