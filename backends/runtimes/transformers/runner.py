@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import msgspec
@@ -40,7 +41,10 @@ def load(bundle: Bundle, context: Context) -> Runner:
     transformers.logging.disable_progress_bar()
     config = folder.read_config(bundle)
     task = detection.choose_task(_requested_task(context), bundle, config)
-    with packages.explaining_missing():
+    with packages.explaining_missing(), ExitStack() as loading:
+        if timm_folder.is_timm_config(config):
+            packages.require("timm", "torchvision")
+            loading.enter_context(timm_folder.as_transformers_reads_it(config, context))
         runner = _load_runner(task, bundle, config, detection.architecture_of(config), context)
     before = _sample_answer(runner, context)  # The first call is the slow one.
 
@@ -126,8 +130,6 @@ def _takes_pictures(config: dict[str, Any], architecture: str, context: Context)
 def _load_runner(
     task: str, bundle: Bundle, config: dict[str, Any], architecture: str, context: Context
 ) -> Any:
-    if is_timm := timm_folder.is_timm_config(config):
-        packages.require("timm", "torchvision")
     if task in detection.PIPELINES:
         return _load_pipeline(detection.PIPELINES[task], architecture, context)
     if task == "question-answering":
@@ -161,7 +163,7 @@ def _load_runner(
                 f"{architecture} has no trained head to score with, so its ranking would be random"
             )
         return encoders.Reranker(context)
-    is_vision_only = is_timm or (
+    is_vision_only = timm_folder.is_timm_config(config) or (
         "preprocessor_config.json" in bundle.files and not {"vocab_size", "text_config"} & config.keys()
     )
     if is_vision_only and "modules.json" not in bundle.files:

@@ -1,0 +1,145 @@
+"""The Hugging Face tasks in real workers, under 32 clients. backends/runtimes has their libraries' answers."""
+
+import base64
+import importlib.util
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from backends.errors import BundleError
+from backends.execution.comparing import difference
+from backends.plugins.catalog import Catalog
+from tests import bundles
+from tests.backends import task_models
+from tests.backends.conftest import Loaded
+from tests.backends.task_models import letters, noise, png
+from tests.fakes import gpu
+from tests.packages import python, with_torchvision
+from tests.servers import Server, environment
+
+pytestmark = pytest.mark.slow
+
+BY_TIMM = """
+import json, sys, PIL.Image, timm, torch
+torch.manual_seed(0)
+model = timm.create_model("test_resnet", num_classes=1000).eval()
+transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+pixels = torch.stack([transform(PIL.Image.open(file)) for file in sys.argv[1:]])
+model.fc.weight.data *= 100  # Or all scores would be alike.
+timm.models._hub.save_for_hf(model, "classifier", safe_serialization=True)
+name = timm.data.ImageNetInfo().index_to_description
+best = [row.topk(5) for row in model(pixels).softmax(1)]
+ranked = [[{"label": name(int(n)), "score": p.item()} for p, n in zip(*row)] for row in best]
+model.reset_classifier(0)
+timm.models._hub.save_for_hf(model, "embedder", safe_serialization=True)
+print(json.dumps([ranked, model(pixels).tolist()]))
+"""
+TIMM_FILES = {
+    "config.json": json.dumps({"architecture": "x", "label_names": ["cat", "dog"], "pretrained_cfg": {}}),
+    "model.safetensors": "",
+}
+
+
+def encoded(content):
+    return {"b64": base64.b64encode(content).decode()}
+
+
+CASES = {
+    "question-answering": (
+        lambda path: task_models.bert(path, "BertForQuestionAnswering"),
+        lambda n: ({"question": "a", "context": letters(1 + n * n, n)}, {"top_k": 1 + n % 2}),
+    ),
+    "fill-mask": (
+        lambda path: task_models.bert(path, "BertForMaskedLM"),
+        lambda n: (f"[MASK] {letters(n, n)}", {"top_k": 1 + n % 2}),
+    ),
+    "text-classification": (
+        task_models.nli,
+        lambda n: (letters(1 + n, n), {"candidate_labels": ["a", "b c", "d"][: n % 4]} if n % 4 else {}),
+    ),
+    "text2text-generation": (
+        task_models.text_to_text,
+        lambda n: (letters(1 + n, n), {"max_tokens": 8, "num_beams": 1 + n % 2}),
+    ),
+    "image-to-text": (task_models.captioner, lambda n: (encoded(png(n)), {"max_tokens": 4 + n % 2})),
+    "audio-classification": (task_models.sound_classifier, lambda n: (encoded(noise(0.1 + n / 99)[0]), {})),
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Its GPU is a pretend one, which fails on a tensor that was left on the CPU."""
+    variables = gpu.install(tmp_path_factory.mktemp("gpu"), real_torch=True)
+    running = Server(tmp_path_factory.mktemp("server"), **variables)
+    yield running
+    running.kill()
+
+
+def at_once(server, name, requests):
+    with ThreadPoolExecutor(len(requests)) as clients:
+        return list(clients.map(lambda request: server.output(name, request[0], **request[1]), requests))
+
+
+@pytest.mark.parametrize("task", CASES)
+def test_32_clients_on_a_gpu_get_what_each_gets_alone_on_the_cpu(server, tmp_path, name, task):
+    make, request = CASES[task]
+    path, requests = make(tmp_path / name), [*map(request, range(32))]
+    backend = server.client.start(name, server.add(path), device="cuda")
+    assert (backend["task"], backend["device"]) == (task, "cuda:0")
+    alone = Loaded(path, tmp_path, None, (), {}, {})
+    expected = [alone(item, **parameters) for item, parameters in requests]
+    assert difference(at_once(server, name, requests), expected, 1e-3) is None
+    for example in server.http.get(f"/api/v1/backends/{name}/examples").json()["examples"]:
+        assert server.output(name, example["input"], **example["parameters"])
+
+
+def test_timm_folders_answer_as_timm_does(launch, tmp_path):
+    variables = {"PYTHONPATH": str(with_torchvision(tmp_path / "packages", "timm"))}
+    files = [tmp_path / f"{seed}.png" for seed in range(32)]
+    for seed, file in enumerate(files):
+        file.write_bytes(png(seed))
+    ranked, vectors = json.loads(python("-c", BY_TIMM, *files, cwd=tmp_path, env=environment(**variables)))
+    server, requests = launch(**variables), [(encoded(file.read_bytes()), {}) for file in files]
+    for name, expected in {"classifier": ranked, "embedder": vectors}.items():
+        server.client.start(name, server.add(tmp_path / name))
+        assert difference(at_once(server, name, requests), expected, 1e-4) is None
+
+
+@pytest.mark.parametrize(
+    ("others", "impl"),
+    [
+        ({}, "transformers"),
+        ({"model.py": "def build_structure(): ..."}, "torch"),
+        ({"handler.py": "class Model: ..."}, "python"),
+    ],
+)
+def test_a_timm_folder_with_code_of_its_own_keeps_its_runtime(tmp_path, others, impl):
+    files = TIMM_FILES | others
+    labels = ("cat", "dog") if impl == "transformers" else ()
+    assert Catalog().identify(bundles.write(tmp_path, files), files, "", {}) == (impl, labels)
+
+
+def test_a_timm_folders_labels_may_have_gaps(tmp_path):
+    config = {
+        "architecture": "x",
+        "num_classes": 3,
+        "label_names": {0: "cat", 2: "dog"},
+        "pretrained_cfg": {},
+    }
+    files = TIMM_FILES | {"config.json": json.dumps(config)}
+    assert Catalog().identify(bundles.write(tmp_path, files), files, "", {})[1] == ("cat", "LABEL_1", "dog")
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("torchvision")), reason="torchvision is installed")
+def test_a_missing_package_gets_one_sentence(tmp_path):
+    with pytest.raises(BundleError, match=r"^this model needs timm; run `pip install 'modelbay\[timm\]'`"):
+        Loaded(bundles.write(tmp_path / "timm", TIMM_FILES), tmp_path, None, (), {}, {})
+    config = {"model_type": "qwen2_vl", "architectures": ["Qwen2VLForConditionalGeneration"]}
+    files = {
+        "config.json": json.dumps(config),
+        "preprocessor_config.json": json.dumps({"image_processor_type": "Qwen2VLImageProcessor"}),
+        "model.safetensors": "",
+    }
+    with pytest.raises(BundleError, match=r"^this model's processor needs torchvision; run `pip install"):
+        Loaded(bundles.write(tmp_path / "qwen", files), tmp_path, None, (), {}, {})
