@@ -110,6 +110,15 @@ def test_pixels_are_those_of_the_libraries_transforms(server, made, folder):
         pixels = np.concatenate([server.output(name, photo)["y"] for photo in made.photos])
         np.testing.assert_allclose(pixels, made.expected[name], rtol=0, atol=1e-6, err_msg=name)
 
+    files = np.array([photo.read_bytes() for photo in made.photos], object)
+    with triton.InferenceServerClient(server.url.removeprefix("http://")) as client:
+        by_name, as_items = (
+            client.infer("timm", [triton.InferInput(name, [8], "BYTES").set_data_from_numpy(files)])
+            for name in ("x", "input")
+        )
+    np.testing.assert_allclose(by_name.as_numpy("y"), made.expected["timm"], rtol=0, atol=1e-6)
+    np.testing.assert_allclose(as_items.as_numpy("y"), made.expected["timm"][:, None], rtol=0, atol=1e-6)
+
 
 @pytest.mark.parametrize(
     ("file", "options"),

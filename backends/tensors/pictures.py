@@ -221,7 +221,7 @@ def _size(option: ImageOption, spec: TensorSpec, height: int | None, width: int 
             f"set options.image.size to the size that the model was trained at, as {_takes(spec)}, which "
             "does not show it"
         )
-    resized_height, resized_width = _pair(option.resize or (height, width))
+    resized_height, resized_width = _pair(option.resize or [height, width])
     if resized_height < height or resized_width < width:
         raise BundleError(
             f"options.image.resize is smaller than the {height} by {width} pixels that are cut out of it; "
