@@ -8,18 +8,21 @@ from pathlib import Path
 
 HOME = Path(__file__).resolve().parents[2] / ".peers"
 TORCH = "torch==2.13.0"
+MLSERVER = [
+    "mlserver==1.7.1",
+    "uvloop==0.21.0",
+    "httptools",
+    # These have only pre-releases, among which pip finds no matching pair by itself.
+    "opentelemetry-instrumentation-fastapi==0.58b0",
+    "opentelemetry-instrumentation-grpc==0.58b0",
+]
 PIP = {
     "triton": ["nvidia-pytriton==0.7.0", "numpy==1.26.4"],
     "mosec": ["mosec==0.9.8"],
     "litserve": ["litserve==0.2.19"],
-    "mlserver": [
-        "mlserver==1.7.1",
-        "uvloop==0.21.0",
-        "httptools",
-        # These have only pre-releases, among which pip finds no matching pair by itself.
-        "opentelemetry-instrumentation-fastapi==0.58b0",
-        "opentelemetry-instrumentation-grpc==0.58b0",
-    ],
+    "mlserver": MLSERVER,
+    # The same XGBoost as modelbay's.
+    "mlserver-xgboost": [*MLSERVER, "mlserver-xgboost==1.7.1", "xgboost==3.2.0"],
     "torchserve": [TORCH, "torchserve==0.12.0", "torch-model-archiver==0.12.0", "pyyaml", "numpy", "pillow"],
     "infinity": [TORCH, "infinity-emb[server,torch,optimum]==0.0.78"],
     "gguf": ["gguf==0.19.0", "safetensors", "ml_dtypes"],

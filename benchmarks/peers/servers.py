@@ -68,15 +68,34 @@ def litserve(stage: Stage, **settings: float) -> None:
     )
 
 
-def mlserver(stage: Stage, *, workers: int, batch: int, wait_ms: int) -> None:
+def mlserver(stage: Stage, **settings: int) -> None:
+    stage.write("double.py", (MODELS / "mlserver_double.py").read_text())
+    _mlserver(stage, "mlserver", {"implementation": "double.Double"}, **settings)
+
+
+def mlserver_xgboost(stage: Stage, file: Path, **settings: int) -> None:
+    model = {"implementation": "mlserver_xgboost.XGBoostModel", "parameters": {"uri": str(file)}}
+    # For so few rows, XGBoost's further threads would only spin, on the cores that the server needs.
+    _mlserver(stage, "mlserver-xgboost", model, {"OMP_NUM_THREADS": "1"}, **settings)
+
+
+def _mlserver(
+    stage: Stage,
+    environment: str,
+    model: dict[str, Any],
+    variables: dict[str, str] | None = None,
+    *,
+    workers: int,
+    batch: int,
+    wait_ms: int,
+) -> None:
     server = {"host": HOST, "http_port": stage.port, "grpc_port": free_port(), "parallel_workers": workers}
     quiet = {"debug": False, "metrics_endpoint": None, "gzip_enabled": False}
-    model = {"name": "model", "implementation": "double.Double"}
     batching = {"max_batch_size": batch, "max_batch_time": wait_ms / 1000}
     stage.write("settings.json", json.dumps(server | quiet))
-    stage.write("model-settings.json", json.dumps(model | batching))
-    stage.write("double.py", (MODELS / "mlserver_double.py").read_text())
-    stage.launch(installed("mlserver") / "bin/mlserver", "start", ".", ready="/v2/models/model/ready")
+    stage.write("model-settings.json", json.dumps({"name": "model"} | model | batching))
+    command = installed(environment) / "bin/mlserver"
+    stage.launch(command, "start", ".", ready="/v2/models/model/ready", **variables or {})
 
 
 def torchserve(
