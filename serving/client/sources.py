@@ -1,7 +1,7 @@
 """Turn a SOURCE (a folder, an archive, a model file or hf:org/name) into the bytes of an upload."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -37,9 +37,9 @@ def is_source(text: str) -> bool:
     return text.startswith("hf:") or "/" in text or os.path.lexists(text)
 
 
-def open_source(source: str, exclude: str | Collection[str] = ()) -> Upload:
+def open_source(source: str, exclude: str | Iterable[str] = ()) -> Upload:
     """`exclude` has glob patterns for the files and folders to leave out of a folder or a repository."""
-    patterns = [exclude] if isinstance(exclude, str) else exclude
+    patterns = [exclude] if isinstance(exclude, str) else [*exclude]
     try:
         if source.startswith("hf:"):
             from serving.client import hub
