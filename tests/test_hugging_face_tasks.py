@@ -1,4 +1,4 @@
-"""The Hugging Face tasks in real workers, under 32 clients. backends/runtimes has their libraries' answers."""
+"""The Hugging Face tasks in real workers, under 32 clients. Other files check them against transformers."""
 
 import base64
 import importlib.util

@@ -82,7 +82,9 @@ def captioner(path, family="trocr"):
             transformers.TrOCRConfig(max_position_embeddings=32, init_std=0.7, **decoder, **tokens),
         )
         model = transformers.VisionEncoderDecoderModel(config)
-        model.generation_config.update(decoder_start_token_id=2, eos_token_id=2, pad_token_id=1)
+        model.generation_config.update(
+            decoder_start_token_id=2, eos_token_id=2, pad_token_id=1, use_cache=False
+        )
     return save(
         path, model, word_tokenizer(), transformers.ViTImageProcessor(size={"height": 32, "width": 32})
     )

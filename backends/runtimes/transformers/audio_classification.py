@@ -7,6 +7,7 @@ import numpy as np
 from transformers.models.auto import modeling_auto
 
 from backends.errors import InputError
+from backends.huggingface import models
 from backends.language.embedding import sound_window
 from backends.plugins.context import Context
 from backends.runtimes.transformers.recording import Recording
@@ -50,4 +51,5 @@ class AudioClassifier(Classifier):
         return samples.astype(np.float32)
 
     def predict(self, items: list[Any], contexts: list[Context]) -> list[Any]:
-        return [self._classify([samples], contexts[0])[0] for samples in items]
+        with models.reporting_progress(self.model, contexts):
+            return [self._classify([samples], contexts[0])[0] for samples in items]

@@ -88,6 +88,7 @@ class Seq2SeqRunner(StreamingRunner):
         settings = {**defaults, "num_beams": own("num_beams") or 1}
         settings |= {"max_new_tokens": max_tokens, "max_length": None}
         settings |= {"num_return_sequences": 1, "return_dict_in_generate": False}
+        settings["use_cache"] = True  # Training often leaves it off, which only costs time.
         settings |= {name: getattr(given, name) for name in _PASSED_ON if getattr(given, name) is not None}
         if given.min_tokens is not None:
             if given.min_tokens > max_tokens:

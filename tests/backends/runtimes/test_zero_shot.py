@@ -57,6 +57,13 @@ def test_the_classifier_keeps_its_task_and_answers_beside_requests_with_labels(l
     assert model.pipeline.runner.task == "text-classification"
 
 
+def test_a_special_token_is_plain_text_only_beside_labels(load, tmp_path):
+    model = load(nli(tmp_path / "nli"))
+    before = model("a [SEP] b")
+    assert model("a [SEP] b", candidate_labels=LABELS) == close(model("a [ SEP ] b", candidate_labels=LABELS))
+    assert model("a [SEP] b") == before != model("a [ SEP ] b")
+
+
 def test_a_backend_for_decisions_still_decides(load, tmp_path):
     model = load(nli(tmp_path / "nli"), task="zero-shot-classification")
     question = {"state": "a b", "questions": {"q": {"type": "noul", "instructions": "c"}}}
