@@ -117,6 +117,8 @@ def combine(adapter: Adapter, base: Bundle) -> dict[str, Path | bytes]:
         **{file: base.path / file for file in inherited},
         **{file: own.path / file for file in own.files},
         "config.json": json.dumps(config, indent=2).encode(),
+        # Users edit it, and peft cannot read the byte order mark that some editors add.
+        folder.ADAPTER_CONFIG: json.dumps(folder.read_json(own, folder.ADAPTER_CONFIG), indent=2).encode(),
     }
 
 

@@ -241,6 +241,13 @@ def test_a_relative_base_is_found(ship, base, adapter, tmp_path, monkeypatch, na
     assert (ship(adapter) / "model.safetensors").exists()
 
 
+def test_a_config_that_an_editor_gave_a_byte_order_mark_is_read(load, ship, base, adapter):
+    adapted = trained(causal(base("LlamaForCausalLM", eos_token_id=4)), adapter)
+    file = adapter / "adapter_config.json"
+    file.write_text(file.read_text(), encoding="utf-8-sig")
+    assert_generates_as(load(ship(adapter)), adapted)
+
+
 def test_an_adapter_in_a_folder_of_its_own_gets_its_base(ship, base, adapter):
     trained(causal(base("LlamaForCausalLM")), adapter / "checkpoint-5")
     assert (ship(adapter) / "checkpoint-5/model.safetensors").exists()
