@@ -92,8 +92,8 @@ def _fitted(layout: Layout, header: Header, wanted: Wanted) -> Layout:
             return replace(layout, by_position=True)
         case {"shape": [_, int(width)]}:
             raise UnreadableFile(
-                f"{where} has {len(layout.record)} columns to send, but the model takes {width}, by position; "
-                "name each of the others with --keep"
+                f"{where} has {len(layout.record)} columns to send, but the model takes {width}, "
+                "by position; name each of the others with --keep"
             )
     return layout
 
@@ -106,15 +106,25 @@ def _dtypes(layout: Layout, wanted: Wanted) -> dict[str, str]:
 
 
 def _observe(text: TextIO, header: Header, columns: dict[str, Column], numeric: set[str]) -> int:
-    """Show each column its cells, and count the rows. One known to be numeric needs only its decimals."""
-    placed = [(header.names.index(name), column, name in numeric) for name, column in columns.items()]
+    """Show each column its cells, and count the rows.
+
+    Columns that are known to be numeric only have to show the decimal mark. Their first cell that leaves no
+    doubt settles it, and a later cell like 1,234 that goes against it is its own row's error.
+    """
+    untyped = [(header.names.index(name), column) for name, column in columns.items() if name not in numeric]
+    undecided = [(header.names.index(name), columns[name]) for name in columns if name in numeric]
     count = 0
     for line, cells in checked_rows(text, header, MAX_ROW_BYTES):
         count += 1
-        if isinstance(cells, list):
-            for index, column, is_numeric in placed:
-                if not is_numeric or _DECIMAL.fullmatch(cells[index]):
-                    column.observe(cells[index], line)
+        if isinstance(cells, UnreadableFile):
+            continue
+        for index, column in untyped:
+            column.observe(cells[index], line)
+        for index, column in undecided:
+            if _DECIMAL.fullmatch(cells[index]):
+                column.observe(cells[index], line)
+                if column.examples.keys() & {Kind.DECIMAL_POINT, Kind.DECIMAL_COMMA}:
+                    undecided = []
     return count
 
 

@@ -74,7 +74,7 @@ def _digest_of(file: BinaryIO) -> str:
 
 def _is_json_lines(suffix: str, text: TextIO) -> bool:
     start = text.read(4096).lstrip()
-    if suffix == ".json" and start.startswith("["):
+    if start.startswith("[" if suffix == ".json" else "[\n"):
         raise UnreadableFile(
             "it is a JSON array; write one value on each line instead, as `jq -c '.[]' FILE` does, "
             "and call that file .jsonl"

@@ -5,7 +5,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -143,10 +143,16 @@ def open_output(path: Path, format: Format, run: Run, *, overwrite: bool) -> Ite
 
 
 def _lock(path: Path, opened: ExitStack) -> None:
+    lock = _beside(path, "lock")
     try:
-        opened.enter_context(filelock.FileLock(_beside(path, "lock"), timeout=0))
+        opened.enter_context(filelock.FileLock(lock, timeout=0))
     except filelock.Timeout:
         raise ModelbayError("in_use", f"another batch is writing {path}; wait for it, or end it") from None
+
+    @opened.callback
+    def remove() -> None:
+        with suppress(OSError):
+            lock.unlink()
 
 
 def _beside(path: Path, suffix: str) -> Path:

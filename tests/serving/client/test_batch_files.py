@@ -139,6 +139,7 @@ def test_json_lines_may_hold_any_value_and_name_files(read, tmp_path):
         ("in.csv", "1.5,2\n3,4\n", {"columns": NAMELESS}, "only numbers"),
         ("in.jsonl", '{"a": 1}', {"keep": ["c"]}, "no row has the key 'c'"),
         ("in.json", '[{"a": 1}]', {}, "JSON array"),
+        ("in.jsonl", '[\n {"a": 1}\n]', {}, "JSON array"),
         ("in.xlsx", b"PK\x03\x04", {}, "workbook"),
     ],
 )
