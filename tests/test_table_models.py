@@ -100,6 +100,12 @@ def test_each_format_gives_its_librarys_answers_alone_and_under_32_clients(shipp
     assert listed["timing"]["batch_size"] > 1
 
 
+def test_the_status_command_shows_columns_and_labels(shipped):
+    shown = shipped[0].cli("status", "sklearn").stdout
+    assert "age (float64), spend (float64), city (string)" in shown
+    assert "leaves, stays" in shown
+
+
 def test_a_csv_body_is_one_item_with_an_answer_for_each_row(shipped):
     server, models = shipped
     model, frame = models["sklearn"]
@@ -194,11 +200,11 @@ def test_a_switch_is_scored_on_a_labelled_csv_and_reports_another_librarys_versi
         {"model.yaml": json.dumps(metadata), "set.csv": frame.assign(expected=labels).to_csv()}
     )
     with monkeypatch.context() as patch:
-        patch.setattr("sklearn.base.__version__", "1.4.2")
+        patch.setattr("sklearn.base.__version__", "1.3.2")
         dumped(model, candidate)
     assert server.cli("evaluation", "sklearn", candidate / "set.csv").returncode == 0
     body = {"model": server.add(candidate, "candidate"), "dry_run": True}
     report = server.http.post("/api/v1/backends/sklearn/switch", json=body).json()["rollout"]
     accuracy = pytest.approx(model.score(frame, labels))
     assert (report["evaluation"]["active"], report["evaluation"]["candidate"]) == (accuracy, accuracy)
-    assert "scikit-learn==1.4.2" in json.dumps(report)
+    assert "scikit-learn==1.3.2" in json.dumps(report)

@@ -10,6 +10,8 @@ from serving.cli import completing, output, reports
 from serving.cli.options import Command, Id, Remote, with_remote
 from serving.load_warnings import load_warnings
 
+_MAX_LISTED = 30
+
 
 @with_remote
 def status(
@@ -52,6 +54,9 @@ def _print_details(backend: dict[str, Any], events: list[dict[str, Any]]) -> Non
     facts["workers"] = ", ".join(map(_describe_worker, backend["workers"]))
     facts |= {key: backend["facts"].get(key) for key in ("engine", "engine_reason")}
     facts["pictures"] = _describe_pictures(backend["facts"].get("image"))
+    if "columns" in backend["facts"]:
+        facts["columns"] = _describe_columns(backend["inputs"])
+    facts["labels"] = _first_of(backend["facts"].get("labels"))
     rollout = backend["rollout"]
     facts["rollout"] = rollout["reason"] and f"{rollout['status']}: {rollout['reason']}"
     facts["replay"] = rollout["replay"] and reports.describe_replay(rollout["replay"])
@@ -85,6 +90,19 @@ def _describe_pictures(applied: Any) -> str | None:
     if not isinstance(applied, dict):
         return None
     return " ".join(f"{key}={json.dumps(value)}" for key, value in applied.items() if value is not None)
+
+
+def _describe_columns(inputs: list[dict[str, Any]]) -> str | None:
+    if len(inputs) == 1 and len(shape := inputs[0]["shape"] or ()) == 2:
+        return f"{shape[1]}, without names"
+    return _first_of([f"{spec['name']} ({spec['dtype']})" for spec in inputs])
+
+
+def _first_of(values: Any) -> str | None:
+    if not isinstance(values, list):
+        return None
+    more = f" and {len(values) - _MAX_LISTED} more" if len(values) > _MAX_LISTED else ""
+    return ", ".join(map(str, values[:_MAX_LISTED])) + more
 
 
 def _describe_worker(worker: dict[str, Any]) -> str:
