@@ -23,6 +23,11 @@ def warnings_about(files: Collection[str], declared: Declared) -> list[str]:
     has_metadata = declared != Declared(impl=declared.impl, labels=declared.labels)
     has_handler = "handler.py" in files
     warnings = []
+    if "MLmodel" in files and declared.impl not in ("", "mlflow", "python"):
+        warnings.append(
+            f'"MLmodel" is not read, because the impl is {declared.impl}, which runs only the model file; '
+            "to run it as MLflow does, put `impl: mlflow` in model.yaml, and import again"
+        )
     for file in sorted(files):
         folder, _, name = file.rpartition("/")
         if not (found := _NEAR_MISS.fullmatch(name)):

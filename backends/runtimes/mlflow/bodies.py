@@ -102,7 +102,7 @@ def _is_column(item: Any, signature: Any) -> bool:
 
 
 def _with_text(item: Any, model: Any) -> Any:
-    """/v2's tensors as MLflow takes them: BYTES as text, and a lone tensor bare if the signature has no names."""
+    """/v2's tensors as MLflow takes them: BYTES as text, and a lone tensor bare if it needs no name."""
     signature = model.metadata.get_input_schema()
     if isinstance(item, Mapping):
         arrays = {name: _with_text(value, model) for name, value in item.items()}

@@ -54,7 +54,7 @@ class PyfuncRunner(Runner):
             raise BundleError("options.batchable needs a signature of named columns, with plain types")
         self.inputs = signatures.specs_of(signature, INPUT)
         self.outputs = signatures.specs_of(model.metadata.get_output_schema(), OUTPUT)
-        facts = {"parameters": self._params, "warnings": list(warnings)}
+        facts = {"columns": len(columns or ()), "parameters": self._params, "warnings": list(warnings)}
         self.facts = {name: value for name, value in facts.items() if value}
 
     def prepare(self, item: Any, context: Context) -> _Call:

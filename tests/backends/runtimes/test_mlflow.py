@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from backends.errors import BundleError
+from serving.misnamed import warnings_about
+from storage.records import Declared
 from tests.backends.table_models import assert_classifies_as, customers, encoding_pipeline, numbers, records
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
@@ -223,15 +225,21 @@ def test_another_version_of_the_library_or_of_python_is_a_warning(load, save, mo
     from sklearn.linear_model import Ridge
 
     with monkeypatch.context() as patch:
-        patch.setattr("sklearn.base.__version__", "1.4.2")
+        patch.setattr("sklearn.base.__version__", "1.3.2")
         path = save("sklearn", Ridge().fit(*numbers()), serialization_format="pickle")
-    assert "scikit-learn==1.4.2" in load(path).pipeline.runner.facts["warnings"][0]
+    assert "scikit-learn==1.3.2" in load(path).pipeline.runner.facts["warnings"][0]
     path = save("pyfunc", python_model=lambda model_input: model_input)
     described = (path / "MLmodel").read_text()
     (path / "MLmodel").write_text(
         described.replace("python_version: {}.{}".format(*sys.version_info), "python_version: 3.8")
     )
     assert "pickled by Python 3.8" in load(path).pipeline.runner.facts["warnings"][0]
+
+
+def test_a_folder_that_another_runtime_takes_is_imported_with_a_warning():
+    [warning] = warnings_about(["MLmodel", "model.onnx"], Declared(impl="onnx"))
+    assert "`impl: mlflow`" in warning
+    assert warnings_about(["MLmodel", "model.onnx"], Declared(impl="mlflow")) == []
 
 
 @pytest.mark.parametrize(
