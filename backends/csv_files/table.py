@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -47,7 +46,8 @@ def guess_header(text: TextIO, max_row_bytes: int) -> Header | None:
     headers = []
     for delimiter in _DELIMITERS:
         records = list(_first_records(text, delimiter, max_row_bytes))
-        width = statistics.median_high([len(cells) for _, cells in records] or [0])
+        widths = sorted(len(cells) for _, cells in records) or [0]
+        width = widths[len(widths) // 2]
         if width > 1:
             line, cells = next(record for record in records if len(record[1]) > width // 2)
             headers.append(Header(line, delimiter, cells))

@@ -44,6 +44,11 @@ class Column:
         return {category: code for code, category in enumerate(self.categories)}
 
     @functools.cached_property
+    def _by_trimmed_name(self) -> dict[str, str]:
+        """CSV cells lose their outer spaces, which the categories keep if the training file had ", "."""
+        return {each.strip(): each for each in self.categories if isinstance(each, str)}
+
+    @functools.cached_property
     def holds_text(self) -> bool:
         return self.kind in ("text", "datetime") or any(isinstance(each, str) for each in self.categories)
 
@@ -145,7 +150,7 @@ class Column:
     def _spelt_as_category(self, value: str | float) -> str | None:
         """A number stands for the category that is spelt the same, but 7 is not "007"."""
         if isinstance(value, str):
-            return value or None
+            return self._by_trimmed_name.get(value, value or None)
         text = str(value)
         if text in self.codes:
             return text

@@ -2,7 +2,9 @@
 
 import io
 import itertools
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TextIO
 
 from backends.csv_files import columns as cell_types
@@ -13,6 +15,7 @@ from backends.tables.columns import MISSING_MARKERS, Column, listed
 from backends.tables.schema import MAX_ROWS, Schema, Table, too_many_rows
 
 _MAX_ROW_BYTES = 16 << 20
+_PLAIN_NUMBERS = re.compile(r"[0-9.eE+-]*")
 
 
 def read_csv(content: bytes, schema: Schema) -> Table:
@@ -32,7 +35,9 @@ def read_csv(content: bytes, schema: Schema) -> Table:
     typed = _typed(schema.columns, cells, table.lines, header.delimiter)
     for index, values in enumerate(zip(*typed, strict=True)):
         try:
-            table.rows.append([*map(_checked, schema.columns, values)])
+            table.rows.append(
+                schema.row(values) if schema.is_numeric else [*map(_checked, schema.columns, values)]
+            )
         except InputError as error:
             raise table.error(index, error) from None
     return table
@@ -83,20 +88,28 @@ def _typed(
     columns: Sequence[Column], cells: list[list[str]], lines: Sequence[int], delimiter: str
 ) -> list[list[Any]]:
     """Read the numbers. One cell may not show which mark is the decimal one, so all of them decide."""
+    may_hold_numbers = {
+        index: column
+        for index, column in enumerate(columns)
+        if not column.holds_text and column.kind != "unused"
+    }
+    has_points = delimiter != ";" and not any("," in "".join(cells[index]) for index in may_hold_numbers)
+    typed: list[list[Any]] = list(cells)
     observed: dict[int, cell_types.Column] = {}
-    for index, column in enumerate(columns):
-        if column.holds_text or column.kind == "unused":
-            continue
+    for index, column in may_hold_numbers.items():
+        if has_points and column.kind == "number" and _PLAIN_NUMBERS.fullmatch("".join(cells[index])):
+            with suppress(ValueError):  # The usual case, which is several times as quick.
+                typed[index] = [float(cell) if cell else None for cell in cells[index]]
+                continue
         if column.kind != "unknown":
             cells[index] = ["" if cell.lower() in MISSING_MARKERS else cell for cell in cells[index]]
         observed[index] = cell_types.Column(column.name)
         for cell, line in zip(cells[index], lines, strict=True):
             observed[index].observe(cell, line)
     mark = cell_types.decimal_mark_of(observed.values(), delimiter)
-    return [
-        [*map(observed[index].converter(mark), column)] if index in observed else column
-        for index, column in enumerate(cells)
-    ]
+    for index, seen in observed.items():
+        typed[index] = [*map(seen.converter(mark), cells[index])]
+    return typed
 
 
 def _checked(column: Column, value: Any) -> Any:

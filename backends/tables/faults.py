@@ -20,7 +20,7 @@ def refusal(
     def error_on(rows: Sequence[Row]) -> Exception | None:
         try:
             predict(rows)
-        except VALUE_ERRORS as raised:
+        except Exception as raised:  # The user's own steps may raise anything at a made-up value.
             return raised
         return None
 

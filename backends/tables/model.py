@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from backends.tables.faults import VALUE_ERRORS
 from backends.tables.schema import Row, Schema
 
 PREDICT = "predict"
@@ -34,6 +35,10 @@ class TableModel(ABC):
     @abstractmethod
     def predict(self, rows: Sequence[Row]) -> Outputs:
         """`PREDICT`, and the scores if it has any. Each has an entry for each row."""
+
+    def may_refuse_sample(self, error: Exception) -> bool:
+        """Whether a sound model may raise this at a made-up row. The user's own code may raise anything."""
+        return isinstance(error, VALUE_ERRORS) or not self.is_row_wise
 
 
 def from_probabilities(given: NDArray[Any], classes: NDArray[Any], is_multi_label: bool = False) -> Outputs:

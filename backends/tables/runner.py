@@ -64,7 +64,9 @@ class TableRunner(Runner):
         """Run a made-up row. That gives the outputs' shapes, and stops a model that can answer nothing."""
         try:
             outputs = self._run([[column.sample for column in self._schema.columns]])
-        except faults.VALUE_ERRORS:  # It may take only values that are not known here.
+        except Exception as error:
+            if not self._model.may_refuse_sample(error):
+                raise
             names = filter(None, (PREDICT, self._model.scores))
             return [TensorSpec(name, self._dtype_of(name), None) for name in names]
         return [
@@ -126,7 +128,9 @@ class TableRunner(Runner):
         if INVOCATION in context.parameters:
             return {"predictions": self._invocation_answer(output).tolist()}
         if self._index_of is None:
-            return output[PREDICT].tolist()
+            values = output[PREDICT]
+            is_one_target = values.shape[0 if type(output) is _RecordOutputs else 1 :] == (1,)
+            return (values[..., 0] if is_one_target else values).tolist()
         count = top_k(context, _DEFAULT_TOP_K) if context.parameters else _DEFAULT_TOP_K
         predicted = output[PREDICT].tolist()
         scores = output[self._model.scores].tolist() if self._model.scores else None

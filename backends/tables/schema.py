@@ -101,13 +101,13 @@ class Schema:
 
     def read(self, item: Any) -> Table:
         """One record, or a table as a list of records, as columns by name, or as a matrix."""
-        if type(item) is dict and not _holds_columns(item, self._known):
+        if type(item) is dict and not self._holds_columns(item):
             return Table([self.row(item)], is_record=True)
         if hasattr(item, "to_dict"):  # A handler's DataFrame or Series.
             item = item.astype(object).where(item.notna(), None)
             return self.read(item.to_dict("list") if item.ndim == 2 else item.to_dict())
         if isinstance(item, Mapping):
-            return self.from_columns(item) if _holds_columns(item, self._known) else self.read(dict(item))
+            return self.from_columns(item) if self._holds_columns(item) else self.read(dict(item))
         if isinstance(item, np.ndarray):
             is_column = item.ndim == 1 and len(self.columns) == 1
             _check_count(len(item) if is_column or item.ndim > 1 else 1)
@@ -146,7 +146,7 @@ class Schema:
         )
 
     def row(self, record: Any) -> Row:
-        """One record's values, checked and in the model's order. Columns that it does not take are left out."""
+        """One record's values, checked and in the model's order. Any other columns are left out."""
         if type(record) is dict:
             try:
                 values = self._values_of(record)
@@ -181,7 +181,7 @@ class Schema:
             return
         if not self.has_names:
             raise InputError(
-                f"this model was fitted without column names; {self._usage()}, or name them in options.columns"
+                f"this model was fitted without column names; {self._usage()}, or set options.columns"
             )
         missing = missing or self.names
         others = {str(key).lower(): key for key in sent if self.name_for(key) is None}
@@ -189,6 +189,15 @@ class Schema:
         hint = f"is {shown(others[near[0]])} misspelt?" if near else "send null for a value that is not known"
         subject = f"columns {listed(missing)} are" if len(missing) > 1 else f"column {listed(missing)} is"
         raise InputError(f"the {subject} missing; {hint}")
+
+    def _holds_columns(self, item: Mapping[Any, Any]) -> bool:
+        """Whether its values are whole columns. Every record is asked this, so only the first one counts."""
+        for key, value in item.items():
+            if isinstance(value, np.ndarray):
+                return True
+            if key in self._known or self.name_for(key):
+                return isinstance(value, list)
+        return False
 
     def _values_by_alias(self, record: Mapping[Any, Any]) -> Row:
         found = {name: value for key, value in record.items() if (name := self.name_for(key))}
@@ -212,16 +221,6 @@ def _check_count(rows: int) -> None:
         raise too_many_rows()
     if not rows:
         raise InputError("the table has no rows")
-
-
-def _holds_columns(item: Mapping[Any, Any], known: frozenset[str]) -> bool:
-    """Whether its values are whole columns. This is asked of every record, so it looks at the first only."""
-    for key, value in item.items():
-        if isinstance(value, np.ndarray):
-            return True
-        if key in known:
-            return isinstance(value, list)
-    return False
 
 
 def _column_values(name: str, values: Any) -> Sequence[Any]:

@@ -11,7 +11,6 @@ from backends.plugins.context import Context
 from backends.runtimes.tabular import estimator_columns, lightgbm_models, xgboost_models
 from backends.tables import arrays
 from backends.tables.columns import Column
-from backends.tables.faults import VALUE_ERRORS
 from backends.tables.model import MARGINS, PREDICT, PROBABILITIES, Outputs, TableModel
 from backends.tables.schema import Row, Schema
 from backends.tensors.datatypes import INPUT
@@ -59,8 +58,8 @@ class EstimatorModel(TableModel):
             self._as_input = self._as_frame
         else:
             raise BundleError(
-                f"its {type(first).__name__} does not say which columns it takes; if it has been fitted, list "
-                "them in options.columns"
+                f"its {type(first).__name__} does not say which columns it takes; if it has been fitted, "
+                "list them in options.columns"
             )
 
     def _takes_texts(self, first: Any) -> bool:
@@ -117,8 +116,9 @@ class EstimatorModel(TableModel):
                 return _plain(self._estimator.predict(sample))
             except NotFittedError:
                 raise BundleError("it has not been fitted; save it after `fit`") from None
-            except VALUE_ERRORS:
-                continue
+            except Exception as error:
+                if not self.may_refuse_sample(error):
+                    raise
         self._floats = "float64"
         return None
 

@@ -92,8 +92,8 @@ def _check_categories(schema: Schema, stored: list[list[Any]]) -> None:
     if stored and [list(column.categories) for column in schema.columns if column.categories] != stored:
         lists = "; ".join(f"[{listed(categories)}]" for categories in stored)
         raise BundleError(
-            f"the model was fitted on categorical columns with the categories {lists}, but does not say which "
-            "columns those are. Give each of these lists under its column's name in options.types"
+            f"the model was fitted on categorical columns with the categories {lists}, but does not say "
+            "which columns those are. Give each of these lists under its column's name in options.types"
         )
 
 

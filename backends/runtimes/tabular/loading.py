@@ -16,7 +16,7 @@ from backends.tables.runner import TableRunner
 def load(bundle: Bundle, name: str, impl: str, context: Context) -> TableRunner:
     file = bundle.path / name
     unused = _unused_pickles(bundle, name)
-    if impl != "sklearn" and not name.lower().endswith(formats.PICKLE_SUFFIXES):
+    if impl != "sklearn":
         library = xgboost_models if impl == "xgboost" else lightgbm_models
         return TableRunner(library.load(file, context), context, unused)
     make_importable(bundle.path)  # A pickle names its classes by their modules.
@@ -49,6 +49,6 @@ def _unused_pickles(bundle: Bundle, model: str) -> list[str]:
     if not others or "handler.py" in bundle.files or bundle.options["file"]:
         return []
     return [
-        f'only "{model}" is run, and not {listed(others)}; if the model needs them, save all as one Pipeline, '
-        "or apply them in a handler's preprocess. If not, set options.file"
+        f'only "{model}" is run, and not {listed(others)}; if the model needs them, save all as one '
+        "Pipeline, or apply them in a handler's preprocess. If not, set options.file"
     ]

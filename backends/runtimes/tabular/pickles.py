@@ -27,7 +27,7 @@ _VERSIONS = {
     "xgboost": ("xgboost", re.compile(rb"\x07version\[#L\0{7}\x03i(.)i(.)i(.)", re.S)),
 }
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
-    b"PK": lambda raw: zipfile.ZipFile(raw).open(formats.UNPACKED_SKOPS),
+    b"PK": lambda raw: io.BytesIO(zipfile.ZipFile(raw).read(formats.UNPACKED_SKOPS)),
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
@@ -57,9 +57,9 @@ def version_warnings(files: Iterable[Path]) -> list[str]:
             installed = getattr(sys.modules.get(module), "__version__", None)
             if installed and (saved := _saved_version(file, pattern)) not in (None, installed):
                 warnings.append(
-                    f'"{file.name}" was saved with {package} {saved}, but {installed} is installed, so it may '
-                    f"fail or answer differently; put {package}=={saved} in requirements.txt, and start it "
-                    "with the setting `environment: bundle`"
+                    f'"{file.name}" was saved with {package} {saved}, but {installed} is installed, so it '
+                    f"may fail or answer differently; put {package}=={saved} in requirements.txt, and start "
+                    "it with the setting `environment: bundle`"
                 )
     return warnings
 

@@ -40,7 +40,7 @@ class _TableRuntime(Runtime):
     def model_file(self, bundle: Bundle) -> str:
         if bundle.options["file"]:
             return bundle.pick()
-        if found := self.model_files(bundle) or formats.pickles(bundle):
+        if found := self.model_files(bundle):
             return dataclasses.replace(bundle, files=found).pick("")
         raise BundleError(f"the bundle has no {self.name} model; save one with {self.saved_by}")
 

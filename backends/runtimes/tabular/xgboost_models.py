@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from backends.errors import BundleError
@@ -74,9 +73,9 @@ def load(file: Path, context: Context) -> XgboostModel:
         booster = xgboost.Booster(model_file=bytearray(file.read_bytes()))
     except (xgboost.core.XGBoostError, UnicodeError, IndexError) as error:
         raise BundleError(
-            f'XGBoost {xgboost.__version__} cannot read "{file.name}": it is damaged, or in the binary format '
-            'of old versions. Save it again with `save_model("model.ubj")`, or put the xgboost that saved it '
-            "in requirements.txt, and start it with the setting `environment: bundle`"
+            f'XGBoost {xgboost.__version__} cannot read "{file.name}": it is damaged, or in the binary '
+            'format of old versions. Save it again with `save_model("model.ubj")`, or put the xgboost that '
+            "saved it in requirements.txt, and start it with the setting `environment: bundle`"
         ) from error
     saved_as = booster.attr("scikit_learn")
     return XgboostModel(booster, context, saved_as and json.loads(saved_as).get("_estimator_type", ""))
@@ -117,20 +116,16 @@ def check_categories(schema: Schema) -> None:
         if column.kind == "category" and not column.categories:
             raise BundleError(
                 f'the column "{column.name}" is categorical, but the model does not hold its categories: '
-                "XGBoost stores none before version 3.1, and garbles those that are not ASCII. List them under "
-                f'options.types, in the order of `frame["{column.name}"].cat.categories` in training'
+                "XGBoost stores none before version 3.1, and garbles those that are not ASCII. List them "
+                f'under options.types, in the order of `frame["{column.name}"].cat.categories` in training'
             )
 
 
 def _stored_categories(booster: Any) -> list[tuple[Any, ...]]:
     """Read from the model's JSON, as `get_categories` shows them only through pyarrow."""
-    part: Any = booster.save_raw("json")
-    for key in ("learner", "gradient_booster", "gbtree", "model", "cats", "enc"):
-        fields = msgspec.json.decode(part, type=dict[str, msgspec.Raw])
-        if key not in fields and key != "gbtree":  # Only a dart model has that level.
-            return []
-        part = fields.get(key, part)
-    return [_decoded(column) for column in msgspec.json.decode(part)]
+    _, found, rest = booster.save_raw("json").partition(b'"cats":{"enc":')
+    columns = json.JSONDecoder().raw_decode(rest.decode())[0] if found else []
+    return [*map(_decoded, columns)]
 
 
 def _decoded(column: dict[str, Any]) -> tuple[Any, ...]:

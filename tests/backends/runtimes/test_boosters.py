@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from packaging.version import Version
 
 from backends.errors import BundleError
 from backends.plugins.base import Bundle
@@ -189,7 +190,7 @@ def test_a_pickle_of_another_xgboost_warns(load, folder):
     import xgboost
 
     content = pickle.dumps(booster("xgboost").fit(*numbers()))
-    major, minor, patch = map(int, xgboost.__version__.split("."))
+    major, minor, patch = Version(xgboost.__version__).release
     older = content.replace(
         b"\x03i%ci%ci%c" % (major, minor, patch), b"\x03i%ci%ci%c" % (major, minor, patch + 1)
     )

@@ -89,7 +89,7 @@ def test_a_bad_record_gets_the_same_refusal_alone_and_in_a_batch(serve, churn):
         'the column "zip" has 7, but takes text': good | {"zip": 7},
         "the record has 2 values, but this model takes 5": [1, 2],
         'row 1: the column "age" has no value': [good, good | {"age": ""}, good],
-        'line 3: the column "age" has no value': b"age,spend,city,zip,member\n1,2,NA,007,true\n,2,NA,007,true",
+        'line 3: the column "age" has no value': b"age,spend,city,zip,member\n1,2,NA,007,1\n,2,NA,007,1",
         'the column "zip" is missing (a raw body is read as CSV': b"age,spend,city,member\n1,2,NA,true",
     }
     outcomes = served.outcomes([item for each in bad.values() for item in (each, good)])
@@ -266,6 +266,38 @@ def test_a_pipeline_with_the_users_code_is_not_batched_and_refuses_ambiguous_tex
     assert typed({"a": "007", "b": 1, "c": 2}) == pytest.approx(model[-1].intercept_)
 
 
+def lower_case_cities(frame):
+    return frame.assign(city=frame.city.str.lower())
+
+
+def test_the_users_code_may_fail_on_the_made_up_row_that_loading_tries(serve):
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import FunctionTransformer
+
+    frame, labels, _ = customers()
+    steps = FunctionTransformer(lower_case_cities), encoding_pipeline(LogisticRegression(max_iter=500))
+    model = make_pipeline(*steps).fit(frame, labels)
+    served = serve(model, types={"zip": "text"})
+    assert_classifies_as(model, served.batch(records(frame[:5])), frame[:5])
+    assert "the model refuses the record" in served.refusal(records(frame)[0] | {"city": "Rome"})
+
+
+def test_categories_that_were_read_with_a_leading_space_match_trimmed_cells(serve):
+    from sklearn.linear_model import Ridge
+
+    frame, _, risk = customers()
+    frame["city"] = " " + frame.city
+    model = encoding_pipeline(Ridge(), handle_unknown="ignore").fit(frame, risk[:, None])
+    assert serve(model)(frame.to_csv().encode()) == pytest.approx(model.predict(frame).ravel())
+
+
+def test_a_table_past_the_limit_is_refused(serve):
+    served = serve(fitted("linear_model", "Ridge", *numbers()))
+    for table in (b"a,b,c\n" + b"1,2,3\n" * 100_001, [[1, 2, 3]] * 100_001):
+        assert "more than 100,000 rows" in served.refusal(table)
+
+
 def test_the_distro_applies_to_the_models_labels_in_any_declared_order(serve, churn):
     model, frame = churn
     row, [[leaves, stays]] = records(frame)[0], model.predict_proba(frame[:1])
@@ -301,11 +333,11 @@ def test_a_pickle_of_another_version_warns_with_the_way_out(load, tmp_path, chur
 
     (path := tmp_path / "bundle").mkdir()
     with monkeypatch.context() as patch:
-        patch.setattr("sklearn.base.__version__", "1.4.2")
+        patch.setattr("sklearn.base.__version__", "1.3.2")
         dumped(churn[0], path, compress=compress)
     [warning] = load(path).pipeline.runner.facts["warnings"]
-    assert f"scikit-learn 1.4.2, but {sklearn.__version__} is installed" in warning
-    assert "scikit-learn==1.4.2 in requirements.txt" in warning
+    assert f"scikit-learn 1.3.2, but {sklearn.__version__} is installed" in warning
+    assert "scikit-learn==1.3.2 in requirements.txt" in warning
     assert "`environment: bundle`" in warning
 
 
