@@ -118,7 +118,7 @@ class Column:
             number = math.nan
         if number not in (None, 0, 1):
             raise self._refusal(value, "but takes true or false")
-        return self._missing() if number is None else bool(number)
+        return None if number is None else bool(number)
 
     def _as_text(self, value: Any) -> str:
         if type(value) is not int and not isinstance(value, str):

@@ -93,7 +93,7 @@ def _describe_pictures(applied: Any) -> str | None:
 
 
 def _describe_columns(inputs: list[dict[str, Any]]) -> str | None:
-    if len(inputs) == 1 and len(shape := inputs[0]["shape"] or ()) == 2:
+    if len(inputs) == 1 and len(shape := inputs[0]["shape"] or []) == 2:
         return f"{shape[1]}, without names"
     return _first_of([f"{spec['name']} ({spec['dtype']})" for spec in inputs])
 

@@ -30,7 +30,7 @@ def parsed_by_mlflow(model: Any, body: dict[str, Any]) -> tuple[Any, dict[str, A
     """
     from mlflow.pyfunc import scoring_server
 
-    given = []
+    given: list[Any] = []
 
     def predict(data: Any, params: Any = None) -> None:
         given.extend((data, params))
