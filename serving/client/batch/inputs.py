@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import TextIO
 
 from backends.csv_files.errors import UnreadableFile
 from backends.csv_files.text import decoded
@@ -61,15 +61,11 @@ def _read_file(path: Path, wanted: Wanted, opened: ExitStack) -> Input:
         raise UnreadableFile("it is a pipe or a device, which cannot be read twice; save it to a file first")
     file = opened.enter_context(path.open("rb"))
     refuse_binary_formats(file, "it")
-    digest = _digest_of(file)
+    file.seek(0)
+    digest = hashlib.file_digest(file, "sha256").hexdigest()
     text = opened.enter_context(decoded(file))
     read = read_json_lines if _is_json_lines(path.suffix.lower(), text) else read_csv
     return read(text, path.parent, wanted, digest)
-
-
-def _digest_of(file: BinaryIO) -> str:
-    file.seek(0)
-    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def _is_json_lines(suffix: str, text: TextIO) -> bool:

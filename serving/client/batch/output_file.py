@@ -129,7 +129,8 @@ def open_output(path: Path, format: Format, run: Run, *, overwrite: bool) -> Ite
         with _writing(path):
             if path.exists() and not path.is_file():
                 raise OSError(0, "it is not a regular file")
-            file = opened.enter_context(path.open("a+b"))
+            file = path.open("a+b")
+            opened.callback(_close, file)
             _lock(path, opened)
             output = OutputFile(path, file, format, run)
             if overwrite or not path.stat().st_size:
@@ -140,6 +141,11 @@ def open_output(path: Path, format: Format, run: Run, *, overwrite: bool) -> Ite
             yield output
         finally:
             output.save()
+
+
+def _close(file: BinaryIO) -> None:
+    with suppress(OSError):  # Every write is flushed, so this could only repeat the error of one.
+        file.close()
 
 
 def _lock(path: Path, opened: ExitStack) -> None:

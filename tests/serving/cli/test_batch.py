@@ -159,6 +159,16 @@ def test_a_resumed_run_equals_an_uninterrupted_one(server, puppet, tmp_path, spa
     assert target.read_bytes() == whole.read_bytes()
 
 
+def test_a_run_that_has_no_room_to_write_says_so_and_resumes(server, puppet, tmp_path):
+    server.client.start("b", server.add(puppet()))
+    arguments = ["batch", "b", write_lines(tmp_path / "in.jsonl", range(99)), "-o", tmp_path / "out.jsonl"]
+    limited = ["bash", "-c", 'ulimit -f 2; exec "$@"', "bash", COMMAND, *arguments, "--url", server.url]
+    result = subprocess.run(limited, env=environment(), capture_output=True, text=True)
+    assert result.stderr.endswith("out.jsonl: File too large\n"), result.stderr
+    assert server.cli(*arguments).returncode == 0
+    assert [row["output"]["echo"] for row in read_lines(tmp_path / "out.jsonl")] == list(range(99))
+
+
 def test_a_switch_and_a_restart_lose_no_row(launch, puppet, name, tmp_path, spawn):
     port = str(free_port())
     server = launch("--port", port)
