@@ -18,6 +18,7 @@ MIN_COSINE = 0.99
 """Embeddings agree above this similarity."""
 
 _TOLERANCE = 0.01
+_PREDICTED = "predict"  # The tensor of a table model's classes.
 _MAX_COMPARED_BYTES = 256 << 10  # For one output. Parsing it holds the server's GIL.
 
 
@@ -57,6 +58,8 @@ def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
         return False
     if old.tensors and max(len(old.output), len(new.output)) > _MAX_COMPARED_BYTES:
         return old.output == new.output or None
+    if task == "classification" and _PREDICTED in _layout(old):
+        return _predicted(old) == _predicted(new)
     if task == "classification" and len(old.tensors) == 1 and math.prod(old.tensors[0].shape[-1:]) > 1:
         return _top_classes(old) == _top_classes(new)
     return agree(as_json(old), as_json(new), task)
@@ -64,6 +67,11 @@ def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
 
 def _layout(outcome: Outcome) -> dict[str, Any]:
     return {tensor.name: (tensor.datatype, tensor.shape) for tensor in outcome.tensors}
+
+
+def _predicted(outcome: Outcome) -> list[Any]:
+    parts = datatypes.split(outcome.tensors, outcome.output)
+    return next(datatypes.read(tensor, content) for tensor, content in parts if tensor.name == _PREDICTED)
 
 
 def _top_classes(outcome: Outcome) -> list[int]:
@@ -87,7 +95,18 @@ def agree(old: bytes, new: bytes, task: str | None) -> bool | None:
         labels = [[str(score["label"]) for score in answer] for answer in (first, second)]
         is_detection = "box" in (first or second)[0] if first or second else False
         return sorted(labels[0]) == sorted(labels[1]) if is_detection else labels[0][:1] == labels[1][:1]
+    if task == "classification" and _is_table(first) and _is_table(second):
+        return [_top_label(row) for row in first] == [_top_label(row) for row in second]
     return difference(second, first, _TOLERANCE) is None
+
+
+def _is_table(output: Any) -> bool:
+    """Whether it is a classifier's answer for each row of a table."""
+    return isinstance(output, list) and all(map(is_scored_labels, output))
+
+
+def _top_label(answer: list[dict[str, Any]]) -> str | None:
+    return str(answer[0]["label"]) if answer else None
 
 
 def cosine(first: Sequence[float], second: Sequence[float]) -> float:
