@@ -84,8 +84,9 @@ def _unpack(stream: PeekableStream, filename: str, staging: Staging) -> None:
         raise InvalidBundle("the upload is empty; send an archive or a model file as the body")
     if stream.head[257:262] == b"ustar" or not stream.head.strip(b"\0"):
         return _untar(stream, staging)
+    is_pickle = filename.lower().endswith((".joblib", ".pkl", ".pickle"))  # joblib compresses its own files.
     for magic, decompress in _DECOMPRESSORS.items():
-        if stream.head.startswith(magic):
+        if stream.head.startswith(magic) and not is_pickle:
             return _untar(decompress(stream), staging)
     for magic, kind in _UNSUPPORTED.items():
         if stream.head.startswith(magic):
