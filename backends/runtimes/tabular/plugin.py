@@ -4,7 +4,6 @@ These runtimes give way to all others, as such files often lie beside another mo
 """
 
 import dataclasses
-import re
 from abc import abstractmethod
 from collections.abc import Sequence
 
@@ -15,8 +14,6 @@ from backends.plugins.hookspecs import hookimpl
 from backends.plugins.runner import Runner
 from backends.runtimes.tabular import formats
 from backends.tables.options import TableOptions
-
-_NAMES_XGBOOST = re.compile(rb"^\W*xgboost\b", re.MULTILINE | re.IGNORECASE)
 
 
 class _TableRuntime(Runtime):
@@ -77,9 +74,6 @@ class Xgboost(_TableRuntime):
         return formats.xgboost_models(bundle)
 
     def requirements(self, bundle: Bundle) -> Sequence[str]:
-        """The two builds overwrite each other's files, so none is added if the bundle names one."""
-        if "requirements.txt" in bundle.files and _NAMES_XGBOOST.search(_without_comments(bundle)):
-            return []
         return [
             'xgboost-cpu; platform_system == "Linux" and platform_machine == "x86_64"',
             'xgboost; platform_system != "Linux" or platform_machine != "x86_64"',
@@ -96,11 +90,6 @@ class Lightgbm(_TableRuntime):
 
     def requirements(self, bundle: Bundle) -> Sequence[str]:
         return ["lightgbm"]
-
-
-def _without_comments(bundle: Bundle) -> bytes:
-    """requirements.txt. Dropping NUL bytes is enough to find a name in UTF-16, which PowerShell writes."""
-    return re.sub(rb"#.*|\0", b"", bundle.head("requirements.txt", 1 << 20))
 
 
 @hookimpl

@@ -1,6 +1,7 @@
 """PyTorch models: exported programs, TorchScript, a structure with its weights, or a pickled module."""
 
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from backends.errors import BundleError
@@ -47,6 +48,9 @@ class Torch(Runtime):
         name = model_file(bundle)
         if bundle.head(name, 4) == b"PK\3\4" and not zipfile.is_zipfile(bundle.path / name):
             raise BundleError(f'"{name}" is cut short; copy it again')
+
+    def requirements(self, bundle: Bundle) -> Sequence[str]:
+        return ["torch", "safetensors"]  # Not the whole extra, which would bind the bundle's transformers.
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.torch.loading import load

@@ -2,6 +2,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from backends.environments import checking, needs, requirements
+from backends.plugins.catalog import Catalog
 from modelbay import Bundle, Runtime
 from tests import bundles
 
@@ -102,4 +103,6 @@ def test_an_extra_of_modelbay_stands_for_its_packages_and_not_for_the_servers(tm
 
 def test_one_build_of_a_library_is_chosen_the_bundles_or_else_the_installed_one(tmp_path):
     assert "onnxruntime-gpu>=1" in needed_by(tmp_path, ["onnxruntime>=1"], "onnxruntime-gpu==1.20")
+    boosting = Catalog().runtime("xgboost").requirements(bundle(tmp_path, {}))
+    assert [each for each in needed_by(tmp_path, boosting, "xgboost==2.1.4") if "xgboost-cpu" in each] == []
     assert "mlflow-skinny>=2" in needed_by(tmp_path, ["mlflow>=2"])

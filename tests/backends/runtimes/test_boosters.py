@@ -3,7 +3,6 @@ import pytest
 from packaging.version import Version
 
 from backends.errors import BundleError
-from backends.plugins.base import Bundle
 from backends.plugins.catalog import Catalog
 from tests.backends.table_models import (
     assert_classifies_as,
@@ -209,14 +208,3 @@ def test_damaged_files_are_refused_and_windows_line_ends_are_not(load, folder):
     raw = bytes(booster("xgboost").fit(frame, target).get_booster().save_raw("json"))
     with pytest.raises(BundleError, match="cannot read"):
         load(folder({"model.json": raw[:2000]}))
-
-
-def test_an_environment_gets_one_build_of_xgboost(folder):
-    def needed(requirements):
-        bundle = Bundle(
-            path=folder({"requirements.txt": requirements}), files=["requirements.txt"], options={}
-        )
-        return Catalog().runtime("xgboost").requirements(bundle)
-
-    assert needed("xgboost==2.1.4\n") == needed("numpy\nxgboost-cpu".encode("utf-16")) == []
-    assert needed("# xgboost\nnumpy\n")[0].startswith("xgboost-cpu;")
