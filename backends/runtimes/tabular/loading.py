@@ -36,7 +36,7 @@ def table_model(loaded: Any, context: Context) -> TableModel:
     if not hasattr(loaded, "predict"):
         raise BundleError(
             f"it holds a {type(loaded).__name__}, which has no `predict`; save the fitted model or Pipeline "
-            "itself, or write a handler.py with a `class Model`, which `modelbay init` drafts"
+            "itself, or write a handler.py with a `class Model`"
         )
     from backends.runtimes.tabular.estimators import EstimatorModel
 

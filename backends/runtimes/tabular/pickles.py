@@ -13,7 +13,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from backends.errors import BundleError, is_out_of_memory
+from backends.errors import OWN_ENVIRONMENT, BundleError, is_out_of_memory
 from backends.runtimes.tabular import formats
 
 # For each module: its package, and how its version is written in what it pickles.
@@ -58,8 +58,8 @@ def version_warnings(files: Iterable[Path]) -> list[str]:
             if installed and (saved := _saved_version(file, pattern)) not in (None, installed):
                 warnings.append(
                     f'"{file.name}" was saved with {package} {saved}, but {installed} is installed, so it '
-                    f"may fail or answer differently; put {package}=={saved} in requirements.txt, and start "
-                    "it with the setting `environment: bundle`"
+                    f"may fail or answer differently; put {package}=={saved} in requirements.txt, and use "
+                    f"{OWN_ENVIRONMENT}"
                 )
     return warnings
 

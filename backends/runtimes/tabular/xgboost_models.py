@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.errors import BundleError
+from backends.errors import OWN_ENVIRONMENT, BundleError
 from backends.plugins.context import Context
 from backends.runtimes.tabular.formats import XGBOOST_CLASSIFIERS
 from backends.tables.arrays import coded_matrix
@@ -75,7 +75,7 @@ def load(file: Path, context: Context) -> XgboostModel:
         raise BundleError(
             f'XGBoost {xgboost.__version__} cannot read "{file.name}": it is damaged, or in the binary '
             'format of old versions. Save it again with `save_model("model.ubj")`, or put the xgboost that '
-            "saved it in requirements.txt, and start it with the setting `environment: bundle`"
+            f"saved it in requirements.txt, and use {OWN_ENVIRONMENT}"
         ) from error
     saved_as = booster.attr("scikit_learn")
     return XgboostModel(booster, context, saved_as and json.loads(saved_as).get("_estimator_type", ""))
