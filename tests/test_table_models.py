@@ -3,6 +3,7 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -17,8 +18,10 @@ from tests.backends.table_models import (
     encoding_pipeline,
     numbers,
     records,
+    scores_of,
 )
-from tests.servers import Server
+from tests.packages import python
+from tests.servers import Server, environment
 
 pytestmark = pytest.mark.slow
 
@@ -208,3 +211,53 @@ def test_a_switch_is_scored_on_a_labelled_csv_and_reports_another_librarys_versi
     accuracy = pytest.approx(model.score(frame, labels))
     assert (report["evaluation"]["active"], report["evaluation"]["candidate"]) == (accuracy, accuracy)
     assert "scikit-learn==1.3.2" in json.dumps(report)
+
+
+def test_a_replay_compares_classes_and_not_scores_in_csv_and_on_v2(server, tmp_path):
+    from sklearn.linear_model import LogisticRegression
+
+    frame, target = numbers(rows=300)
+    clear = frame[np.sort(frame.to_numpy())[:, -1] - np.sort(frame.to_numpy())[:, -2] > 0.5]
+
+    def add(labels, strength):
+        dumped(LogisticRegression(C=strength).fit(frame, labels), tmp_path, compress=("gzip", 3))
+        return server.add(tmp_path / "model.joblib", "m")
+
+    server.client.start("b", add(target, 1))
+    csv = {"content": clear.to_csv(index=False), "headers": {"Content-Type": "text/csv"}}
+    assert server.http.post("/api/v1/backends/b/predict", **csv).is_success
+    infer(server, "b", {"rows": clear.to_numpy()})
+    for candidate, agreement in ((add(target, 100), 1), (add((target + 1) % 3, 1), 0)):
+        replay = server.client.compare("b", candidate)["replay"]
+        assert (replay["requests"], replay["agreement"]) == (2, agreement)
+
+
+TRAIN = """
+import joblib, json, sys
+from sklearn.datasets import load_iris
+from sklearn.ensemble import HistGradientBoostingClassifier
+
+rows, labels = load_iris(return_X_y=True)
+model = HistGradientBoostingClassifier(max_iter=5).fit(rows, labels)
+joblib.dump(model, sys.argv[1])
+print(json.dumps([rows[::10].tolist(), model.predict_proba(rows[::10]).tolist()]))
+"""
+
+
+def test_two_versions_of_scikit_learn_serve_side_by_side(server, folder, tmp_path):
+    old = "scikit-learn==1.6.1"
+    python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path / "old", old)
+    versions = {"old": (old, tmp_path / "old"), "new": (f"scikit-learn=={version('scikit-learn')}", "")}
+    expected = {}
+    for id, (pin, path) in versions.items():
+        bundle = folder({"requirements.txt": pin})
+        expected[id] = json.loads(
+            python("-c", TRAIN, bundle / "m.joblib", env=environment(PYTHONPATH=str(path)))
+        )
+        started = server.cli("start", id, bundle, "--environment", "bundle")
+        assert (started.returncode, started.stderr) == (0, "")
+
+    for id, (rows, scores) in expected.items():
+        assert versions[id][0] in server.client.backend(id)["facts"]["packages"]
+        answers = server.client.predict_many(id, rows)["outputs"]
+        assert scores_of(answers, range(3)) == pytest.approx(np.array(scores))
