@@ -30,7 +30,7 @@ name: {name}
 # threshold: 0.5
 # mapping: {{{label}: another name}}
 
-# Packages that the code needs. They are checked at each load, and never installed.
+# Packages that the code needs. They are checked at each load; `--environment bundle` installs them.
 # requires: [numpy>=1.26]
 
 {options_comment}
@@ -55,15 +55,15 @@ _PREPROCESS = """\
 # def preprocess(item, context):
 #     return item"""
 _MODEL = """\
-{imports}class Model:
+class Model:
     def __init__(self, context):
         # Each worker runs this once. The bundle's files are under context.path.
-        {load}
+        self.options = context.options
 
     def predict(self, items, contexts):
         # An item is a request's JSON value, or a file's bytes. Return one result for each, in order.
         # Raise modelbay.InputError to answer 400.
-        {predict}
+        return [{"echo": item} for item in items]  # Put your model here.
 """
 _STRUCTURE = """\
 import torch
@@ -73,11 +73,6 @@ def build_structure() -> torch.nn.Module:
     # Return the untrained module, as your training script builds it. modelbay loads the weights into it.
     raise NotImplementedError("write build_structure() in model.py")
 """
-_SKLEARN_PREDICT = """\
-try:
-            return list(self.model.predict(items))  # As scikit-learn has it: an item is one row.
-        except ValueError as error:
-            raise InputError(str(error)) from error"""
 
 
 def model_yaml(found: Survey) -> str:
@@ -112,7 +107,7 @@ def _examples(found: Survey) -> str:
 
 def handler(found: Survey) -> str:
     if found.needs_model:
-        return _custom_model_handler(found.pickle)
+        return _MODEL
     inputs = found.status.inputs if found.status else []
     outputs = found.status.outputs if found.status else []
     described = [
@@ -129,20 +124,6 @@ def handler(found: Survey) -> str:
 
 def structure(found: Survey) -> str:
     return _STRUCTURE
-
-
-def _custom_model_handler(pickle: str | None) -> str:
-    if not pickle:
-        return _MODEL.format(
-            imports="",
-            load="self.options = context.options",
-            predict='return [{"echo": item} for item in items]  # Put your model here.',
-        )
-    return _MODEL.format(
-        imports="import joblib\n\nfrom modelbay import InputError\n\n\n",
-        load=f"self.model = joblib.load(context.path / {pickle!r})",
-        predict=_SKLEARN_PREDICT,
-    )
 
 
 def _shape(spec: dict[str, Any]) -> str:

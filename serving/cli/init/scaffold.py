@@ -49,8 +49,9 @@ def init(
     listed = " and ".join(", ".join(missing).rsplit(", ", 1))
     output.say(f"Wrote {listed} ({found.impl or 'no runtime yet'})")
     if found.needs_model:
-        does = f"takes {found.pickle} for a scikit-learn model" if found.pickle else "only echoes its input"
-        output.note(f"No runtime knows these files, so handler.py has to load them. So far it {does}.")
+        output.note(
+            "No runtime knows these files, so handler.py has to load them. So far it only echoes its input."
+        )
     if advice := pictures.advice(found, is_drafted="model.yaml" in missing):
         output.note(advice)
     if found.problem:

@@ -22,7 +22,6 @@ from storage.errors import InvalidValue
 from storage.names import is_junk, name_from_file
 
 _MAX_VALUES = 64
-_PICKLES = (".joblib", ".pkl", ".pickle")
 _NO_STRUCTURE = "model.py must build the module that the weights belong to"
 
 
@@ -40,7 +39,6 @@ class Survey:
     status: schemas.Backend | None = None
     example: Any = None
     """An input that the model has answered."""
-    pickle: str | None = None
     needs_structure: bool = False
     """There are PyTorch weights, but no code to put them in."""
 
@@ -62,9 +60,7 @@ def survey(folder: Path, settings: dict[str, Any], config: Path | None) -> Surve
         if isinstance(error, Unrecognised) and any(file.endswith(".safetensors") for file in files):
             return dataclasses.replace(found, impl="torch", needs_structure=True, problem=_NO_STRUCTURE)
         if (isinstance(error, Unrecognised) or declared.impl == "python") and "handler.py" not in files:
-            return dataclasses.replace(
-                found, impl="python", needs_model=True, pickle=_likeliest_pickle(folder, files)
-            )
+            return dataclasses.replace(found, impl="python", needs_model=True)
         return dataclasses.replace(found, problem=str(error))
     if options := catalog.runtime(found.impl).options:
         found.options = tuple(field.name for field in dataclasses.fields(options))
@@ -74,14 +70,6 @@ def survey(folder: Path, settings: dict[str, Any], config: Path | None) -> Surve
         found.problem = error.message
         found.needs_structure = "build_structure()" in error.message and "model.py" not in files
     return found
-
-
-def _likeliest_pickle(folder: Path, files: list[str]) -> str | None:
-    """Pick the pickle most likely to be the model: encoders and scalers are often saved beside it."""
-    pickles = [file for file in files if file.lower().endswith(_PICKLES)]
-    return max(
-        pickles, key=lambda file: ("model" in file.lower(), (folder / file).stat().st_size), default=None
-    )
 
 
 def _try_loading(found: Survey, folder: Path, settings: dict[str, Any], config: Path | None) -> None:

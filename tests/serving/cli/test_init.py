@@ -86,10 +86,9 @@ def test_bare_weights_get_a_structure_to_fill_in(tmp_path, file):
     assert "loads (torch" in run("check", tmp_path).stdout
 
 
-def test_of_several_pickles_the_model_is_taken_and_named(folder):
+def test_of_several_pickles_none_is_guessed_to_be_the_model(folder):
     source = folder({"label_encoder.pkl": "large" * 9, "Model's.pkl": "small"})
-    assert "takes Model's.pkl for" in run("init", source).stderr
-    assert """context.path / "Model's.pkl")""" in (source / "handler.py").read_text()
+    assert "(Model's.pkl, label_encoder.pkl); set options.file" in run("init", source).stderr
 
 
 def test_it_keeps_what_is_there_and_says_what_does_not_load(folder):
