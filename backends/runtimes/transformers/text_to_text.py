@@ -77,6 +77,8 @@ class TextToText(Seq2SeqRunner):
             raise InputError(unknown("parameters.task", task, self._tasks), param="task")
         own = self._tasks[task] if task else {}
         prefix = own.get("prefix", getattr(self.model.config, "prefix", None)) or ""
+        if prefix.isspace():  # BART's is a space, which changes its text from what plain `generate` gives.
+            prefix = ""
         return prefix, {name: value for name, value in own.items() if hasattr(self._config, name)}
 
     def _choose_languages(self, given: _Parameters) -> dict[str, Any]:

@@ -112,6 +112,17 @@ def test_a_task_of_the_config_brings_its_prefix_and_settings(load, tmp_path):
             load(path, task=task)
 
 
+@pytest.mark.parametrize(("prefix", "added"), [("s u m ", "s u m "), (" ", "")])
+def test_the_configs_own_prefix_is_added_unless_it_is_only_a_space(load, tmp_path, prefix, added):
+    tokenizer = word_tokenizer()
+    tokenizer.add_tokens([" z"])  # As BART's tokenizer does, it tells "z" from " z".
+    net = encoder_decoder("BartForConditionalGeneration", prefix=prefix, vocab_size=len(tokenizer))
+    path = save(tmp_path / "bart", net, tokenizer)
+    by_prefix = {text: by_generate(path, ["z"], text, max_new_tokens=20)[0] for text in ("", prefix)}
+    assert by_prefix[""] != by_prefix[prefix]
+    assert load(path)("z", max_tokens=20)["text"] == by_prefix[added]
+
+
 def test_a_multilingual_model_needs_its_target_language(load, tmp_path):
     words = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"abcdef"]
     languages = ["eng_Latn", "fra_Latn", "deu_Latn"]
