@@ -35,7 +35,7 @@ class Decider(StreamingRunner):
 
     task = "decision"
     most_at_once = 4  # They take turns, so a long one holds up no other. Each keeps its state in memory.
-    parameters = ()
+    parameters: tuple[str, ...] = ()
 
     def __init__(self, scorer: str, context: Context) -> None:
         self._scorer: Scorer = _SCORERS[scorer](context)

@@ -194,7 +194,7 @@ def _best_spans(
     width = item.parameters.max_answer_len
     following = torch.cat([ends, torch.full([width - 1], -1.0)]).unfold(0, width, 1)
     scores = (starts[:, None] * following).masked_fill(following < 0, -1).flatten()  # Past the end, last.
-    seen = set()
+    seen: set[tuple[int, int]] = set()
     for index in map(int, scores.argsort(descending=True, stable=True).numpy()):
         first, extra = divmod(index, width)
         if first + extra >= len(part) or len(seen) == (item.parameters.top_k or 1):

@@ -117,7 +117,7 @@ class Classifier(PipelineRunner):
 class TextClassifier(TextRunner, Classifier):
     task = "text-classification"
     architectures: ClassVar = {"ForSequenceClassification": "AutoModelForSequenceClassification"}
-    parameters = ("top_k", "truncate")
+    parameters: tuple[str, ...] = ("top_k", "truncate")
 
     def prepare(self, item: Any, context: Context) -> tuple[int, dict[str, str]]:
         is_pair = isinstance(item, dict) and item.keys() in ({"text"}, {"text", "text_pair"})
