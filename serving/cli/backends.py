@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from serving.cli import completing, output, reports
-from serving.cli.models import already_imported_message, upload
+from serving.cli.models import Exclude, already_imported_message, upload
 from serving.cli.options import (
     Command,
     Id,
@@ -48,13 +48,15 @@ StrategyOption = Annotated[
 ]
 
 
-def _resolve_model(remote: Remote, target: str, name: str | None, version: str | None) -> str:
+def _resolve_model(
+    remote: Remote, target: str, name: str | None, version: str | None, exclude: list[str] | None
+) -> str:
     """Return the model to ask the server for, importing `target` first if it is a SOURCE.
 
     A word that is both a stored model and a path means the path: the user has just typed or completed it.
     """
     if is_source(target):
-        found, is_new = upload(remote, target, name, version)
+        found, is_new = upload(remote, target, name, version, exclude)
         if found["labels"] and not is_new:
             output.note(already_imported_message(found))
         return output.ref(found)
@@ -62,6 +64,8 @@ def _resolve_model(remote: Remote, target: str, name: str | None, version: str |
         raise ModelbayError(
             "invalid_input", f"--name and --version are for a SOURCE, and there is no file {target}"
         )
+    if exclude:
+        raise ModelbayError("invalid_input", f"--exclude is for a SOURCE, and there is no folder {target}")
     with suppress(ModelbayError):  # The operation that follows gives a better error.
         output.warn(remote.client.model(target).get("warnings", ()))
     return target
@@ -170,11 +174,12 @@ def start(
     model: Target,
     name: Name = None,
     version: Version = None,
+    exclude: Exclude = None,
     digest: Digest = None,
     wait: Wait = True,
 ) -> None:
     """Serve a model under a new backend id."""
-    ref = _resolve_model(remote, model, name, version)
+    ref = _resolve_model(remote, model, name, version, exclude)
     _run_with_progress(remote, id, lambda: remote.client.start(id, ref, digest=digest, wait=wait, **settings))
 
 
@@ -192,12 +197,13 @@ def switch(
     strategy: StrategyOption = None,
     name: Name = None,
     version: Version = None,
+    exclude: Exclude = None,
     digest: Digest = None,
     wait: Wait = True,
 ) -> None:
     """Change a backend's version without losing a request. If it has a probation, wait until that ends."""
     before = remote.client.backend(id)  # Fail on an unknown id before a long upload.
-    ref = _resolve_model(remote, model, name, version)
+    ref = _resolve_model(remote, model, name, version, exclude)
 
     def request() -> dict[str, Any]:
         return remote.client.switch(
@@ -221,11 +227,12 @@ def compare(
     model: Target,
     name: Name = None,
     version: Version = None,
+    exclude: Exclude = None,
     digest: Digest = None,
 ) -> None:
     """Compare a version with the active one, with no switch. Exits with 1 if it would be refused."""
     before = remote.client.backend(id)
-    ref = _resolve_model(remote, model, name, version)
+    ref = _resolve_model(remote, model, name, version, exclude)
     with _showing_progress(remote, id, is_dry_run=True):
         report = remote.client.compare(id, ref, digest=digest, **limits, **settings)
 

@@ -18,13 +18,21 @@ Model = Annotated[
         help="name:version, or a name for its last added version.", autocompletion=completing.versions
     ),
 ]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Leave a SOURCE's matching files and folders out; repeatable."),
+]
 
 
-def upload(remote: Remote, source: str, name: str | None, version: str | None) -> tuple[dict[str, Any], bool]:
+def upload(
+    remote: Remote, source: str, name: str | None, version: str | None, exclude: list[str] | None
+) -> tuple[dict[str, Any], bool]:
     """Import a SOURCE with a progress bar. Return the version, and whether it is new."""
     known = [*map(output.ref, remote.client.models())]
     with output.bar(f"Importing {source}", in_bytes=True) as update:
-        found = remote.client.import_model(source, name=name, version=version, progress=update)
+        found = remote.client.import_model(
+            source, name=name, version=version, exclude=exclude or (), progress=update
+        )
     output.warn(found.get("warnings", ()))  # An older server gives none.
     if not name and trainer.CHECKPOINT.fullmatch(found["name"]):
         output.note(
@@ -51,9 +59,10 @@ def import_(
     version: Annotated[
         str | None, typer.Option(help="Version label. Default: the one in model.yaml, else the next number.")
     ] = None,
+    exclude: Exclude = None,
 ) -> None:
     """Upload a model to the registry."""
-    found, is_new = upload(remote, source, name, version)
+    found, is_new = upload(remote, source, name, version, exclude)
     details = [found["impl"], output.size(found["size"])]
     if found["sealed"]:
         details.append("sealed")

@@ -63,10 +63,14 @@ class Client:
         *,
         name: str | None = None,
         version: str | int | None = None,
+        exclude: str | Iterable[str] = (),
         progress: Progress | None = None,
     ) -> Json:
-        """Upload a folder, an archive, a model file or `hf:org/name[/file][@revision]`."""
-        upload = open_source(os.fspath(source))
+        """Upload a folder, an archive, a model file or `hf:org/name[/file][@revision]`.
+
+        An adapter is sent with its base model. `exclude` has glob patterns of files and folders to leave out.
+        """
+        upload = open_source(os.fspath(source), exclude)
         filename = upload.filename.encode(errors="replace").decode()
         return self._call(
             "POST",

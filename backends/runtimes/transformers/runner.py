@@ -15,7 +15,7 @@ from backends.errors import BundleError
 from backends.execution.comparing import difference
 from backends.execution.failures import explain
 from backends.execution.outputs import has_non_finite, to_json
-from backends.huggingface import checkpoints, folder, models, onnx_engine
+from backends.huggingface import adapters, checkpoints, folder, models, onnx_engine
 from backends.language.decision.runner import Decider
 from backends.language.embedding import fused_layers
 from backends.language.generation.engines import load_folder
@@ -97,15 +97,8 @@ def _folder_warnings(bundle: Bundle, context: Context) -> Iterator[str]:
             "config.json names the model's own code, but transformers' built-in model is run, which may "
             "answer differently; if you trust that code, set `options.trust_remote_code: true`"
         )
-    adapters = bundle.having(folder.ADAPTER_CONFIG) if context.options["apply_adapter"] else []
-    for file in adapters:
-        if file.removesuffix(folder.ADAPTER_CONFIG) + "config.json" not in bundle.files:
-            yield f"the adapter of {file} is not applied; move its files beside the model's config.json"
-    if folder.ADAPTER_CONFIG in adapters:
-        yield (
-            "the folder's adapter is applied on top of its weights; if they have it merged in already, set "
-            "`options.apply_adapter: false`"
-        )
+    if context.options["apply_adapter"]:
+        yield from adapters.warnings_about(bundle)
     if "alphabet.json" in bundle.files and any(file.startswith("language_model/") for file in bundle.files):
         yield "the n-gram model in language_model/ is not used; speech is decoded greedily"
 

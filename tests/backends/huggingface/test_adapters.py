@@ -354,5 +354,6 @@ def test_the_command_adds_the_base_and_the_server_does_not(server, base, adapter
     version = server.client.import_model(adapter)
     started = server.cli("start", "b", adapter, "--option", "engine=torch")
     assert started.returncode == 0, started.stderr
+    assert "WARNING" not in started.stderr
     assert server.client.models("adapter") == [version]
     assert_classifies_as(server.output("b", TEXT), adapted, ["ham", "spam"])

@@ -48,6 +48,8 @@ def test_the_command_says_how_much_of_a_checkpoint_is_optimiser_state(server, tm
     assert "`--exclude optimizer.pt`" in state
     assert "`--name`" in naming
     assert warned(server.cli("import", checkpoint, "--name", kind)) == [state]
+    assert warned(server.cli("import", checkpoint, "--name", kind, "--exclude", "optimizer.pt")) == []
+    assert server.client.model(kind)["size"] == version["size"] - size
 
 
 @pytest.mark.slow
