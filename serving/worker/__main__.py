@@ -86,7 +86,8 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     mismatch = None
     try:
-        mismatch = checking.mismatch(Path(assignment.path), assignment.files)
+        if not assignment.sealed:  # A warning is kept on disk, and would quote the bundle.
+            mismatch = checking.mismatch(Path(assignment.path), assignment.files)
         _load_public_names()
         pipeline = factory.build(
             assignment, Catalog(), scratch, lambda placed: channel.send(Report("Loading", placed=placed))
