@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -19,9 +19,8 @@ _BUILDS = ("", "-cpu", "-gpu", "-rocm", "-migraphx", "-skinny", "-headless")
 _BUILD_SUFFIX = re.compile(f"({'|'.join(_BUILDS)})$")
 
 
-def needs(runtime: Runtime, bundle: Bundle, own: Iterable[Requirement]) -> list[str]:
+def needs(runtime: Runtime, bundle: Bundle, own: Collection[Requirement]) -> list[str]:
     """The packages of the worker and the runtime, given the bundle's `own`. modelbay itself is left out."""
-    own = [requirement for requirement in own if applies(requirement)]
     chosen = {_library(requirement.name): requirement.name for requirement in own}
     wanted = [*_WORKER, *runtime.requirements(bundle), *_distributions_of(runtime)]
     needed = set()

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-from packaging.requirements import Requirement
 
 from backends.environments import installing, needs, requirements
 from backends.environments.store import Store
@@ -63,12 +62,11 @@ def provide(
 
 
 def _recipe_for(bundle: Bundle, runtime: Runtime, requires: Sequence[str]) -> _Recipe:
-    found = requirements.read(bundle)
+    found = requirements.read(bundle, requires)
     if found.problems:
         raise BundleError(found.problems[0])
-    own = [*found.named, *((Requirement(line), line) for line in requires)]
-    lines = [line for requirement, line in own if not needs.is_modelbay(requirement)]
-    needed = needs.needs(runtime, bundle, [requirement for requirement, _ in own])
+    lines = [line for requirement, line in found.named if not needs.is_modelbay(requirement)]
+    needed = needs.needs(runtime, bundle, [requirement for requirement, _ in found.named])
     files = {}
     for file in sorted(found.files):
         with (bundle.path / file).open("rb") as stream:
@@ -87,7 +85,8 @@ def _build(store: Store, bundle: Bundle, recipe: _Recipe, pinned: Sequence[str],
             shutil.copyfile(bundle.path / file, folder / file)
         lines, constraints = [*recipe.sources, *recipe.packages], [*recipe.constraints, *pinned]
         pins = installing.install(draft, lines, constraints, folder, store.cache)
-        id = _hash([pins, recipe.sources, recipe.files, recipe.python])
+        urls = [constraint for constraint in recipe.constraints if "@" in constraint]
+        id = _hash([pins, [*recipe.sources, *urls], recipe.files, recipe.python])
         store.add(draft, Lock(id, _hash(recipe), tuple(pins)))
     return id
 

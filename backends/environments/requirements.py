@@ -3,10 +3,12 @@
 import json
 import posixpath
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from backends.environments.needs import applies, is_modelbay
 from backends.plugins.base import Bundle
 
 FILE = "requirements.txt"
@@ -23,7 +25,7 @@ class Requirements:
     """What a bundle asks for, with its includes followed and without comments."""
 
     named: list[tuple[Requirement, str]] = field(default_factory=list)
-    """Each package that comes from an index, and its line, which may add hashes."""
+    """Each package for this machine that comes from an index, and its line, which may add hashes."""
     sources: list[str] = field(default_factory=list)
     """The lines that say where packages come from: indexes and other options, URLs and files."""
     constraints: list[str] = field(default_factory=list)
@@ -33,11 +35,12 @@ class Requirements:
     """Why they cannot be installed as they are. That matters only when an environment is built."""
 
 
-def read(bundle: Bundle) -> Requirements:
-    """The bundle's requirements; none if it has no such file."""
+def read(bundle: Bundle, requires: Iterable[str] = ()) -> Requirements:
+    """What the bundle's requirements.txt, if it has one, and model.yaml's `requires` ask for together."""
     reader = _Reader(bundle)
     if FILE in bundle.files:
         reader.read_file(FILE, is_constraints=False)
+    reader.read_lines(requires, "model.yaml", is_constraints=False)
     return reader.found
 
 
@@ -63,7 +66,11 @@ class _Reader:
             return
         # PowerShell writes UTF-16. A byte of another encoding does no harm in a comment.
         text = content.decode(json.detect_encoding(content), errors="replace")
-        for raw in "\n".join(text.splitlines()).replace("\\\n", " ").split("\n"):
+        lines = "\n".join(text.splitlines()).replace("\\\n", " ").split("\n")
+        self.read_lines(lines, file, is_constraints=is_constraints)
+
+    def read_lines(self, lines: Iterable[str], file: str, *, is_constraints: bool) -> None:
+        for raw in lines:
             line = " ".join(_COMMENT.sub("", raw).split())
             try:
                 if line:
@@ -80,6 +87,8 @@ class _Reader:
             self.read_file(included, is_constraints=is_constraints or option in ("-c", "--constraint"))
         elif option in ("-f", "--find-links"):
             self._read_links(value, folder)
+        elif option == "--require-hashes":
+            pass  # The worker's own packages have none. uv checks the hashes that are given in any case.
         elif option not in ("", "-e", "--editable"):
             self.found.sources.append(line)
         elif is_constraints:
@@ -103,8 +112,14 @@ class _Reader:
             requirement = Requirement(text)
         except InvalidRequirement:
             requirement = None
-        if requirement and not requirement.url and not requirement.name.endswith(_ARCHIVES):
+        if requirement and not _is_for_this_machine(requirement):
+            return
+        # modelbay is never installed, so where `pip freeze` says that it came from does not matter.
+        is_named = requirement and (is_modelbay(requirement) or not requirement.url)
+        if requirement and is_named and not requirement.name.endswith(_ARCHIVES):
             self.found.named.append((requirement, line))
+            return
+        if text.endswith("#egg=modelbay"):
             return
 
         place = (requirement and requirement.url) or re.split(r"[\[;]", text)[0].strip()
@@ -121,8 +136,15 @@ class _Reader:
                 "names a path outside the bundle; give the version instead, "
                 "as `pip list --format=freeze` does, or put the wheel in the bundle"
             )
-        if (self._bundle.path / file).is_dir():
+        if file == "." or any(other.startswith(f"{file}/") for other in self._bundle.files):
             raise _Unusable(
                 "names a folder; the bundle's own code needs no installing, and other code goes in as a wheel"
             )
         raise _Unusable('is neither a requirement such as "timm>=1.0" nor a wheel in the bundle')
+
+
+def _is_for_this_machine(requirement: Requirement) -> bool:
+    try:
+        return applies(requirement)
+    except (ValueError, KeyError) as error:
+        raise _Unusable(f"has a marker that cannot be evaluated: {error}") from None

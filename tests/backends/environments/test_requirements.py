@@ -42,6 +42,24 @@ def test_hashes_stay_with_their_package(tmp_path):
     assert read(tmp_path, "a==1 \\\n  --hash=sha256:00").named[0][1] == "a==1 --hash=sha256:00"
 
 
+def test_what_pip_freeze_says_of_modelbay_and_of_other_machines_is_no_obstacle(tmp_path):
+    lines = ["modelbay @ file:///tmp/modelbay.whl", "-e git+https://example.test/m@1#egg=modelbay"]
+    lines += ["--require-hashes", 'w @ file:///C:/w.whl ; os_name == "nt"']
+    found = read(tmp_path, "\n".join(lines))
+    assert found.problems == found.sources == []
+
+
+def test_a_url_in_requires_is_a_source_too(tmp_path):
+    requires = ["a @ https://example.test/a.whl", "b>1", "c @ file:///elsewhere/c.whl"]
+    found = requirements.read(bundle(tmp_path, {}), requires)
+    assert (found.sources, named(found)) == (requires[:1], ["b>1"])
+    assert found.problems[0].startswith(f'model.yaml: "{requires[2]}" names a path outside')
+
+
+def test_a_line_too_long_for_a_file_name_is_only_a_problem(tmp_path):
+    assert "neither a requirement" in read(tmp_path, "a b" * 200).problems[0]
+
+
 def test_includes_are_followed_once_and_from_their_own_folder(tmp_path):
     more = {"more/base.txt": "b\n-c limits.txt\n-r ../requirements.txt", "more/limits.txt": "c<2"}
     found = read(tmp_path, "a\n--requirement=more/base.txt", **more)
@@ -61,6 +79,7 @@ def test_indexes_urls_and_the_bundles_wheels_are_sources(tmp_path):
     [
         ("numpy @ file:///croot/numpy/work", "outside the bundle"),
         ("-e .", "names a folder"),
+        ('six; python_version ~= "abc"', "marker that cannot be evaluated"),
         ("-r ../elsewhere.txt", "not in the bundle"),
         ("-f wheels", "no folder of the bundle"),
         ("numpy=1.26=py311", "neither a requirement"),
@@ -92,7 +111,7 @@ def needed_by(tmp_path, packages, *own):
         def requirements(self, bundle):
             return packages
 
-    return needs.needs(Example(), bundle(tmp_path, {}), map(Requirement, own))
+    return needs.needs(Example(), bundle(tmp_path, {}), [*map(Requirement, own)])
 
 
 def test_an_extra_of_modelbay_stands_for_its_packages_and_not_for_the_servers(tmp_path):
