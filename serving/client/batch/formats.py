@@ -85,26 +85,21 @@ def _message(row: Row) -> str | None:
 
 
 def _output_and_score(output: Any) -> tuple[Any, Any]:
-    """A classifier's best label, or the text of a generation, a transcript or an answer. Else all of it."""
-    match output:
-        case [{"label": _, "score": _}, *_] if all(map(_is_scored_label, output)):
-            best = max(output, key=lambda each: each["score"])
-            return best["label"], best["score"]
-        case {"label": label, "score": score} if _is_scored_label(output):
-            return label, score
-        case {"answer": str(answer), "score": float(score), "start": _, "end": _}:
-            return answer, score
-        case {"text": str(text), **others} if not any(
-            others[key] for key in others.keys() - {"finish_reason"}
-        ):
-            return text, None
+    """A classifier's label, or the text of a generation, a transcript or an answer. Else all of it.
+
+    The label is the first, which under a tuned decision threshold need not have the highest score.
+    """
+    first = output[0] if isinstance(output, list) and output else output
+    if not isinstance(first, dict):
+        return output, None
+    keys = first.keys()
+    if keys == {"label", "score"}:  # An entity or a detection has more keys, and all of them matter.
+        return first["label"], first["score"]
+    if first is output and keys == {"answer", "score", "start", "end"}:
+        return first["answer"], first["score"]
+    if first is output and keys - {"finish_reason"} == {"text"}:
+        return first["text"], None
     return output, None
-
-
-def _is_scored_label(value: Any) -> bool:
-    """Not an entity or a detection: those have more keys, and all of them matter."""
-    has_only_those = isinstance(value, dict) and value.keys() == {"label", "score"}
-    return has_only_those and isinstance(value["score"], int | float)
 
 
 def _csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:

@@ -217,12 +217,16 @@ def test_a_spreadsheets_csv_gives_a_table_models_own_answers(server, tmp_path):
     import pandas as pd
     from sklearn.compose import make_column_transformer
     from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import FixedThresholdClassifier
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import OneHotEncoder
 
     frame = pd.DataFrame({"zip": ["007", "NA", "7"], "size": [1.5, -2.0, 0.25]})
     encoder = make_column_transformer((OneHotEncoder(), ["zip"]), remainder="passthrough")
-    model = make_pipeline(encoder, LogisticRegression()).fit(frame, ["=a", "b", "c"])
+    tuned = FixedThresholdClassifier(LogisticRegression(), threshold=0.2)
+    model = make_pipeline(encoder, tuned).fit(frame, ["=a", "é", "=a"])
+    chosen = model.classes_.searchsorted(model.predict(frame))
+    assert list(chosen) != list(model.predict_proba(frame).argmax(axis=1))
     joblib.dump(model, tmp_path / "homes.joblib")
     server.client.start("b", server.add(tmp_path / "homes.joblib"))
     source, target = tmp_path / "in.csv", tmp_path / "out.csv"
@@ -234,7 +238,9 @@ def test_a_spreadsheets_csv_gives_a_table_models_own_answers(server, tmp_path):
     *rows, failed = read_csv(target)
     assert [row["id"] for row in rows] == ["01", "-2", "'@3"]
     assert [row["output"] for row in rows] == [label.replace("=", "'=") for label in model.predict(frame)]
-    assert [float(row["score"]) for row in rows] == pytest.approx(model.predict_proba(frame).max(axis=1))
+    assert [float(row["score"]) for row in rows] == pytest.approx(
+        model.predict_proba(frame)[range(3), chosen]
+    )
     assert (failed["id"], failed["output"], '"big"' in failed["error"]) == ("4", "", True)
 
 

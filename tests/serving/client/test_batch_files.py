@@ -156,11 +156,13 @@ def as_csv(rows, kept=()):
 @pytest.mark.parametrize(
     ("output", "cells"),
     [
-        ([{"label": "cat", "score": 0.25}, {"label": "dog", "score": 0.75}], ["dog", "0.75"]),
+        ([{"label": "cat", "score": 0.25}, {"label": "dog", "score": 0.75}], ["cat", "0.25"]),
+        ([], ["[]", ""]),
+        ({"text": "a", "toxic": False}, ['{"text":"a","toxic":false}', ""]),
         (-1.5, ["-1.5", ""]),
         (False, ["false", ""]),
         ('a, "b"\nc', ['a, "b"\nc', ""]),
-        ({"text": "Hello", "finish_reason": "stop", "logprobs": None}, ["Hello", ""]),
+        ({"text": "Hello", "finish_reason": "stop"}, ["Hello", ""]),
         ({"answer": "Oslo", "score": 0.5, "start": 1, "end": 5}, ["Oslo", "0.5"]),
         ({"text": "a", "words": [1]}, ['{"text":"a","words":[1]}', ""]),
         ([{"label": "cat", "score": 1, "box": 2}], ['[{"label":"cat","score":1,"box":2}]', ""]),
