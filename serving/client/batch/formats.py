@@ -1,5 +1,6 @@
 """Write answered rows as JSON Lines or CSV."""
 
+import codecs
 import csv
 import io
 import re
@@ -15,6 +16,7 @@ from serving.errors import ModelbayError
 
 _OWN_COLUMNS = ("row", "output", "score", "error", "model")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # The last four are full-width forms.
+_WRITTEN_AS_JSON = (bool, list, dict)
 _NEGATIVE_NUMBER = re.compile(r"-[0-9.,]*[0-9](?:[eE][+-]?[0-9]+)?%?")
 
 
@@ -45,7 +47,8 @@ class Csv:
     def __init__(self, kept: Sequence[str]) -> None:
         self._kept = kept
         first, *last = _OWN_COLUMNS
-        self.header = _csv_lines([[first, *_output_names(kept).values(), *last]])
+        names = [first, *_output_names(kept).values(), *last]
+        self.header = codecs.BOM_UTF8 + _csv_lines([names])  # Excel reads UTF-8 only after this mark.
 
     def start_of(self, number: int) -> bytes:
         """What the line of the row with this number begins with."""
@@ -103,8 +106,9 @@ def _output_and_score(output: Any) -> tuple[Any, Any]:
 
 
 def _csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
+    """All text is quoted, or a reader that also splits at semicolons could find a formula inside it."""
     text = io.StringIO()
-    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)
     return text.getvalue().encode()
 
 
@@ -112,6 +116,6 @@ def _cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     if isinstance(value, str):
         return f"'{value}" if _FORMULA.match(value) and not _NEGATIVE_NUMBER.fullmatch(value) else value
-    if isinstance(value, bool | list | dict):
+    if isinstance(value, _WRITTEN_AS_JSON):
         return msgspec.json.encode(value).decode()
     return value

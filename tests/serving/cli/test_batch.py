@@ -33,7 +33,7 @@ def read_lines(path):
 
 
 def read_csv(path):
-    with path.open(newline="") as file:
+    with path.open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 

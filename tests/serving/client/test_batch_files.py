@@ -150,7 +150,9 @@ def test_a_fault_of_the_whole_file_is_refused(read, name, content, options, caus
 
 def as_csv(rows, kept=()):
     format = Csv(kept)
-    return list(csv.DictReader(io.StringIO((format.header + format.encode(rows, 1)).decode(), newline="")))
+    return list(
+        csv.DictReader(io.StringIO((format.header + format.encode(rows, 1)).decode("utf-8-sig"), newline=""))
+    )
 
 
 @pytest.mark.parametrize(
@@ -185,6 +187,15 @@ def test_text_is_never_a_formula_in_csv(text):
 @pytest.mark.parametrize("text", ["-5", "-1.5", "-1,5", "-1e-07", "007", "a=b"])
 def test_negative_numbers_and_plain_text_are_unchanged_in_csv(text):
     assert as_csv([Row({"a": text})], ["a"])[0]["a"] == text
+
+
+def test_csv_is_marked_as_utf8_and_its_text_is_quoted():
+    format = Csv(["é"])
+    content = format.header + format.encode([Row({"é": "a;=1+1"}, output=-1.5, model="m:1")], 1)
+    assert content.decode().splitlines() == [
+        '\ufeff"row","é","output","score","error","model"',
+        '1,"a;=1+1",-1.5,"","","m:1"',
+    ]
 
 
 def test_a_kept_column_never_takes_the_place_of_the_outputs_own():
