@@ -56,7 +56,8 @@ def batch(
             summary = run_batch(remote.client, asked, show, notes.add)
     except (KeyboardInterrupt, ModelbayError):
         if has_begun:
-            output.note(f"Stopped. The rows so far are in {target}; run the same command to resume")
+            command = "it without --overwrite" if overwrite else "the same command"
+            output.note(f"Stopped. The rows so far are in {target}; run {command} to resume")
         raise
     remote.show(dataclasses.asdict(summary), _in_words(summary, target))
     if summary.failed:

@@ -200,10 +200,10 @@ def test_a_stopped_backend_ends_the_run_and_fails_no_row(server, puppet, tmp_pat
     server.client.start("b", model, drain_timeout=0.1)
     values = [1, {"wait": str(tmp_path / "gate")}, 3]
     arguments = ("b", write_lines(tmp_path / "in.jsonl", values), "-o", tmp_path / "out.jsonl")
-    process = spawn(server, *arguments)
+    process = spawn(server, *arguments, "--overwrite")
     wait_until((tmp_path / "gate.reached").exists)
     server.client.stop("b")
-    assert "run the same command to resume" in process.communicate()[1]
+    assert "run it without --overwrite to resume" in process.communicate()[1]
     assert process.returncode == 1
 
     (tmp_path / "gate").touch()
