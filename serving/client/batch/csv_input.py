@@ -34,6 +34,8 @@ def read_csv(text: TextIO, folder: Path, wanted: Wanted, digest: str) -> Input:
 
     mark = decimal_mark_of(columns.values(), header.delimiter)
     notes = [f"The header is on line {header.line}; lines above it are skipped"] if header.line > 1 else []
+    if layout.record and not (wanted.inputs or wanted.is_handler):
+        notes.append(f"Each input is a record of {', '.join(layout.record)}; --input-column sends one column")
     converters: dict[str, Converter] = {name: str for name in (*dtypes, layout.file) if name is not None}
     for name, column in columns.items():
         if name in numeric:
@@ -56,14 +58,17 @@ def _header(text: TextIO, wanted: Wanted) -> Header:
         return 2 * sum(map(bool, map(wanted.model_column, cells))) > len(wanted.model_columns)
 
     def has_input(cells: list[str]) -> bool:
-        return any(cell == wanted.input_column or cell.lower() in ("input", "file") for cell in cells)
+        if wanted.input_column is not None:
+            return wanted.input_column in cells
+        return any(cell.lower() in ("input", "file", "text") for cell in cells)
 
     header = find_header(text, MAX_ROW_BYTES, has_model_columns)
     if not header:
         header, guess = find_header(text, MAX_ROW_BYTES, has_input), guess_header(text, MAX_ROW_BYTES)
-        # Under a row that is as wide, "input" or "file" is a value.
-        if not header or (guess and guess.line < header.line and len(guess.names) >= len(header.names) > 1):
-            header = guess
+        if header and guess and guess.line < header.line and wanted.input_column is None:
+            # Under a row that is as wide, such a common word is a value.
+            header = guess if len(guess.names) >= len(header.names) else header
+        header = header or guess
     if not header:
         raise UnreadableFile("it has no rows")
     if repeated := [name for name, times in Counter(header.names).items() if name and times > 1]:

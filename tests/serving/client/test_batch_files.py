@@ -62,6 +62,25 @@ def test_a_column_without_a_type_is_numbers_only_if_all_its_cells_are(read):
     assert [row for _, row in rows] == [{"a": "1", "b": 2.0}, {"a": "007", "b": 3.5}]
 
 
+@pytest.mark.parametrize(
+    ("content", "options", "sent"),
+    [
+        ("word\nfile\ninput\n", {}, [{"word": "file"}, {"word": "input"}]),
+        ("word\nfile\n", {"input_column": "word"}, ["file"]),
+        ("Words\nword\nfile\n", {"input_column": "word"}, ["file"]),
+        ("text\na; b\nc; d\n", {}, [{"text": "a; b"}, {"text": "c; d"}]),
+    ],
+)
+def test_a_value_in_a_lone_column_is_not_taken_for_its_header(read, content, options, sent):
+    assert [row for _, row in read(content, **options)] == sent
+
+
+def test_a_csv_says_when_its_columns_go_to_a_model_that_does_not_name_them(tmp_path):
+    (tmp_path / "in.csv").write_text("id,review,stars\n1,Good,5\n")
+    with open_input(tmp_path / "in.csv", Wanted([], False, None, [])) as found:
+        assert found.notes == ["Each input is a record of review, stars; --input-column sends one column"]
+
+
 def test_a_bad_csv_row_or_cell_fails_alone(read):
     rows = [row for _, row in read('zip,size\n1,2,3\n1\n1,big\n1,"1,234"\n1,5%\n1,1.234\n', columns=TABLE)]
     assert rows[0].startswith("line 2 has 3 cells, but the header on line 1 has 2")
