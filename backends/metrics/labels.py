@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from backends.metrics.outputs import is_number, is_scored_labels, unwrapped
+from backends.metrics.outputs import best_text, is_number, is_scored_labels, unwrapped
 from backends.plugins.metric import Metric
 
 _MAX_KEPT_CHARACTERS = 200
@@ -44,10 +44,10 @@ class _RightOrWrong(Metric):
 
     def read_answer(self, output: Any, expected: Any, labels: Sequence[str]) -> str:
         if isinstance(expected, list) and all(isinstance(label, str) for label in expected):
-            return as_label(_all_labels(output, expected))
+            return as_label(_all_labels(best_text(output), expected))
         if isinstance(expected, list | dict):
             return as_label(output)
-        return as_label(_top_label(output, labels))
+        return as_label(_top_label(best_text(output), labels))
 
 
 def _all_labels(output: Any, expected: list[str]) -> Any:

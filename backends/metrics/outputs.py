@@ -19,6 +19,20 @@ def unwrapped(output: Any, keys: Sequence[str] = _ANSWER_KEYS) -> Any:
             return output
 
 
+def best_text(output: Any) -> Any:
+    """The best answer to a question, or the best token for a mask or for each of several. Else all of it."""
+    match output:
+        case {"answer": str(text), "score": _, "start": _, "end": _}:
+            return text
+        case [{"answer": str(text), "score": _, "start": _, "end": _}, *_]:
+            return text
+        case [{"token_str": str(text), "score": _, "sequence": _}, *_]:
+            return text
+        case [[{"token_str": _, "score": _, "sequence": _}, *_], *_]:
+            return [best_text(tokens) for tokens in output]
+    return output
+
+
 def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 

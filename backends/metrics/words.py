@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from backends.metrics.outputs import is_number, unwrapped
+from backends.metrics.outputs import best_text, is_number, unwrapped
 from backends.plugins.metric import Metric
 
 
@@ -20,7 +20,7 @@ class WordErrorRate(Metric):
         return _plain(str(value))
 
     def read_answer(self, output: Any, expected: Any, labels: Sequence[str]) -> str:
-        return self.read_expected(unwrapped(output, ["text"]))
+        return self.read_expected(unwrapped(best_text(output), ["text"]))
 
     def count(self, expected: str, answer: str | None) -> Mapping[str, float]:
         from rapidfuzz.distance import Levenshtein  # Not at the top: every worker imports the plugins.

@@ -9,7 +9,7 @@ import msgspec
 
 from backends.execution.comparing import difference
 from backends.messages import Outcome
-from backends.metrics.outputs import is_number, is_scored_labels
+from backends.metrics.outputs import best_text, is_number, is_scored_labels
 from backends.tensors import datatypes
 from serving.errors import ModelbayError
 from serving.pool.request import Answer, Result
@@ -91,6 +91,8 @@ def agree(old: bytes, new: bytes, task: str | None) -> bool | None:
     first, second = msgspec.json.decode(old), msgspec.json.decode(new)
     if task == "embedding" and is_vector(first) and is_vector(second):
         return len(first) == len(second) and cosine(first, second) > MIN_COSINE
+    if task in ("question-answering", "fill-mask"):
+        first, second = best_text(first), best_text(second)
     if is_scored_labels(first) and is_scored_labels(second):
         labels = [[str(score["label"]) for score in answer] for answer in (first, second)]
         is_detection = "box" in (first or second)[0] if first or second else False

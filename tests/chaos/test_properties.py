@@ -177,3 +177,20 @@ def test_a_verdict_needs_its_cause_and_one_more_fault_never_helps(mode, recent, 
 )
 def test_what_counts_as_agreement(old, new, expected):
     assert agreement.agree(msgspec.json.encode(old), msgspec.json.encode(new), None) == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "output"),
+    [
+        ("question-answering", lambda text, score: {"answer": text, "score": score, "start": 0, "end": 3}),
+        (
+            "fill-mask",
+            lambda text, score: [{"token_str": text, "score": score, "token": 1, "sequence": text}],
+        ),
+    ],
+)
+def test_answers_and_filled_masks_agree_by_their_best_text(task, output):
+    old, surer, other = (
+        msgspec.json.encode(output(*each)) for each in [("Ada", 0.6), ("Ada", 0.9), ("Bob", 0.6)]
+    )
+    assert (agreement.agree(old, surer, task), agreement.agree(old, other, task)) == (True, False)

@@ -103,6 +103,16 @@ def test_a_regressor_gains_nothing_by_failing_a_row():
     assert found.regressions[0].candidate == "failed: it broke"
 
 
+def filled(*tokens):
+    return [{"score": 0.4, "token": 7, "token_str": token, "sequence": f"It is {token}."} for token in tokens]
+
+
+def test_word_errors_are_counted_in_the_answer_to_a_question():
+    answers = [[{"answer": text, "score": 0.9, "start": 0, "end": 3}] for text in ("Ada King", "Ada")]
+    found = report("wer", ["Ada King"], *answers)
+    assert (found.active, found.candidate) == (0, 0.5)
+
+
 def test_word_errors_ignore_case_and_punctuation():
     expected = ["The cat's on the mat.", "Good morning"]
     found = report(
@@ -128,6 +138,10 @@ def test_word_errors_ignore_case_and_punctuation():
         ("cafe\u0301", (), "caf\u00e9"),
         ({"text": " Paris", "finish_reason": "stop"}, (), "Paris"),
         ([{"label": "b", "score": 0.9}, {"label": "a", "score": 0.8}], (), ["a", "b"]),
+        ({"answer": "Ada", "score": 0.9, "start": 0, "end": 3}, (), "Ada"),
+        ([{"answer": name, "score": 0.4, "start": 0, "end": 3} for name in ("Ada", "Bob")], (), "Ada"),
+        (filled(" blue", " red"), (), "blue"),
+        ([filled("red", "blue"), filled("green")], (), ["red", "green"]),
         ({"b": [1.0, 2], "a": None}, (), {"a": None, "b": [1, 2]}),
     ],
 )
