@@ -144,6 +144,8 @@ class _RowValidator:
 
 def _labels_in(row: Row) -> list[str]:
     """A list of names is several labels. Any other list or record is an exact answer, and no label."""
+    if b'"candidate_labels"' in bytes(row.parameters):  # It chooses among its own, not the model's.
+        return []
     if isinstance(row.expected, list):
         return [as_label(label) for label in row.expected if isinstance(label, str)]
     return [] if isinstance(row.expected, dict) else [as_label(row.expected)]

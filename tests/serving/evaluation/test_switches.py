@@ -79,6 +79,8 @@ def test_labels_are_compared_before_the_mapping_and_unknown_ones_are_refused(par
         reply = parity.put(json.dumps({"input": 2, "expected": label}))
         assert (reply.status_code, hint in reply.json()["error"]["message"]) == (400, True)
     assert (parity.status["evaluation"], list(parity.server.storage.glob("evaluations/*"))) == (None, [])
+    zero_shot = {"input": 2, "expected": "small", "parameters": {"candidate_labels": ["small", "large"]}}
+    assert parity.put(json.dumps(zero_shot)).is_success
 
     parity.put(lines(range(10))).raise_for_status()
     assert parity.client.compare("b", parity.add(delay=0))["evaluation"]["active"] == 1
