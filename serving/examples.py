@@ -58,9 +58,18 @@ def own_examples(registry: Registry, manifest: Manifest) -> list[Example]:
 def examples_of(registry: Registry, manifest: Manifest, backend: schemas.Backend) -> Examples:
     if own := own_examples(registry, manifest):
         return Examples(own, made_up=False)
-    parameters = {"max_tokens": 32} if backend.task == "text-generation" else {}
-    made_up = [] if file_for(backend) else [Example(input_for(backend, _MAX_VALUES), parameters)]
+    made_up = (
+        [] if file_for(backend) else [Example(input_for(backend, _MAX_VALUES), _parameters_for(backend))]
+    )
     return Examples(made_up, made_up=True)
+
+
+def _parameters_for(backend: schemas.Backend) -> dict[str, Any]:
+    if backend.task == "text-generation":
+        return {"max_tokens": 32}
+    if backend.task == "text2text-generation" and "languages" in backend.facts:
+        return {"tgt_lang": backend.facts["languages"][0]}
+    return {}
 
 
 def file_for(backend: schemas.Backend) -> str | None:

@@ -46,9 +46,10 @@ class TextToText(Seq2SeqRunner):
         self._default_task = _default_task(requested_task, [*self._tasks])
         self._languages = _language_tokens(self.tokenizer)
         self._own_language = getattr(self.tokenizer, "src_lang", None)
+        self.facts = {"max_model_len": self._limit, "modalities": ["text"], "tasks": [*self._tasks]}
         if self._languages:
             self.sample_parameters["tgt_lang"] = next(iter(self._languages))
-        self.facts = {"max_model_len": self._limit, "modalities": ["text"], "tasks": [*self._tasks]}
+            self.facts = {**self.facts, "languages": [*self._languages]}
 
     def sample(self) -> str:
         return "Hello."

@@ -2,6 +2,7 @@
 
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -9,6 +10,7 @@ from PIL import Image
 
 from backends.errors import BundleError
 from backends.messages import Call, Item
+from serving.examples import examples_of
 from tests.backends.task_models import captioner, encoder_decoder, letters, png, text_to_text
 from tests.backends.tiny_models import drop_weights, save, tiny, word_tokenizer
 
@@ -139,6 +141,10 @@ def test_a_multilingual_model_needs_its_target_language(load, tmp_path):
         expected.append(tokenizer.decode(tokens, skip_special_tokens=True))
         assert model("a", src_lang=source, tgt_lang=target, max_tokens=20)["text"] == expected[-1]
     assert len(set(expected)) == 3
+    runner = model.pipeline.runner
+    backend = SimpleNamespace(task=runner.task, facts=runner.facts, inputs=[], outputs=[])
+    [made_up] = examples_of(None, SimpleNamespace(declared=SimpleNamespace(examples=[])), backend).examples
+    assert model(made_up.input, **made_up.parameters) == model(made_up.input, tgt_lang="eng_Latn")
     assert "name one in tgt_lang" in model.refusal("a")
     assert 'did you mean "fra_Latn"' in model.refusal("a", tgt_lang="fra_latn")
 
