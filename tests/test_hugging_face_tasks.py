@@ -3,13 +3,16 @@
 import base64
 import importlib.util
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from backends.errors import BundleError
 from backends.execution.comparing import difference
 from backends.plugins.catalog import Catalog
+from modelbay import Client
 from tests import bundles
 from tests.backends import task_models
 from tests.backends.conftest import Loaded
@@ -22,6 +25,7 @@ pytestmark = pytest.mark.slow
 
 BY_TIMM = """
 import json, sys, PIL.Image, timm, torch
+from pathlib import Path
 torch.manual_seed(0)
 model = timm.create_model("test_resnet", num_classes=1000).eval()
 transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
@@ -33,7 +37,10 @@ best = [row.topk(5) for row in model(pixels).softmax(1)]
 ranked = [[{"label": name(int(n)), "score": p.item()} for p, n in zip(*row)] for row in best]
 model.reset_classifier(0)
 timm.models._hub.save_for_hf(model, "embedder", safe_serialization=True)
-print(json.dumps([ranked, model(pixels).tolist()]))
+from tests.backends.conftest import Loaded  # A worker of its own would import all this again.
+embedder = Loaded(Path("embedder").absolute(), Path.cwd(), None, (), {}, {})
+served = embedder.batch([Path(file).read_bytes() for file in sys.argv[1:]])
+print(json.dumps([ranked, model(pixels).tolist(), served]))
 """
 TIMM_FILES = {
     "config.json": json.dumps({"architecture": "x", "label_names": ["cat", "dog"], "pretrained_cfg": {}}),
@@ -59,10 +66,10 @@ CASES = {
         lambda n: (letters(1 + n, n), {"candidate_labels": ["a", "b c", "d"][: n % 4]} if n % 4 else {}),
     ),
     "text2text-generation": (
-        task_models.text_to_text,
-        lambda n: (letters(1 + n, n), {"max_tokens": 8, "num_beams": 1 + n % 2}),
+        lambda path: task_models.text_to_text(path, generation={"max_new_tokens": 4}),
+        lambda n: (letters(1 + n, n), {"num_beams": 1 + n % 2}),
     ),
-    "image-to-text": (task_models.captioner, lambda n: (encoded(png(n)), {"max_tokens": 4 + n % 2})),
+    "image-to-text": (task_models.captioner, lambda n: (encoded(png(n)), {"max_tokens": 3 + n % 2})),
     "audio-classification": (task_models.sound_classifier, lambda n: (encoded(noise(0.1 + n / 99)[0]), {})),
 }
 
@@ -77,8 +84,12 @@ def server(tmp_path_factory):
 
 
 def at_once(server, name, requests):
-    with ThreadPoolExecutor(len(requests)) as clients:
-        return list(clients.map(lambda request: server.output(name, request[0], **request[1]), requests))
+    def ask(request):
+        with Client(server.url) as client:
+            return client.predict(name, request[0], parameters=request[1])["output"]
+
+    with ThreadPoolExecutor(len(requests)) as threads:
+        return list(threads.map(ask, requests))
 
 
 @pytest.mark.parametrize("task", CASES)
@@ -89,21 +100,28 @@ def test_32_clients_on_a_gpu_get_what_each_gets_alone_on_the_cpu(server, tmp_pat
     assert (backend["task"], backend["device"]) == (task, "cuda:0")
     alone = Loaded(path, tmp_path, None, (), {}, {})
     expected = [alone(item, **parameters) for item, parameters in requests]
+    assert len({*map(json.dumps, expected)}) > 2
     assert difference(at_once(server, name, requests), expected, 1e-3) is None
     for example in server.http.get(f"/api/v1/backends/{name}/examples").json()["examples"]:
         assert server.output(name, example["input"], **example["parameters"])
 
 
 def test_timm_folders_answer_as_timm_does(launch, tmp_path):
-    variables = {"PYTHONPATH": str(with_torchvision(tmp_path / "packages", "timm"))}
+    packages = with_torchvision(tmp_path / "packages", "timm")
     files = [tmp_path / f"{seed}.png" for seed in range(32)]
     for seed, file in enumerate(files):
         file.write_bytes(png(seed))
-    ranked, vectors = json.loads(python("-c", BY_TIMM, *files, cwd=tmp_path, env=environment(**variables)))
-    server, requests = launch(**variables), [(encoded(file.read_bytes()), {}) for file in files]
-    for name, expected in {"classifier": ranked, "embedder": vectors}.items():
-        server.client.start(name, server.add(tmp_path / name))
-        assert difference(at_once(server, name, requests), expected, 1e-4) is None
+    # The script leaves timm's bytecode for the worker.
+    own = environment(
+        PYTHONPATH=f"{packages}{os.pathsep}{Path(__file__).parents[1]}", PYTHONDONTWRITEBYTECODE=""
+    )
+    ranked, vectors, served = json.loads(
+        python("-c", BY_TIMM, *files, cwd=tmp_path, env=own).splitlines()[-1]
+    )
+    assert difference(served, vectors, 1e-4) is None
+    server, requests = launch(PYTHONPATH=str(packages)), [(encoded(file.read_bytes()), {}) for file in files]
+    server.client.start("timm", server.add(tmp_path / "classifier"))
+    assert difference(at_once(server, "timm", requests), ranked, 1e-4) is None
 
 
 @pytest.mark.parametrize(
@@ -143,3 +161,35 @@ def test_a_missing_package_gets_one_sentence(tmp_path):
     }
     with pytest.raises(BundleError, match=r"^this model's processor needs torchvision; run `pip install"):
         Loaded(bundles.write(tmp_path / "qwen", files), tmp_path, None, (), {}, {})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "more"),
+    [
+        ("SegformerForSemanticSegmentation", {}),
+        ("OwlViTForObjectDetection", {}),
+        ("SamModel", {}),
+        ("VitsModel", {}),
+        ("VisionEncoderDecoderModel", {"encoder": {"model_type": "donut-swin"}}),
+    ],
+)
+def test_a_task_that_is_not_served_gets_one_sentence(tmp_path, architecture, more):
+    config = {"model_type": "any", "architectures": [architecture], **more}
+    files = {"config.json": json.dumps(config), "model.safetensors": ""}
+    with pytest.raises(BundleError, match=r"(has no task|needs a prompt).*`impl: python`$") as refusal:
+        Loaded(bundles.write(tmp_path / "model", files), tmp_path, None, (), {}, {})
+    assert ". " not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "labels"),
+    [
+        ("BartForConditionalGeneration", ()),
+        ("MarianMTModel", ()),
+        ("BartForSequenceClassification", ("LABEL_0",)),
+    ],
+)
+def test_only_a_model_that_answers_with_labels_has_them(tmp_path, architecture, labels):
+    config = {"model_type": "bart", "architectures": [architecture], "id2label": {0: "LABEL_0"}}
+    files = {"config.json": json.dumps(config), "model.safetensors": ""}
+    assert Catalog().identify(bundles.write(tmp_path, files), files, "", {})[1] == labels

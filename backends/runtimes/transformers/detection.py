@@ -47,6 +47,12 @@ _TYPO_SIMILARITY = 0.9  # Another task's name, such as video-classification, is 
 # Their questions are about a picture, a page or a table, which a text alone does not give.
 _NOT_FOR_PLAIN_TEXT = ("Blip", "LayoutLM", "Lilt", "Lxmert", "MarkupLM", "Tapas", "Vilt", "VisualBert")
 _CAPTIONERS = ("VisionEncoderDecoderModel", "BlipForConditionalGeneration")
+# Their names end as those of a detector, or of a body without a head, do.
+_FOR_OTHER_TASKS = {
+    *modeling_auto.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING_NAMES.values(),
+    *modeling_auto.MODEL_FOR_MASK_GENERATION_MAPPING_NAMES.values(),
+    *("BarkModel", "FastSpeech2ConformerModel", "VitsModel"),
+}
 _MODEL_TYPES = {
     "audio-classification": modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES,
     "fill-mask": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -112,6 +118,8 @@ def _detect_task(bundle: Bundle, config: dict[str, Any], architecture: str) -> s
         return "embedding"
     if kind == "SparseEncoder" and architecture.endswith("ForMaskedLM"):
         raise BundleError(f"the transformers runtime does not serve sparse embeddings; {_WAY_OUT}")
+    if architecture in _FOR_OTHER_TASKS:
+        raise _no_task(architecture)
     for task, runner in PIPELINES.items():
         if runner.auto_class(architecture):
             return task
@@ -119,6 +127,11 @@ def _detect_task(bundle: Bundle, config: dict[str, Any], architecture: str) -> s
     if is_answerer and not architecture.startswith(_NOT_FOR_PLAIN_TEXT):
         return "question-answering"
     if architecture in _CAPTIONERS:
+        if (config.get("encoder") or {}).get("model_type") == "donut-swin":
+            raise BundleError(
+                "a Donut model usually needs a prompt, which image-to-text does not give; if this one needs "
+                f"none, set `task: image-to-text`, or else {_WAY_OUT}"
+            )
         return "image-to-text"
     if _is_text_to_text(config, architecture):
         return "text2text-generation"
@@ -128,7 +141,11 @@ def _detect_task(bundle: Bundle, config: dict[str, Any], architecture: str) -> s
         return "embedding"
     if is_image_text_model(config, architecture):
         return "text-generation"
-    raise BundleError(
+    raise _no_task(architecture)
+
+
+def _no_task(architecture: str) -> BundleError:
+    return BundleError(
         f"{architecture or 'this model'} has no task that the transformers runtime serves "
         f"({', '.join(_TASKS)}); set `task` in model.yaml, or {_WAY_OUT}"
     )
