@@ -21,6 +21,7 @@ _REQUEST_BYTES = 1 << 20
 _ANSWER_BYTES = 2 << 20
 _REQUEST_SECONDS = 10.0  # Also about how much work an interruption loses.
 _MAX_OUTAGE_SECONDS = 300.0
+_MIN_PROXY_TIMEOUT_SECONDS = 20.0  # Longer than a failure to connect takes.
 _RETRY_SECONDS = 0.5
 _FILES = ReadOptions(MAX_ROW_BYTES, MAX_DEPTH, folder=None)
 
@@ -102,12 +103,14 @@ class Sender:
                 return self._client.predict_batch(self._backend_id, body)
             except ModelbayError as error:
                 now = time.monotonic()
+                # A proxy may cut off a request that waits behind live traffic, which is no outage.
+                has_waited = now - sent_at > _MIN_PROXY_TIMEOUT_SECONDS and error.code != "not_ready"
                 if error.status == 429:
                     outage_began = None
                 elif error.code != "connection_failed" and error.status not in (408, 502, 503, 504):
                     raise
-                elif outage_began is None or now - sent_at > _REQUEST_SECONDS:
-                    outage_began = now  # Or a proxy has cut off a request that waited behind live traffic.
+                elif outage_began is None or has_waited:
+                    outage_began = now
                     self._note(f"Trying again for up to {_MAX_OUTAGE_SECONDS:.0f} s: {error}")
                 elif now - outage_began > _MAX_OUTAGE_SECONDS:
                     raise
