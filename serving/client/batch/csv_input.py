@@ -171,6 +171,8 @@ def _cell_alone(name: str, decimal_mark: str | None, cell: str) -> Any:
     """
     if (decimal := _DECIMAL.fullmatch(cell)) and decimal[1] == decimal_mark:
         return float(cell.replace(",", "."))
+    if not cell:
+        return None
     if _INTEGER.fullmatch(cell):
         return int(cell)
     column = Column(name)
