@@ -58,7 +58,7 @@ def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
         return False
     if old.tensors and max(len(old.output), len(new.output)) > _MAX_COMPARED_BYTES:
         return old.output == new.output or None
-    if task == "classification" and _PREDICTED in _layout(old):
+    if task == "classification" and _has_classes(old):
         return _predicted(old) == _predicted(new)
     if task == "classification" and len(old.tensors) == 1 and math.prod(old.tensors[0].shape[-1:]) > 1:
         return _top_classes(old) == _top_classes(new)
@@ -67,6 +67,14 @@ def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
 
 def _layout(outcome: Outcome) -> dict[str, Any]:
     return {tensor.name: (tensor.datatype, tensor.shape) for tensor in outcome.tensors}
+
+
+def _has_classes(outcome: Outcome) -> bool:
+    """Whether it has a table model's classes. A tensor model may give its scores the same name."""
+    return any(
+        tensor.name == _PREDICTED and (len(tensor.shape) < 2 or not tensor.datatype.startswith(("FP", "BF")))
+        for tensor in outcome.tensors
+    )
 
 
 def _predicted(outcome: Outcome) -> list[Any]:
