@@ -22,8 +22,8 @@ def coded_matrix(rows: Sequence[Row], schema: Schema) -> NDArray[np.float64]:
 
 
 def matrix(rows: Sequence[Row], schema: Schema, floats: str = "float64") -> NDArray[Any]:
-    """Floats, or objects if a column may hold text."""
-    if not any(column.holds_text for column in schema.columns):
+    """Floats, or objects if a column may hold what floats cannot."""
+    if not any(column.holds_text or column.holds_large_integers for column in schema.columns):
         try:
             return np.array(rows, floats)
         except ValueError:
@@ -51,7 +51,7 @@ def _series(column: Column, values: Sequence[Any], floats: str) -> Any:
         return pd.Series(values, dtype="datetime64[ns]")
     if column.kind in ("integer", "boolean") and None not in values:
         return np.array(values, column.frame_dtype or column.dtype)
-    if column.holds_text or column.kind == "boolean":
+    if column.holds_text or column.holds_large_integers or column.kind == "boolean":
         return pd.Series([_or_missing(column, value) for value in values], dtype=object)
     if column.kind == "unknown":  # As pandas would have read it from a file.
         return pd.Series([_or_missing(column, value) for value in values])

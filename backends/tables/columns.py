@@ -24,6 +24,8 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _BOOLEANS = {"true": True, "false": False}
 _DTYPES = {"number": "float64", "integer": "int64", "boolean": "bool", "text": "string", "datetime": "string"}
 _MAX_LISTED = 10
+_MAX_EXACT_FLOAT = 2**53
+_YEARS = range(1678, 2262)  # Those that pandas' nanoseconds can hold.
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Column:
     frame_dtype: str | None = None
     """The pandas dtype that the model needs, if not the kind's usual one."""
     required: bool = True
+    default: str | None = None
+    """What stands for a missing value. A vectorizer takes an empty text, but no NaN."""
 
     @functools.cached_property
     def codes(self) -> dict[Any, int]:
@@ -49,12 +53,24 @@ class Column:
         return {each.strip(): each for each in self.categories if isinstance(each, str)}
 
     @functools.cached_property
+    def _by_unpadded_name(self) -> dict[str, str]:
+        """A spreadsheet saves "007" as 7."""
+        return {each.lstrip("0") or "0": each for each in self._by_trimmed_name if each.isdecimal()}
+
+    @functools.cached_property
     def holds_text(self) -> bool:
         return self.kind in ("text", "datetime") or any(isinstance(each, str) for each in self.categories)
+
+    @functools.cached_property
+    def holds_large_integers(self) -> bool:
+        """Whether floats would round its categories, as they do hashed ids."""
+        return any(isinstance(each, int) and abs(each) > _MAX_EXACT_FLOAT for each in self.categories)
 
     @property
     def dtype(self) -> str:
         """As a `TensorSpec` names it."""
+        if self.holds_large_integers:
+            return "int64"
         if self.kind == "category":
             return "string" if self.holds_text else "float64"
         return _DTYPES.get(self.kind, "json")
@@ -80,9 +96,10 @@ class Column:
             return self._missing()
         return getattr(self, f"_as_{self.kind}")(value)
 
-    def _missing(self) -> None:
+    def _missing(self) -> Any:
         if self.required and self.kind in ("integer", "boolean"):
             raise InputError(f'the column "{self.name}" is empty, but its type, {self.kind}, needs a value')
+        return self.default
 
     def _as_number(self, value: Any) -> Any:
         if isinstance(value, int | float):
@@ -134,6 +151,8 @@ class Column:
             raise self._refusal(value, "but takes a date such as 2024-01-31 or 2024-01-31T09:30:00") from None
         if time.tzinfo:
             raise self._refusal(value, "but takes a time without a zone, in the zone of the training data")
+        if time.year not in _YEARS:
+            raise self._refusal(value, f"but takes a date in the years {_YEARS[0]} to {_YEARS[-1]}")
         return time
 
     def _as_category(self, value: Any) -> Any:
@@ -149,16 +168,16 @@ class Column:
 
     def _spelt_as_category(self, value: str | float) -> str | None:
         """A number stands for the category that is spelt the same, but 7 is not "007"."""
-        if isinstance(value, str):
-            return self._by_trimmed_name.get(value, value or None)
         text = str(value)
-        if text in self.codes:
-            return text
+        if text in self._by_trimmed_name:
+            return self._by_trimmed_name[text]
+        if padded := self._by_unpadded_name.get(text):
+            raise self._refusal(value, f'but takes text such as "{padded}"; keep its leading zeros')
         if isinstance(value, bool):
             return next((each for each in (text.lower(), text.upper()) if each in self.codes), text)
-        if isinstance(value, float) or any(str(each).lstrip("0") == text for each in self.categories):
+        if isinstance(value, float):
             raise self._refusal(value, f"but takes text, such as {listed(self.categories)}; put it in quotes")
-        return text
+        return text or None
 
     def _as_unknown(self, value: Any) -> Any:
         if isinstance(value, str) and (_NUMBER.fullmatch(value) or _DECIMAL_COMMA.fullmatch(value)):

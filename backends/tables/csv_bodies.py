@@ -3,26 +3,28 @@
 import io
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TextIO
 
 from backends.csv_files import columns as cell_types
-from backends.csv_files.table import Header, body_rows, find_header, guess_header
+from backends.csv_files.errors import UnreadableFile
+from backends.csv_files.table import Header, checked_rows, find_header, guess_header
 from backends.csv_files.text import decoded
 from backends.errors import InputError
-from backends.tables.columns import MISSING_MARKERS, Column, listed
+from backends.tables.columns import Column, listed
 from backends.tables.schema import MAX_ROWS, Schema, Table, too_many_rows
 
 _MAX_ROW_BYTES = 16 << 20
 _PLAIN_NUMBERS = re.compile(r"[0-9.eE+-]*")
+_DECIMAL = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})?[.,][0-9]+")
 
 
 def read_csv(content: bytes, schema: Schema) -> Table:
     with decoded(io.BytesIO(content)) as text:
         header = _header(text, schema)
         positions = _positions(header, schema)
-        numbered = list(itertools.islice(body_rows(text, header, _MAX_ROW_BYTES), MAX_ROWS + 1))
+        numbered = list(itertools.islice(_rows(text, header), MAX_ROWS + 1))
     if len(numbered) > MAX_ROWS:
         raise too_many_rows()
     if not numbered:
@@ -48,6 +50,14 @@ def schema_of_csv(content: bytes) -> Schema:
     with decoded(io.BytesIO(content)) as text:
         header = _header(text, None)
     return Schema([Column(name, "unknown") for name in header.names if name])
+
+
+def _rows(text: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """A short row is refused and not padded, since its cells may have moved to other columns."""
+    for line, cells in checked_rows(text, header, _MAX_ROW_BYTES):
+        if isinstance(cells, UnreadableFile):
+            raise cells
+        yield line, cells
 
 
 def _header(text: TextIO, schema: Schema | None) -> Header:
@@ -77,10 +87,7 @@ def _positions(header: Header, schema: Schema) -> list[int | None]:
     for position, key in named:
         if (name := schema.name_for(key)) and positions.setdefault(name, position) != position:
             raise InputError(f'the header has the column "{name}" twice; rename or remove one')
-    try:
-        schema.check_names(positions, sent)
-    except InputError as error:
-        raise InputError(f"{str(error).partition('; send null')[0]} ({where})") from None
+    schema.check_names(positions, sent, hint=where)
     return [positions.get(name) for name in schema.names]
 
 
@@ -101,21 +108,27 @@ def _typed(
             with suppress(ValueError):  # The usual case, which is several times as quick.
                 typed[index] = [float(cell) if cell else None for cell in cells[index]]
                 continue
-        if column.kind != "unknown":
-            cells[index] = ["" if cell.lower() in MISSING_MARKERS else cell for cell in cells[index]]
         observed[index] = cell_types.Column(column.name)
         for cell, line in zip(cells[index], lines, strict=True):
-            observed[index].observe(cell, line)
+            if _is_read_by_file(column, cell):
+                observed[index].observe(cell, line)
     mark = cell_types.decimal_mark_of(observed.values(), delimiter)
     for index, seen in observed.items():
-        typed[index] = [*map(seen.converter(mark), cells[index])]
+        convert, column = seen.converter(mark), columns[index]
+        typed[index] = [convert(cell) if _is_read_by_file(column, cell) else cell for cell in cells[index]]
     return typed
 
 
+def _is_read_by_file(column: Column, cell: str) -> bool:
+    """Whether the file's other cells have a say in its value. If not, its column reads it alone."""
+    return column.kind == "unknown" or bool(_DECIMAL.fullmatch(cell))
+
+
 def _checked(column: Column, value: Any) -> Any:
-    if column.kind == "unknown":  # All its cells have settled whether it holds text.
-        return None if value == "" else value
-    return column.convert(value)
+    """An empty cell is a missing value, as it is to pandas. A category may be empty too."""
+    if value == "" and column.kind != "category":
+        return column.convert(None)
+    return value if column.kind == "unknown" else column.convert(value)
 
 
 def _is_number(cell: str) -> bool:

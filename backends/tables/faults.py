@@ -34,10 +34,10 @@ def refusal(
         position = _first(len(row), error_with)
         if cause := error_with(position, position + 1):
             fault = f'the column "{schema.names[position]}" has {shown(row[position])}'
-            return table.error(index, f"{fault}, which the model refuses: {_first_line(cause)}")
+            return table.error(index, f"{fault}, which the model refuses: {first_line(cause)}")
     if cause := error_on([row]):
-        return table.error(index, f"the model refuses the record: {_first_line(cause)}")
-    return InputError(f"the model refuses the table: {_first_line(error)}")
+        return table.error(index, f"the model refuses the record: {first_line(cause)}")
+    return InputError(f"the model refuses the table: {first_line(error)}")
 
 
 def _first(count: int, fails: Callable[[int, int], object]) -> int:
@@ -49,6 +49,6 @@ def _first(count: int, fails: Callable[[int, int], object]) -> int:
     return start
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     line = str(error).strip().partition("\n")[0][:_MAX_MESSAGE]
     return line if isinstance(error, ValueError) else f"{type(error).__name__}: {line}"

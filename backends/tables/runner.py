@@ -47,8 +47,9 @@ class TableRunner(Runner):
         wanted = context.options["batchable"]
         self.batchable = model.is_row_wise if wanted is None else wanted
         self.inputs = self._schema.specs()
+        self._warnings = list(warnings)
         self.outputs = self._tried_outputs()
-        self.facts = self._facts(context, warnings)
+        self.facts = self._facts(context)
 
     def _use_classes(self, classes: list[Any], context: Context) -> None:
         order = labels.order_of(context.labels, classes) if context.labels else list(range(len(classes)))
@@ -67,6 +68,11 @@ class TableRunner(Runner):
         except Exception as error:
             if not self._model.may_refuse_sample(error):
                 raise
+            if self._model.is_row_wise:  # Its columns' types are known, so the row should have suited it.
+                self._warnings.append(
+                    f"the model refused a made-up record, so it may refuse all: {faults.first_line(error)}. "
+                    "If a column's type in the status is wrong, set it in options.types"
+                )
             names = filter(None, (PREDICT, self._model.scores))
             return [TensorSpec(name, self._dtype_of(name), None) for name in names]
         return [
@@ -78,7 +84,7 @@ class TableRunner(Runner):
         classes = self._model.classes
         return _dtype_name(classes) if output == PREDICT and classes is not None else "float64"
 
-    def _facts(self, context: Context, warnings: Sequence[str]) -> dict[str, Any]:
+    def _facts(self, context: Context) -> dict[str, Any]:
         facts = {**self._model.facts, "columns": len(self._schema.columns)}
         categorical = [column for column in self._schema.columns if column.categories]
         if categorical:
@@ -87,8 +93,8 @@ class TableRunner(Runner):
             }
         if self._index_of:
             facts |= {"labels": context.labels, "scores": self._model.scores or PREDICT}
-        if warnings:
-            facts["warnings"] = list(warnings)
+        if self._warnings:
+            facts["warnings"] = self._warnings
         return facts
 
     def prepare(self, item: Any, context: Context) -> Table:

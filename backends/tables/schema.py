@@ -21,6 +21,7 @@ Row = Sequence[Any]
 
 _PLAIN_NUMBERS = frozenset({int, float, type(None)})
 _BYTES_PER_VALUE = 32
+_SEND_NULL = "send null for a value that is not known"
 
 
 class Table:
@@ -173,8 +174,8 @@ class Schema:
         alias = INPUT if self.is_one_text and key == "text" else key.replace(" ", "_")
         return next((name for name in (key, alias) if name in self._known), None)
 
-    def check_names(self, present: Iterable[str], sent: Iterable[Any]) -> None:
-        """Raise unless every required column is present."""
+    def check_names(self, present: Iterable[str], sent: Iterable[Any], hint: str = _SEND_NULL) -> None:
+        """Raise unless every required column is present. The error ends in `hint`, unless one is misspelt."""
         present = set(present)
         missing = [column.name for column in self.columns if column.required and column.name not in present]
         if present and not missing:
@@ -186,7 +187,8 @@ class Schema:
         missing = missing or self.names
         others = {str(key).lower(): key for key in sent if self.name_for(key) is None}
         near = difflib.get_close_matches(missing[0].lower(), list(others)[:1000], n=1, cutoff=0.8)
-        hint = f"is {shown(others[near[0]])} misspelt?" if near else "send null for a value that is not known"
+        if near:
+            hint = f"is {shown(others[near[0]])} misspelt?"
         subject = f"columns {listed(missing)} are" if len(missing) > 1 else f"column {listed(missing)} is"
         raise InputError(f"the {subject} missing; {hint}")
 

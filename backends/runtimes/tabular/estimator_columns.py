@@ -1,6 +1,7 @@
 """Find out a scikit-learn model's column types, by following each column to the first step that reads it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from backends.runtimes.tabular import lightgbm_models, xgboost_models
 from backends.tables.columns import Column
 
 _NUMBER, _TEXT, _UNKNOWN = Column(), Column(kind="text"), Column(kind="unknown")
+DOCUMENT = Column(kind="text", default="")
 _UNUSED = Column(kind="unused", required=False)
 _KNOWN_LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 
@@ -29,7 +31,7 @@ def columns_of(steps: Sequence[Any], count: int) -> list[Column]:
     if hasattr(step, "transformers_"):
         return _of_column_transformer(step, rest, count)
     if hasattr(step, "build_analyzer"):
-        return [_TEXT] * count
+        return [DOCUMENT] * count
     if hasattr(step, "categories_"):
         return [
             _categorical(each, step.handle_unknown != "error" if hasattr(step, "handle_unknown") else True)
@@ -59,7 +61,10 @@ def members_of(step: Any) -> list[Any]:
         return [step.calibrated_classifiers_[0].estimator]
     if hasattr(step, "named_estimators_"):
         return list(step.estimators_)
-    if type(step).__name__.startswith(("MultiOutput", "OneVsRest")):
+    is_bagged_on_all_columns = hasattr(step, "estimators_features_") and all(
+        np.array_equal(features, range(step.n_features_in_)) for features in step.estimators_features_
+    )
+    if is_bagged_on_all_columns or type(step).__name__.startswith(("MultiOutput", "OneVsRest")):
         return list(step.estimators_[:1])
     if type(step).__name__ == "FrozenEstimator":
         return [step.estimator]
@@ -73,14 +78,18 @@ def members_of(step: Any) -> list[Any]:
 def is_own_code(step: Any) -> bool:
     """Whether it is the user's code, or a third party's. Nothing is known of what that does with a table."""
     if type(step).__name__ == "FunctionTransformer":
-        return step.func is not None and not isinstance(step.func, np.ufunc)
+        return not _passes_through(step) and not isinstance(step.func, np.ufunc)
     return type(step).__module__.partition(".")[0] not in _KNOWN_LIBRARIES
 
 
 def _passes_through(step: Any) -> bool:
     if step is None or isinstance(step, str) or hasattr(step, "fit_resample"):  # Samplers only act in `fit`.
         return True
-    return type(step).__name__ == "FunctionTransformer" and step.func is None
+    if type(step).__name__ != "FunctionTransformer":
+        return False
+    from sklearn.utils import check_array  # Histogram boosting passes its numeric columns through it.
+
+    return step.func is None or (isinstance(step.func, functools.partial) and step.func.func is check_array)
 
 
 def _of_column_transformer(step: Any, rest: Sequence[Any], count: int) -> list[Column]:
@@ -109,9 +118,10 @@ def _keeps_values(step: Any) -> bool:
 def _of_imputer(step: Any, rest: Sequence[Any], count: int) -> list[Column]:
     fills = step.statistics_.tolist()
     own = [_TEXT if isinstance(fill, str) else _NUMBER for fill in fills]
-    if not rest or len(step.get_feature_names_out()) != count:
+    indicators = len(step.indicator_.features_) if step.add_indicator else 0  # They follow the columns.
+    if not rest or len(step.get_feature_names_out()) != count + indicators:
         return own
-    later = columns_of(rest, count)
+    later = columns_of(rest, count + indicators)[:count]
     return [
         first if then.kind in ("unused", "unknown") else then for first, then in zip(own, later, strict=True)
     ]

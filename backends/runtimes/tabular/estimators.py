@@ -1,5 +1,6 @@
 """scikit-learn's estimators and pipelines, and others that have their interface."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ _CHOOSE_THE_LIKELIEST = {
 
 
 class EstimatorModel(TableModel):
+    """Calls an estimator on the kind of input that it was fitted on. One `TableRunner` owns it."""
+
     def __init__(self, estimator: Any, context: Context) -> None:
         self._estimator = estimator
         self._floats = "float64"
@@ -31,6 +34,7 @@ class EstimatorModel(TableModel):
         for part in parts:
             _limit_threads(part, context.threads)
         self.is_row_wise = not any(map(estimator_columns.is_own_code, parts))
+        self._needs_pandas_output = any(map(_relies_on_global_pandas_output, parts))
         self._as_input: Callable[[Sequence[Row]], Any]
         self._find_inputs(context.options)
         xgboost_models.check_categories(self.schema)
@@ -39,9 +43,7 @@ class EstimatorModel(TableModel):
 
     def _find_inputs(self, options: dict[str, Any]) -> None:
         first = _first_step(self._estimator)
-        names = getattr(self._estimator, "feature_names_in_", None)
-        if hasattr(first, "booster_"):  # LightGBM makes up names for an array's columns.
-            names = lightgbm_models.names_of(first.booster_)
+        names = _names_of(self._estimator)
         count = getattr(self._estimator, "n_features_in_", None) or getattr(first, "n_features_in_", None)
         if type(first).__name__ == "DictVectorizer":
             columns = _dict_columns(first)
@@ -51,7 +53,7 @@ class EstimatorModel(TableModel):
             self.schema = Schema.of(estimator_columns.columns_of([self._estimator], count), names, options)
             self._as_input = self._as_matrix if names is None else self._as_frame
         elif len(options["columns"] or ()) <= 1 and self._takes_texts(first):
-            self.schema = Schema.of([Column(kind="text")], options["columns"] or [INPUT], options)
+            self.schema = Schema.of([estimator_columns.DOCUMENT], options["columns"] or [INPUT], options)
             self._as_input = lambda rows: [row[0] or "" for row in rows]
         elif given := options["columns"]:
             self.schema = Schema.of([Column(kind="unknown")] * len(given), None, options)
@@ -86,16 +88,17 @@ class EstimatorModel(TableModel):
         estimator, last = self._estimator, _last_step(self._estimator)
         tried = self._try_sample()
         classes = getattr(estimator, "classes_", None)
-        self._has_several_outputs = isinstance(classes, list) or (tried is not None and tried.ndim > 1)
-        self._chooses_likeliest = (
-            type(last).__name__ in _CHOOSE_THE_LIKELIEST and not self._has_several_outputs
-        )
+        targets = tried.shape[1] if tried is not None and tried.ndim > 1 else 1
+        has_several_targets = isinstance(classes, list) or targets > 1
+        self._chooses_likeliest = type(last).__name__ in _CHOOSE_THE_LIKELIEST and not has_several_targets
         if not estimator_columns.is_own_code(last) and is_outlier_detector(last):
             classes = np.array([-1, 1])
-        if isinstance(classes, list) or getattr(classes, "ndim", 1) > 1:
-            is_multi_label = all(list(each) == [0, 1] for each in classes or ())
-            classes = np.arange(len(classes or ())) if is_multi_label else None
+        if isinstance(classes, list) and np.ndim(classes[0]):  # The classes of each target.
+            is_multi_label = all(list(each) == [0, 1] for each in classes)
+            classes = np.arange(len(classes)) if is_multi_label else None
             self.task = "custom"
+        elif classes is not None and targets > 1:  # Multi-label. XGBoost gives its classes as 0 and 1.
+            classes = np.arange(targets)
         elif classes is None and hasattr(last, "fit_predict"):
             self.task = "clustering"
         if classes is None:
@@ -107,26 +110,30 @@ class EstimatorModel(TableModel):
             self.scores = MARGINS
 
     def _try_sample(self) -> NDArray[Any] | None:
-        """Predict a made-up row. Some models that were fitted on float32 take nothing else."""
+        """Predict a made-up row. That shows if it takes only float32, and if it needs pandas output."""
         from sklearn.exceptions import NotFittedError
 
-        for self._floats in ("float64", "float32"):
+        guess = self._needs_pandas_output
+        for needs_pandas_output, floats in itertools.product((guess, not guess), ("float64", "float32")):
+            self._needs_pandas_output = needs_pandas_output
+            self._floats = floats
             try:
                 sample = self._as_input([[column.sample for column in self.schema.columns]])
-                return _plain(self._estimator.predict(sample))
+                return _plain(self._call(PREDICT, sample))
             except NotFittedError:
                 raise BundleError("it has not been fitted; save it after `fit`") from None
             except Exception as error:
                 if not self.may_refuse_sample(error):
                     raise
+        self._needs_pandas_output = guess
         self._floats = "float64"
         return None
 
     def predict(self, rows: Sequence[Row]) -> Outputs:
         given = self._as_input(rows)
         if self.scores is None or self.classes is None:
-            return {PREDICT: _plain(self._estimator.predict(given))}
-        scores = getattr(self._estimator, self.scores)(given)
+            return {PREDICT: _plain(self._call(PREDICT, given))}
+        scores = self._call(self.scores, given)
         if isinstance(scores, list):  # For each label, the probabilities of 0 and of 1.
             scores = np.column_stack([each[:, 1] for each in scores])
         scores = np.asarray(scores)
@@ -136,7 +143,43 @@ class EstimatorModel(TableModel):
             return {PREDICT: self.classes[scores.argmax(axis=1)], self.scores: scores}
         # The input is made again, as a step of the user's may have changed it in place.
         given = given if self.is_row_wise else self._as_input(rows)
-        return {PREDICT: _plain(self._estimator.predict(given)), self.scores: scores}
+        return {PREDICT: _plain(self._call(PREDICT, given)), self.scores: scores}
+
+    def _call(self, method: str, given: Any) -> Any:
+        if not self._needs_pandas_output:
+            return getattr(self._estimator, method)(given)
+        import sklearn
+
+        with sklearn.config_context(transform_output="pandas"):
+            return getattr(self._estimator, method)(given)
+
+
+def _relies_on_global_pandas_output(part: Any) -> bool:
+    """Whether it is a pipeline that was fitted after `sklearn.set_config(transform_output="pandas")`.
+
+    No pickle holds that setting. It shows where a step that gives arrays has given the next one column names.
+    """
+    steps = [step for _, step in getattr(part, "steps", ()) if not isinstance(step, str | None)]
+    return any(
+        _gives_arrays(_last_step(step)) and _names_of(following) is not None
+        for step, following in itertools.pairwise(steps)
+    )
+
+
+def _gives_arrays(step: Any) -> bool:
+    is_sklearns = type(step).__module__.startswith("sklearn.") and hasattr(step, "set_output")
+    if not is_sklearns or type(step).__name__ in ("FunctionTransformer", "FeatureUnion"):  # These may not.
+        return False
+    return "transform" not in getattr(step, "_sklearn_output_config", {})
+
+
+def _names_of(estimator: Any) -> Any:
+    """The column names that it was fitted on, or None."""
+    first = _first_step(getattr(estimator, "best_estimator_", estimator))
+    if hasattr(first, "booster_"):  # LightGBM makes up names for an array's columns.
+        return lightgbm_models.names_of(first.booster_)
+    own = getattr(estimator, "feature_names_in_", None)  # A pipeline that starts with "passthrough" has none.
+    return getattr(first, "feature_names_in_", None) if own is None else own
 
 
 def _plain(values: Any) -> NDArray[Any]:

@@ -17,6 +17,8 @@ from backends.tables.schema import Row, Schema
 
 
 class LightgbmModel(TableModel):
+    """Calls a booster on one array of floats. One `TableRunner` owns it."""
+
     def __init__(
         self, booster: Any, context: Context, classes: Any = None, is_regressor: bool = False
     ) -> None:

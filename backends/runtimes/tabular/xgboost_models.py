@@ -19,6 +19,8 @@ from backends.tables.schema import Row, Schema
 
 
 class XgboostModel(TableModel):
+    """Calls a booster on one array of floats. One `TableRunner` owns it."""
+
     def __init__(self, booster: Any, context: Context, wrapper: str | None, missing: float = np.nan) -> None:
         """`wrapper` is the kind of scikit-learn estimator that it was fitted as, if it was."""
         booster.set_param({"nthread": context.threads, "device": "cpu"})

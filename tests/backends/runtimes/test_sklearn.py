@@ -87,10 +87,11 @@ def test_a_bad_record_gets_the_same_refusal_alone_and_in_a_batch(serve, churn):
         '"spend" has "1,234", where the comma may mark decimals or thousands': good | {"spend": "1,234"},
         'the column "city" has "Rome", but takes one of "Lima", "NA", "Oslo"': good | {"city": "Rome"},
         'the column "zip" has 7, but takes text': good | {"zip": 7},
+        "line 2 has 3 cells, but the header on line 1 has 5": b"age,spend,city,zip,member\n1,2,NA",
         "the record has 2 values, but this model takes 5": [1, 2],
         'row 1: the column "age" has no value': [good, good | {"age": ""}, good],
         'line 3: the column "age" has no value': b"age,spend,city,zip,member\n1,2,NA,007,1\n,2,NA,007,1",
-        'the column "zip" is missing (a raw body is read as CSV': b"age,spend,city,member\n1,2,NA,true",
+        'the column "zip" is missing; a raw body is read as CSV': b"age,spend,city,member\n1,2,NA,true",
     }
     outcomes = served.outcomes([item for each in bad.values() for item in (each, good)])
     for (message, item), outcome in zip(bad.items(), outcomes[::2], strict=True):
@@ -167,6 +168,88 @@ def test_histogram_boosting_takes_its_categorical_columns(serve):
     model = fitted("ensemble", "HistGradientBoostingClassifier", frame, labels, max_iter=5)
     served = serve(model)
     assert_classifies_as(model, [served(row) for row in records(frame[:8])], frame[:8])
+    runner = served.pipeline.runner
+    assert (runner.batchable, runner.inputs[0].dtype) == (True, "float64")
+
+
+def test_a_pipeline_that_was_fitted_under_the_global_pandas_output_gets_it_again(serve):
+    import lightgbm
+    import sklearn
+    from sklearn.compose import make_column_transformer
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    frame, target = numbers()
+    frame["shop"] = ((target + 1) * 10).tolist()
+    frame = frame.astype({"shop": "category"})  # As an array, it would reach LightGBM without its codes.
+    columns = make_column_transformer((StandardScaler(), ["a"]), remainder="passthrough")
+    trees = lightgbm.LGBMRegressor(n_estimators=5, min_data_per_group=5, verbose=-1)
+    with sklearn.config_context(transform_output="pandas"):
+        model = make_pipeline(columns, trees).fit(frame, target)
+        expected = model.predict(frame)
+    assert serve(model).batch(records(frame)) == pytest.approx(expected)
+
+
+def test_a_model_that_refuses_the_made_up_record_says_so_in_its_status(serve, churn):
+    [warning] = serve(churn[0], types={"city": "number"}).pipeline.runner.facts["warnings"]
+    assert "refused a made-up record" in warning
+
+
+def test_an_empty_cell_is_missing_to_an_imputer_and_empty_to_a_vectorizer(serve):
+    from sklearn.compose import make_column_transformer
+    from sklearn.feature_extraction.text import CountVectorizer
+    from sklearn.impute import SimpleImputer
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    frame, _, risk = customers()
+    frame = frame.assign(note=frame.city, blank=frame.zip)[["city", "note", "blank"]]
+    frame.loc[::4] = [np.nan, "", ""]
+    imputer = SimpleImputer(strategy="most_frequent", add_indicator=True)
+    columns = make_column_transformer(
+        (make_pipeline(imputer, OneHotEncoder(handle_unknown="ignore")), ["city"]),
+        (CountVectorizer(), "note"),
+        (OneHotEncoder(handle_unknown="ignore"), ["blank"]),
+    )
+    model = make_pipeline(columns, Ridge()).fit(frame, risk)
+    assert serve(model)(frame.to_csv().encode()) == pytest.approx(model.predict(frame))
+
+
+def test_cells_that_a_spreadsheet_made_ambiguous_are_refused_whatever_rows_they_stand_among(serve):
+    from sklearn.linear_model import Ridge
+
+    frame, _, risk = customers()
+    served = serve(encoding_pipeline(Ridge(), handle_unknown="ignore").fit(frame, risk))
+    header = b"age;spend;city;zip;member\n"
+    assert "keep its leading zeros" in served.refusal(header + b"1;2;NA;7;TRUE")
+    for other in (b"", b"1;05;NA;007;TRUE", b"1;TRUE;NA;007;TRUE"):
+        assert "decimals or thousands" in served.refusal(header + b"1;1.234;NA;007;TRUE\n" + other)
+
+
+def test_ids_that_floats_would_round_keep_their_categories(serve):
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    frame, target = numbers()
+    ids = frame.assign(shop=target + 2**60)[["shop"]]
+    for rows in (ids, ids.to_numpy()):
+        model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), Ridge()).fit(rows, target)
+        assert serve(model)(ids.to_numpy().tolist()) == pytest.approx(model.predict(rows))
+
+
+def test_a_bagged_pipeline_takes_its_members_columns(serve):
+    from sklearn.compose import make_column_transformer
+    from sklearn.ensemble import BaggingRegressor
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    frame, _, risk = customers()
+    member = make_pipeline(make_column_transformer((OneHotEncoder(), [2, 3])), Ridge())
+    model = BaggingRegressor(member, n_estimators=2).fit(frame, risk)
+    assert serve(model).batch(records(frame)) == pytest.approx(model.predict(frame))
 
 
 def test_regressors_clusterers_and_several_outputs_answer_plain_values(serve):
@@ -211,8 +294,10 @@ def test_a_tuned_decision_threshold_decides_the_first_label(serve):
 
 
 def test_multi_label_classifiers_score_each_label(serve):
+    import xgboost
     from sklearn.linear_model import LogisticRegression
     from sklearn.multiclass import OneVsRestClassifier
+    from sklearn.pipeline import make_pipeline
 
     frame, _ = numbers()
     target = (frame.to_numpy() > 0).astype(int)
@@ -223,6 +308,8 @@ def test_multi_label_classifiers_score_each_label(serve):
     assert scores_of(serve(rest, labels=("x", "y", "z"))(records(frame)), "xyz") == pytest.approx(
         rest.predict_proba(frame)
     )
+    trees = make_pipeline("passthrough", xgboost.XGBClassifier(n_estimators=3)).fit(frame, target)
+    assert scores_of(serve(trees)(records(frame)), range(3)) == pytest.approx(trees.predict_proba(frame))
 
 
 def test_text_and_dict_pipelines(serve):
@@ -377,7 +464,7 @@ def test_a_second_pickle_that_nothing_applies_is_a_warning(serve, churn):
     ("files", "impl"),
     [
         ({"handler.py": "class Model: ..."}, "python"),
-        ({"net.pt": "x"}, "torch"),
+        ({"net.pt": "x", "model.py": "def build_structure(): ..."}, "torch"),
         ({"net.onnx": lambda: bundles.onnx_model().SerializeToString()}, "onnx"),
         ({"net.gguf": "GGUF"}, "gguf"),
         ({"config.json": '{"model_type": "bert"}', "model.safetensors": "x"}, "transformers"),
