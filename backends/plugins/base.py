@@ -111,6 +111,10 @@ class Runtime(_Provider, ABC):
         """Whether these files are this runtime's, for a bundle without `impl`."""
         return False
 
+    def priority_for(self, bundle: Bundle) -> int:
+        """Its `priority` for a bundle that it recognises, where that depends on the files."""
+        return self.priority
+
     def check(self, bundle: Bundle) -> None:
         """Raise `BundleError` to refuse an import that could never load."""
 

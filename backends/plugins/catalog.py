@@ -107,17 +107,17 @@ class Catalog:
 
     def _recognise(self, bundle: Bundle) -> str:
         """Name the runtime for a bundle without `impl`. Raises if none fits, or if several tie."""
-        matches, notes = [], []
+        priorities, notes = {}, []
         for name, runtime in self._runtimes.items():
             try:
                 if runtime.recognise(bundle):
-                    matches.append(name)
+                    priorities[name] = runtime.priority_for(bundle)
             except BundleError:
                 raise
             except Exception as error:  # One faulty plugin must not block the others' bundles.
                 notes.append(f" (The {name} plugin failed: {error!r})")
-        highest = max((self._runtimes[name].priority for name in matches), default=0)
-        matches = [name for name in matches if self._runtimes[name].priority == highest]
+        highest = max(priorities.values(), default=0)
+        matches = [name for name, priority in priorities.items() if priority == highest]
         if len(matches) > 1:
             raise BundleError(
                 f"the files suit {' and '.join(matches)}; choose one with `impl:` in model.yaml"

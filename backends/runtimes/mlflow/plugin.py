@@ -9,6 +9,7 @@ from backends.plugins.base import Bundle, Runtime
 from backends.plugins.context import Context
 from backends.plugins.hookspecs import hookimpl
 from backends.plugins.runner import Runner
+from backends.runtimes.mlflow.tensor_files import need_mlflow
 from backends.tables.options import TableOptions
 
 _MAX_BYTES = 8 << 20
@@ -19,11 +20,13 @@ class Mlflow(Runtime):
     modules = ("mlflow", "pandas")
     install = "modelbay[mlflow]"
     options = TableOptions
-    # Below the tensor runtimes, which keep the folders that they take. Above those of the pickles inside.
-    priority = -10
+    priority = -10  # Below the runtimes that run a model file in it. Above those of the pickles inside.
 
     def recognise(self, bundle: Bundle) -> bool:
         return bool(_descriptions(bundle))
+
+    def priority_for(self, bundle: Bundle) -> int:
+        return 1 if need_mlflow(bundle) else self.priority
 
     def check(self, bundle: Bundle) -> None:
         if "python_function" not in (flavours := _flavours(bundle)):

@@ -47,6 +47,7 @@ class PyfuncRunner(Runner):
         params = model.metadata.get_params_schema()
         self._params = [param.name for param in params.params] if params else []
         self._has_preprocess = hasattr(context.module("handler"), "preprocess")
+        self._takes_float32 = not signature and _has_float32_weights(model)
         self.task = context.task or "custom"
         self.parameters = (*self._params, INVOCATION)
         self.batchable = bool(context.options["batchable"])
@@ -126,6 +127,8 @@ class PyfuncRunner(Runner):
         )
 
     def _run(self, data: Any, params: dict[str, Any] | None) -> Any:
+        if self._takes_float32 and isinstance(data, np.ndarray) and data.dtype == np.float64:
+            data = data.astype(np.float32)
         with bodies.refusing_bad_input():
             try:
                 return self._model.predict(data, params=params or None)
@@ -133,6 +136,13 @@ class PyfuncRunner(Runner):
                 if isinstance(error, InputError):
                     raise
                 raise InputError(f"the model refuses the input: {type(error).__name__}: {error}") from error
+
+
+def _has_float32_weights(model: Any) -> bool:
+    """Without a signature, MLflow would give a PyTorch module JSON's numbers as float64, which it refuses."""
+    if "pytorch" not in model.metadata.flavors:
+        return False
+    return any(str(weight.dtype) == "torch.float32" for weight in model.get_raw_model().parameters())
 
 
 def _has_rows(output: Any) -> bool:

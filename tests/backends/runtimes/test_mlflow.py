@@ -1,12 +1,16 @@
+import io
 import json
 import sys
+import zipfile
 
 import numpy as np
 import pytest
 
 from backends.errors import BundleError
+from backends.plugins.catalog import Catalog
 from serving.misnamed import warnings_about
 from storage.records import Declared
+from tests import bundles
 from tests.backends.table_models import assert_classifies_as, customers, encoding_pipeline, numbers, records
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
@@ -234,6 +238,66 @@ def test_another_version_of_the_library_or_of_python_is_a_warning(load, save, mo
         described.replace("python_version: {}.{}".format(*sys.version_info), "python_version: 3.8")
     )
     assert "pickled by Python 3.8" in load(path).pipeline.runner.facts["warnings"][0]
+
+
+def test_empty_cells_are_missing_and_dates_must_fit_pandas(load, save):
+    import pandas as pd
+
+    frame = pd.DataFrame({"city": ["Oslo"], "ends": pd.to_datetime(["2024-01-31"])})
+    path = save(
+        "pyfunc", python_model=lambda rows: rows.city.fillna("?").tolist(), signature=signature_of(frame)
+    )
+    served = load(path)
+    assert_invocations_match(served, path, ["city,ends\nOslo,2024-01-31\n,2024-01-31\n"])
+    assert "a date in the years" in served.refusal({"city": "Oslo", "ends": "9999-12-31"})
+
+
+def test_a_pickled_pytorch_module_needs_no_model_yaml_and_no_signature(load, save):
+    import torch
+
+    module = torch.nn.Linear(3, 2)
+    served = load(save("pytorch", module, serialization_format="pickle"))
+    assert served.impl == "mlflow"
+    assert served([[0.5, 2, 3]])[0] == pytest.approx(module(torch.tensor([0.5, 2, 3])).tolist())
+
+
+def archive_of(name):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(f"model/{name}", "")
+    return content.getvalue()
+
+
+WEIGHTS = archive_of("data.pkl")
+ONNX = "a graph, which the test makes"
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "impl"),
+    [
+        ({"data/model.pt2": archive_of("archive_format")}, {}, "torch"),
+        ({"data/model.pth": archive_of("constants.pkl")}, {}, "torch"),
+        ({"data/model.pth": WEIGHTS}, {"allow_pickle": True}, "torch"),
+        ({"net.pth": WEIGHTS, "model.py": "def build_structure(): ..."}, {}, "torch"),
+        ({"model.onnx": ONNX}, {}, "onnx"),
+        ({"data/model.pth": WEIGHTS}, {}, "mlflow"),
+        ({"artifacts/net.safetensors": "", "model.py": "set_model(Mine())"}, {}, "mlflow"),
+        ({"artifacts/a.onnx": ONNX, "artifacts/b.onnx": ONNX}, {}, "mlflow"),
+        ({"artifacts/a.onnx": ONNX, "artifacts/b.pt": WEIGHTS}, {}, "mlflow"),
+    ],
+)
+def test_a_folder_goes_to_another_runtime_only_if_that_can_load_it(folder, files, options, impl):
+    files = {
+        name: bundles.onnx_model().SerializeToString() if each == ONNX else each
+        for name, each in files.items()
+    }
+    files["MLmodel"] = "flavors: {python_function: {}}"
+    assert Catalog().identify(folder(files), files, "", options)[0] == impl
+
+
+def test_mlflow_does_not_take_the_place_of_a_handlers_model(load, folder):
+    with pytest.raises(BundleError, match="the files suit .*python"):
+        load(folder({"MLmodel": "", "net.pth": WEIGHTS, "handler.py": "class Model: ..."}))
 
 
 def test_a_folder_that_another_runtime_takes_is_imported_with_a_warning():
