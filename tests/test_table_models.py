@@ -5,6 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
+import httpx
 import numpy as np
 import pytest
 import tritonclient.http as triton
@@ -88,7 +89,9 @@ def test_each_format_gives_its_librarys_answers_alone_and_under_32_clients(shipp
     assert_classifies_as(model, [server.output(id, row) for row in rows[:3]], frame[:3])
 
     def ask(item):
-        return server.http.post(f"/api/v1/backends/{id}/predict", json={"input": item})
+        """On a connection of its own, since httpx's pool races under this many threads."""
+        url = f"{server.url}/api/v1/backends/{id}/predict"
+        return httpx.post(url, json={"input": item}, timeout=120, trust_env=False, verify=False)
 
     lacking = dict(list(rows[0].items())[1:])
     with ThreadPoolExecutor(32) as clients:
