@@ -2,6 +2,7 @@
 
 import dataclasses
 import posixpath
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,6 +44,10 @@ class Onnx(Runtime):
                 )
             if (bundle.path / file).stat().st_size < size:
                 raise BundleError(f'"{file}" is cut short: "{model}" reads {size:,} bytes from it')
+
+    def requirements(self, bundle: Bundle) -> Sequence[str]:
+        """Looser than the extra, which would refuse the versions that older models come with."""
+        return ["onnxruntime", "tokenizers<0.24"] if "tokenizer.json" in bundle.files else ["onnxruntime"]
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.onnx.embedder import embedder_for

@@ -1,8 +1,10 @@
 """TensorFlow models: SavedModels and frozen graphs."""
 
 import dataclasses
+import platform
 import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from backends.errors import BundleError
@@ -58,6 +60,10 @@ class TensorFlow(Runtime):
 
     def check(self, bundle: Bundle) -> None:
         _model_file(bundle)
+
+    def requirements(self, bundle: Bundle) -> Sequence[str]:
+        """The extra without its bound, as a model from an older TensorFlow is why one wants an environment."""
+        return ["tensorflow-cpu" if platform.machine() == "x86_64" else "tensorflow"]
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.tensorflow.runner import TensorFlowRunner
