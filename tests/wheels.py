@@ -2,6 +2,7 @@
 
 import http.server
 import threading
+from contextlib import suppress
 from functools import partial
 
 from tests import bundles
@@ -18,17 +19,28 @@ class Model:
 """
 
 
-def wheel(name, version, *requires, code=""):
-    """The wheel's file name and its bytes."""
+def _files(name, version, requires, more):
     info = f"{name}-{version}.dist-info"
     metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
     files = {
-        f"{name}.py": f"VERSION = {version!r}\n{code}",
+        f"{name}.py": f"VERSION = {version!r}",
         f"{info}/METADATA": "\n".join([*metadata, *(f"Requires-Dist: {each}" for each in requires)]) + "\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        **more,
     }
     files[f"{info}/RECORD"] = "".join(f"{file},,\n" for file in [*files, f"{info}/RECORD"])
+    return files
+
+
+def wheel(name, version, *requires, code=""):
+    """The wheel's file name and its bytes."""
+    files = _files(name, version, requires, {f"{name}.py": f"VERSION = {version!r}\n{code}"})
     return f"{name}-{version}-py3-none-any.whl", bundles.zipped(files)
+
+
+def install(site, name, version, files=()):
+    """Write a package as pip would have installed it."""
+    bundles.write(site, _files(name, version, (), dict(files)))
 
 
 class Index:
@@ -49,6 +61,10 @@ class Index:
                 if self.path.endswith(".whl"):
                     index.is_open.wait(120)
                 return super().send_head()
+
+            def handle(self):
+                with suppress(ConnectionError):  # uv hangs up on its other requests once one has failed.
+                    super().handle()
 
             def log_message(self, *_):
                 pass

@@ -16,12 +16,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from backends.errors import BundleError
 
 _PLACEHOLDER = "modelbay placeholder"
 _OF_PLACEHOLDERS = (" - ", "Uninstalled ", "Using ")
 _MAX_ERROR_LENGTH = 1500
+# Seed packages would collide with placeholders, and symbolic links would not outlast the cache.
+_IGNORED_VARIABLES = ("PYTHONPATH", "UV_VENV_SEED", "UV_LINK_MODE")
 
 
 def install(
@@ -29,7 +32,8 @@ def install(
 ) -> list[str]:
     """Make the environment `target`, which may be moved afterwards. Returns its packages, as name==version.
 
-    uv runs in `folder`, which the requirements' relative paths refer to. Its output is printed.
+    uv runs in `folder`, which the requirements' relative paths refer to. A wheel there is preferred to this
+    Python's copy of the package. uv's output is printed.
     """
     _run_uv(
         ["venv", "--quiet", "--no-project", "--relocatable", "--python", sys.executable, target],
@@ -37,7 +41,8 @@ def install(
         cache,
     )
     site = Path(sysconfig.get_path("purelib", "venv", {"base": str(target)}))
-    installed = _installed_here()
+    brought = {canonicalize_name(wheel.name.partition("-")[0]) for wheel in folder.rglob("*.whl")}
+    installed = {name: package for name, package in _installed_here().items() if name not in brought}
     placeholders = {name: _write_placeholder(site, name, package) for name, package in installed.items()}
 
     (folder / "requirements.in").write_text("\n".join(requirements), encoding="utf-8")
@@ -52,18 +57,26 @@ def install(
         if (placeholder / "INSTALLER").exists() and (placeholder / "INSTALLER").read_text() == _PLACEHOLDER:
             shutil.rmtree(placeholder)
             if name != "modelbay":  # A worker is given the server's own code when it starts.
-                _link_files(installed[name], site)
+                _link_files(installed[name], site, target)
     packages = importlib.metadata.distributions(path=[str(site)])
     return sorted({f"{canonicalize_name(package.name)}=={package.version}" for package in packages})
 
 
 def _installed_here() -> dict[str, importlib.metadata.Distribution]:
-    """This Python's packages by name, without those whose files are not on record."""
+    """This Python's packages by name, without those whose files are not on record or that uv cannot read."""
     found: dict[str, importlib.metadata.Distribution] = {}
     for package in importlib.metadata.distributions():
-        if package.read_text("METADATA") and package.read_text("RECORD"):
+        if package.read_text("METADATA") and package.read_text("RECORD") and _is_version(package.version):
             found.setdefault(canonicalize_name(package.name), package)
     return found
+
+
+def _is_version(text: str) -> bool:
+    try:
+        Version(text)
+    except InvalidVersion:
+        return False
+    return True
 
 
 def _write_placeholder(site: Path, name: str, package: importlib.metadata.Distribution) -> Path:
@@ -80,25 +93,35 @@ def _write_placeholder(site: Path, name: str, package: importlib.metadata.Distri
     return folder
 
 
-def _link_files(package: importlib.metadata.Distribution, site: Path) -> None:
+def _link_files(package: importlib.metadata.Distribution, site: Path, environment: Path) -> None:
     """Hard-link or copy a package's files, so that they outlast an upgrade of the original."""
     for file in package.files or ():
-        source, target = Path(str(file.locate())), site / file
-        is_outside = file.is_absolute() or ".." in file.parts  # Its commands, which name another Python.
-        if is_outside or target.exists() or not source.exists():
+        source, target = Path(str(file.locate())), Path(os.path.normpath(site / file))
+        if not target.is_relative_to(environment) or target.exists() or not source.is_file():
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
+        if target.parent == environment / "bin" and _is_python_script(source):
+            # It names the server's Python. The environment's comes first on a worker's PATH.
+            target.write_bytes(b"#!/usr/bin/env python\n" + source.read_bytes().partition(b"\n")[2])
+            shutil.copymode(source, target)
+            continue
         try:
             target.hardlink_to(source.resolve())
         except OSError:
             shutil.copy2(source, target)
 
 
+def _is_python_script(file: Path) -> bool:
+    with file.open("rb") as stream:
+        first_line = stream.readline(4096)
+    return first_line.startswith(b"#!") and b"python" in first_line
+
+
 def _run_uv(arguments: Sequence[str | Path], folder: Path, cache: Path) -> None:
     from uv import find_uv_bin
 
-    variables = {"UV_CACHE_DIR": str(cache), **os.environ, "UV_PYTHON_DOWNLOADS": "never"}
-    variables.pop("PYTHONPATH", None)
+    inherited = {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
+    variables = {"UV_CACHE_DIR": str(cache), **inherited, "UV_PYTHON_DOWNLOADS": "never"}
     error: list[str] = []
     with subprocess.Popen(
         [find_uv_bin(), "--color", "never", "--no-progress", *arguments],

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from backends.environments import installing, needs, requirements
 from backends.environments.store import Store
@@ -23,6 +25,8 @@ class _Recipe:
     """All that decides what is installed, apart from what the indexes offer."""
 
     packages: list[str]
+    needed: list[str]
+    """By the worker and the runtime."""
     constraints: list[str]
     sources: list[str]
     files: dict[str, str]
@@ -50,7 +54,7 @@ def provide(
         if held := hold_existing():  # Another worker has built it meanwhile.
             return held
         try:
-            id = _build(store, bundle, recipe, lock.pins if lock else (), scratch)
+            id = _build(store, bundle, recipe, _pins_to_keep(lock, recipe) if lock else (), scratch)
         except BundleError:
             if not lock or lock.inputs == inputs:
                 raise
@@ -72,7 +76,13 @@ def _recipe_for(bundle: Bundle, runtime: Runtime, requires: Sequence[str]) -> _R
         with (bundle.path / file).open("rb") as stream:
             files[file] = hashlib.file_digest(stream, "sha256").hexdigest()
     python = (sys.base_prefix, sys.implementation.cache_tag, sysconfig.get_platform())
-    return _Recipe(sorted({*lines, *needed}), sorted(found.constraints), found.sources, files, python)
+    return _Recipe(sorted(set(lines)), needed, sorted(found.constraints), found.sources, files, python)
+
+
+def _pins_to_keep(lock: Lock, recipe: _Recipe) -> list[str]:
+    """The earlier packages, but for a plugin: that follows the server's."""
+    plugins = {canonicalize_name(line.partition("==")[0]) for line in recipe.needed if "==" in line}
+    return [pin for pin in lock.pins if pin.partition("==")[0] not in plugins]
 
 
 def _build(store: Store, bundle: Bundle, recipe: _Recipe, pinned: Sequence[str], scratch: Path) -> str:
@@ -83,12 +93,23 @@ def _build(store: Store, bundle: Bundle, recipe: _Recipe, pinned: Sequence[str],
         for file in recipe.files:  # uv would take settings from the bundle's own folder.
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(bundle.path / file, folder / file)
-        lines, constraints = [*recipe.sources, *recipe.packages], [*recipe.constraints, *pinned]
-        pins = installing.install(draft, lines, constraints, folder, store.cache)
+        lines = [*recipe.sources, *recipe.packages, *recipe.needed]
+        try:
+            pins = installing.install(draft, lines, [*recipe.constraints, *pinned], folder, store.cache)
+        except BundleError as error:
+            raise BundleError(f"{error}{_whose_bounds(recipe.needed, str(error))}") from None
         urls = [constraint for constraint in recipe.constraints if "@" in constraint]
         id = _hash([pins, [*recipe.sources, *urls], recipe.files, recipe.python])
         store.add(draft, Lock(id, _hash(recipe), tuple(pins)))
     return id
+
+
+def _whose_bounds(needed: Sequence[str], cause: str) -> str:
+    """uv says "you require" also of the bounds that the bundle's author has never seen."""
+    bounded = [each for each in map(Requirement, needed) if each.specifier and each.name in cause]
+    if not bounded:
+        return ""
+    return f"; modelbay itself needs {' and '.join(map(str, bounded))}, so the bundle must allow that"
 
 
 def _hash(value: object) -> str:

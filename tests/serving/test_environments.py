@@ -10,9 +10,11 @@ import pytest
 
 from tests import bundles
 from tests.servers import failures, is_gone, refused, traffic, wait_until
-from tests.wheels import REPORTER, Index, wheel
+from tests.wheels import REPORTER, Index, install, wheel
 
 pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -86,6 +88,8 @@ def test_a_failed_or_cancelled_build_leaves_the_old_version_and_nothing_else(own
     with traffic(own, "b", 4) as results:
         with refused("load_failed", "could not be built", "nonesuch", "not found"):
             own.client.switch("b", version(own, "greeting\nnonesuch"))
+        with refused("load_failed", "modelbay itself needs pillow>=10.1"):  # It could open no picture.
+            own.client.switch("b", version(own, "pillow==9.5.0"))
         with refused("load_failed", 'requirements.txt: "numpy @ file:///conda/work"', "pip list"):
             own.client.switch("b", version(own, "numpy @ file:///conda/work"))
 
@@ -133,6 +137,40 @@ def test_wheels_in_the_bundle_need_no_index_and_count_by_content(own, index, ver
     own.client.switch("b", with_wheels("VERSION = 'mended'"))
     assert answer(own)["version"] == "mended"
     assert index.requests == []
+
+
+def test_the_servers_own_packages_are_linked_whole_unless_the_bundle_brings_its_own(
+    launch, index, version, tmp_path
+):
+    site = tmp_path / "prefix/lib/python/site-packages"
+    install(site, "odd", "1.0_old")
+    install(site, "greeting", "3")
+    install(site, "tool", "1", {"../../../bin/tool": "#!/gone/python\nimport sys; print(sys.prefix)"})
+    (tmp_path / "prefix/bin/tool").chmod(0o755)
+    server = launch(PYTHONPATH=str(site), UV_VENV_SEED="1", **index.variables)
+
+    code = "import subprocess; VERSION = subprocess.check_output('tool', text=True).strip()"
+    file, content = wheel("greeting", "3", code=code)
+    files = {f"wheels/{file}": content}
+    server.client.start("b", version(server, "-f wheels\ngreeting==3\ntool", files), environment="bundle")
+    assert answer(server)["version"] == answer(server)["prefix"]
+
+
+def test_a_plugins_runtime_follows_the_servers_and_the_other_packages_stay(launch, index, folder, tmp_path):
+    def serve(release):
+        plugin = (ROOT / "examples/modelbay-lookup/modelbay_lookup.py").read_text()
+        entries = {f"lookups-{release}.dist-info/entry_points.txt": "[modelbay]\nlookup = lookups"}
+        install(tmp_path / release, "lookups", release, {"lookups.py": plugin, **entries})
+        return launch(PYTHONPATH=str(tmp_path / release), **index.variables)
+
+    server = serve("1")
+    table = folder({"capitals.lookup": "Peru,Lima", "requirements.txt": "greeting"})
+    server.client.start("b", server.add(table), environment="bundle")
+    server.stop()
+    index.publish("greeting", "2.0")
+    server = serve("2")
+    assert server.output("b", "Peru") == "Lima"
+    assert {"lookups==2", "greeting==1.0"} <= set(server.client.backend("b")["facts"]["packages"])
 
 
 def test_without_the_setting_nothing_is_installed_and_the_load_says_to_use_it(own, index, version, puppet):

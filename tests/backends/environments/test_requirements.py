@@ -120,6 +120,34 @@ def test_an_extra_of_modelbay_stands_for_its_packages_and_not_for_the_servers(tm
     assert not names & {"modelbay", "flask", "pydantic", "torch"}
 
 
+def test_onnx_runtime_for_gpus_keeps_the_cuda_libraries_that_this_python_has(tmp_path, monkeypatch):
+    def pretend(name, *lines):
+        metadata = "\n".join(["Metadata-Version: 2.1", f"Name: {name}", "Version: 1", *lines])
+        bundles.write(tmp_path, {f"{name.replace('-', '_')}-1.dist-info/METADATA": metadata})
+
+    extras = [f'Requires-Dist: stand-in-{extra}; extra == "{extra}"' for extra in ("cuda", "cudnn")]
+    pretend("onnxruntime-gpu", *extras)
+    pretend("stand-in-cudnn")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "onnxruntime-gpu[cudnn]" in needed_by(tmp_path, ["onnxruntime"], "onnxruntime-gpu")
+
+
+@pytest.mark.parametrize(
+    ("impl", "files", "old"),
+    [
+        ("onnx", {}, "onnxruntime==1.17.3"),
+        ("onnx", {"tokenizer.json": "{}"}, "tokenizers==0.19.1"),
+        ("tensorflow", {}, "tensorflow==2.15.0"),
+    ],
+)
+def test_a_runtime_allows_the_older_library_that_a_model_comes_with(tmp_path, impl, files, old):
+    needed = needed_by(tmp_path, Catalog().runtime(impl).requirements(bundle(tmp_path, files)), old)
+    name, version = old.split("==")
+    (requirement,) = [each for each in map(Requirement, needed) if each.name.startswith(name)]
+    assert requirement.name == name
+    assert version in requirement.specifier
+
+
 def test_one_build_of_a_library_is_chosen_the_bundles_or_else_the_installed_one(tmp_path):
     assert "onnxruntime-gpu>=1" in needed_by(tmp_path, ["onnxruntime>=1"], "onnxruntime-gpu==1.20")
     boosting = Catalog().runtime("xgboost").requirements(bundle(tmp_path, {}))
