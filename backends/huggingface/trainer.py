@@ -9,14 +9,20 @@ CHECKPOINT = re.compile(r"checkpoint-\d+")
 _STATE = "trainer_state.json"
 # The folders are DeepSpeed's and FSDP's.
 _OPTIMISER = ("optimizer.pt", "optimizer.bin", "rank*-optimizer.pt", "global_step*", "optimizer_0")
-_OTHER_STATE = ("scheduler.pt", "scaler.pt", "rng_state*.pth", "training_args.bin", "zero_to_fp32.py")
-_RECORDS = re.compile(
-    r"(runs|logs|wandb)/.+|README\.md|\.DS_Store|\.gitignore|(\w+_results|trainer_state)\.json|[^/]+\.log"
+_OTHER_STATE = (
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state*.pth",
+    "training_args.bin",
+    "zero_to_fp32.py",
+    "pytorch_model_fsdp*",
 )
+# Logs and results, and the tokenizer and configuration that training scripts save before they train.
+_RECORDS = re.compile(r"(runs|logs|wandb)/.+|\.DS_Store|\.git\w+|[^/]+\.(jsonl?|txt|md|log|jinja|model)")
 
 
 def is_output(file: str) -> bool:
-    """Whether a Trainer writes such a file to its output folder before it has saved a final model."""
+    """Whether a Trainer's output folder may have such a file before it has a final model."""
     return is_training_state(file) or bool(_RECORDS.fullmatch(file))
 
 
@@ -34,7 +40,10 @@ def checkpoints_in(files: Collection[str]) -> list[str]:
 
 
 def warnings_about(sizes: Mapping[str, int]) -> list[str]:
-    """Say how much of a bundle is only for resuming the training. `sizes` has each file's bytes."""
+    """Say how much of a bundle is only for resuming the training. `sizes` has each file's bytes.
+
+    The advice names a command, as it is also shown for archives, and by commands that have no `--exclude`.
+    """
     if not any(file.endswith(_STATE) for file in sizes):
         return []
     from rich import filesize  # Workers import this module too, and have no use for it.
@@ -51,11 +60,12 @@ def warnings_about(sizes: Mapping[str, int]) -> list[str]:
         flags = " ".join(f"--exclude {shlex.quote(pattern)}" for pattern in patterns)
         warnings.append(
             f"{share(under(*patterns))} is optimiser state, which only training needs; to leave that out, "
-            f"import it with `{flags}`"
+            f"give its folder to `modelbay import` with `{flags}`"
         )
-    if folders := checkpoints_in(sizes):
+    has_final_model = "config.json" in sizes  # Without one, it is a checkpoint that is served.
+    if has_final_model and (folders := checkpoints_in(sizes)):
         warnings.append(
             f"{share(under(*folders))} is a Trainer's checkpoints, with their optimiser state; to leave "
-            "those out, import it with `--exclude 'checkpoint-*'`"
+            "those out, give its folder to `modelbay import` with `--exclude 'checkpoint-*'`"
         )
     return warnings

@@ -45,7 +45,7 @@ def test_the_command_says_how_much_of_a_checkpoint_is_optimiser_state(server, tm
     version = server.client.model("checkpoint-10")
     size = (checkpoint / "optimizer.pt").stat().st_size
     assert state.startswith(f"{decimal(size)} of its {decimal(version['size'])} is optimiser state")
-    assert "`--exclude optimizer.pt`" in state
+    assert state.endswith("give its folder to `modelbay import` with `--exclude optimizer.pt`")
     assert "`--name`" in naming
     assert warned(server.cli("import", checkpoint, "--name", kind)) == [state]
     assert warned(server.cli("import", checkpoint, "--name", kind, "--exclude", "optimizer.pt")) == []
@@ -66,6 +66,7 @@ def test_checkpoints_and_the_final_model_answer_as_trained(load, ship, tmp_path,
     output = tmp_path / "out"
     trainer = train(classifier(kind, tmp_path), output, word_tokenizer())
     assert_classifies_as(load(ship(output / "checkpoint-10"))(TEXT), trainer.model, LABELS)
+    save(output, word_tokenizer(), trainer.model.config)
     with refused("invalid_bundle", "no final model", f"{output}/checkpoint-10"):
         open_source(str(output))
 
@@ -73,7 +74,7 @@ def test_checkpoints_and_the_final_model_answer_as_trained(load, ship, tmp_path,
     shipped = ship(output)
     assert_classifies_as(load(shipped)(TEXT), trainer.model, LABELS)
     [warning] = warnings_about({name: file.stat().st_size for name, file in files_in(shipped).items()})
-    assert "`--exclude 'checkpoint-*'`" in warning
+    assert "`modelbay import` with `--exclude 'checkpoint-*'`" in warning
 
 
 @pytest.mark.slow
@@ -103,6 +104,18 @@ def test_deepspeeds_state_is_counted_and_other_optimisers_are_not():
     assert warning.startswith("3.0 kB of its 4.0 kB")
     assert "--exclude 'global_step*'" in warning
     assert warnings_about({"handler.py": 1, "optimizer.pt": 1}) == []
+
+
+def test_nobody_is_advised_to_leave_out_the_checkpoint_that_is_served():
+    files = ("handler.py", "checkpoint-5/model.safetensors", "checkpoint-5/trainer_state.json")
+    assert warnings_about(dict.fromkeys(files, 1)) == []
+
+
+@pytest.mark.slow
+def test_fsdps_copy_of_an_adapter_is_not_taken_for_its_base(ship, tmp_path):
+    classifier("lora", tmp_path).save_pretrained(tmp_path / "out")
+    bundles.write(tmp_path / "out", {"pytorch_model_fsdp.bin": "", "optimizer.bin": ""})
+    assert (ship(tmp_path / "out") / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize(
