@@ -15,8 +15,15 @@ def picture_input(found: Survey) -> dict[str, Any] | None:
     """The model's input that is shaped like a batch of pictures, if just one is, and still takes none."""
     if "image" not in found.options or not found.status or "image" in found.status.facts:
         return None
-    shaped = [spec for spec in found.status.inputs if spec["required"] and layout_of(spec["shape"])]
+    shaped = [spec for spec in found.status.inputs if spec["required"] and _fits_pictures(spec["shape"])]
     return shaped[0] if len(shaped) == 1 else None
+
+
+def _fits_pictures(shape: list[int | str] | None) -> bool:
+    """Whether the shape shows its channels, or has four free axes, as Optimum exports picture models."""
+    if shape is None or len(shape) != 4:
+        return False
+    return bool(layout_of(shape)) or all(isinstance(size, str) for size in shape[1:])
 
 
 def needs_no_handler(found: Survey) -> bool:

@@ -61,14 +61,14 @@ def survey(folder: Path, settings: dict[str, Any], config: Path | None) -> Surve
             return dataclasses.replace(found, impl="torch", needs_structure=True, problem=_NO_STRUCTURE)
         if (isinstance(error, Unrecognised) or declared.impl == "python") and "handler.py" not in files:
             return dataclasses.replace(found, impl="python", needs_model=True)
-        return dataclasses.replace(found, problem=str(error))
-    if options := catalog.runtime(found.impl).options:
-        found.options = tuple(field.name for field in dataclasses.fields(options))
+        # Else the load says what is wrong, if anything is: an adapter gets its base only on the way there.
     try:
         _try_loading(found, folder, settings, config)
     except ModelbayError as error:
         found.problem = error.message
         found.needs_structure = "build_structure()" in error.message and "model.py" not in files
+    if found.impl and (options := catalog.runtime(found.impl).options):
+        found.options = tuple(field.name for field in dataclasses.fields(options))
     return found
 
 
@@ -76,6 +76,8 @@ def _try_loading(found: Survey, folder: Path, settings: dict[str, Any], config: 
     """Load the folder and send it a made-up input, recording in `found` what worked."""
     with loaded(str(folder.absolute()), settings, config) as (management, status):
         found.status = status
+        [version] = management.registry.versions()
+        found.impl = version.manifest.declared.impl
         if not file_for(status) and status.task != "text-generation":  # Generation may take minutes.
             example = input_for(status, _MAX_VALUES)
             with suppress(ModelbayError):

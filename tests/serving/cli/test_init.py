@@ -51,9 +51,10 @@ def test_a_model_that_takes_pictures_gets_an_option_for_their_layout(server, fol
     assert server.output("b", picture.getvalue())["y"] == [[[[pixel] * shape[3]] * shape[2]] * shape[1]]
 
 
-def test_a_picture_classifier_gets_no_handler_and_no_guess_is_applied(server, folder):
+@pytest.mark.parametrize("channels", [3, "num_channels"])
+def test_a_picture_classifier_gets_no_handler_and_no_guess_is_applied(server, folder, channels):
     nodes = [("GlobalAveragePool", ["x"], ["pooled"]), ("Flatten", ["pooled"], ["y"])]
-    model = bundles.onnx_model(nodes, {"x": ("FLOAT", ["n", 3, "h", "w"])}, {"y": ("FLOAT", ["n", 3])})
+    model = bundles.onnx_model(nodes, {"x": ("FLOAT", ["n", channels, "h", "w"])}, {"y": ("FLOAT", ["n", 3])})
     source = folder({"model.onnx": model.SerializeToString()})
     assert run("init", source).stdout.startswith("Wrote model.yaml (onnx)")
     Image.new("RGB", (50, 70), "black").save(picture := io.BytesIO(), "PNG")
