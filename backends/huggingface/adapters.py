@@ -17,6 +17,8 @@ MERGE_HINT = "merge it into its base with peft's merge_and_unload(), and save th
 _ONLY_IN_PEFT = ("use_dora", "alora_invocation_tokens")
 # Those known to give peft's own answers when transformers applies them.
 _PEFT_TYPES = ("LORA", "IA3", "LOHA", "LOKR")
+# These initialisations change the base's weights, by chance or by the training data, and peft saves neither.
+_CHANGES_BASE = re.compile(r"pissa_niter_\d+|lora_ga|corda|astra")
 _BASE_KEY = "modelbay_adapter_base"
 
 # For each of peft's task types, how a fitting architecture's name ends. The first is the usual.
@@ -70,6 +72,8 @@ def read(bundle: Bundle) -> Adapter:
             "served; load it with peft in a handler, or if its type allows, " + MERGE_HINT
         )
     refuse_features_of_peft(config)
+    if problem := _changed_base(config):
+        raise BundleError(problem)
     if not weights:
         raise BundleError(f"the folder has an incomplete adapter; add its {folder.ADAPTER_WEIGHTS[0]}")
     if not (base := _text(config, "base_model_name_or_path")):
@@ -89,6 +93,18 @@ def read(bundle: Bundle) -> Adapter:
 
 def _text(config: Any, key: str) -> str | None:
     return str(config[key]) if isinstance(config, dict) and config.get(key) else None
+
+
+def _changed_base(config: Mapping[str, Any]) -> str | None:
+    """What to do about an adapter that was trained on other weights than its base's, if it was."""
+    initialisation = str(config.get("init_lora_weights"))
+    if not _CHANGES_BASE.fullmatch(initialisation):
+        return None
+    return (
+        f"the adapter's init_lora_weights is {initialisation}, which changed its base's weights in a way that "
+        "loading cannot repeat; save it with peft's `path_initial_model_for_weight_conversion`, or if the "
+        f"base holds the changed weights, set init_lora_weights to true in {folder.ADAPTER_CONFIG}"
+    )
 
 
 def refuse_features_of_peft(config: Mapping[str, Any]) -> None:
@@ -123,10 +139,9 @@ def combine(adapter: Adapter, base: Bundle) -> dict[str, Path | bytes]:
 
 
 def _has_other_head(config: dict[str, Any], base: dict[str, Any]) -> bool:
-    is_same = config["architectures"] == base.get("architectures") and _label_count(config) == _label_count(
-        base
-    )
-    return not is_same and "For" in config["architectures"][0]
+    [architecture] = config["architectures"]
+    is_same = [architecture] == base.get("architectures") and _label_count(config) == _label_count(base)
+    return "For" in architecture and not is_same
 
 
 def _label_count(config: dict[str, Any]) -> int:
@@ -176,6 +191,8 @@ def warnings_about(bundle: Bundle) -> Iterator[str]:
         if file.removesuffix(folder.ADAPTER_CONFIG) + "config.json" not in bundle.files:
             yield f"the adapter of {file} is not applied; move its files beside the model's config.json"
     if folder.ADAPTER_CONFIG in files and _BASE_KEY not in folder.read_config(bundle):
+        if problem := _changed_base(folder.read_json(bundle, folder.ADAPTER_CONFIG)):
+            yield problem
         yield (
             "the folder's adapter is applied on top of its weights; if they have it merged in already, set "
             "`options.apply_adapter: false`"

@@ -15,8 +15,10 @@ from sentence_transformers.sentence_transformer import modules
 from backends.errors import BundleError
 from serving.client.sources import files_in, open_source
 from tests import bundles
+from tests.backends.runtimes.test_question_answering import by_forward
+from tests.backends.task_models import bert, close
 from tests.backends.tiny_models import WORDS, drop_weights, save, tiny, word_tokenizer
-from tests.servers import refused
+from tests.servers import refused, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
@@ -90,6 +92,23 @@ def test_a_causal_adapter_generates_as_peft_does(load, ship, base, adapter, conf
     path = base("LlamaForCausalLM", eos_token_id=4, attention_bias=True)
     adapted = trained(causal(path), adapter, config)
     assert_generates_as(load(ship(adapter)), adapted)
+
+
+def test_an_adapter_that_changed_its_base_by_chance_is_served_once_converted(load, ship, base, adapter):
+    path = base("LlamaForCausalLM", eos_token_id=4)
+    config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights="pissa_niter_1")
+    adapted = peft.get_peft_model(causal(path), config).eval()
+    initial = adapter.with_name("initial")
+    adapted.save_pretrained(initial)
+    edit(initial, init_lora_weights=True)
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data += 0.3 * torch.randn_like(weight)
+    adapted.save_pretrained(adapter, path_initial_model_for_weight_conversion=str(initial))
+    assert_generates_as(load(ship(adapter)), adapted)
+
+    adapted.save_pretrained(path)
+    assert any("pissa_niter_1" in warning for warning in load(path).pipeline.runner.facts["warnings"])
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -168,6 +187,15 @@ def test_a_token_classifier_answers_as_peft_does(load, ship, base, adapter):
     adapted = trained(model, adapter, task_type="TOKEN_CLS")
     scores = adapted(**word_tokenizer()(TEXT, return_tensors="pt")).logits.softmax(2)[0, 1:-1].amax(1)
     assert [token["score"] for token in load(ship(adapter))(TEXT)] == pytest.approx(scores.tolist(), abs=1e-4)
+
+
+def test_a_question_answerer_answers_as_peft_does(load, ship, adapter, tmp_path):
+    path = bert(tmp_path / "base", "BertForMaskedLM")
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(path)
+    merged = trained(model, adapter, task_type="QUESTION_ANS").merge_and_unload()
+    item = {"question": "a b", "context": "c d e f g"}
+    expected, _ = by_forward(save(bert(tmp_path / "merged", "BertModel"), merged), **item)
+    assert load(ship(adapter))(item, top_k=3) == close(expected[:3])
 
 
 def test_a_sequence_to_sequence_adapter_generates_as_peft_does(load, ship, adapter, tmp_path):
@@ -310,6 +338,8 @@ def test_a_repository_cannot_name_a_local_folder_as_its_base(ship, base, adapter
         ({"peft_type": "PROMPT_TUNING"}, "invalid_bundle", "peft_type is PROMPT_TUNING"),
         ({"peft_type": None}, "invalid_bundle", "no peft_type"),
         ({"use_dora": True}, "invalid_bundle", "use_dora"),
+        ({"init_lora_weights": "pissa_niter_4"}, "invalid_bundle", "pissa_niter_4, which changed its base"),
+        ({"init_lora_weights": "lora_ga"}, "invalid_bundle", "lora_ga, which changed its base"),
     ],
 )
 def test_an_adapter_that_cannot_be_served_is_refused_before_the_upload(
@@ -357,3 +387,10 @@ def test_the_command_adds_the_base_and_the_server_does_not(server, base, adapter
     assert "WARNING" not in started.stderr
     assert server.client.models("adapter") == [version]
     assert_classifies_as(server.output("b", TEXT), adapted, ["ham", "spam"])
+
+
+def test_init_loads_an_adapter_with_its_base(ship, base, adapter):
+    trained(CLASSIFIER.from_pretrained(base("BertModel")), adapter, task_type="SEQ_CLS")
+    result = json.loads(run("init", adapter, "--json").stdout)
+    assert (result["impl"], result["problem"]) == ("transformers", None)
+    assert {"model.yaml", "handler.py", "model.safetensors"} <= files_in(ship(adapter)).keys()
