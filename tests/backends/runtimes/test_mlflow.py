@@ -296,7 +296,7 @@ def test_a_folder_goes_to_another_runtime_only_if_that_can_load_it(folder, files
 
 
 def test_mlflow_does_not_take_the_place_of_a_handlers_model(load, folder):
-    with pytest.raises(BundleError, match="the files suit .*python"):
+    with pytest.raises(BundleError, match=r"the files suit .*python"):
         load(folder({"MLmodel": "", "net.pth": WEIGHTS, "handler.py": "class Model: ..."}))
 
 
