@@ -46,7 +46,7 @@ def restart_in(environment: Path, scratch: Path, descriptors: Iterable[int]) -> 
     variables["VIRTUAL_ENV"] = str(environment)
     variables["PATH"] = os.pathsep.join([str(environment / "bin"), *os.get_exec_path()])
     python = environment / "bin/python"
-    os.execve(python, [python, *sys.orig_argv[1:]], variables)
+    os.execve(python, [str(python), *sys.orig_argv[1:]], variables)
 
 
 def _link_our_code(folder: Path) -> Path:

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests import bundles
-from tests.servers import failures, is_gone, refused, traffic, wait_until
+from tests.servers import failures, is_gone, refused, run, traffic, wait_until
 from tests.wheels import REPORTER, Index, install, wheel
 
 pytestmark = pytest.mark.slow
@@ -202,3 +202,15 @@ def test_a_server_may_forbid_builds_or_have_its_own_environment_of_that_name(lau
     naming = launch(folder="naming", MODELBAY_ENVIRONMENTS=named)
     naming.client.start("b", naming.add(puppet()), environment="bundle")
     assert environments(naming) == []
+
+
+def test_a_sealed_bundles_requirements_are_neither_built_nor_quoted(launch, puppet, tmp_path):
+    identity = tmp_path / "identity.txt"
+    key = run("keygen", "--identity", identity).stdout.strip()
+    server = launch("--identity", identity)
+    plain = server.add(bundles.write(puppet(), {"requirements.txt": "secret-sauce"}))
+    server.client.export_model(plain, tmp_path / "m.age", encrypt_to=key)
+    sealed = server.add(tmp_path / "m.age", "sealed")
+    with refused("invalid_input", "sealed"):
+        server.client.start("b", sealed, environment="bundle")
+    assert "secret-sauce" not in json.dumps(server.client.start("b", sealed))

@@ -62,7 +62,7 @@ class TensorFlow(Runtime):
         _model_file(bundle)
 
     def requirements(self, bundle: Bundle) -> Sequence[str]:
-        """The extra without its bound, as a model from an older TensorFlow is why one wants an environment."""
+        """The extra without its floor, so that a model can have the TensorFlow that it was saved with."""
         return ["tensorflow-cpu" if platform.machine() == "x86_64" else "tensorflow"]
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
