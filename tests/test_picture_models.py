@@ -11,6 +11,7 @@ import pytest
 import tritonclient.http as triton
 from PIL import Image
 
+from modelbay import Client
 from tests import bundles
 from tests.packages import python, with_torchvision
 from tests.servers import environment, refused
@@ -134,9 +135,14 @@ def test_scores_are_torchs_alone_and_under_32_clients(server, made, start, file,
     start(file, **options)
     expected = [*map(labelled, made.expected["scores"])]
     assert [server.output("b", photo) for photo in made.photos] == expected
+
+    def send_four_times(photo):
+        with Client(server.url) as client:
+            return [client.predict("b", photo) for _ in range(4)]
+
     with ThreadPoolExecutor(32) as clients:
-        answers = [*clients.map(lambda photo: server.client.predict("b", photo), made.photos * 16)]
-    assert [answer["output"] for answer in answers] == expected * 16
+        answers = [answer for four in clients.map(send_four_times, made.photos * 4) for answer in four]
+    assert [answer["output"] for answer in answers] == [one for one in expected * 4 for _ in range(4)]
     assert server.client.predict_many("b", made.photos)["outputs"] == expected
     assert max(answer["timing"]["batch_size"] for answer in answers) > 1
     assert server.output("b", made.expected["timm"][:1].tolist()) == expected[0]
