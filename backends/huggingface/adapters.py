@@ -101,9 +101,9 @@ def _changed_base(config: Mapping[str, Any]) -> str | None:
     if not _CHANGES_BASE.fullmatch(initialisation):
         return None
     return (
-        f"the adapter's init_lora_weights is {initialisation}, which changed its base's weights in a way that "
-        "loading cannot repeat; save it with peft's `path_initial_model_for_weight_conversion`, or if the "
-        f"base holds the changed weights, set init_lora_weights to true in {folder.ADAPTER_CONFIG}"
+        f"the adapter's init_lora_weights is {initialisation}, which changed its base's weights in a way "
+        "that loading cannot repeat; save it with peft's `path_initial_model_for_weight_conversion`, or if "
+        f"the base holds the changed weights, set init_lora_weights to true in {folder.ADAPTER_CONFIG}"
     )
 
 
