@@ -18,7 +18,7 @@ class Loaded:
     def __init__(self, path, scratch, task, labels, options, pinned, catalog=None, **placing):
         catalog = catalog or Catalog()
         files = tuple(sorted(str(each.relative_to(path)) for each in path.rglob("*") if each.is_file()))
-        self.impl, named = catalog.identify(path, files, "", options)
+        self.impl, named = catalog.identify(path, files, options.pop("impl", ""), options)
         assignment = Assignment(
             str(path), files, self.impl, task, labels or named, (), json.dumps(options).encode(), b"[]", None,
             Distro(), Distro(), "cpu", 1, 0, json.dumps(pinned).encode(),

@@ -12,6 +12,7 @@ from backends.runtimes.torch import plugin as torch
 _PROGRAM_MARKS = {"archive_format", "serialized_exported_program.json", "constants.pkl"}
 """Files in the archive of an exported program or of TorchScript."""
 
+_PICKLED_MODULE = "data/model.pth"  # Of MLflow's pytorch flavour.
 _MAX_CODE_BYTES = 8 << 20
 
 
@@ -31,8 +32,8 @@ def need_mlflow(bundle: Bundle) -> bool:
 
 
 def _torch_loads(bundle: Bundle, file: str) -> bool:
-    """A pickled module needs `allow_pickle`, and weights need a structure. A program needs nothing."""
-    if bundle.options.get("allow_pickle"):
+    """A pickled module needs `allow_pickle`, which a backend may set later. Weights need a structure."""
+    if bundle.options.get("allow_pickle") or file.endswith(_PICKLED_MODULE):
         return True
     if "model.py" in bundle.files and b"build_structure" in bundle.head("model.py", _MAX_CODE_BYTES):
         return True

@@ -252,12 +252,12 @@ def test_empty_cells_are_missing_and_dates_must_fit_pandas(load, save):
     assert "a date in the years" in served.refusal({"city": "Oslo", "ends": "9999-12-31"})
 
 
-def test_a_pickled_pytorch_module_needs_no_model_yaml_and_no_signature(load, save):
+def test_a_pickled_pytorch_module_needs_no_signature(load, save):
     import torch
 
     module = torch.nn.Linear(3, 2)
-    served = load(save("pytorch", module, serialization_format="pickle"))
-    assert served.impl == "mlflow"
+    saved = save("pytorch", module, serialization_format="pickle")
+    served = load(saved, impl="mlflow")
     assert served([[0.5, 2, 3]])[0] == pytest.approx(module(torch.tensor([0.5, 2, 3])).tolist())
 
 
@@ -277,10 +277,11 @@ ONNX = "a graph, which the test makes"
     [
         ({"data/model.pt2": archive_of("archive_format")}, {}, "torch"),
         ({"data/model.pth": archive_of("constants.pkl")}, {}, "torch"),
-        ({"data/model.pth": WEIGHTS}, {"allow_pickle": True}, "torch"),
+        ({"data/model.pth": WEIGHTS}, {}, "torch"),
+        ({"artifacts/net.pth": WEIGHTS}, {"allow_pickle": True}, "torch"),
         ({"net.pth": WEIGHTS, "model.py": "def build_structure(): ..."}, {}, "torch"),
         ({"model.onnx": ONNX}, {}, "onnx"),
-        ({"data/model.pth": WEIGHTS}, {}, "mlflow"),
+        ({"artifacts/net.pth": WEIGHTS}, {}, "mlflow"),
         ({"artifacts/net.safetensors": "", "model.py": "set_model(Mine())"}, {}, "mlflow"),
         ({"artifacts/a.onnx": ONNX, "artifacts/b.onnx": ONNX}, {}, "mlflow"),
         ({"artifacts/a.onnx": ONNX, "artifacts/b.pt": WEIGHTS}, {}, "mlflow"),
