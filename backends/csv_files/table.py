@@ -77,7 +77,8 @@ def checked_rows(
     # A first column without a name is the row index that pandas and R write.
     unnamed = [index for index in range(1, width) if not header.names[index]]
     for line, cells in _records(text, header.delimiter, max_row_bytes, keep_cells=width):
-        if line <= header.line or cells == header.names:  # Files joined with `cat` repeat the header.
+        # Files joined with `cat` repeat the header. In a lone column, that may as well be a value.
+        if line <= header.line or (width > 1 and cells == header.names):
             continue
         if pads_short_rows:
             cells += [""] * (width - len(cells))

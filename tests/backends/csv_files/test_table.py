@@ -21,6 +21,8 @@ def read(content):
         ("Sales, Q3\n\na;b;c\n1;2;3\n4;5;6\n", [["a", "b", "c"], ["1", "2", "3"], ["4", "5", "6"]]),
         ("Sales\na\tb\n1\t2\n", [["a", "b"], ["1", "2"]]),
         ('text\n"one, two"\nthree\n', [["text"], ["one, two"], ["three"]]),
+        ("a,b\n1,2\na,b\n3,4\n", [["a", "b"], ["1", "2"], ["3", "4"]]),
+        ("word\nthe\nword\n", [["word"], ["the"], ["word"]]),
         ("\n\n", None),
     ],
 )
