@@ -37,6 +37,8 @@ def read_csv(text: TextIO, folder: Path, wanted: Wanted, digest: str) -> Input:
     if layout.record and not (wanted.inputs or wanted.is_handler):
         notes.append(f"Each input is a record of {', '.join(layout.record)}; --input-column sends one column")
     converters: dict[str, Converter] = {name: str for name in (*dtypes, layout.file) if name is not None}
+    if layout.input is None and _is_table(wanted):  # To such a model, an empty cell is a missing value.
+        converters |= dict.fromkeys(dtypes, _text_or_missing)
     for name, column in columns.items():
         if name in numeric:
             converters[name] = functools.partial(_cell_alone, name, mark)
@@ -84,7 +86,7 @@ def _fitted(layout: Layout, header: Header, wanted: Wanted) -> Layout:
         return layout
     where = f"the header on line {header.line}"
     present = [wanted.model_column(name) for name in layout.record]
-    is_table = all(len(spec["shape"] or ()) == 1 for spec in wanted.inputs)  # Tensors may be made from text.
+    is_table = _is_table(wanted)
     for name, column in wanted.model_columns.items():
         if is_table and column["required"] and column not in present:
             raise UnreadableFile(f'{where} has no column "{name}", which the model takes; add or rename one')
@@ -101,6 +103,11 @@ def _fitted(layout: Layout, header: Header, wanted: Wanted) -> Layout:
                 "by position; name each of the others with --keep"
             )
     return layout
+
+
+def _is_table(wanted: Wanted) -> bool:
+    """Whether each of the model's inputs is a column. Other tensors may be made from text."""
+    return all(len(spec["shape"] or ()) == 1 for spec in wanted.inputs)
 
 
 def _dtypes(layout: Layout, wanted: Wanted) -> dict[str, str]:
@@ -158,6 +165,10 @@ def _rows(
         except (ModelbayError, UnreadableFile) as error:
             row.fail(ModelbayError("invalid_input", f"line {line}: {error}"))
         yield row
+
+
+def _text_or_missing(cell: str) -> str | None:
+    return cell or None
 
 
 def _json(name: str, cell: str) -> Any:

@@ -53,6 +53,10 @@ def test_a_table_models_types_decide_and_other_columns_are_kept(read, content):
     ]
 
 
+def test_an_empty_cell_is_missing_to_a_table_model_as_in_a_csv_body(read):
+    assert read("zip,size\n,1\n", columns=TABLE) == [({}, {"zip": None, "size": 1})]
+
+
 def test_a_model_without_column_names_gets_them_by_position(read):
     assert read(",b,id,a\n0,1.5,x,2\n", columns=NAMELESS) == [({"": "0", "id": "x"}, [1.5, 2])]
 
