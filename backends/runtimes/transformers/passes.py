@@ -15,6 +15,7 @@ Row = dict[str, list[int]]
 """One sequence, as a tokenizer gives it."""
 
 TOKENS_PER_PASS = 2048
+MAX_CHARACTERS_PER_TOKEN = 32  # Far above any text's average.
 # Padding is known not to change these models' answers. Others share a batch only at equal lengths.
 _PADDING_IS_SAFE = {"albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}
 _PADDING_STEP = 16

@@ -20,7 +20,6 @@ from backends.runtimes.transformers import passes
 _USUAL_WINDOW = 384
 _USUAL_OVERLAP = 128
 _MAX_WINDOW = 4096  # For a model that states no limit.
-_MAX_CHARACTERS_PER_TOKEN = 32  # Far above any text's average.
 
 
 class _Input(Struct, forbid_unknown_fields=True):
@@ -84,7 +83,7 @@ class QuestionAnswerer(StreamingRunner):
         if window > self._limit:
             raise InputError(f"max_seq_len may be up to {self._limit} for this model", param="max_seq_len")
         max_windows = context.options["max_windows"]
-        if len(asked.question) + len(asked.context) > max_windows * window * _MAX_CHARACTERS_PER_TOKEN:
+        if len(asked.question) + len(asked.context) > max_windows * window * passes.MAX_CHARACTERS_PER_TOKEN:
             raise _too_many_windows(max_windows)  # Without the time to tokenize it.
         encoded, in_text = self._encode(asked)
         around = len(encoded["input_ids"]) - len(in_text)

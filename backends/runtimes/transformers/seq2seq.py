@@ -65,7 +65,11 @@ class Seq2SeqRunner(StreamingRunner):
             decoder if hasattr(decoder, "config") else model
         )
         self._max_tokens = min(context.options["max_tokens"], (positions or models.UNLIMITED) - 1)
-        self.sample_parameters: dict[str, Any] = {"temperature": 0, "max_tokens": min(2, self._max_tokens)}
+        self.sample_parameters: dict[str, Any] = {
+            "temperature": 0,
+            "min_tokens": 0,  # Or a summariser would warn that its own minimum cannot be met.
+            "max_tokens": min(2, self._max_tokens),
+        }
 
     @abstractmethod
     def _batch(self, inputs: list[Any]) -> Mapping[str, torch.Tensor]:

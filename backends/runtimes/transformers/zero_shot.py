@@ -22,7 +22,6 @@ from backends.runtimes.transformers.tasks import TextClassifier
 from backends.tensors import scores
 
 _MAX_HYPOTHESIS_CHARACTERS = 2000
-_MAX_CHARACTERS_PER_TOKEN = 32  # Far above any text's average.
 
 
 class _Parameters(Struct):
@@ -77,7 +76,8 @@ class _Scorer:
         if (length := self._count(text) + beside_text) > self._limit:
             if not given.truncate:
                 raise passes.too_long(length, self._limit)
-            text = text[: self._limit * _MAX_CHARACTERS_PER_TOKEN]  # It is tokenized again for each label.
+            # It is tokenized again for each label.
+            text = text[: self._limit * passes.MAX_CHARACTERS_PER_TOKEN]
         cut = {"truncation": "only_first", "max_length": self._limit} if length > self._limit else {}
         # Special tokens are split: an EOS token in the text would shift the position that is classified.
         rows = [dict(self._tokenizer(text, other, split_special_tokens=True, **cut)) for other in hypotheses]

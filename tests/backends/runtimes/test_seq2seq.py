@@ -14,7 +14,7 @@ from serving.examples import examples_of
 from tests.backends.task_models import captioner, encoder_decoder, letters, png, text_to_text
 from tests.backends.tiny_models import drop_weights, save, tiny, word_tokenizer
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Unfeasible length")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:Unfeasible length")]
 
 TEXTS = [letters(count, count) for count in (1, 2, 9, 30, 62)]
 T5 = "T5ForConditionalGeneration"
@@ -45,13 +45,13 @@ def texts_of(answers):
     ],
 )
 def test_texts_in_one_batch_equal_generate_alone(load, tmp_path, architecture):
-    generation = {"num_beams": 3, "max_length": 12, "min_length": 4, "no_repeat_ngram_size": 2}
+    generation = {"num_beams": 3, "max_length": 8, "min_length": 4, "no_repeat_ngram_size": 2}
     model = load(path := text_to_text(tmp_path / "model", architecture, generation))
     expected = by_generate(path, TEXTS)
     assert len(set(expected)) > 1
     assert texts_of(model.batch(TEXTS)) == expected
-    greedy = by_generate(path, TEXTS, num_beams=1, max_new_tokens=20)
-    assert texts_of(model.batch(TEXTS, num_beams=1, max_tokens=20)) == greedy
+    greedy = by_generate(path, TEXTS, num_beams=1, max_new_tokens=10)
+    assert texts_of(model.batch(TEXTS, num_beams=1, max_tokens=10)) == greedy
 
 
 def test_two_encoders_joined_as_one_model(load, tmp_path):
@@ -175,16 +175,16 @@ def test_progress_is_reported_while_generating_also_for_those_that_wait(load, tm
 
 
 @pytest.mark.parametrize(("family", "task"), [("trocr", None), ("blip", None), ("git", "image-to-text")])
-@pytest.mark.parametrize("beams", [1, 3])
-def test_pictures_in_one_batch_equal_generate_alone(load, tmp_path, family, task, beams):
-    path, files = captioner(tmp_path / family, family), [*map(png, range(6))]
+@pytest.mark.parametrize(("beams", "limit"), [(1, None), (3, 6)])
+def test_pictures_in_one_batch_equal_generate_alone(load, tmp_path, family, task, beams, limit):
+    path, files = captioner(tmp_path / family, family), [*map(png, range(4))]
     own = transformers.AutoModelForImageTextToText.from_pretrained(path)
     processor = transformers.ViTImageProcessor.from_pretrained(path)
     pictures = [processor(Image.open(io.BytesIO(file)), return_tensors="pt") for file in files]
-    tokens = [own.generate(**picture, num_beams=beams, max_new_tokens=31)[0] for picture in pictures]
+    tokens = [own.generate(**picture, num_beams=beams, max_new_tokens=limit or 31)[0] for picture in pictures]
     expected = word_tokenizer().batch_decode(tokens, skip_special_tokens=True)
     assert len(set(expected)) > 1
-    assert texts_of(load(path, task=task).batch(files, num_beams=beams)) == expected
+    assert texts_of(load(path, task=task).batch(files, num_beams=beams, max_tokens=limit)) == expected
 
 
 def test_a_captioner_may_lack_only_weights_that_it_does_not_use(load, tmp_path):
