@@ -24,9 +24,12 @@ from tests.servers import Server, environment
 pytestmark = pytest.mark.slow
 
 BY_TIMM = """
+import gc
+gc.disable()  # It would take a quarter of the imports' time.
 import json, sys, PIL.Image, timm, torch
 from pathlib import Path
 torch.manual_seed(0)
+torch.set_num_threads(1)
 model = timm.create_model("test_resnet", num_classes=1000).eval()
 transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
 pixels = torch.stack([transform(PIL.Image.open(file)) for file in sys.argv[1:]])
@@ -96,7 +99,7 @@ def at_once(server, name, requests):
 def test_32_clients_on_a_gpu_get_what_each_gets_alone_on_the_cpu(server, tmp_path, name, task):
     make, request = CASES[task]
     path, requests = make(tmp_path / name), [*map(request, range(32))]
-    backend = server.client.start(name, server.add(path), device="cuda")
+    backend = server.client.start(name, server.add(path), device="cuda", threads=1)
     assert (backend["task"], backend["device"]) == (task, "cuda:0")
     alone = Loaded(path, tmp_path, None, (), {}, {})
     expected = [alone(item, **parameters) for item, parameters in requests]
@@ -120,7 +123,7 @@ def test_timm_folders_answer_as_timm_does(launch, tmp_path):
     )
     assert difference(served, vectors, 1e-4) is None
     server, requests = launch(PYTHONPATH=str(packages)), [(encoded(file.read_bytes()), {}) for file in files]
-    server.client.start("timm", server.add(tmp_path / "classifier"))
+    server.client.start("timm", server.add(tmp_path / "classifier"), threads=1)
     assert difference(at_once(server, "timm", requests), ranked, 1e-4) is None
 
 
