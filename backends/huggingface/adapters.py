@@ -19,7 +19,8 @@ _ONLY_IN_PEFT = ("use_dora", "alora_invocation_tokens")
 _PEFT_TYPES = ("LORA", "IA3", "LOHA", "LOKR")
 # These initialisations change the base's weights, by chance or by the training data, and peft saves neither.
 _CHANGES_BASE = re.compile(r"pissa_niter_\d+|lora_ga|corda|astra")
-_BASE_KEY = "modelbay_adapter_base"
+BASE_KEY = "modelbay_adapter_base"
+"""In the config.json of a folder whose base model was added to an adapter."""
 
 # For each of peft's task types, how a fitting architecture's name ends. The first is the usual.
 _ENDINGS = {
@@ -157,7 +158,7 @@ def _has_chat_template(bundle: Bundle) -> bool:
 def _config(adapter: Adapter, base: dict[str, Any]) -> dict[str, Any]:
     """The base's configuration, with the task, the labels and the special tokens that were trained."""
     own = folder.read_config(adapter.bundle)
-    config = base | {"architectures": [_architecture(adapter, base)], _BASE_KEY: adapter.base}
+    config = base | {"architectures": [_architecture(adapter, base)], BASE_KEY: adapter.base}
     config |= {key: own[key] for key in _TOKEN_KEYS if own.get(key) is not None}
     if own or adapter.label_count not in (None, _label_count(base)):
         config = {key: value for key, value in config.items() if key not in _LABEL_KEYS}
@@ -190,7 +191,7 @@ def warnings_about(bundle: Bundle) -> Iterator[str]:
     for file in files:
         if file.removesuffix(folder.ADAPTER_CONFIG) + "config.json" not in bundle.files:
             yield f"the adapter of {file} is not applied; move its files beside the model's config.json"
-    if folder.ADAPTER_CONFIG in files and _BASE_KEY not in folder.read_config(bundle):
+    if folder.ADAPTER_CONFIG in files and BASE_KEY not in folder.read_config(bundle):
         if problem := _changed_base(folder.read_json(bundle, folder.ADAPTER_CONFIG)):
             yield problem
         yield (

@@ -18,7 +18,7 @@ import torch
 import transformers
 
 from backends.errors import BundleError
-from backends.huggingface.adapters import MERGE_HINT, refuse_features_of_peft
+from backends.huggingface.adapters import BASE_KEY, MERGE_HINT, refuse_features_of_peft
 from backends.huggingface.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from backends.plugins.context import Context
 
@@ -198,6 +198,13 @@ def _apply_adapter(model: Any, folder: Path) -> list[str]:
     except (ValueError, TypeError) as error:
         raise BundleError(f"the folder's adapter cannot be applied ({error}); {MERGE_HINT}") from None
     _refuse_mismatched_shapes(report.mismatched_keys)
+    # peft saves spare copies of embeddings and heads, so only the numbered layers' weights count.
+    unplaced = [name for name in report.unexpected_keys if re.search(r"\.\d+\.", name)]
+    if unplaced and hasattr(model.config, BASE_KEY):
+        raise BundleError(
+            f"the adapter's weight {min(unplaced)} has no place in {type(model).__name__}; check "
+            f"base_model_name_or_path and task_type in {ADAPTER_CONFIG}"
+        )
     return [*report.missing_keys]
 
 

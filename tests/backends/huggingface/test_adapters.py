@@ -131,6 +131,13 @@ def test_tokens_that_were_added_for_training_are_served(load, ship, base, adapte
     assert_generates_as(load(ship(adapter)), adapted, tokenizer.encode("a <new>")[:-1])
 
 
+def test_an_adapter_for_a_deeper_base_is_refused(load, ship, base, adapter):
+    trained(causal(base("LlamaForCausalLM", num_hidden_layers=3)), adapter, task_type="CAUSAL_LM")
+    base("LlamaForCausalLM", num_hidden_layers=2)
+    with pytest.raises(BundleError, match=r"layers\.2\..* has no place in LlamaForCausalLM"):
+        load(ship(adapter))
+
+
 def test_added_tokens_without_their_output_weights_are_refused(load, ship, base, adapter):
     model = causal(base("LlamaForCausalLM"))
     model.resize_token_embeddings(len(WORDS) + 1, mean_resizing=False)
