@@ -6,6 +6,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from backends.errors import BundleError
 from backends.execution.comparing import difference
 from backends.plugins.catalog import Catalog
 from modelbay import Client
+from serving.evaluation.sets import unknown_labels
 from tests import bundles
 from tests.backends import task_models
 from tests.backends.conftest import Loaded
@@ -184,15 +186,12 @@ def test_a_task_that_is_not_served_gets_one_sentence(tmp_path, architecture, mor
     assert ". " not in str(refusal.value)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "labels"),
-    [
-        ("BartForConditionalGeneration", ()),
-        ("MarianMTModel", ()),
-        ("BartForSequenceClassification", ("LABEL_0",)),
-    ],
-)
-def test_only_a_model_that_answers_with_labels_has_them(tmp_path, architecture, labels):
-    config = {"model_type": "bart", "architectures": [architecture], "id2label": {0: "LABEL_0"}}
+@pytest.mark.parametrize("task", ["text2text-generation", "question-answering", "text-classification"])
+def test_leftover_labels_stay_in_the_digest_but_refuse_no_set_of_texts(tmp_path, task):
+    config = {"model_type": "bert", "architectures": ["BertForMaskedLM"], "id2label": {0: "LABEL_0"}}
     files = {"config.json": json.dumps(config), "model.safetensors": ""}
-    assert Catalog().identify(bundles.write(tmp_path, files), files, "", {})[1] == labels
+    _, labels = Catalog().identify(bundles.write(tmp_path, files), files, "", {})
+    assert labels == ("LABEL_0",)
+    version = Mock(**{"manifest.declared.labels": labels, "distro.mapping": None})
+    fault = unknown_labels(Mock(labels=("Oslo",)), version, task)
+    assert bool(fault) == (task == "text-classification")

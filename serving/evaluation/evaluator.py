@@ -44,7 +44,8 @@ class Evaluator:
         )
 
     def refusal_of_labels(self, candidate: Pool) -> schemas.Evaluation | None:
-        fault = unknown_labels(self.labelled.stored, candidate.version) if candidate.version else None
+        version, model = candidate.version, candidate.description
+        fault = version and unknown_labels(self.labelled.stored, version, model.task if model else None)
         return self.without_scores("refused", fault) if fault else None
 
     async def score_active(self, active: Pool) -> None:

@@ -20,6 +20,8 @@ from storage.records import Version
 DEFAULT_METRIC = "accuracy"
 
 _MAX_LABELS = 25_000
+# Their config.json often names labels that mean nothing, as BART's and Marian's do.
+_ANSWER_WITH_TEXT = ("text2text-generation", "image-to-text", "question-answering", "fill-mask")
 _LABELS_NAMED = 8
 
 
@@ -93,8 +95,10 @@ def with_metric(labelled: LabelledSet, metric: Metric) -> StoredSet:
     )
 
 
-def unknown_labels(stored: StoredSet, version: Version) -> str | None:
+def unknown_labels(stored: StoredSet, version: Version, task: str | None) -> str | None:
     """What is wrong, if the set expects labels that the version does not have."""
+    if task in _ANSWER_WITH_TEXT:
+        return None
     known = [as_label(label) for label in version.manifest.declared.labels]
     unknown = sorted(set(stored.labels) - {"", *known})  # "" expects no label to pass its threshold.
     if not (known and unknown):

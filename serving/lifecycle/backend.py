@@ -308,7 +308,7 @@ class Backend:
         """Judge later switches by this evaluation set, or by none."""
         self._refuse_unless_stored()
         version = self._registry.get(self.revision.model)
-        if stored and version and (fault := unknown_labels(stored, version)):
+        if stored and version and (fault := unknown_labels(stored, version, self.task)):
             raise ModelbayError("invalid_input", fault)
         await self.safeguards.change_set(stored, instead_of, until_unused=self.settled)
 

@@ -15,8 +15,6 @@ from backends.plugins.runner import Activation, Runner
 from backends.runtimes.transformers import timm_folder
 
 Positive = Annotated[int, Meta(ge=1)]
-# Their config.json often has a leftover `id2label`, as BART's and Marian's do.
-_WITHOUT_LABELS = ("ForConditionalGeneration", "MTModel", "ForQuestionAnswering", "ForMaskedLM")
 
 
 @dataclass(kw_only=True)
@@ -75,8 +73,6 @@ class Transformers(Runtime):
         config = folder.read_config(bundle)
         if timm_folder.is_timm_config(config):
             return timm_folder.labels(config)
-        if str((config.get("architectures") or [""])[0]).endswith(_WITHOUT_LABELS):
-            return []
         names = config.get("id2label") or {}
         count = max(map(int, names), default=-1) + 1
         return [str(names.get(str(index)) or f"LABEL_{index}") for index in range(min(count, 1_000_000))]
