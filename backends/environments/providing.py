@@ -1,6 +1,7 @@
 """Find the environment that a bundle needs, or build it."""
 
 import hashlib
+import re
 import shutil
 import sys
 import sysconfig
@@ -106,7 +107,8 @@ def _build(store: Store, bundle: Bundle, recipe: _Recipe, pinned: Sequence[str],
 
 def _whose_bounds(needed: Sequence[str], cause: str) -> str:
     """uv says "you require" also of the bounds that the bundle's author has never seen."""
-    bounded = [each for each in map(Requirement, needed) if each.specifier and each.name in cause]
+    words = re.findall(r"[\w-]+", cause)
+    bounded = [each for each in map(Requirement, needed) if each.specifier and each.name in words]
     if not bounded:
         return ""
     return f"; modelbay itself needs {' and '.join(map(str, bounded))}, so the bundle must allow that"

@@ -86,8 +86,9 @@ def test_a_failed_or_cancelled_build_leaves_the_old_version_and_nothing_else(own
     own.client.start("b", version(own, "greeting"), environment="bundle")
     before, family = environments(own), own.family()
     with traffic(own, "b", 4) as results:
-        with refused("load_failed", "could not be built", "nonesuch", "not found"):
-            own.client.switch("b", version(own, "greeting\nnonesuch"))
+        with refused("load_failed", "could not be built", "nonesuch-java", "not found"):
+            own.client.switch("b", version(own, "greeting\nnonesuch-java"))
+        assert "modelbay itself" not in own.client.backend("b")["last_error"]  # It does need "av".
         with refused("load_failed", "modelbay itself needs pillow>=10.1"):  # It could open no picture.
             own.client.switch("b", version(own, "pillow==9.5.0"))
         with refused("load_failed", 'requirements.txt: "numpy @ file:///conda/work"', "pip list"):
