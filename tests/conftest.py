@@ -2,6 +2,7 @@ import gc
 import itertools
 import json
 import os
+import signal
 import uuid
 
 import pytest
@@ -12,6 +13,8 @@ from tests.servers import Server
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and their threads would fight over the cores.
 gc.set_threshold(50_000)  # Large libraries import sooner.
+# A background job ignores Ctrl-C, and so would each command that the tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module")

@@ -166,9 +166,7 @@ def test_an_evaluation_shows_progress_and_can_be_cancelled(parity):
         parity.client.cancel("b")
 
     with subprocess.Popen(
-        [COMMAND, "compare", "b", model],
-        env=environment(MODELBAY_URL=parity.server.url),
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
+        [COMMAND, "compare", "b", model], env=environment(MODELBAY_URL=parity.server.url)
     ) as command:
         wait_until(is_scoring)
         command.send_signal(signal.SIGINT)
