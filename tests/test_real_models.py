@@ -13,6 +13,8 @@ from PIL import Image
 
 from tests.servers import refused
 
+pytestmark = pytest.mark.slow
+
 PREDICT = "/api/v1/backends/b/predict"
 
 
@@ -54,7 +56,6 @@ def test_distilbert(server):
     assert answer["timing"]["batch_size"] == len(texts)
 
 
-@pytest.mark.slow
 def test_resnet(server, tmp_path):
     serve(server, "microsoft/resnet-50")
     fractal = Image.effect_mandelbrot((400, 300), (-2, -1.2, 1, 1.2), 40)
@@ -71,7 +72,6 @@ def test_resnet(server, tmp_path):
     assert_opens_nothing(server, tmp_path / "a.jpg")
 
 
-@pytest.mark.slow
 def test_whisper(server, tmp_path):
     serve(server, "openai/whisper-tiny")
     own, texts = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny"), set()
@@ -89,7 +89,6 @@ def test_whisper(server, tmp_path):
     assert_opens_nothing(server, tmp_path / "a.wav")
 
 
-@pytest.mark.slow
 def test_minilm_on_onnx(server):
     repository = "Xenova/all-MiniLM-L6-v2"
     assert serve(server, repository)["impl"] == "onnx"

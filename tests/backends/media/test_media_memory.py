@@ -11,6 +11,8 @@ from PIL import Image
 from tests.backends.media.test_media import saved
 from tests.backends.sounds import written
 
+pytestmark = pytest.mark.slow
+
 DECODE = """
 import json, re, sys
 from pathlib import Path

@@ -14,6 +14,8 @@ from tests.fakes import ticker
 from tests.raw_http import Clients, head, is_closed, post, read_response
 from tests.servers import COMMAND, Server, environment, free_port, refused, wait_until
 
+pytestmark = pytest.mark.slow
+
 PREDICT = "/api/v1/backends/b/predict"
 LARGE_OUTPUTS = "class Model:\n  def predict(self, items, contexts): return ['x' * size for size in items]"
 
@@ -91,7 +93,6 @@ def test_a_hung_backend_fills_only_its_own_share(server, puppet, tmp_path):
     assert server.client.health()["status"] == "ok"
 
 
-@pytest.mark.slow
 def test_a_hung_backend_leaves_the_others_their_bytes(server, puppet, tmp_path):
     server.client.start("b", server.add(puppet()), drain_timeout=0)
     server.client.start("healthy", server.add(puppet()))
@@ -161,7 +162,6 @@ def test_a_client_that_never_finishes_its_headers_is_dropped(impatient):
         assert is_closed(clients.send(b"POST /health HTTP/1.1\r\nHost: local"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("headers", [{}, {"Connection": "close"}], ids=["direct", "asgi"])
 def test_a_client_that_does_not_read_holds_its_answer_only_until_it_times_out(impatient, headers):
     def ask():
@@ -189,7 +189,6 @@ def test_answers_count_against_the_memory_bound(server, folder, name):
     assert answer == ["x" * size for size in sizes]
 
 
-@pytest.mark.slow
 def test_a_job_is_not_deleted_when_there_is_no_room_for_its_result(server, folder, name):
     server.client.start("b", server.add(folder({"handler.py": LARGE_OUTPUTS}), name))
     job = (
@@ -209,7 +208,6 @@ def with_file_limit(tmp_path, soft, hard):
     return str(script)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sent", [b"", head("/v1/embeddings", 9) + b"{"], ids=["idle", "stalled"])
 def test_the_server_raises_its_limit_on_open_files_and_keeps_some_for_workers(launch, puppet, tmp_path, sent):
     server = launch(command=with_file_limit(tmp_path, 64, 256))
@@ -239,7 +237,6 @@ FLOOD = """
 """
 
 
-@pytest.mark.slow
 def test_a_flooded_log_that_nobody_reads_stalls_nothing(folder, tmp_path):
     port = free_port()
     command = [COMMAND, "serve", "--port", str(port), "--storage", tmp_path / "storage"]

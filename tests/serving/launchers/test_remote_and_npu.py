@@ -10,6 +10,8 @@ from tests import bundles
 from tests.fakes import rknn, tensorflow_serving
 from tests.servers import Server, refused, run
 
+pytestmark = pytest.mark.slow
+
 READS_JSON = 'return {"feed_list": json.load(open(data["path"])), "passby": None}'
 
 
@@ -79,7 +81,6 @@ def test_a_proxy_loads_only_if_its_model_is_there(server, proxy):
         server.add(proxy(model="share", url="http://127.0.0.1:1"))
 
 
-@pytest.mark.slow
 def test_the_address_comes_from_the_servers_settings(proxy):
     def complaint(settings):
         return " ".join(run("check", proxy(model="share"), MODELBAY_RUNTIMES=settings).stderr.split())

@@ -98,6 +98,7 @@ def test_a_suspect_still_runs_alone_after_a_loss_that_is_not_its_fault():
     assert (batches, ticket.error) == ([2, 1, 1, 1, 1], None)
 
 
+@pytest.mark.slow
 def test_one_request_in_twenty_that_fails_its_batch_fails_no_other(server, puppet):
     def item(tag):
         return "poison" if sum(map(int, tag.split("-"))) % 20 == 0 else tag
@@ -137,6 +138,7 @@ def test_a_harmful_request_fails_alone(server, puppet, tmp_path, item, code, cau
         assert any("predict" in line["text"] for line in server.client.logs("b"))
 
 
+@pytest.mark.slow
 def test_requests_that_crash_workers_do_not_put_the_backend_in_error(server, puppet):
     server.client.start("b", server.add(puppet()))
     for _ in range(3):
