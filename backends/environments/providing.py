@@ -98,15 +98,15 @@ def _build(store: Store, bundle: Bundle, recipe: _Recipe, pinned: Sequence[str],
         try:
             pins = installing.install(draft, lines, [*recipe.constraints, *pinned], folder, store.cache)
         except BundleError as error:
-            raise BundleError(f"{error}{_whose_bounds(recipe.needed, str(error))}") from None
+            raise BundleError(f"{error}{_version_conflict_hint(recipe.needed, str(error))}") from None
         urls = [constraint for constraint in recipe.constraints if "@" in constraint]
         id = _hash([pins, [*recipe.sources, *urls], recipe.files, recipe.python])
         store.add(draft, Lock(id, _hash(recipe), tuple(pins)))
     return id
 
 
-def _whose_bounds(needed: Sequence[str], cause: str) -> str:
-    """uv says "you require" also of the bounds that the bundle's author has never seen."""
+def _version_conflict_hint(needed: Sequence[str], cause: str) -> str:
+    """Name modelbay's own requirements in uv's error, which reports them as if they were the bundle's."""
     words = re.findall(r"[\w-]+", cause)
     bounded = [each for each in map(Requirement, needed) if each.specifier and each.name in words]
     if not bounded:

@@ -88,7 +88,8 @@ def test_a_failed_or_cancelled_build_leaves_the_old_version_and_nothing_else(own
     with traffic(own, "b", 4) as results:
         with refused("load_failed", "could not be built", "nonesuch-java", "not found"):
             own.client.switch("b", version(own, "greeting\nnonesuch-java"))
-        assert "modelbay itself" not in own.client.backend("b")["last_error"]  # It does need "av".
+        # "java" contains "av", a package that modelbay needs, which must not be blamed.
+        assert "modelbay itself" not in own.client.backend("b")["last_error"]
         with refused("load_failed", "modelbay itself needs pillow>=10.1"):  # It could open no picture.
             own.client.switch("b", version(own, "pillow==9.5.0"))
         with refused("load_failed", 'requirements.txt: "numpy @ file:///conda/work"', "pip list"):
