@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from backends.errors import BundleError, InputError
-    from backends.plugins.base import Bundle, Device, Placement, Runtime
+    from backends.plugins.base import Bundle, Device, ImportDefaults, Placement, Runtime
     from backends.plugins.context import Context
     from backends.plugins.hookspecs import hookimpl
     from backends.plugins.metric import Metric
@@ -23,6 +23,7 @@ __all__ = [
     "Client",
     "Context",
     "Device",
+    "ImportDefaults",
     "InputError",
     "Metric",
     "ModelbayError",
@@ -41,7 +42,7 @@ _NAMES_BY_MODULE = {
     "backends.plugins.context": ("Context",),
     "backends.errors": ("BundleError", "InputError"),
     "backends.plugins.hookspecs": ("hookimpl",),
-    "backends.plugins.base": ("Bundle", "Device", "Placement", "Runtime"),
+    "backends.plugins.base": ("Bundle", "Device", "ImportDefaults", "Placement", "Runtime"),
     "backends.plugins.metric": ("Metric",),
     "backends.plugins.runner": ("Runner", "Step", "StreamingRunner", "TensorOptions", "TensorSpec"),
     "backends.tensors.runner": ("TensorRunner",),

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from typing import Any
 
 import msgspec
 
@@ -41,6 +42,13 @@ class Environments:
             return
         message = f"no environment is built, as {obstacle}; use one of the server's `environments`"
         raise ModelbayError("invalid_input", message, "environment")
+
+    def usable_defaults(self, manifest: Manifest) -> dict[str, Any]:
+        """A version's default settings, without an environment that could not be built. It never blocks."""
+        defaults = dict(manifest.defaults.settings)
+        if manifest.sealed or not self._settings.build_environments:
+            defaults.pop("environment", None)
+        return defaults
 
     def wanted_by(self, settings: BackendSettings, digest: str) -> BundleEnvironment | None:
         """What to tell a new worker, if it is to run in its bundle's environment."""

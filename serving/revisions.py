@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from settings.backend import BackendSettings
+
 Strategy = Literal["overlap", "replace"]
 
 _KEPT = 20
@@ -20,6 +22,11 @@ class Revision(msgspec.Struct, frozen=True):
     """How it was brought in. If two copies did not fit then, they will not fit in a rollback either."""
     ran: bool = True
     """False for a first revision that has not loaded yet. It is nothing to fall back on."""
+    defaults: dict[str, Any] = {}
+    """The settings that the version's own files suggest."""
+
+    def all_settings(self) -> BackendSettings:
+        return BackendSettings.over_defaults(self.settings, self.defaults)
 
 
 History = tuple[Revision, ...]

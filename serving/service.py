@@ -185,6 +185,11 @@ class Service:
         backend = self.backends[id] = Backend(id, stored, self._dependencies, self._journal(id), safeguards)
         return backend
 
+    def untried(self, manifest: Manifest, settings: dict[str, Any]) -> Stored:
+        """The state of a new backend, before its first load."""
+        defaults = self._environments.usable_defaults(manifest)
+        return Stored((Revision(manifest.ref, manifest.digest, settings, ran=False, defaults=defaults),))
+
     async def fail_jobs_unless_starting(self, id: str) -> None:
         """A declared backend that is not stored keeps its jobs only if a restart cut its start short."""
         if not await self._journal(id).was_starting():
@@ -207,8 +212,7 @@ class Service:
         await self.jobs.fail_queued(id)  # A crash or a full disk may have left those of a stopped backend.
         manifest = checked_manifest()  # Again, as anything may have changed meanwhile.
 
-        untried = Revision(manifest.ref, manifest.digest, settings, ran=False)
-        backend = self.add_backend(id, Stored((untried,)))
+        backend = self.add_backend(id, self.untried(manifest, settings))
         operation = backend.start(manifest, {})
         try:
             if wait:

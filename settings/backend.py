@@ -36,6 +36,9 @@ WORKER_KEYS = (
 )
 """The settings that need new workers to take effect."""
 
+_RELATED_KEYS = (("workers", "min_workers", "max_workers"), ("timeout", "worker_timeout"))
+"""Settings that are checked against each other."""
+
 _WEEK = 7 * 24 * 3600
 
 
@@ -125,6 +128,14 @@ class BackendSettings(Record):
             if (limit := validate(given)) is None or 1 << 20 <= limit < 1 << 60:
                 return limit
         raise ValueError("give a size from 1 MiB up, such as 8GiB")
+
+    @classmethod
+    def over_defaults(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Self:
+        """Fill in a version's own defaults, but none that could clash with a setting that was given."""
+        overruled = {key for keys in _RELATED_KEYS if given.keys() & keys for key in keys}
+        return cls.parse(
+            {key: value for key, value in defaults.items() if key not in overruled} | dict(given)
+        )
 
     def given(self) -> dict[str, Any]:
         """Return the backend settings that were set explicitly, without a subclass's own fields."""

@@ -1,7 +1,7 @@
 """Turn an upload into a checked bundle that is ready to be stored."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -10,7 +10,7 @@ from storage import aiserving, archives, metadata, records
 from storage.distro import edited
 from storage.errors import InvalidBundle, InvalidValue
 from storage.names import name_from_file
-from storage.records import Declared, Distro, File
+from storage.records import Declared, Defaults, Distro, File
 from storage.staging import Readable, Staging
 
 Describe = Callable[[Path, Collection[str], Declared], Declared]
@@ -41,6 +41,11 @@ class StagedBundle:
     distro: Distro | None
     examples_distro: Distro
     sealed: bool = False
+    declares_name: bool = False
+    """False if `name` was made from that of the upload."""
+    preferred_version: str | None = None
+    """Without a `version`, it gets this one if that is free."""
+    defaults: Defaults = field(default_factory=Defaults)
 
 
 def stage(stream: Readable, filename: str, staging: Staging, describe: Describe) -> StagedBundle:
@@ -76,6 +81,7 @@ def stage(stream: Readable, filename: str, staging: Staging, describe: Describe)
         version=meta.version,
         distro=distro,
         examples_distro=examples_distro,
+        declares_name=bool(meta.name),
     )
 
 

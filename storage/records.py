@@ -44,6 +44,13 @@ class Declared(msgspec.Struct, frozen=True, omit_defaults=True):
     """Set for a bundle from AI-Serving, which knew it by this hash."""
 
 
+class Defaults(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a version's own files suggest, such as a Triton config's instances. It is outside the digest."""
+
+    version_alias: str | None = None
+    settings: dict[str, Any] = {}
+
+
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """Everything recorded about a version at import. It is stored beside the version's files."""
 
@@ -60,6 +67,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """The distro that the examples' outputs were written for, so that later edits cannot fail a load."""
     sealed: bool = False
     """If true, `files` lists the encrypted file, `declared` is partial, and `digest` is the plaintext's."""
+    defaults: Defaults = Defaults()
 
     @property
     def ref(self) -> str:

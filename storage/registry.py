@@ -153,7 +153,7 @@ class Registry:
                 return self._publish(good, existing.distro), False
             manifest = Manifest(
                 name=name,
-                version=self._claim_label(name, label),
+                version=self._claim_label(name, label, bundle.preferred_version),
                 implhash=records.implhash(name, bundle.declared),
                 digest=bundle.digest,
                 created=datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -162,6 +162,7 @@ class Registry:
                 files=bundle.files,
                 examples_distro=bundle.examples_distro,
                 sealed=bundle.sealed,
+                defaults=bundle.defaults,
             )
             if initial is None:
                 siblings = self.versions(manifest.implhash)
@@ -259,14 +260,17 @@ class Registry:
             )
         return existing
 
-    def _claim_label(self, name: str, label: str | None) -> str:
-        """Return `label`, or else the next version number.
+    def _claim_label(self, name: str, label: str | None, preferred: str | None) -> str:
+        """Return `label`, or else `preferred` if it is free, or else the next version number.
 
         The counter is stored apart from the versions, so that a deleted version's number is never reused.
         """
         labels = [version.manifest.version for version in self.versions(name)]
         counted = int(self._database.get("counters", name) or 0)
         highest = max([counted, *(int(taken) for taken in labels if taken.isdigit())])
+        if preferred and not label:
+            is_free = int(preferred) > highest if preferred.isdigit() else preferred not in labels
+            label = preferred if is_free else None
         label = label or checked_label("version", str(highest + 1))
         if label.isdigit() and int(label) > counted:
             self._database.put("counters", name, label)

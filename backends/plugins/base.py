@@ -75,6 +75,20 @@ class Placement:
     """The worker's own folder, for caches. It is removed with the worker."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImportDefaults:
+    """What a bundle's own files say about serving it. None of it is part of the digest."""
+
+    name: str | None = None
+    """For a bundle that neither model.yaml nor the import names."""
+    version: str | None = None
+    """Likewise, unless that version is taken."""
+    version_alias: str | None = None
+    """Requests may ask for the version by this too, whatever it is stored as."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Backend settings, for a backend that does not set them itself."""
+
+
 class _Provider:
     """What runtimes and devices share: a name, and a check that their packages are installed."""
 
@@ -121,6 +135,10 @@ class Runtime(_Provider, ABC):
     def labels(self, bundle: Bundle) -> Sequence[str]:
         """The labels that the files themselves name, for a bundle that declares none."""
         return ()
+
+    def import_defaults(self, bundle: Bundle) -> ImportDefaults:
+        """The name, version and backend settings that the files suggest. It is called after `check`."""
+        return ImportDefaults()
 
     def libraries(self, bundle: Bundle) -> Collection[str]:
         """The top-level modules that the model computes with, for the device to check and set up."""

@@ -10,7 +10,7 @@ import pluggy
 
 from backends.errors import BundleError, Unrecognised
 from backends.plugins import hookspecs
-from backends.plugins.base import Bundle, Device, Runtime
+from backends.plugins.base import Bundle, Device, ImportDefaults, Runtime
 from backends.plugins.metric import Metric
 from backends.plugins.options import checked_options, checked_settings, unknown
 
@@ -104,6 +104,14 @@ class Catalog:
         runtime.check(bundle)
         _, dot, variant = impl.partition(".")
         return runtime.name + dot + variant, tuple(runtime.labels(bundle))
+
+    def import_defaults(
+        self, path: Path, files: Collection[str], impl: str, options: dict[str, Any]
+    ) -> ImportDefaults:
+        """What an identified bundle's files suggest."""
+        runtime = self.runtime(impl)
+        bundle = Bundle(path=path, files=sorted(files), options=checked_options(runtime, options))
+        return runtime.import_defaults(bundle)
 
     def _recognise(self, bundle: Bundle) -> str:
         """Name the runtime for a bundle without `impl`. Raises if none fits, or if several tie."""

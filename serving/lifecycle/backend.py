@@ -44,6 +44,7 @@ class Backend:
         self.safeguards = safeguards
         self._journal = journal
         self._registry = dependencies.registry
+        self._environments = dependencies.environments
         self._controller = Controller(id, stored, dependencies, journal, safeguards)
 
     # What it is
@@ -167,13 +168,13 @@ class Backend:
         return self._controller.active.lease_for_body(size)
 
     def check_version(self, version: str) -> None:
-        """Raise unless this is the label of the active version."""
-        router.check_version(self.id, self.revision.model, version)
+        """Raise unless this is the label of the active version, or its alias."""
+        router.check_version(self._controller.active, version)
 
     # Commands
 
     def start(self, manifest: Manifest, changes: Mapping[str, Any]) -> Operation:
-        return self._load("start", Revision(manifest.ref, manifest.digest, self._changed_settings(changes)))
+        return self._load("start", self._revision_of(manifest, changes))
 
     def restore(self) -> Operation:
         """Load what the backend was running when the server last stopped."""
@@ -186,7 +187,7 @@ class Backend:
         self, manifest: Manifest, changes: Mapping[str, Any], strategy: Strategy, guards: Guards
     ) -> Operation:
         """Load a version, try it as the policy and the guards say, and move traffic to it."""
-        revision = Revision(manifest.ref, manifest.digest, self._changed_settings(changes), strategy)
+        revision = self._revision_of(manifest, changes, strategy)
         rules = self.safeguards.rules(guards)
         if "max_failures" in guards.model_fields_set and not (guards.needs_both or rules.limits.probation):
             raise ModelbayError(
@@ -209,7 +210,7 @@ class Backend:
 
     def compare(self, manifest: Manifest, changes: Mapping[str, Any], guards: Guards) -> Operation:
         """Load a version and check it as a switch would, but move no traffic."""
-        revision = Revision(manifest.ref, manifest.digest, self._changed_settings(changes))
+        revision = self._revision_of(manifest, changes)
         checks = self.safeguards.checks(self.safeguards.rules(guards), is_dry_run=True)
         self._refuse_if_busy()
         return self._submit(
@@ -427,6 +428,12 @@ class Backend:
         if operation and not operation.committed and operation.kind not in ("restore", "compare"):
             return operation
         return None
+
+    def _revision_of(
+        self, manifest: Manifest, changes: Mapping[str, Any], strategy: Strategy = "overlap"
+    ) -> Revision:
+        settings, defaults = self._changed_settings(changes), self._environments.usable_defaults(manifest)
+        return Revision(manifest.ref, manifest.digest, settings, strategy, defaults=defaults)
 
     def _changed_settings(self, changes: Mapping[str, Any], base: Revision | None = None) -> dict[str, Any]:
         return BackendSettings.parse((base or self.revision).settings).changed(changes).given()

@@ -22,7 +22,6 @@ from serving.revisions import Revision
 from serving.rollout.trial import Trial
 from serving.schemas import Report, Rollout, State
 from serving.translation import translate
-from settings.backend import BackendSettings
 
 _TRIES_TO_GO_BACK = 2  # An outage hangs on the old version loading again.
 _FIRST_RETRY_DELAY = 10.0
@@ -543,7 +542,7 @@ class Controller:
             operation.committed = True
         if operation.plan and (report := operation.report()).replay:
             self._plan_report = report
-        self.safeguards.sample.trim(BackendSettings.parse(operation.target.settings).sample_size)
+        self.safeguards.sample.trim(operation.target.all_settings().sample_size)
 
     async def _store_with_retries(self) -> None:
         """Store what is already in force. After a disk error, keep trying in the background."""

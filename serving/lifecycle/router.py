@@ -57,7 +57,7 @@ async def route_to_version(controller: Controller, version: str, request: Reques
     result: Result = None
     while result is None:
         pool = controller.pool_for_request()
-        check_version(pool.backend_id, pool.revision.model, version)
+        check_version(pool, version)
         if trial := controller.trial:
             _, result = await _route_in_trial(controller, trial, pool, request, is_named=True)
         else:
@@ -68,13 +68,14 @@ async def route_to_version(controller: Controller, version: str, request: Reques
     return result
 
 
-def check_version(backend_id: str, active: str, version: str) -> None:
-    label = active.partition(":")[2]
-    if version != label:
-        message = (
-            f'"{backend_id}" serves the version {label}, not {version[:200]!r}; ask for that, or for none'
-        )
-        raise ModelbayError("model_not_found", message)
+def check_version(pool: Pool, version: str) -> None:
+    label = pool.revision.model.partition(":")[2]
+    if version == label or (pool.version and version == pool.version.manifest.defaults.version_alias):
+        return
+    message = (
+        f'"{pool.backend_id}" serves the version {label}, not {version[:200]!r}; ask for that, or for none'
+    )
+    raise ModelbayError("model_not_found", message)
 
 
 async def _route_in_trial(

@@ -7,7 +7,6 @@ from serving.lifecycle.controller import Controller
 from serving.lifecycle.operations import ROLLOUT_KINDS
 from serving.pool.pool import Pool
 from serving.revisions import Revision
-from settings.backend import BackendSettings
 from storage.registry import Registry
 
 
@@ -34,7 +33,7 @@ def status_of(
         device_reason="; ".join(dict.fromkeys(place.reason for place in places)) or None,
         workers=[worker for pool in controller.pools() for worker in _workers(pool)],
         last_error=controller.last_error,
-        settings=BackendSettings.parse(active.settings).model_dump(),
+        settings=active.all_settings().model_dump(),
         task=model.task if model else None,
         inputs=model.inputs if model else [],
         outputs=model.outputs if model else [],

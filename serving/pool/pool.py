@@ -36,7 +36,6 @@ from serving.revisions import Revision
 from serving.schemas import Startup
 from serving.worker import shared_buffer
 from serving.worker.shared_buffer import Lease, SharedBuffer
-from settings.backend import BackendSettings
 from storage.blobs import Stamp
 from storage.bundle import StagedBundle
 from storage.records import Manifest, Version
@@ -93,7 +92,7 @@ class Pool:
     ) -> None:
         self.backend_id = backend_id
         self.revision = revision
-        self.settings = BackendSettings.parse(revision.settings)
+        self.settings = revision.all_settings()
         self.state = PoolState.PENDING
         self.fault = ""
         """Why it could not load, or has crashed."""
@@ -304,7 +303,7 @@ class Pool:
     def change_revision(self, revision: Revision) -> None:
         """Carry on as a revision that needs the same workers."""
         self.revision = revision
-        self.settings = BackendSettings.parse(revision.settings)
+        self.settings = revision.all_settings()
 
     def allow_shrinking(self, allowed: bool) -> None:
         self._may_shrink = allowed
@@ -516,4 +515,4 @@ def same_workers(first: Revision, second: Revision) -> bool:
     """Whether workers started for one revision can carry on as the other."""
     if first.model != second.model:
         return False
-    return BackendSettings.parse(first.settings).same_workers(BackendSettings.parse(second.settings))
+    return first.all_settings().same_workers(second.all_settings())

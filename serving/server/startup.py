@@ -112,8 +112,7 @@ async def _apply(service: Service, id: str, model: str | StagedBundle, settings:
             model = version.manifest.ref
         await service.fail_jobs_unless_starting(id)
         manifest = service.registry.resolve(model).manifest
-        untried = Revision(manifest.ref, manifest.digest, settings, ran=False)
-        backend = backend or service.add_backend(id, Stored((untried,)))
+        backend = backend or service.add_backend(id, service.untried(manifest, settings))
         backend.expect_declaration(wanted)
         if backend.revision.ran:
             backend.switch(manifest, changes, "overlap", Guards())
