@@ -32,7 +32,7 @@ Amount = Annotated[float, Field(ge=0, le=1e15), BeforeValidator(_refuse_boolean)
 
 WORKER_KEYS = (
     *("workers", "min_workers", "max_workers", "threads", "device", "memory_limit", "strict_math"),
-    *("environment", "options", "cpus", "gpus", "resources"),
+    *("environment", "hub_access", "options", "cpus", "gpus", "resources"),
 )
 """The settings that need new workers to take effect."""
 
@@ -78,6 +78,8 @@ class BackendSettings(Record):
     environment: BackendId | None = None
     """Where the workers run: one of the server's `environments`, or `bundle` for one that is built from the
     bundle's requirements. Default: the server's own Python."""
+    hub_access: bool = False
+    """Let the workers download from the Hugging Face Hub, for a model whose own code does so."""
     lazy: bool = False
     """Load the model on the first request instead of at start."""
     idle_timeout: float | None = Field(default=None, gt=0, le=_WEEK)

@@ -123,6 +123,9 @@ def _settings(
             "Where the workers run: `bundle`, built from its requirements, or one of the server's.", "NAME"
         ),
     ] = None,
+    hub_access: Annotated[
+        bool | None, _setting("Let the model's own code download from the Hugging Face Hub.", "")
+    ] = None,
     lazy: Annotated[bool | None, _setting("Load the model on the first request.", "")] = None,
     idle_timeout: Annotated[
         str | None, _setting("Stop the workers after this long without a request.", "SECONDS")

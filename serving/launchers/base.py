@@ -60,6 +60,7 @@ class WorkerSpec:
             sealed=bundle.sealed,
             media_limits=self.media_limits,
             environment=self.environment,
+            hub_access=self.settings.hub_access,
         )
 
 
