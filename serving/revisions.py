@@ -5,8 +5,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from settings.backend import BackendSettings
-
 Strategy = Literal["overlap", "replace"]
 
 _KEPT = 20
@@ -24,9 +22,6 @@ class Revision(msgspec.Struct, frozen=True):
     """False for a first revision that has not loaded yet. It is nothing to fall back on."""
     defaults: dict[str, Any] = {}
     """The settings that the version's own files suggest."""
-
-    def all_settings(self) -> BackendSettings:
-        return BackendSettings.over_defaults(self.settings, self.defaults)
 
 
 History = tuple[Revision, ...]

@@ -16,7 +16,7 @@ from serving.lifecycle.operations import ROLLOUT_KINDS, Operation
 from serving.lifecycle.planner import PoolView, Situation, Step, next_step
 from serving.lifecycle.safeguards import Safeguards
 from serving.lifecycle.states import TRANSITIONS, advance
-from serving.pool.pool import Dependencies, Pool, PoolState, same_workers, unavailable
+from serving.pool.pool import Dependencies, Pool, PoolState, same_workers, settings_of, unavailable
 from serving.pool.worker_log import WorkerLog
 from serving.revisions import Revision
 from serving.rollout.trial import Trial
@@ -542,7 +542,7 @@ class Controller:
             operation.committed = True
         if operation.plan and (report := operation.report()).replay:
             self._plan_report = report
-        self.safeguards.sample.trim(operation.target.all_settings().sample_size)
+        self.safeguards.sample.trim(settings_of(operation.target).sample_size)
 
     async def _store_with_retries(self) -> None:
         """Store what is already in force. After a disk error, keep trying in the background."""

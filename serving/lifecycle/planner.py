@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from serving.lifecycle.operations import Operation
-from serving.pool.pool import PoolState, same_workers
+from serving.pool.pool import PoolState, same_workers, settings_of
 from serving.revisions import Plan, Revision
 from serving.schemas import State
 
@@ -93,7 +93,7 @@ def _step_for_operation(operation: Operation, now: Situation) -> Step:
     target = operation.target
     is_serving = now.active.state is PoolState.SERVING
     other_will_do = bool(now.other and now.other.state is PoolState.SERVING and now.other.can_run(target))
-    settings = target.all_settings()
+    settings = settings_of(target)
     may_sleep = bool(settings.lazy or settings.idle_timeout) and not operation.plan
 
     if operation.kind == "compare":

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from serving import schemas
 from serving.lifecycle.controller import Controller
 from serving.lifecycle.operations import ROLLOUT_KINDS
-from serving.pool.pool import Pool
+from serving.pool.pool import Pool, settings_of
 from serving.revisions import Revision
 from storage.registry import Registry
 
@@ -33,7 +33,7 @@ def status_of(
         device_reason="; ".join(dict.fromkeys(place.reason for place in places)) or None,
         workers=[worker for pool in controller.pools() for worker in _workers(pool)],
         last_error=controller.last_error,
-        settings=active.all_settings().model_dump(),
+        settings=settings_of(active).model_dump(),
         task=model.task if model else None,
         inputs=model.inputs if model else [],
         outputs=model.outputs if model else [],

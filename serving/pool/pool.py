@@ -36,6 +36,7 @@ from serving.revisions import Revision
 from serving.schemas import Startup
 from serving.worker import shared_buffer
 from serving.worker.shared_buffer import Lease, SharedBuffer
+from settings.backend import BackendSettings
 from storage.blobs import Stamp
 from storage.bundle import StagedBundle
 from storage.records import Manifest, Version
@@ -92,7 +93,7 @@ class Pool:
     ) -> None:
         self.backend_id = backend_id
         self.revision = revision
-        self.settings = revision.all_settings()
+        self.settings = settings_of(revision)
         self.state = PoolState.PENDING
         self.fault = ""
         """Why it could not load, or has crashed."""
@@ -303,7 +304,7 @@ class Pool:
     def change_revision(self, revision: Revision) -> None:
         """Carry on as a revision that needs the same workers."""
         self.revision = revision
-        self.settings = revision.all_settings()
+        self.settings = settings_of(revision)
 
     def allow_shrinking(self, allowed: bool) -> None:
         self._may_shrink = allowed
@@ -511,8 +512,12 @@ def unavailable(backend_id: str) -> ModelbayError:
     return ModelbayError("not_ready", message)
 
 
+def settings_of(revision: Revision) -> BackendSettings:
+    return BackendSettings.over_defaults(revision.settings, revision.defaults)
+
+
 def same_workers(first: Revision, second: Revision) -> bool:
     """Whether workers started for one revision can carry on as the other."""
     if first.model != second.model:
         return False
-    return first.all_settings().same_workers(second.all_settings())
+    return settings_of(first).same_workers(settings_of(second))
