@@ -69,6 +69,7 @@ class Assignment(Struct, frozen=True):
     """Whether the bundle is sealed: `path` is in a private folder in memory, and nothing may go to disk."""
     media_limits: MediaLimits = MediaLimits()
     environment: BundleEnvironment | None = None
+    hub_access: bool = False
 
 
 class Placed(Struct, frozen=True):
@@ -78,6 +79,18 @@ class Placed(Struct, frozen=True):
     reason: str
     resident_limit: int | None
     """Bytes of memory that the worker's process may hold."""
+
+
+class ProtocolHints(Struct, frozen=True):
+    """What the adapters of Triton's protocols need to know of a model from a Triton folder."""
+
+    config: bytes | None = None
+    """Its config as JSON, in the form that Triton's HTTP route gives."""
+    is_batched: bool = False
+    """Whether the config has a `max_batch_size`, so that each tensor's first axis is the batch."""
+    is_decoupled: bool = False
+    labels: dict[str, list[str]] = {}
+    """By the output's name."""
 
 
 class Description(Struct, frozen=True):
@@ -94,6 +107,7 @@ class Description(Struct, frozen=True):
     hooks: tuple[str, ...]
     """Which of preprocess and postprocess the handler has. With one, callers see other inputs or outputs."""
     takes_turns: bool = False
+    protocol_hints: ProtocolHints = ProtocolHints()
 
 
 class Tensor(Struct, frozen=True, array_like=True):
@@ -107,12 +121,23 @@ class Tensor(Struct, frozen=True, array_like=True):
     is_json: bool = False
 
 
+class Envelope(Struct, frozen=True, array_like=True):
+    """What came with an item in another server's protocol, for the runtime of that server's models.
+
+    Other runtimes ignore it, so that a request can be replayed on any version.
+    """
+
+    protocol: str
+    content: bytes
+
+
 class Item(Struct, frozen=True, array_like=True):
     """One input as the client sent it. Only the worker parses it."""
 
     content: bytes
     is_json: bool
     tensors: tuple[Tensor, ...] = ()
+    envelope: Envelope | None = None
 
 
 class Call(Struct, frozen=True, array_like=True):
@@ -126,6 +151,15 @@ class Call(Struct, frozen=True, array_like=True):
     streamed: bool = False
     outputs: tuple[str, ...] | None = None
     """Asks for arrays as tensors, not as JSON: those with these names, or all if it is empty."""
+
+
+class ReplyHead(Struct, frozen=True, array_like=True):
+    """How another server's model wants its answer or its error to be sent."""
+
+    status: int = 200
+    headers: tuple[tuple[str, str], ...] = ()
+    grpc_code: str | None = None
+    """The name of a gRPC status, where it does not follow from `status`."""
 
 
 class Outcome(Struct, array_like=True):
@@ -148,3 +182,6 @@ class Outcome(Struct, array_like=True):
     tensors: tuple[Tensor, ...] = ()
     param: str | None = None
     """The parameter that an `InputError` named."""
+    is_raw: bool = False
+    """Whether `output` is plain bytes. Only an item whose envelope asks for that gets such an outcome."""
+    head: ReplyHead | None = None

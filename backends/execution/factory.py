@@ -65,6 +65,8 @@ def build(
     runner = runtime.load(bundle, context)
     if assignment.legacy:
         return Pipeline(aiserving.adapt(runner, context), None, context, MemoryManager(device))
+    if runner._is_foreign:
+        return Pipeline(runner, None, context, MemoryManager(device))
     if handler := context.module("handler"):
         _check_hooks(handler)
     return Pipeline(runner, handler, context, MemoryManager(device))
@@ -114,9 +116,12 @@ def describe(pipeline: Pipeline, warning: str | None = None) -> Description:
         "takes_turns": isinstance(runner, StreamingRunner) and bool(runner.takes_turns),
     }
     try:
-        return msgspec.convert({key: _sendable(value) for key, value in described.items()}, Description)
+        description = msgspec.convert(
+            {key: _sendable(value) for key, value in described.items()}, Description
+        )
     except msgspec.ValidationError as error:
         raise BundleError(f"the runner has an attribute of the wrong type: {error}") from None
+    return msgspec.structs.replace(description, protocol_hints=runner._protocol_hints)
 
 
 def _sendable_facts(facts: Mapping[Any, Any]) -> dict[str, Any]:

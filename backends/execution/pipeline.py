@@ -20,6 +20,7 @@ from backends.execution.usage import checked_usage
 from backends.media import decoding
 from backends.messages import Call, Item, Outcome
 from backends.plugins.context import Context
+from backends.plugins.encoded import Encoded
 from backends.plugins.options import unknown
 from backends.plugins.runner import Runner
 from backends.tables.runner import TableRunner
@@ -66,6 +67,10 @@ class Pipeline:
     def send_progress_to(self, send: Callable[[int], None]) -> None:
         """`send` gets a call's id when the model's code reports progress on that call."""
         self.context._progress.send = send
+
+    def send_pieces_to(self, send: Callable[[Outcome], None]) -> None:
+        """`send` gets the pieces that a runner streams amid a batch or a step, on any thread."""
+        self.context._progress.send_piece = send
 
     def run(self, calls: Sequence[Call], *, last_try: bool = False) -> Iterator[list[Outcome]]:
         """Run the calls, and yield one outcome per call, in groups as they become known.
@@ -159,9 +164,12 @@ class Pipeline:
         for name in context.parameters:
             if self._allowed_parameters is not None and name not in self._allowed_parameters:
                 raise InputError(unknown("parameter", name, self._allowed_parameters))
+        if self.runner._is_foreign:
+            context._call = call
+            return self.runner.prepare(call.item, context), context
         if call.item.tensors and not (self._preprocess or self.runner.takes_tensors):
             raise InputError('this model takes one BYTES tensor, called "input"')
-        item = _decode_item(call.item)
+        item = decode_item(call.item)
         if self._preprocess:
             try:
                 item = self._preprocess(item, context)
@@ -206,6 +214,9 @@ class Pipeline:
         if isinstance(answer, BaseException):
             raise answer
         outcome.usage = checked_usage(context.usage)
+        if type(answer) is Encoded:
+            answer.write_to(outcome)
+            return
         if wants_tensors:
             arrays, non_finite = chosen_tensors(answer, call.outputs or ())
             if arrays:
@@ -225,7 +236,7 @@ def _as_list(returned: Any) -> list[Any]:
     return pandas_values.records(returned) if pandas_values.is_table(returned) else list(returned)
 
 
-def _decode_item(item: Item) -> Any:
+def decode_item(item: Item) -> Any:
     if item.tensors:
         return binary.unpack(item)
     return decoding.unwrap(_parse_json(item.content)) if item.is_json else item.content

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from backends.media import decoding
-from backends.messages import MediaLimits
+from backends.messages import Call, MediaLimits
 from backends.plugins.bundle_code import import_from_bundle
 from backends.plugins.progress import Progress
 
@@ -63,6 +63,8 @@ class Context:
     """Counts to report with the answer, such as input_tokens."""
     _progress: Progress = field(default_factory=Progress, init=False, repr=False, compare=False)
     _call_id: int | None = field(default=None, init=False, repr=False, compare=False)
+    _call: Call | None = field(default=None, init=False, repr=False, compare=False)
+    """The request as it came. Only a runner with `_is_foreign` gets it."""
 
     def report_progress(self) -> None:
         """Start this request's `timeout`, and `worker_timeout`, again. For long work that is sure to end."""

@@ -1,19 +1,23 @@
-"""How a model's code tells the server that a long request is still moving."""
+"""How a model's code tells the server that a long request is still moving, and sends pieces amid a batch."""
 
 import threading
 import time
 from collections.abc import Callable
+
+from backends.messages import Outcome
+from backends.plugins.encoded import Encoded
 
 _INTERVAL = 0.1
 _MAX_REMEMBERED = 10_000
 
 
 class Progress:
-    """Passes on each call's reports, a few in a second. A worker has one, for its main thread."""
+    """Passes on each call's reports, a few in a second. A worker has one. Only its main thread reports."""
 
     def __init__(self) -> None:
         self.send: Callable[[int], None] | None = None
         """Takes a call's id. None until the worker serves."""
+        self.send_piece: Callable[[Outcome], None] | None = None
         self._sent_at: dict[int, float] = {}
 
     def report(self, call_id: int) -> None:
@@ -25,6 +29,11 @@ class Progress:
                 self._sent_at.clear()
             self._sent_at[call_id] = now
             self.send(call_id)
+
+    def stream(self, call_id: int, piece: Encoded) -> None:
+        """Send a piece at once, from any thread. One that comes after its call has ended is dropped."""
+        if self.send_piece:
+            self.send_piece(piece.write_to(Outcome(call_id, partial=True)))
 
     def __reduce__(self) -> tuple[type["Progress"], tuple[()]]:
         """A handler may pickle its context for another process, where reports go nowhere."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from backends.errors import BundleError
+from backends.messages import ProtocolHints
 from backends.plugins.context import Context
 from backends.plugins.image_option import ImageOption
 
@@ -73,6 +74,11 @@ class Runner(ABC):
     most_at_once: int | None = None
     """The most items that it can hold, if that may be fewer than max_batch_size."""
 
+    _is_foreign: bool = False
+    """True if it runs another server's model. A handler.py is then that model's own, and has no hooks. And
+    `prepare` gets the undecoded `Item`, with its call in `context._call`."""
+    _protocol_hints: ProtocolHints = ProtocolHints()
+
     def prepare(self, item: Any, context: Context) -> Any:
         """Check and convert one item. Raise `InputError` if it is invalid."""
         return item
@@ -84,6 +90,9 @@ class Runner(ABC):
     def finish(self, output: Any, context: Context) -> Any:
         """Turn one result into the answer."""
         return output
+
+    def on_worker_exit(self) -> None:  # noqa: B027 (it is optional)
+        """Clean up, within two seconds. It is not called if the worker is killed or crashes."""
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,7 @@ def _error_response(http: HttpRequest, route: Route | None, cause: Exception) ->
         return Response(200, [_allow_header(cause)], [])
 
     error = _routing_error(http, cause) if isinstance(cause, HTTPException) else translate(cause)
-    status = route.invalid_status if route and error.code == "invalid_input" else error.status or 500
+    status = route.invalid_status if route and error.status == 400 else error.status or 500
     response = json_response(openapi.failure_for(http.path).of(error), status)
     if status in (429, 503):
         response.headers.append((b"retry-after", b"1"))

@@ -1,6 +1,7 @@
 """Take a request to the pool that should answer it. In a trial, the old version makes up for the new."""
 
 import asyncio
+import copy
 import time
 
 from msgspec.structs import replace
@@ -27,7 +28,7 @@ async def route(controller: Controller, request: Request) -> Answer:
             if trial := controller.trial:  # It began while the request waited.
                 pool, result = await _review(controller, trial, pool, request, result)
     if isinstance(result, ModelbayError):
-        raise ModelbayError(*result.args)  # A new one, or it and this frame would hold each other.
+        raise copy.copy(result)  # A new one, or it and this frame would hold each other.
 
     _record_answer(controller, trial, pool, request, result)
     return result
@@ -48,7 +49,7 @@ async def route_batch(controller: Controller, request: Request) -> Answer:
     while result is None:
         result = await submit(controller.pool_for_request(), request)
     if isinstance(result, ModelbayError):
-        raise ModelbayError(*result.args)
+        raise copy.copy(result)
     return result
 
 
@@ -63,7 +64,7 @@ async def route_to_version(controller: Controller, version: str, request: Reques
         else:
             result = await submit(pool, request)
     if isinstance(result, ModelbayError):
-        raise ModelbayError(*result.args)
+        raise copy.copy(result)
     _record_answer(controller, trial, pool, request, result)
     return result
 
@@ -109,7 +110,7 @@ def _review_named(
     if isinstance(result, Answer) and not result.non_finite:
         trial.record_new_result(fault=None)
     elif isinstance(result, Overloaded) or not trial.may_run_twice():
-        if isinstance(result, ModelbayError) and result.status not in (400, 413):
+        if isinstance(result, ModelbayError) and result.code not in ("invalid_input", "too_large"):
             trial.record_failure(request, result, fault_of(result, None))
     elif trial.has_room_for_probe(request):
         probe = request.copy("client")
@@ -165,6 +166,6 @@ async def _fall_back(
             return old, result
     elif request.purpose == "job" and result.code == "not_ready":
         return old, result  # The job stays queued, and the old version gets its turn later.
-    elif isinstance(failure, ModelbayError) and result.status == 400:
+    elif isinstance(failure, ModelbayError) and result.code == "invalid_input":
         return old, result  # That the input is at fault tells the caller more than a crash does.
     return trial.new, failure

@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from backends.messages import Description, Distro
+from backends.messages import Description, Distro, Outcome
 from serving.metrics import Meter
 from serving.pool import retries
 from serving.pool.channel import Channel, ProtocolError
@@ -247,6 +247,8 @@ class Batcher:
         message = await channel.receive(Outcomes)
         if message.progressed is not None:
             self._note_progress(message.progressed)
+            if message.outcomes:
+                await self._receive_piece(channel, message)
             return
         if self._model.streams:
             self._count_step(message)
@@ -255,18 +257,10 @@ class Batcher:
             if outcome.id not in self.held:
                 raise ProtocolError(f"an outcome for the call {outcome.id}, which it does not hold")
             ticket, index = self.held[outcome.id]
-            attached_size = message.attached.get(position)
-            if attached_size is None:
-                self._queue.reserve_output(ticket, len(outcome.output))
-            elif self._queue.reserve_output(ticket, attached_size):
-                try:
-                    output: Any = await channel.receive_attachment(attached_size)
-                except Exception:  # The item will run again, and be charged again.
-                    ticket.refund(attached_size)
-                    raise
-                outcome.output = output
+            if position in message.attached:
+                await self._receive_attachment(channel, ticket, outcome, message.attached[position])
             else:
-                await channel.skip_attachment(attached_size)
+                self._queue.reserve_output(ticket, len(outcome.output))
             if not outcome.partial:
                 del self.held[outcome.id]
             self._queue.deliver(ticket, index, outcome)
@@ -281,6 +275,32 @@ class Batcher:
             channel.pause_timeout()
             self._end_batch(now - self._batch_started_at)
 
+    async def _receive_attachment(
+        self, channel: Channel, ticket: Ticket, outcome: Outcome, size: int
+    ) -> None:
+        if not self._queue.reserve_output(ticket, size):
+            await channel.skip_attachment(size)
+            return
+        try:
+            output: Any = await channel.receive_attachment(size)
+        except Exception:  # The item will run again, and be charged again.
+            ticket.refund(size)
+            raise
+        outcome.output = output
+
+    async def _receive_piece(self, channel: Channel, message: Outcomes) -> None:
+        """A piece from amid a batch. A model's own thread may send one after its call has ended."""
+        piece, attached_size = message.outcomes[0], message.attached.get(0)
+        if piece.id not in self.held:
+            await channel.skip_attachment(attached_size or 0)
+            return
+        ticket, index = self.held[piece.id]
+        if attached_size:
+            await self._receive_attachment(channel, ticket, piece, attached_size)
+        else:
+            self._queue.reserve_output(ticket, len(piece.output))
+        self._queue.deliver(ticket, index, piece)
+
     def _note_progress(self, call_id: int) -> None:
         """A report counts only if someone waits for the call, or the worker can drop it after this step."""
         now = time.monotonic()
@@ -288,7 +308,7 @@ class Batcher:
         if ticket and (self._model.streams or not ticket.ended):
             self.last_progress = now
             ticket.note_progress()
-        elif now - self.last_progress > self._settings().stall_limit:
+        elif self.held and now - self.last_progress > self._settings().stall_limit:
             raise TimeoutError  # As the channel would, had the worker been silent.
 
     def _end_batch(self, seconds: float) -> None:

@@ -95,6 +95,8 @@ class Request(Struct):
         size = len(self.parameters) + sum(map(len, self.item_parameters)) + 300 * len(self.outputs or ())
         for item in self.items:
             size += len(item.content) + 100 + 500 * len(item.tensors)
+            if item.envelope:
+                size += len(item.envelope.content)
         return size
 
     def copy(self, purpose: Purpose) -> Self:
@@ -137,6 +139,9 @@ class Request(Struct):
         if outcome.out_of_memory:  # The library's own words go to the log: they list other processes.
             return self.error("out_of_memory", OUT_OF_MEMORY, index)
         message = outcome.error or ""
+        if outcome.head:
+            error = self.error("invalid_input" if outcome.callers_fault else "model_error", message, index)
+            return ModelRefusal(error.code, error.message, error.param, outcome.head.status, outcome)
         if not outcome.callers_fault:
             return self.error("model_error", message, index)
         if self.keys is None:
@@ -162,6 +167,15 @@ def too_many_inputs(limit: int) -> ModelbayError:
 
 class Overloaded(ModelbayError):
     """A request failed because others were ahead of it: the queue was full, or it timed out after waiting."""
+
+
+class ModelRefusal(ModelbayError):
+    """A failure for which the model has chosen the status. The outcome has the head, and any body."""
+
+    def __init__(self, code: str, message: str, param: str | None, status: int, outcome: Outcome) -> None:
+        super().__init__(code, message, param, status)
+        self.args = (code, message, param, status, outcome)  # For `copy.copy`.
+        self.outcome = outcome
 
 
 class Piece(Struct, frozen=True):

@@ -44,19 +44,35 @@ def votes(old: Answer, new: Answer, task: str | None) -> list[bool]:
 
 def as_json(outcome: Outcome) -> bytes:
     """Tensors as flat lists: by name, if there are several. Null if they are too large to look into."""
-    if not outcome.tensors:
+    if not (outcome.tensors or outcome.is_raw):
         return outcome.output
     if len(outcome.output) > _MAX_COMPARED_BYTES:
         return b"null"
+    if outcome.is_raw:
+        return _raw_as_json(bytes(outcome.output))
     parts = datatypes.split(outcome.tensors, outcome.output)
     lists = {tensor.name: datatypes.read(tensor, content) for tensor, content in parts}
     return msgspec.json.encode(lists if len(lists) > 1 else lists.popitem()[1])
 
 
+def _raw_as_json(content: bytes) -> bytes:
+    """The JSON that a handler would give for the same body: itself, a string, or {"b64"}."""
+    try:
+        text = content.decode()
+    except UnicodeError:
+        return msgspec.json.encode({"b64": content})
+    try:
+        msgspec.json.decode(content)
+    except (msgspec.DecodeError, RecursionError):
+        return msgspec.json.encode(text)
+    return content
+
+
 def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
     if _layout(old) != _layout(new):
         return False
-    if old.tensors and max(len(old.output), len(new.output)) > _MAX_COMPARED_BYTES:
+    is_binary = old.tensors or old.is_raw or new.is_raw
+    if is_binary and max(len(old.output), len(new.output)) > _MAX_COMPARED_BYTES:
         return old.output == new.output or None
     if task == "classification" and _has_classes(old):
         return _predicted(old) == _predicted(new)

@@ -33,6 +33,9 @@ from serving.worker.protocol import HELLO, Channel, Hello, Outcomes, Report
 _IDLE_AFTER = 1.0
 _MEMORY_ADVICE = " (raise memory_limit, use fewer workers, or switch with the replace strategy)"
 
+_HUB_ERRORS = ("LocalEntryNotFoundError", "OfflineModeIsEnabled")
+_HUB_ADVICE = " (workers cannot reach the Hub without the backend setting `hub_access`: --hub-access)"
+
 
 def main(channel_fd: int, lifeline_fd: int, shared_fd: int | None, scratch: Path) -> None:
     _die_with_server(lifeline_fd)
@@ -63,6 +66,8 @@ def main(channel_fd: int, lifeline_fd: int, shared_fd: int | None, scratch: Path
             except DeviceLost as error:
                 print(f"The device can no longer be used: {error}", file=sys.stderr)
                 os._exit(os.EX_SOFTWARE)  # Cleaning up would call into it.
+            except EOFError:
+                pipeline.runner.on_worker_exit()
 
 
 def _enter_environment(
@@ -84,6 +89,8 @@ def _enter_environment(
 def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline | None:
     if assignment.sealed:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if assignment.hub_access:  # Before any import of the Hub's library, which reads this only once.
+        os.environ.pop("HF_HUB_OFFLINE", None)
     mismatch = None
     try:
         if not assignment.sealed:  # A warning is kept on disk, and would quote the bundle.
@@ -111,15 +118,29 @@ def _report_failure(channel: Channel, error: BaseException, mismatch: str | None
     reason = explain(error)
     if is_out_of_memory(error):
         reason += _MEMORY_ADVICE
+    elif _was_kept_from_hub(error):
+        reason += _HUB_ADVICE
     elif mismatch:
         reason += f" ({mismatch})"
     channel.send(Report("Error", reason))
+
+
+def _was_kept_from_hub(error: BaseException) -> bool:
+    """Whether the model's code failed to fetch from the Hub, because the worker is offline."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause and cause not in seen:
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    is_hub_error = any(type(cause).__name__ in _HUB_ERRORS for cause in seen)
+    return is_hub_error and "HF_HUB_OFFLINE" in os.environ and not isinstance(error, BundleError)
 
 
 def _serve(channel: Channel, pipeline: Pipeline) -> None:
     return_freed_memory()
     reuse_large_buffers()
     pipeline.send_progress_to(lambda call_id: channel.send(Outcomes([], progressed=call_id)))
+    pipeline.send_pieces_to(lambda piece: channel.send(Outcomes([piece], progressed=piece.id)))
     stepper = Stepper(pipeline) if isinstance(pipeline.runner, StreamingRunner) else None
     while True:
         pipeline.memory.trim_between_batches()

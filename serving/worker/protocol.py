@@ -13,6 +13,7 @@ server may send a `Batch` at any time, to add or cancel calls, but only once the
 import io
 import select
 import socket
+import threading
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
@@ -25,11 +26,14 @@ from backends.messages import (
     Call,
     Description,
     Distro,
+    Envelope,
     Item,
     Lock,
     MediaLimits,
     Outcome,
     Placed,
+    ProtocolHints,
+    ReplyHead,
     Tensor,
 )
 from serving.worker import shared_buffer
@@ -74,7 +78,7 @@ class Outcomes(msgspec.Struct, array_like=True):
     attached: dict[int, int] = {}
     """The sizes of the outputs that follow the frame, by their outcome's index."""
     progressed: int | None = None
-    """The id of a call that is still moving. Such a message comes amid a batch or step, and says no more."""
+    """The id of a call that is still moving. Such a message comes amid a batch, and may have a piece."""
 
 
 class Hello(msgspec.Struct):
@@ -92,12 +96,15 @@ _MESSAGES = (
     Report,
     Placed,
     Description,
+    ProtocolHints,
     Batch,
     Call,
     Item,
+    Envelope,
     Tensor,
     Outcomes,
     Outcome,
+    ReplyHead,
 )
 HELLO = Hello([message.__struct_fields__ for message in _MESSAGES])
 
@@ -159,7 +166,10 @@ def frame_outcomes(message: Outcomes) -> list[bytes]:
 
 
 class Channel:
-    """The worker's end, for its main thread. It blocks, and raises EOFError once the server is gone."""
+    """The worker's end. It blocks, and raises EOFError once the server is gone.
+
+    Any thread may send, and only the main one receives.
+    """
 
     def __init__(self, connection: socket.socket, shared_descriptor: int | None = None) -> None:
         connection.setblocking(True)
@@ -169,14 +179,16 @@ class Channel:
             memoryview(b"") if shared_descriptor is None else shared_buffer.map_for_reading(shared_descriptor)
         )
         self._reader = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False), 1 << 16)
+        self._sending = threading.Lock()
         self._poll = select.poll()  # Not select(): the descriptor's number may be too high for it.
         self._poll.register(connection, select.POLLIN)
 
     def send(self, message: Any) -> None:
         parts = frame_outcomes(message) if isinstance(message, Outcomes) else [frame(message)]
         try:
-            for part in parts:
-                self.socket.sendall(part)
+            with self._sending:
+                for part in parts:
+                    self.socket.sendall(part)
         except ConnectionError:
             raise EOFError from None
 
