@@ -160,6 +160,8 @@ class ReplyHead(Struct, frozen=True, array_like=True):
     headers: tuple[tuple[str, str], ...] = ()
     grpc_code: str | None = None
     """The name of a gRPC status, where it does not follow from `status`."""
+    parameters: bytes = b"{}"
+    """A JSON object, for a response of the Open Inference Protocol."""
 
 
 class Outcome(Struct, array_like=True):

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from backends.messages import Description
+from backends.messages import Description, ProtocolHints
 from serving import revisions, schemas
 from serving.errors import ModelbayError
 from serving.evaluation.sets import LabelledSet, unknown_labels
@@ -27,7 +27,7 @@ from settings.guards import Guards
 from settings.policy import PolicyChanges
 from storage.database import Event
 from storage.evaluations import StoredSet
-from storage.records import Manifest
+from storage.records import Manifest, Version
 
 
 class Backend:
@@ -78,6 +78,20 @@ class Backend:
     @property
     def task(self) -> str | None:
         return self._controller.description.task if self._controller.description else None
+
+    @property
+    def is_decoupled(self) -> bool:
+        """Whether it is known to be a Triton model that gives any number of responses."""
+        description = self._controller.description
+        return description is not None and description.protocol_hints.is_decoupled
+
+    def hints_of(self, version: Version) -> ProtocolHints:
+        """Those of a version that has just answered, which in a trial may not be the active one."""
+        description, ref = self._controller.description, version.manifest.ref
+        if ref != self.revision.model:
+            pools = [pool for pool in self._controller.pools() if pool.revision.model == ref]
+            description = pools[0].description if pools else description
+        return description.protocol_hints if description else ProtocolHints()
 
     def candidate(self) -> Revision | None:
         """The revision that is loading, or in a canary or a shadow."""

@@ -4,28 +4,24 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
-from backends.errors import InputError
 from backends.messages import Description
 from backends.tensors.datatypes import DATATYPE_OF, INPUT, OUTPUT
 from serving.api import health
 from serving.api.openapi import FILE
-from serving.api.predict import new_request, read_parameters
+from serving.api.predict import read_parameters
 from serving.api.request import HttpRequest
 from serving.api.response import Response
 from serving.api.routing import Routes, View
-from serving.api.v2 import tensor_forms, tensor_messages
+from serving.api.v2 import running, tensor_forms, tensor_messages
 from serving.api.v2.tensor_messages import Infer, Inferred
-from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.management import Management
 from serving.service import Service
 
 routes = Routes()
-
-# Triton too ignores priority and timeout unless a model is set up for them. The last is MLServer's hint.
-_PROTOCOL_PARAMETERS = ("binary_data_output", "priority", "timeout", "content_type")
 
 
 class ServerMetadata(Struct):
@@ -68,7 +64,7 @@ class TensorConfig(Struct):
 
 
 class ModelConfig(Struct):
-    """`max_batch_size` is 0, which tells a client that `dims` are whole shapes."""
+    """Without a Triton config, `max_batch_size` is 0, which tells a client that `dims` are whole shapes."""
 
     name: str
     platform: str
@@ -88,7 +84,7 @@ def _model_route(method: str, path: str, **details: Any) -> Callable[[View], Vie
     return declare
 
 
-def _find(service: Service, name: str, version: str | None = None) -> Backend:
+def find(service: Service, name: str, version: str | None = None) -> Backend:
     backend = service.named(name) or service.backend(name)
     if version is not None:
         backend.check_version(version)
@@ -98,7 +94,13 @@ def _find(service: Service, name: str, version: str | None = None) -> Backend:
 @routes("GET", "/v2", access="predict")
 def server_metadata(management: Management) -> ServerMetadata:
     """The server's name and version, and the protocol's extensions that it has."""
-    extensions = ["binary_tensor_data", "model_configuration", "model_repository", "parameters"]
+    extensions = [
+        "binary_tensor_data",
+        "classification",
+        "model_configuration",
+        "model_repository",
+        "parameters",
+    ]
     return ServerMetadata("modelbay", importlib.metadata.version("modelbay"), extensions)
 
 
@@ -120,7 +122,7 @@ async def model_ready(
     service: Service, http: HttpRequest, name: str, version: str | None = None
 ) -> ModelReady:
     """200 if the backend can answer."""
-    health.check_ready(_find(service, name, version))
+    health.check_ready(find(service, name, version))
     return ModelReady("ok", name, ready=True)
 
 
@@ -129,19 +131,24 @@ async def model_metadata(
     service: Service, http: HttpRequest, name: str, version: str | None = None
 ) -> ModelMetadata:
     """The tensors that a backend takes and gives. A lazy one loads for this."""
-    backend = _find(service, name, version)
+    backend = find(service, name, version)
     http.admit(backend.id)
     model = await backend.learn_description()
     manifest = service.registry.resolve(backend.revision.model).manifest
     return ModelMetadata(name, [manifest.version], manifest.declared.impl, *_tensors(model))
 
 
-@_model_route("GET", "/config")
+@_model_route("GET", "/config", described={"gives": {"application/json": ModelConfig}})
 async def model_config(
     service: Service, http: HttpRequest, name: str, version: str | None = None
-) -> ModelConfig:
-    """The same, in the words of Triton's configuration."""
+) -> dict[str, Any]:
+    """The same, in the words of Triton's configuration. A Triton folder's model gives its own."""
     model = await model_metadata(service, http, name, version)
+    backend = find(service, name)
+    if own := (await backend.learn_description()).protocol_hints.config:
+        config: dict[str, Any] = msgspec.json.decode(own) | {"name": name}
+        is_sealed = service.registry.resolve(backend.revision.model).manifest.sealed
+        return config | {"parameters": {}} if is_sealed else config
     inputs, outputs = (
         [
             TensorConfig(tensor.name, f"TYPE_{tensor.datatype.replace('BYTES', 'STRING')}", tensor.shape)
@@ -149,7 +156,7 @@ async def model_config(
         ]
         for side in (model.inputs, model.outputs)
     )
-    return ModelConfig(name, model.platform, 0, inputs, outputs)
+    return msgspec.structs.asdict(ModelConfig(name, model.platform, 0, inputs, outputs))
 
 
 def _tensors(model: Description) -> list[list[TensorMetadata]]:
@@ -186,22 +193,18 @@ def _declared(spec: dict[str, Any], otherwise: str = "INVALID") -> TensorMetadat
 )
 async def infer(service: Service, http: HttpRequest, name: str, version: str | None = None) -> Response:
     """Run the model on tensors."""
-    backend = _find(service, name)
+    backend = find(service, name)
     asked, tensors, content = await tensor_messages.read(http, backend)
-    given = read_parameters(bytes(asked.parameters), service.settings.max_json_depth)
-    parameters = {key: value for key, value in given.items() if key not in _PROTOCOL_PARAMETERS}
-    request = new_request(http, backend, [], parameters, False, "inputs")
+    parameters = read_parameters(bytes(asked.parameters), service.settings.max_json_depth)
+    wanted, class_counts = [], {}
+    for output in asked.outputs or ():
+        wanted.append(output.name)
+        if output.parameters and output.parameters.classification:
+            class_counts[output.name] = output.parameters.classification
 
-    wanted = tuple(output.name for output in asked.outputs or ())
-    form_type = await tensor_forms.form_for(backend, tensors)
-    form = form_type(tensors, content, wanted, backend.settings.max_queue)
-    try:
-        await form.fill(request, parameters)
-    except InputError as error:
-        raise ModelbayError("invalid_input", str(error)) from None
-
-    answer = await backend.predict(request, version)
-    outputs = await form.outputs(answer, request.budget)
-    binary = given.get("binary_data_output") is True
-    label = answer.version.manifest.version
-    return await tensor_messages.write(asked, name, label, outputs, request.budget, binary=binary)
+    inference = running.Inference(
+        tensors, content, tuple(wanted), class_counts, parameters, asked.id, version
+    )
+    result = await running.run(http, backend, inference)
+    binary = parameters.get("binary_data_output") is True
+    return await tensor_messages.write(asked, name, result, http.permit(), binary=binary)

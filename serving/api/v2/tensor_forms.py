@@ -13,7 +13,7 @@ from backends.plugins.options import unknown
 from backends.tensors import datatypes
 from backends.tensors.datatypes import INPUT, OUTPUT
 from serving import json_text
-from serving.api.v2.tensor_messages import Part, invalid
+from serving.api.v2.tensors import Part, invalid
 from serving.concurrency import compute
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend

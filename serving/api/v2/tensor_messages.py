@@ -1,36 +1,37 @@
 """The bodies of the Open Inference Protocol: JSON, and after it the bytes of the binary tensors."""
 
 import asyncio
-import math
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from backends.messages import Tensor
-from backends.plugins.options import unknown
 from backends.tensors import datatypes
 from serving import json_text
 from serving.api import bodies
 from serving.api.request import HttpRequest
 from serving.api.response import JSON_TYPE, JsonSplicer, Response
+from serving.api.v2.running import Result
+from serving.api.v2.tensors import (
+    MAX_AXES,
+    MAX_NAME_LENGTH,
+    MAX_TENSORS,
+    NO_SHARED_MEMORY,
+    check_input,
+    check_names,
+    invalid,
+)
 from serving.concurrency import LARGE, compute
-from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.pool.request import Budget
 from serving.worker.chunks import Buffer, Chunks
 
-Part = tuple[Tensor, Any]
-"""A tensor and its bytes."""
-
 _LENGTH = "Inference-Header-Content-Length"
 _LENGTH_KEY = _LENGTH.lower().encode()
-_MAX_TENSORS = 1024
-_MAX_EMPTY_ELEMENTS = 1 << 20
 _MAX_PLAIN_BYTES = 256
 _SLICE = 1 << 16
-_Name = Annotated[str, Meta(max_length=256)]
+_Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
@@ -44,14 +45,14 @@ class InputParameters(Struct):
     """Refused."""
 
     def __post_init__(self) -> None:
-        _refuse_extensions(shared_memory_region=self.shared_memory_region)
+        _refuse_shared_memory(self.shared_memory_region)
 
 
 class InferInput(Struct, forbid_unknown_fields=True):
     """Has `data`, or else `parameters.binary_data_size`."""
 
     name: _Name
-    shape: Annotated[tuple[_Count, ...], Meta(max_length=32)]
+    shape: Annotated[tuple[_Count, ...], Meta(max_length=MAX_AXES)]
     datatype: str
     data: Raw = msgspec.field(default_factory=Raw)
     parameters: InputParameters | None = None
@@ -66,18 +67,16 @@ class OutputParameters(Struct):
     content_type: str | None = None
     shared_memory_region: str | None = None
     """Refused."""
-    classification: int | None = None
-    """Refused."""
+    classification: _Count | None = None
+    """Give this many top classes, as `score:index:label`, in place of the scores."""
 
     def __post_init__(self) -> None:
-        _refuse_extensions(shared_memory_region=self.shared_memory_region, classification=self.classification)
+        _refuse_shared_memory(self.shared_memory_region)
 
 
-def _refuse_extensions(**parameters: Any) -> None:
-    """These of Triton's parameters change what a tensor means, so ignoring them would mislead."""
-    for name, value in parameters.items():
-        if value:
-            raise ValueError(f"this server does not support the parameter {name}; leave it out")
+def _refuse_shared_memory(region: str | None) -> None:
+    if region:
+        raise ValueError(NO_SHARED_MEMORY)
 
 
 class WantedOutput(Struct, forbid_unknown_fields=True):
@@ -86,8 +85,8 @@ class WantedOutput(Struct, forbid_unknown_fields=True):
 
 
 class Infer(Struct, forbid_unknown_fields=True):
-    inputs: Annotated[list[InferInput], Meta(max_length=_MAX_TENSORS)]
-    outputs: Annotated[list[WantedOutput], Meta(max_length=_MAX_TENSORS)] | None = None
+    inputs: Annotated[list[InferInput], Meta(max_length=MAX_TENSORS)]
+    outputs: Annotated[list[WantedOutput], Meta(max_length=MAX_TENSORS)] | None = None
     id: str | None = None
     parameters: Raw = msgspec.field(default_factory=Raw)
     """An object. For the model, apart from the protocol's own."""
@@ -108,6 +107,7 @@ class Inferred(Struct):
     model_version: str
     outputs: list[InferOutput]
     id: str | UnsetType = UNSET
+    parameters: dict[str, Any] | UnsetType = UNSET
 
 
 async def read(http: HttpRequest, backend: Backend) -> tuple[Infer, tuple[Tensor, ...], Any]:
@@ -125,8 +125,7 @@ def _parse(body: Chunks, json_length: int, max_depth: int) -> tuple[Infer, tuple
     json, binary = body.split(json_length)
     asked = json_text.parse_json(json, Infer, max_depth)
     tensors = tuple(map(_tensor, asked.inputs))
-    if len({tensor.name for tensor in tensors}) < len(tensors):
-        raise invalid("two inputs have one name")
+    check_names(tensors)
     promised = sum(tensor.size for tensor in tensors if not tensor.is_json)
     if promised != len(binary):
         problem = f"binary_data_size adds up to {promised} bytes, and {len(binary)} follow the JSON"
@@ -140,29 +139,21 @@ def _parse(body: Chunks, json_length: int, max_depth: int) -> tuple[Infer, tuple
 
 
 def _tensor(given: InferInput) -> Tensor:
-    if given.datatype not in datatypes.DATATYPES:
-        raise invalid(
-            f'input "{given.name}": {unknown("datatype", given.datatype[:50], datatypes.DATATYPES)}'
-        )
-    # The output of an empty input might not be empty.
-    if 0 in given.shape and math.prod(filter(None, given.shape)) > _MAX_EMPTY_ELEMENTS:
-        raise invalid(f'input "{given.name}" is empty, and its other axes are too long for that')
+    check_input(given.name, given.datatype, given.shape)
     size = given.parameters.binary_data_size if given.parameters else None
     if (size is None) != bool(given.data):
         raise invalid(f'input "{given.name}" needs either data or parameters.binary_data_size')
     return Tensor(given.name, given.datatype, given.shape, size or len(given.data), is_json=size is None)
 
 
-async def write(
-    asked: Infer, name: str, version: str, parts: Sequence[Part], budget: Budget, *, binary: bool
-) -> Response:
+async def write(asked: Infer, name: str, result: Result, budget: Budget, *, binary: bool) -> Response:
     """`binary` is the default, for outputs that do not say. Their JSON is charged to the budget."""
     chosen = {
         output.name: output.parameters.binary_data for output in asked.outputs or () if output.parameters
     }
     splicer = JsonSplicer()
     outputs, tail = [], []
-    for tensor, content in parts:
+    for tensor, content in result.parts or ():
         output = InferOutput(tensor.name, tensor.datatype, tensor.shape)
         if binary if chosen.get(tensor.name) is None else chosen[tensor.name]:
             output.parameters = {"binary_data_size": tensor.size}
@@ -176,7 +167,8 @@ async def write(
             output.data = splicer.raw_parts(await _numbers_as_json(tensor, content, budget))
         outputs.append(output)
 
-    head = splicer.encode(Inferred(name, version, outputs, UNSET if asked.id is None else asked.id))
+    id = UNSET if asked.id is None else asked.id
+    head = splicer.encode(Inferred(name, result.version, outputs, id, result.parameters or UNSET))
     if not tail:
         return Response(200, [JSON_TYPE], head)
     headers = [
@@ -206,7 +198,3 @@ async def _numbers_as_json(tensor: Tensor, content: Any, budget: Budget) -> list
         parts.append(msgspec.json.encode(datatypes.read(flat, numbers))[1:-1])
         budget.charge(len(parts[-1]))
     return [*parts, b"]"]
-
-
-def invalid(message: str) -> ModelbayError:
-    return ModelbayError("invalid_input", message)
