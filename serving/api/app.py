@@ -4,12 +4,11 @@ import asyncio
 import functools
 import logging
 import re
-import time
 from typing import Any
 
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from serving.api import auth, bodies, health, invocations, jobs, openapi, predict
+from serving.api import auth, bodies, health, invocations, jobs, openapi, predict, request_log
 from serving.api.admission import Limiter
 from serving.api.manage import backends, backup, console, models, safeguards
 from serving.api.manage.bridge import FlaskBridge
@@ -46,7 +45,7 @@ class App:
         self._flask = FlaskBridge([route for route in routes if not route.runs_on_loop], management)
         # A request's body is held along with its items, and may be sent on in yet another form.
         max_request_bytes = max(settings.max_queue_size, 3 * settings.max_body_size)
-        self._limiter = Limiter(max_requests, settings.max_queue_size, max_request_bytes, service.backends)
+        self.limiter = Limiter(max_requests, settings.max_queue_size, max_request_bytes, service.backends)
         self._logs_every_request = log.isEnabledFor(logging.DEBUG)
         self.direct_target = functools.lru_cache(maxsize=1024)(self._find_direct_target)
 
@@ -67,7 +66,7 @@ class App:
         """Answer one request. This never raises, not even when it is cancelled."""
         if self._settings.path_prefix:
             path = self._without_prefix(path)
-        http = HttpRequest(method, path, query, headers, stream, self._settings, self._limiter)
+        http = HttpRequest(method, path, query, headers, stream, self._settings, self.limiter)
         route = None
         try:
             try:
@@ -78,7 +77,8 @@ class App:
                 if route.has_records:
                     arguments = arguments | await _parse_records(http, route)
                 if not route.runs_on_loop:
-                    _log_success(http, route, await self._flask.handle(http, route, arguments))
+                    status = await self._flask.handle(http, route, arguments)
+                    request_log.answered(http, status, is_change=route.method != "GET")
                     return
                 result = await route.view(self._service, http, **arguments)
             except Exception as cause:
@@ -91,11 +91,11 @@ class App:
                 if result is not None and type(result) is not Response:
                     result = json_response(*route.content_and_status(result))
                 if self._logs_every_request:
-                    _log(http, logging.DEBUG, result.status if result else 200)
+                    request_log.answered(http, result.status if result else 200)
             if result and not http.try_respond(result):
                 await http.respond(result)
         except asyncio.CancelledError:
-            _log(http, logging.DEBUG, _CLIENT_LEFT)
+            request_log.answered(http, _CLIENT_LEFT)
         except Exception:
             log.exception("unexpected error")
             stream.abort()
@@ -142,10 +142,8 @@ def _error_response(http: HttpRequest, route: Route | None, cause: Exception) ->
     elif isinstance(cause, MethodNotAllowed):
         response.headers.append(_allow_header(cause))
 
-    level = logging.ERROR if status >= 500 else logging.INFO
-    if error.code in ("not_ready", "queue_full"):  # These come in floods.
-        level = logging.INFO if route and route.method != "GET" and route.access == "admin" else logging.DEBUG
-    _log(http, level, status, error)
+    is_change = route is not None and route.method != "GET" and route.access == "admin"
+    request_log.failed(http, status, error, is_change=is_change)
     return response
 
 
@@ -159,14 +157,3 @@ def _routing_error(http: HttpRequest, cause: HTTPException) -> ModelbayError:
 
 def _allow_header(cause: MethodNotAllowed) -> tuple[bytes, bytes]:
     return b"allow", ", ".join(sorted({"OPTIONS", *(cause.valid_methods or ())})).encode()
-
-
-def _log_success(http: HttpRequest, route: Route, status: int) -> None:
-    _log(http, logging.DEBUG if route.method == "GET" else logging.INFO, status)
-
-
-def _log(http: HttpRequest, level: int, status: int, error: ModelbayError | None = None) -> None:
-    if log.isEnabledFor(level):
-        elapsed_ms = 1000 * (time.monotonic() - http.started)
-        parts = (http.method, http.path[:300], status, elapsed_ms, f": {error}" if error else "")
-        log.log(level, "%s %s %d in %.0f ms%s", *parts, extra={"request_id": http.id})
