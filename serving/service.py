@@ -95,6 +95,10 @@ class Service:
         evaluations, samples = EvaluationStore(self._folder, sets), SampleStore(self._folder, ids)
         return Stores(self.database, evaluations, samples, self.catalog, self.settings.policy)
 
+    @property
+    def ready(self) -> bool:
+        return self.started and not self.draining
+
     def mark_started(self) -> None:
         self.started = True
 

@@ -53,6 +53,7 @@ class ServerSettings(Record):
 
     host: str = Field(default="127.0.0.1", min_length=1)
     port: int = Field(default=8080, ge=0, le=65535)
+    grpc_port: int | None = Field(default=None, ge=0, le=65535)
     tls_certificate: Path | None = None
     tls_key: Path | None = None
     path_prefix: str = ""
@@ -97,6 +98,7 @@ class ServerSettings(Record):
         "max_video_seconds",
         "max_video_frames",
         "client_timeout",
+        "grpc_port",
         mode="before",
     )
     @classmethod
@@ -154,6 +156,8 @@ class ServerSettings(Record):
             )
         if self.predict_token and self.token in (None, self.predict_token):
             raise ValueError("predict_token needs an admin token that differs from it; set MODELBAY_TOKEN")
+        if self.grpc_port and self.grpc_port == self.port:
+            raise ValueError("grpc_port must differ from port")
         if self.tls_key and not self.tls_certificate:
             raise ValueError("tls_key needs a tls_certificate")
         ids = [backend.id for backend in self.backends]

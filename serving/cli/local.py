@@ -26,6 +26,9 @@ def serve(
     port: Annotated[
         int | None, typer.Option(help="Port to listen on; 0 picks a free one. Default: 8080.")
     ] = None,
+    grpc_port: Annotated[
+        int | None, typer.Option(help="Also speak gRPC, on this port; 0 picks a free one. Default: off.")
+    ] = None,
     storage: Annotated[
         Path | None, typer.Option(help="Folder for models and state. Default: in the user's data folder.")
     ] = None,

@@ -12,7 +12,7 @@ import socket
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import uvicorn
 import uvloop
@@ -29,6 +29,9 @@ from serving.server.startup import start_up
 from serving.server.streams import Outbox
 from serving.service import Service
 from settings.server import ServerSettings
+
+if TYPE_CHECKING:
+    from serving.server.grpc_server import GrpcServer
 
 _BACKLOG = 4096
 _MAX_UNSENT_BYTES = 128 << 10
@@ -75,7 +78,10 @@ async def _run(
         service = Service(settings)
     except OSError as error:
         raise ModelbayError("invalid_input", f"cannot use {settings.storage}: {error.strerror}") from None
-    http = _HttpServer(service, max_connections, tls_context)
+    has_grpc = settings.grpc_port is not None
+    grpc_connections = max_connections // 4 if has_grpc else 0
+    http = _HttpServer(service, max_connections - grpc_connections, tls_context)
+    grpc = await _start_grpc(service, http.app, listener, grpc_connections) if has_grpc else None
     listening = spawn(http.serve_on(listener))
     signalled = asyncio.create_task(_first_signal())
     reuse_large_buffers()
@@ -95,8 +101,24 @@ async def _run(
     await service.drain()  # It goes on listening meanwhile, so that health checks see it drain.
     http.should_exit = True
     await listening
+    if grpc:
+        await grpc.stop()
     logs.flush()
     os._exit(0)  # Python would wait for threads, such as one in a download. All state is on disk.
+
+
+async def _start_grpc(
+    service: Service, app: App, listener: socket.socket, max_connections: int
+) -> "GrpcServer":
+    try:
+        from serving.server.grpc_server import GrpcServer
+    except ModuleNotFoundError as error:
+        message = f"grpc_port needs {error.name}: pip install 'modelbay[grpc]'"
+        raise ModelbayError("invalid_input", message) from None
+    server = GrpcServer(service, app.limiter, listener.getsockname()[0], max_connections)
+    await server.start()
+    log.info("gRPC is on %s", server.address)
+    return server
 
 
 async def _first_signal() -> None:
@@ -125,7 +147,8 @@ class _HttpServer(uvicorn.Server):
             log.warning("only %d requests can wait, because of the limit on open files", max_requests)
         self._tls_context = tls_context
         self._clients = Clients(max_connections, service.settings.client_timeout)
-        self._protocol = functools.partial(Connection, App(service, max_requests), self._clients, Outbox())
+        self.app = App(service, max_requests)
+        self._protocol = functools.partial(Connection, self.app, self._clients, Outbox())
         config = uvicorn.Config(
             asgi_app,
             http=cast(Any, self._protocol),

@@ -1,0 +1,114 @@
+"""The methods of inference.GRPCInferenceService. Each calls what the /v2 route of its meaning calls."""
+
+import asyncio
+from typing import Any
+
+import grpc
+import msgspec
+from google.protobuf import json_format
+from tritonclient.grpc import service_pb2
+
+from serving.api.grpc import tensor_messages
+from serving.api.grpc.calls import Answering, CallContext, Calls, Message
+from serving.api.grpc.streams import InferenceStream
+from serving.api.request import HttpRequest
+from serving.api.routing import Access
+from serving.api.v2 import inference, repository, running
+from serving.concurrency import run_blocking
+from serving.errors import ModelbayError
+from serving.management import Management
+from serving.service import Service
+
+NAME = "inference.GRPCInferenceService"
+
+
+class InferenceService:
+    """Lives on the event loop. The repository's methods run in a thread, as their routes do."""
+
+    def __init__(self, service: Service, calls: Calls) -> None:
+        self._service = service
+        self._calls = calls
+        self._management = Management(service, asyncio.get_running_loop())
+
+    def handlers(self) -> dict[str, Any]:
+        """By the method's name, for every method of Triton's service."""
+        served: dict[str, tuple[Access, Answering]] = {
+            "ServerLive": ("open", self._server_live),
+            "ServerReady": ("open", self._server_ready),
+            "ServerMetadata": ("predict", self._server_metadata),
+            "ModelReady": ("predict", self._model_ready),
+            "ModelMetadata": ("predict", self._model_metadata),
+            "ModelConfig": ("predict", self._model_config),
+            "ModelInfer": ("predict", self._model_infer),
+            "RepositoryIndex": ("admin", self._repository_index),
+            "RepositoryModelLoad": ("admin", self._repository_load),
+            "RepositoryModelUnload": ("admin", self._repository_unload),
+        }
+        handlers = {}
+        for method in service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods:
+            access, answering = served.get(method.name, ("predict", _refuse))
+            kind = getattr(service_pb2, method.input_type.name)
+            handlers[method.name] = self._calls.unary(method.name, kind, access, answering)
+        return handlers | {
+            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._model_stream_infer)
+        }
+
+    async def _server_live(self, http: HttpRequest, asked: Message) -> Message:
+        return service_pb2.ServerLiveResponse(live=True)
+
+    async def _server_ready(self, http: HttpRequest, asked: Message) -> Message:
+        return service_pb2.ServerReadyResponse(ready=self._service.ready)
+
+    async def _server_metadata(self, http: HttpRequest, asked: Message) -> Message:
+        metadata = await run_blocking(inference.server_metadata, self._management)
+        return service_pb2.ServerMetadataResponse(**msgspec.to_builtins(metadata))
+
+    async def _model_ready(self, http: HttpRequest, asked: Message) -> Message:
+        """As in Triton, an unknown model is just not ready."""
+        try:
+            await inference.model_ready(self._service, http, asked.name, asked.version or None)
+        except ModelbayError:
+            return service_pb2.ModelReadyResponse(ready=False)
+        return service_pb2.ModelReadyResponse(ready=True)
+
+    async def _model_metadata(self, http: HttpRequest, asked: Message) -> Message:
+        metadata = await inference.model_metadata(self._service, http, asked.name, asked.version or None)
+        return service_pb2.ModelMetadataResponse(**msgspec.to_builtins(metadata))
+
+    async def _model_config(self, http: HttpRequest, asked: Message) -> Message:
+        config = await inference.model_config(self._service, http, asked.name, asked.version or None)
+        response = service_pb2.ModelConfigResponse()
+        return json_format.ParseDict(
+            {"config": msgspec.to_builtins(config)}, response, ignore_unknown_fields=True
+        )
+
+    async def _model_infer(self, http: HttpRequest, asked: Message) -> Message:
+        backend = inference.find(self._service, asked.model_name)
+        result = await running.run(http, backend, await tensor_messages.read(http, asked))
+        return tensor_messages.write(asked, result)
+
+    async def _model_stream_infer(self, _: object, context: CallContext) -> None:
+        await InferenceStream(self._service, self._calls, context).serve()
+
+    async def _repository_index(self, http: HttpRequest, asked: Message) -> Message:
+        body = repository.Index(ready=asked.ready)
+        index = await run_blocking(repository.repository_index, self._management, body)
+        return service_pb2.RepositoryIndexResponse(models=msgspec.to_builtins(index))
+
+    async def _repository_load(self, http: HttpRequest, asked: Message) -> Message:
+        body = repository.Load(parameters=dict.fromkeys(asked.parameters))
+        await run_blocking(repository.repository_load, self._management, asked.model_name, body)
+        return service_pb2.RepositoryModelLoadResponse()
+
+    async def _repository_unload(self, http: HttpRequest, asked: Message) -> Message:
+        await run_blocking(
+            repository.repository_unload, self._management, asked.model_name, repository.Load()
+        )
+        return service_pb2.RepositoryModelUnloadResponse()
+
+
+async def _refuse(http: HttpRequest, asked: Message) -> Message:
+    message = (
+        f"this server has no {http.path}: shared memory, statistics, traces and log settings are not served"
+    )
+    raise ModelbayError("not_found", message, status=501)

@@ -1,0 +1,117 @@
+"""ModelStreamInfer: many requests on one call, and any number of responses to each."""
+
+import asyncio
+
+from tritonclient.grpc import service_pb2
+
+from serving.api import auth
+from serving.api.grpc import tensor_messages
+from serving.api.grpc.calls import CallContext, Calls, Message, abort, logged, parse
+from serving.api.request import HttpRequest
+from serving.api.v2 import inference, running
+from serving.errors import ModelbayError
+from serving.lifecycle.backend import Backend
+from serving.service import Service
+
+_METHOD = "ModelStreamInfer"
+_FINAL = "triton_final_response"
+_MAX_UNANSWERED = 1024
+
+
+class InferenceStream:
+    """One call, owned by its task on the event loop. Each request runs in a task of its own.
+
+    A decoupled model's responses are sent as they come. Any other model's keep the order of its requests.
+    """
+
+    def __init__(self, service: Service, calls: Calls, context: CallContext) -> None:
+        self._service = service
+        self._calls = calls
+        self._context = context
+        self._writing = asyncio.Lock()
+        self._room = asyncio.Semaphore(_MAX_UNANSWERED)
+        self._last_request: dict[str, asyncio.Task[None]] = {}
+        """By the model's name."""
+
+    async def serve(self) -> None:
+        """Return once the client has sent its last request, and every one is answered."""
+        opening = self._calls.begin(_METHOD, self._context)
+        try:
+            auth.check_caller(opening, "predict")
+        except ModelbayError as error:
+            await abort(opening, self._context, error)
+        async with asyncio.TaskGroup() as requests:
+            while isinstance(content := await self._context.read(), bytes):
+                await self._room.acquire()
+                await self._start(content, requests)
+
+    async def _start(self, content: bytes, requests: asyncio.TaskGroup) -> None:
+        http = self._calls.begin(_METHOD, self._context)
+        try:
+            asked = await parse(http, service_pb2.ModelInferRequest, content)
+        except BaseException as cause:
+            http.release()
+            if not isinstance(cause, ModelbayError):
+                raise
+            self._room.release()
+            await self._write(_failure(http, "", cause))
+            return
+        model = asked.model_name
+        task = requests.create_task(self._answer(http, asked, self._last_request.get(model)))
+        self._last_request[model] = task
+
+        def end(_: object) -> None:  # Not a `finally`: a task may be cancelled before its first step.
+            http.release()
+            self._room.release()
+            if self._last_request.get(model) is task:
+                del self._last_request[model]
+
+        task.add_done_callback(end)
+
+    async def _answer(self, http: HttpRequest, asked: Message, earlier: asyncio.Task[None] | None) -> None:
+        """`earlier` is the request before this one for the same model, if that is still unanswered."""
+        try:
+            backend = inference.find(self._service, asked.model_name)
+            if not backend.task:  # A lazy backend has to say whether it is decoupled.
+                http.admit(backend.id)
+                await backend.learn_task()
+            if backend.is_decoupled:
+                earlier = None
+            last = await self._run(http, backend, asked)
+        except Exception as cause:
+            last = _failure(http, asked.id, cause)
+        if earlier:
+            await asyncio.wait([earlier])
+        if last is not None:
+            await self._write(last)
+
+    async def _run(self, http: HttpRequest, backend: Backend, asked: Message) -> Message | None:
+        """Send a decoupled model's responses. Gives the request's last reply, if one is left to send."""
+        parsed = await tensor_messages.read(http, asked)
+        has_ended = False
+
+        async def send(result: running.Result) -> None:
+            nonlocal has_ended
+            has_ended = result.parameters.get(_FINAL) is True
+            await self._write(_reply(tensor_messages.write(asked, result), is_final=has_ended))
+
+        result = await running.run(http, backend, parsed, send)
+        wants_empty_end = parsed.parameters.get("triton_enable_empty_final_response") is True
+        if result.parts is None and (has_ended or not wants_empty_end):
+            return None
+        return _reply(tensor_messages.write(asked, result), is_final=True)
+
+    async def _write(self, reply: Message) -> None:
+        async with self._writing:
+            await self._context.write(reply.SerializeToString())
+
+
+def _reply(response: Message, *, is_final: bool) -> Message:
+    response.parameters[_FINAL].bool_param = is_final
+    return service_pb2.ModelStreamInferResponse(infer_response=response)
+
+
+def _failure(http: HttpRequest, id: str, cause: Exception) -> Message:
+    reply = _reply(service_pb2.ModelInferResponse(id=id), is_final=True)
+    reply.error_message = logged(http, cause).described().message or "the model failed"
+    return reply
