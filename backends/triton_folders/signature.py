@@ -51,6 +51,10 @@ class ConfigTensor:
         )
 
     @property
+    def model_shape(self) -> tuple[int, ...] | None:
+        return self.shape if self.reshape is None else self.reshape
+
+    @property
     def spec(self) -> TensorSpec:
         dtype = DATATYPES[self.datatype][0] if self.datatype else None
         if self.shape is None:

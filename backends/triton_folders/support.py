@@ -7,7 +7,7 @@ from backends.errors import BundleError
 from backends.triton_folders import layout
 from backends.triton_folders.config import Config, allowed_versions
 
-_TENSORRT = "TensorRT engines are not served; export the model to ONNX, and import that"
+NO_TENSORRT = "TensorRT engines are not served; export the model to ONNX, and import that"
 _IGNORED_SECTIONS = (
     *("model_warmup", "cc_model_filenames", "metric_tags", "model_operations", "model_metrics"),
     "runtime",
@@ -23,7 +23,7 @@ def refuse_unsupported(config: Config | None, files: Collection[str]) -> None:
         if served and [file for file in files if file.startswith(f"{served[0]}/model.")] == [
             f"{served[0]}/model.plan"
         ]:
-            raise BundleError(f'"{served[0]}/model.plan": {_TENSORRT}')
+            raise BundleError(f'"{served[0]}/model.plan": {NO_TENSORRT}')
         return
     if reason := _unsupported_kind(config, files) or _unsupported_feature(config) or _mistake(config):
         raise BundleError(f"{layout.CONFIG}: {reason}")
@@ -48,7 +48,7 @@ def _unsupported_kind(config: Config, files: Collection[str]) -> str | None:
         )
     has_engine = any(file.endswith("/model.plan") for file in files)
     if backend.startswith("tensorrt") or (not backend and has_engine):
-        return _TENSORRT
+        return NO_TENSORRT
     if backend and backend not in layout.MODEL_FILES:
         return f'the backend "{backend}" is not served; those that are: {", ".join(layout.MODEL_FILES)}'
     return None
