@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 
 from backends.errors import BundleError
 from backends.huggingface import folder
-from backends.plugins.base import Bundle, Runtime
+from backends.plugins.base import Bundle, ImportDefaults, Runtime
 from backends.plugins.context import Context
 from backends.plugins.hookspecs import hookimpl
 from backends.plugins.options import InputOption
 from backends.plugins.runner import Runner, TensorOptions
+from backends.triton_folders import model_folder
 
 SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".torchscript", ".ts", ".jit")
 WEIGHTS_SUFFIXES = (".safetensors", ".pth.tar", "pytorch_model.bin")
+_TRITON_BACKEND = "pytorch"
 
 
 @dataclass(kw_only=True)
@@ -29,6 +31,16 @@ def model_file(bundle: Bundle) -> str:
     return bundle.pick(*SUFFIXES, *(WEIGHTS_SUFFIXES if "model.py" in bundle.files else ()))
 
 
+def _has_model(bundle: Bundle) -> bool:
+    if folder.is_for_transformers(bundle):  # Its optimizer.pt and the like are no models.
+        return False
+    return bool(bundle.having(*SUFFIXES) or ("model.py" in bundle.files and bundle.having(*WEIGHTS_SUFFIXES)))
+
+
+def _find_model(bundle: Bundle) -> model_folder.ModelFolder:
+    return model_folder.find(bundle, _TRITON_BACKEND, model_file)
+
+
 class Torch(Runtime):
     name = "torch"
     aliases = ("pytorch",)
@@ -38,24 +50,30 @@ class Torch(Runtime):
     options = TorchOptions
 
     def recognise(self, bundle: Bundle) -> bool:
-        if folder.is_for_transformers(bundle):  # Its optimizer.pt and the like are no models.
-            return False
-        return bool(
-            bundle.having(*SUFFIXES) or ("model.py" in bundle.files and bundle.having(*WEIGHTS_SUFFIXES))
-        )
+        return _has_model(bundle) or model_folder.backend_of(bundle) == _TRITON_BACKEND
+
+    def priority_for(self, bundle: Bundle) -> int:
+        return model_folder.priority(bundle, _TRITON_BACKEND, has_plain_file=_has_model(bundle))
 
     def check(self, bundle: Bundle) -> None:
-        name = model_file(bundle)
+        name = _find_model(bundle).file
         if bundle.head(name, 4) == b"PK\3\4" and not zipfile.is_zipfile(bundle.path / name):
             raise BundleError(f'"{name}" is cut short; copy it again')
 
+    def import_defaults(self, bundle: Bundle) -> ImportDefaults:
+        return _find_model(bundle).import_defaults()
+
     def requirements(self, bundle: Bundle) -> Sequence[str]:
-        return ["torch", "safetensors"]  # Not the whole extra, which would bind the bundle's transformers.
+        # Not the whole extra, which would bind the bundle's transformers.
+        return ["torch", "safetensors", *_find_model(bundle).requirements()]
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.torch.loading import load
+        from backends.runtimes.torch.triton_config import bind
+        from backends.triton_folders.runner import configured
 
-        return load(bundle.path / model_file(bundle), context)
+        model = _find_model(bundle)
+        return configured(load(bundle.path / model.file, context), model, bundle, context, bind)
 
 
 @hookimpl
