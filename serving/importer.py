@@ -13,6 +13,7 @@ from backends.errors import BundleError
 from backends.huggingface import trainer
 from backends.plugins.base import ImportDefaults
 from backends.plugins.catalog import Catalog
+from backends.triton_folders import refusals
 from serving import misnamed
 from settings.backend import BackendSettings
 from settings.checking import SettingsError
@@ -37,7 +38,8 @@ def staged(registry: Registry, catalog: Catalog, stream: Readable, filename: str
             suggested = catalog.import_defaults(tree, files, impl, declared.options)
         except BundleError as error:
             hints = "".join(f" ({warning}.)" for warning in misnamed.warnings_about(files, declared))
-            raise BundleError(f"{error}{hints}") from None
+            cause = error if declared.impl else refusals.explained(error, tree, files)
+            raise BundleError(f"{cause}{hints}") from None
         except OSError:
             raise
         except Exception as error:  # A plugin that meets a file which it did not expect.

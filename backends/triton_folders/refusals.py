@@ -1,0 +1,34 @@
+"""Say in Triton's terms why an upload was refused, where no runtime could."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from backends.errors import BundleError, Unrecognised
+from backends.plugins.base import Bundle
+from backends.triton_folders import layout, model_folder, support
+from backends.triton_folders.config import read
+
+
+def explained(error: BundleError, path: Path, files: Collection[str]) -> BundleError:
+    """An error that names the cause, if the files are a Triton repository or model folder. Else `error`."""
+    if names := layout.model_names(files):
+        listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+        return BundleError(
+            f"this is a Triton model repository ({listed}), and a bundle is one model; import each model's "
+            "folder, or serve them all with `modelbay serve REPOSITORY`"
+        )
+    if not isinstance(error, Unrecognised):
+        return error
+    if any(file.endswith(".plan") for file in files):
+        return BundleError(support.NO_TENSORRT)
+    if not layout.is_model_folder(files):
+        return error
+    bundle = Bundle(path=path, files=sorted(files), options={})
+    try:
+        config = read(bundle)
+        support.refuse_unsupported(config, files)
+        if config and config["backend"]:
+            model_folder.served_file(bundle, config, config["backend"])
+    except BundleError as cause:
+        return cause
+    return error
