@@ -1,19 +1,14 @@
 """Any model that a `handler.py` wraps in a `Model` class."""
 
-import importlib.util
-import re
 from typing import Any
 
 from backends.errors import BundleError
 from backends.plugins.base import Bundle, Runtime
 from backends.plugins.bundle_code import defines_model
+from backends.plugins.bundle_imports import ml_libraries, reached_files
 from backends.plugins.context import Context
 from backends.plugins.hookspecs import hookimpl
 from backends.plugins.runner import Runner
-
-_IMPORT = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
-_BUILT_ON_TORCH = {"transformers", "sentence_transformers", "diffusers", "timm", "torchvision", "ultralytics"}
-_MAX_BYTES = 4 << 20
 
 
 class PythonRunner(Runner):
@@ -44,16 +39,7 @@ class Python(Runtime):
 
     def libraries(self, bundle: Bundle) -> set[str]:
         """Return the ML libraries that the handler imports, directly or through the bundle's modules."""
-        names = {"handler"}
-        unread = set(bundle.having(".py"))
-        while reached := {file for file in unread if file.partition("/")[0].removesuffix(".py") in names}:
-            unread -= reached
-            for file in reached:
-                for groups in _IMPORT.findall(bundle.head(file, _MAX_BYTES)):
-                    names.update(re.findall(r"(?:^|,)\s*(\w+)", b"".join(groups).decode()))
-        if names & _BUILT_ON_TORCH:
-            names.add("torch")
-        return {name for name in names & {"torch", "onnxruntime"} if importlib.util.find_spec(name)}
+        return ml_libraries(bundle, reached_files(bundle, "handler"))
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         return PythonRunner(context)
