@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from backends.environments import needs, requirements
 from backends.errors import OWN_ENVIRONMENT, BundleError
-from backends.plugins.base import Bundle
+from backends.plugins.base import Bundle, Runtime
 
 _SHOWN = 5
 
@@ -23,10 +23,12 @@ def check_requires(requires: Iterable[str]) -> None:
             )
 
 
-def mismatch(path: Path, files: Sequence[str]) -> str | None:
-    """How the installed packages differ from requirements.txt, if they do. The model may still work."""
+def mismatch(path: Path, files: Sequence[str], runtime: Runtime | None = None) -> str | None:
+    """How the installed packages differ from the requirements file, if they do. The model may still work."""
+    bundle = Bundle(path=path, files=files, options={})
+    file = requirements.file_for(runtime, bundle)
     differences = []
-    for requirement, _ in requirements.read(Bundle(path=path, files=files, options={})).named:
+    for requirement, _ in requirements.read(bundle, file=file).named:
         build = needs.installed_build(requirement.name) or requirement.name
         if not needs.is_modelbay(requirement) and (found := _shortfall(requirement, build)):
             differences.append(f"{requirement.name}{requirement.specifier}, but {found}")
@@ -35,7 +37,7 @@ def mismatch(path: Path, files: Sequence[str]) -> str | None:
     shown = "; ".join(differences[:_SHOWN])
     if len(differences) > _SHOWN:
         shown += f"; and {len(differences) - _SHOWN} more differ"
-    return f"{requirements.FILE} names {shown}; to install those, use {OWN_ENVIRONMENT}"
+    return f"{file} names {shown}; to install those, use {OWN_ENVIRONMENT}"
 
 
 def _shortfall(requirement: Requirement, name: str) -> str | None:

@@ -67,7 +67,7 @@ def provide(
 
 
 def _recipe_for(bundle: Bundle, runtime: Runtime, requires: Sequence[str]) -> _Recipe:
-    found = requirements.read(bundle, requires)
+    found = requirements.read(bundle, requires, requirements.file_for(runtime, bundle))
     if found.problems:
         raise BundleError(found.problems[0])
     lines = [line for requirement, line in found.named if not needs.is_modelbay(requirement)]

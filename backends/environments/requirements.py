@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from packaging.requirements import InvalidRequirement, Requirement
 
 from backends.environments.needs import applies, is_modelbay
-from backends.plugins.base import Bundle
+from backends.plugins.base import Bundle, Runtime
 
 FILE = "requirements.txt"
 
@@ -35,11 +35,15 @@ class Requirements:
     """Why they cannot be installed as they are. That matters only when an environment is built."""
 
 
-def read(bundle: Bundle, requires: Iterable[str] = ()) -> Requirements:
-    """What the bundle's requirements.txt, if it has one, and model.yaml's `requires` ask for together."""
+def file_for(runtime: Runtime | None, bundle: Bundle) -> str:
+    return (runtime and runtime._requirements_file(bundle)) or FILE
+
+
+def read(bundle: Bundle, requires: Iterable[str] = (), file: str = FILE) -> Requirements:
+    """What the bundle's requirements file, if it has one, and model.yaml's `requires` ask for together."""
     reader = _Reader(bundle)
-    if FILE in bundle.files:
-        reader.read_file(FILE, is_constraints=False)
+    if file in bundle.files:
+        reader.read_file(file, is_constraints=False)
     reader.read_lines(requires, "model.yaml", is_constraints=False)
     return reader.found
 

@@ -148,6 +148,10 @@ class Runtime(_Provider, ABC):
         """The packages that loading it needs, which `environment: bundle` adds to the bundle's own."""
         return [self.install] if self.install else self.modules
 
+    def _requirements_file(self, bundle: Bundle) -> str | None:
+        """The file that stands for requirements.txt, if the format names one. Options may be left out."""
+        return None
+
     @abstractmethod
     def load(self, bundle: Bundle, context: Context) -> Runner:
         """Load the model. This runs in a worker; import the ML library here."""

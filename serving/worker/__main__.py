@@ -93,11 +93,13 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
         os.environ.pop("HF_HUB_OFFLINE", None)
     mismatch = None
     try:
+        catalog = Catalog()
         if not assignment.sealed:  # A warning is kept on disk, and would quote the bundle.
-            mismatch = checking.mismatch(Path(assignment.path), assignment.files)
+            runtime = catalog.runtime(assignment.impl)
+            mismatch = checking.mismatch(Path(assignment.path), assignment.files, runtime)
         _load_public_names()
         pipeline = factory.build(
-            assignment, Catalog(), scratch, lambda placed: channel.send(Report("Loading", placed=placed))
+            assignment, catalog, scratch, lambda placed: channel.send(Report("Loading", placed=placed))
         )
         channel.send(Report("Preheating"))
         _use_distro(pipeline, assignment.examples_distro)
