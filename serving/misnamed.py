@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from storage.metadata import FILE_NAMES
 from storage.records import Declared
 
 _MAX_WARNINGS = 5
@@ -37,6 +38,8 @@ def warnings_about(files: Collection[str], declared: Declared) -> list[str]:
             continue
         if meant == "model.yaml" and folder and has_metadata:
             continue
+        if declared.impl == "torchserve" and (folder or meant == "handler.py" or name in FILE_NAMES):
+            continue  # The archive's own.
         if folder:
             cause = f"{meant} counts only at the top of the bundle; if it is meant as that, move it there"
         elif found["extension"]:

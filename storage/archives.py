@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+from storage import torchserve
 from storage.errors import InvalidBundle
 from storage.names import base_name
 from storage.staging import CHUNK, Readable, Staging
@@ -32,7 +33,7 @@ _MODEL_MAGIC = {
     rb"\x08": "model.onnx",
     rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n[\x01-\x7f][\w.]": "model.pb",
 }
-_ARCHIVE_NAME = re.compile(r".*\.(tar|tgz|gz|bz2|xz|zip)", re.IGNORECASE)
+_ARCHIVE_NAME = re.compile(r".*\.(tar|tgz|gz|bz2|xz|zip|mar)", re.IGNORECASE)
 _CORRUPTION_ERRORS = (
     tarfile.TarError,
     zipfile.BadZipFile,
@@ -121,6 +122,8 @@ def _pytorch_file_name(location: Path) -> str | None:
     """Return the name to store a zip under if it is a PyTorch model, or None if it is an archive."""
     with zipfile.ZipFile(location) as archive:
         inside = {name.partition("/")[2] for name in archive.namelist()} | set(archive.namelist())
+    if torchserve.MANIFEST in inside:
+        return None
     if inside & {"archive_format", "serialized_exported_program.json"}:
         return "model.pt2"
     if "data.pkl" in inside and inside & {"version", ".data/version"}:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from storage import aiserving, archives, metadata, records
+from storage import aiserving, archives, metadata, records, torchserve
 from storage.distro import edited
 from storage.errors import InvalidBundle, InvalidValue
 from storage.names import name_from_file
@@ -55,11 +55,16 @@ def stage(stream: Readable, filename: str, staging: Staging, describe: Describe)
     files, wrapper = staging.lay_out(tree)
     if len(files) == 1:
         files = _under_standard_name(tree, *files.values())
-    found = [name for name in metadata.FILE_NAMES if files.pop(name, None)]
+    ours = [name for name in metadata.FILE_NAMES if not torchserve.is_archives_own(tree, files, name)]
+    if not ours:  # An export would have no name left for the metadata.
+        raise InvalidBundle(
+            f"the archive has both {' and '.join(metadata.FILE_NAMES)} of its own; rename one"
+        )
+    found = [name for name in ours if files.pop(name, None)]
     if len(found) > 1:
         raise InvalidBundle(f"the bundle has both {' and '.join(found)}; keep one")
     read = metadata.read
-    if not found and aiserving.is_bundle(tree, files):
+    if not found and torchserve.MANIFEST not in files and aiserving.is_bundle(tree, files):
         read = aiserving.read
         found = [name for name in aiserving.FILE_NAMES if files.pop(name, None)]
     try:

@@ -15,7 +15,7 @@ from storage.records import Declared, Distro, Version
 
 FILE_NAMES = ("model.yaml", "model.yml")
 _MAX_BYTES = 4 << 20
-_KEYS = ("name", "version", "threshold", "mapping", "examples_distro", *Declared.__struct_fields__)
+KEYS = ("name", "version", "threshold", "mapping", "examples_distro", *Declared.__struct_fields__)
 _EXAMPLE_KEYS = ("input", "file", "parameters", "output", "tolerance")
 _SCALARS: dict[str, yaml_values.Scalar] = {
     "options": yaml_values.as_option,
@@ -44,7 +44,7 @@ def read_table(content: bytes) -> dict[str, Any]:
 
 def read(file: Path) -> Metadata:
     table = read_table(head(file))
-    refuse_unknown_keys(table, _KEYS)
+    refuse_unknown_keys(table, KEYS)
     given = {key: value for key, value in table.items() if value is not None}
     name, version = (_optional_label(key, given.pop(key, None)) for key in ("name", "version"))
     distro: dict[str, Any] = {key: given.pop(key) for key in ("threshold", "mapping") if key in given}

@@ -217,8 +217,10 @@ class Registry:
         """The files of a bundle that imports as this version."""
         self.verify(version.manifest)
         folder = self.path(version.manifest)
-        files: dict[str, Path | bytes] = {"model.yaml": metadata.write(version, with_distro=with_distro)}
-        return files | {file.path: folder / file.path for file in version.manifest.files}
+        files: dict[str, Path | bytes] = {file.path: folder / file.path for file in version.manifest.files}
+        # A TorchServe archive may have a model.yaml of its own.
+        free_name = next(name for name in metadata.FILE_NAMES if name not in files)
+        return {free_name: metadata.write(version, with_distro=with_distro), **files}
 
     def delete(self, address: str, unlist_if_unused: UnlistIfUnused) -> Version:
         with self._write_lock:
