@@ -44,6 +44,8 @@ def with_base(files: Mapping[str, Path], *, is_local: bool) -> packing.Entries:
 
 
 def _declares_other_runtime(files: Mapping[str, Path]) -> bool:
+    if "MAR-INF/MANIFEST.json" in files:  # A TorchServe handler loads the base itself.
+        return True
     path = files.get("model.yaml") or files.get("model.yml")
     try:
         declared = yaml.safe_load(path.read_bytes()) if path else None
