@@ -16,6 +16,7 @@ from serving.api.openai import audio, common, completions, decisions, embeddings
 from serving.api.request import HttpRequest, Stream
 from serving.api.response import Response, json_response
 from serving.api.routing import Route, Router
+from serving.api.torchserve import predictions, replies
 from serving.api.v2 import inference, repository
 from serving.errors import ModelbayError
 from serving.management import Management
@@ -23,7 +24,18 @@ from serving.service import Service
 from serving.translation import translate
 
 _NATIVE = (health, models, backends, safeguards, predict, jobs, backup)
-_COMPATIBLE = (common, embeddings, completions, audio, decisions, semif, inference, repository, invocations)
+_COMPATIBLE = (
+    common,
+    embeddings,
+    completions,
+    audio,
+    decisions,
+    semif,
+    inference,
+    repository,
+    invocations,
+    predictions,
+)
 ROUTES: list[Route] = [route for module in (*_NATIVE, *_COMPATIBLE) for route in module.routes]
 """Those that the OpenAPI description lists."""
 
@@ -133,11 +145,17 @@ def _error_response(http: HttpRequest, route: Route | None, cause: Exception) ->
         return Response(200, [_allow_header(cause)], [])
 
     error = _routing_error(http, cause) if isinstance(cause, HTTPException) else translate(cause)
-    status = route.invalid_status if route and error.status == 400 else error.status or 500
-    response = json_response(openapi.failure_for(http.path).of(error), status)
-    if status in (429, 503):
+    form = openapi.failure_for(http.path)
+    if form is openapi.TorchServeFailure:
+        response = replies.error_response(error)
+    else:
+        status = route.invalid_status if route and error.status == 400 else error.status or 500
+        response = json_response(form.of(error), status)
+    status = response.status
+    is_models_choice = error.code in ("invalid_input", "model_error")
+    if status in (429, 503) and not is_models_choice:
         response.headers.append((b"retry-after", b"1"))
-    elif status == 401:
+    elif error.code == "unauthorized":
         response.headers.append((b"www-authenticate", b"Bearer"))
     elif isinstance(cause, MethodNotAllowed):
         response.headers.append(_allow_header(cause))

@@ -48,6 +48,8 @@ class Route:
     """Whether it may take the server's direct path: it is a POST on the loop, and does not stream."""
     invalid_status: int = 400
     """The status of invalid_input, for a client that expects another."""
+    operation_id: str | None = None
+    """For a view that stands at several paths or methods. Default: the view's name."""
     described: dict[str, Any] = field(default_factory=dict)
     """What the view's types cannot say: `takes` and `gives`, each a schema or type by media type."""
 
@@ -67,6 +69,8 @@ class Route:
     @property
     def name(self) -> str:
         """Its operationId. Under /v2, a view may stand at two paths."""
+        if self.operation_id:
+            return self.operation_id
         if not self.path.startswith("/v2"):
             return self.view.__name__
         return f"v2_{self.view.__name__}" + ("_of_version" if "<version>" in self.path else "")

@@ -1,0 +1,1 @@
+"""TorchServe's inference routes, for any backend."""
