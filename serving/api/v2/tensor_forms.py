@@ -236,7 +236,7 @@ def _item(element: bytes) -> Item:
 
 def _parts(outcome: Outcome) -> list[Part]:
     """An answer without arrays is one text: itself if it is a string, else its JSON."""
-    if outcome.tensors:
+    if outcome.tensors or not outcome.output:  # A Triton model's response may have no outputs.
         return [*datatypes.split(outcome.tensors, outcome.output)]
     text = msgspec.json.decode(outcome.output).encode() if outcome.output[:1] == b'"' else outcome.output
     return [(Tensor(OUTPUT, "BYTES", (), 4 + len(text)), datatypes.packed([text]))]
