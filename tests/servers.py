@@ -95,6 +95,10 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    @property
+    def grpc_address(self):
+        return re.search(r"gRPC is on (\S+)", self.log)[1]
+
     def _alive(self):
         assert self.process.poll() is None, self.log
         return True

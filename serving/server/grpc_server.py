@@ -29,7 +29,8 @@ class GrpcServer:
             "grpc.enable_channelz": 0,
             "grpc.max_receive_message_length": min(int(settings.max_body_size), _MAX_MESSAGE_BYTES),
             "grpc.max_allowed_incoming_connections": max_connections,
-            "grpc.max_concurrent_streams": settings.max_requests,
+            # A client holds further calls back unseen, so leave room for refusals and health checks.
+            "grpc.max_concurrent_streams": settings.max_requests + 100,
             # Past these, gRPC would cancel calls that the loop has yet to pick up.
             "grpc.server.max_pending_requests": 2 * settings.max_requests + 1000,
             "grpc.server.max_pending_requests_hard_limit": 3 * settings.max_requests + 3000,

@@ -221,9 +221,10 @@ def one(**fields):
         (one(parameters={"binary_data_size": 12}, datatype="BYTES"), bytes(12), "has more"),
         (one(parameters={"shared_memory_region": "a"}), b"", "shared_memory_region"),
         (
-            one(data=[1, 2]) | {"outputs": [{"name": "x", "parameters": {"classification": 1}}]},
+            one(data=["a", "b"], datatype="BYTES")
+            | {"outputs": [{"name": "x", "parameters": {"classification": 1}}]},
             b"",
-            "classif",
+            "classification needs scores",
         ),
     ],
 )
