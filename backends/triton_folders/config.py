@@ -52,6 +52,8 @@ def parse(text: str) -> Config:
             raise BundleError(f"{layout.CONFIG}: {problem[:400]}") from None
         place = f"line {error.GetLine()}, column {error.GetColumn()}"
         raise BundleError(f"{layout.CONFIG}, {place}: {problem.partition(' : ')[2][:400]}") from None
+    except ValueError as error:  # An enum's number that is out of range.
+        raise BundleError(f"{layout.CONFIG}: {str(error)[:400]}") from None
     return _with_defaults(_plain(message))
 
 
