@@ -41,16 +41,16 @@ def model_names(files: Collection[str]) -> list[str]:
         if slash and not name.startswith("."):
             folders.setdefault(name, set()).add(rest)
     models = {name: inside for name, inside in folders.items() if is_model_folder(inside)}
-    if len(models) == 1 and not _is_only_for_triton(*models.values()):
+    has_config = any(CONFIG in inside for inside in models.values())
+    if len(models) == 1 and _may_be_plain_bundle(files, has_config=has_config):
         return []
     return sorted(models)
 
 
-def _is_only_for_triton(files: Collection[str]) -> bool:
-    """Whether a model folder cannot be an ordinary bundle that happens to have a numbered folder."""
-    if any(file.endswith("saved_model.pb") for file in files):
-        return False
-    return CONFIG in files or not any(file.endswith((".onnx", ".pt")) for file in files)
+def _may_be_plain_bundle(files: Collection[str], *, has_config: bool) -> bool:
+    """Whether a folder around one model folder may be a bundle that happens to have a numbered folder."""
+    suffixes = ("saved_model.pb",) if has_config else _BUNDLE_SUFFIXES
+    return any(file.lower().endswith(suffixes) for file in files)
 
 
 def models_in_repository(folder: Path) -> list[Path]:
