@@ -64,7 +64,7 @@ def find(bundle: Bundle, backend: str, pick: Callable[[Bundle], str]) -> ModelFo
     return ModelFolder(file, _version_of(file), config, warnings=_warnings(config, bundle))
 
 
-def unused_config(reason: BundleError | str) -> str:
+def unused_config(reason: Exception) -> str:
     return f"the model is served without its config: {reason}"
 
 

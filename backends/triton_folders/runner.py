@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from backends.errors import BundleError, InputError, is_out_of_memory
+from backends.errors import InputError, is_out_of_memory
 from backends.execution.outputs import chosen_tensors
 from backends.execution.pipeline import decode_item
 from backends.messages import Call, Item, ProtocolHints
@@ -64,8 +64,8 @@ def configured(
                 binding = bind(runner, folder.config, context)
                 runner = ConfiguredRunner(runner, binding, _hints(binding, bundle, context), folder)
                 warnings += runner.warnings()
-            except BundleError as error:
-                if not folder.is_plain_bundle:
+            except Exception as error:
+                if not folder.is_plain_bundle or is_out_of_memory(error):
                     raise
                 warnings.append(unused_config(error))
     if warnings:
