@@ -37,9 +37,10 @@ def staged(registry: Registry, catalog: Catalog, stream: Readable, filename: str
             impl, labels = catalog.identify(tree, files, declared.impl, declared.options)
             suggested = catalog.import_defaults(tree, files, impl, declared.options)
         except BundleError as error:
+            if not declared.impl and (cause := refusals.cause_of(error, tree, files)):
+                raise BundleError(cause) from None
             hints = "".join(f" ({warning}.)" for warning in misnamed.warnings_about(files, declared))
-            cause = error if declared.impl else refusals.explained(error, tree, files)
-            raise BundleError(f"{cause}{hints}") from None
+            raise BundleError(f"{error}{hints}") from None
         except OSError:
             raise
         except Exception as error:  # A plugin that meets a file which it did not expect.

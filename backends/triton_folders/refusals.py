@@ -9,20 +9,20 @@ from backends.triton_folders import layout, model_folder, support
 from backends.triton_folders.config import read
 
 
-def explained(error: BundleError, path: Path, files: Collection[str]) -> BundleError:
-    """An error that names the cause, if the files are a Triton repository or model folder. Else `error`."""
+def cause_of(error: BundleError, path: Path, files: Collection[str]) -> str | None:
+    """A better message than the error's, if the files are a Triton repository or model folder."""
     if names := layout.model_names(files):
         listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
-        return BundleError(
+        return (
             f"this is a Triton model repository ({listed}), and a bundle is one model; import each model's "
             "folder, or serve them all with `modelbay serve REPOSITORY`"
         )
     if not isinstance(error, Unrecognised):
-        return error
+        return None
     if any(file.endswith(".plan") for file in files):
-        return BundleError(support.NO_TENSORRT)
+        return support.NO_TENSORRT
     if not layout.is_model_folder(files):
-        return error
+        return None
     bundle = Bundle(path=path, files=sorted(files), options={})
     try:
         config = read(bundle)
@@ -30,5 +30,5 @@ def explained(error: BundleError, path: Path, files: Collection[str]) -> BundleE
         if config and config["backend"]:
             model_folder.served_file(bundle, config, config["backend"])
     except BundleError as cause:
-        return cause
-    return error
+        return str(cause)
+    return None
