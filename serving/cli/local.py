@@ -17,7 +17,9 @@ SOURCE_HELP = "A folder, an archive, a model file or hf:org/name\\[/file]\\[@rev
 Identity = Annotated[Path | None, typer.Option(help="File with the secret key that decrypts sealed bundles.")]
 
 
+@with_settings
 def serve(
+    settings: dict[str, Any],
     sources: Annotated[list[str] | None, typer.Argument(metavar="[SOURCE]...", help=SOURCE_HELP)] = None,
     host: Annotated[
         str | None,
@@ -49,15 +51,22 @@ def serve(
     log_format: Annotated[str | None, typer.Option(help="Log format: text or json.")] = None,
     log_level: Annotated[str | None, typer.Option(help="Log level: debug, info, warning or error.")] = None,
 ) -> None:
-    """Run the server. Each SOURCE is imported, and served under its name."""
-    flags = {key: value for key, value in locals().items() if key not in ("sources", "config")}
+    """Run the server. Each SOURCE is imported, and served under its name with the settings given.
+
+    A SOURCE may also be a Triton repository, whose models are each served.
+    """
+    flags = {key: value for key, value in locals().items() if key not in ("settings", "sources", "config")}
+    if settings and not sources:
+        raise ModelbayError("invalid_input", f"{min(settings)} is a setting for a SOURCE, and none is given")
 
     with collecting_seldom():
         from serving.server import run
+        from settings.backend import BackendSettings
         from settings.loading import load_settings
 
     with plain_errors():
-        run.serve(load_settings(config, os.environ, flags), sources or [])
+        BackendSettings.parse(settings)  # A mistake should not wait for a download.
+        run.serve(load_settings(config, os.environ, flags), sources or [], settings)
 
 
 @with_settings

@@ -39,7 +39,7 @@ _MAX_UNSENT_BYTES = 128 << 10
 log = logging.getLogger("modelbay")
 
 
-def serve(settings: ServerSettings, sources: Sequence[str]) -> NoReturn:
+def serve(settings: ServerSettings, sources: Sequence[str], source_settings: dict[str, Any]) -> NoReturn:
     """Serve until a signal comes, then drain and end the process. Raises if the server cannot start."""
     tls_context = tls.context_for(settings)
     with _listen(settings.host, settings.port) as listener:
@@ -48,7 +48,7 @@ def serve(settings: ServerSettings, sources: Sequence[str]) -> NoReturn:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
         logs.configure(settings.log_format, settings.log_level, background=True)
         try:
-            uvloop.run(_run(settings, sources, listener, tls_context))
+            uvloop.run(_run(settings, sources, source_settings, listener, tls_context))
         finally:
             logs.flush()
     raise AssertionError("the server ends by a signal or by an error")
@@ -70,6 +70,7 @@ def _listen(host: str, port: int) -> socket.socket:
 async def _run(
     settings: ServerSettings,
     sources: Sequence[str],
+    source_settings: dict[str, Any],
     listener: socket.socket,
     tls_context: ssl.SSLContext | None,
 ) -> NoReturn:
@@ -88,7 +89,7 @@ async def _run(
     gc.freeze()  # A full collection would walk every imported module, and stall all requests meanwhile.
     log.info("listening on %s, with storage in %s", banner.url(settings), settings.storage)
 
-    starting = asyncio.create_task(start_up(service, sources))
+    starting = asyncio.create_task(start_up(service, sources, source_settings))
     await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
     if starting.done() and (failure := starting.exception()):
         await service.drain()

@@ -4,11 +4,15 @@ A declaration is applied only when it has changed since it was last applied. Oth
 so a restart never undoes a switch, a rollback or a stop.
 """
 
+import dataclasses
 import logging
-from collections.abc import AsyncIterator, Sequence
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+from backends.triton_folders import layout
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.lifecycle.journal import Stored
@@ -16,14 +20,16 @@ from serving.revisions import Revision
 from serving.schemas import State
 from serving.service import Service
 from serving.translation import translate
+from settings.backend import BackendSettings
 from settings.guards import Guards
 from settings.server import Declaration
 from storage.bundle import StagedBundle
+from storage.names import label_from_text
 
 log = logging.getLogger("modelbay")
 
 
-async def start_up(service: Service, sources: Sequence[str]) -> None:
+async def start_up(service: Service, sources: Sequence[str], source_settings: dict[str, Any]) -> None:
     """Returns once every backend has loaded or failed.
 
     Raises only for a source on the command line, because whoever typed it is there to correct it.
@@ -34,11 +40,11 @@ async def start_up(service: Service, sources: Sequence[str]) -> None:
     for id in service.backends.keys() - declared.keys() - ever_declared.keys():
         _restore(service, id)
 
-    from_sources: list[str] = []
+    from_sources = _Sources(service, declared, source_settings)
     for source in sources:
-        from_sources.append(await _serve_source(service, source, declared, from_sources))
+        await from_sources.serve(source, is_only_source=len(sources) == 1)
     for id, declaration in declared.items():
-        if id not in from_sources:
+        if id not in from_sources.ids:
             await _declare(service, declaration)
     for id in service.backends:
         _restore(service, id)
@@ -50,19 +56,72 @@ async def start_up(service: Service, sources: Sequence[str]) -> None:
     await service.sweep_environments()
 
 
-async def _serve_source(
-    service: Service, source: str, declared: dict[str, Declaration], taken: list[str]
-) -> str:
-    try:
-        async with _staged(service, source) as bundle:
-            if not bundle.name or bundle.name in taken:
-                raise ModelbayError("invalid_bundle", "it needs a name of its own; set `name:` in model.yaml")
-            settings = declared[bundle.name].given() if bundle.name in declared else {}
-            await _apply(service, bundle.name, bundle, settings)
-            return bundle.name
-    except Exception as error:
-        cause = translate(error)
-        raise ModelbayError(cause.code, f"cannot serve {source}: {cause}") from None
+class _Sources:
+    """Serves the sources on the command line. Lives on the event loop, during start-up."""
+
+    def __init__(self, service: Service, declared: Mapping[str, Declaration], flags: dict[str, Any]) -> None:
+        self.ids: list[str] = []
+        self._service = service
+        self._declared = declared
+        self._flags = flags
+
+    async def serve(self, source: str, *, is_only_source: bool) -> None:
+        try:
+            folder = Path(source).expanduser()
+            models = await run_blocking(layout.models_in_repository, folder)
+            if len(models) > 1:
+                await self._serve_repository(models)
+                return
+            async with _staged(self._service, str(models[0]) if models else source) as bundle:
+                if models:
+                    await self._serve_lone_model(folder, models[0], bundle, may_add_alias=is_only_source)
+                else:
+                    await self._serve(bundle.name, bundle)
+        except Exception as error:
+            cause = translate(error)
+            raise ModelbayError(cause.code, f"cannot serve {source}: {cause}") from None
+
+    async def _serve_repository(self, models: Sequence[Path]) -> None:
+        """Serve each model under the name of its folder. One that is refused is in Error."""
+        refusals = {}
+        for model in models:
+            id = _id_of(model)
+            try:
+                async with _staged(self._service, str(model)) as bundle:
+                    await self._serve(id, bundle)
+            except Exception as error:
+                refusals[id or model.name] = translate(error)
+        if len(refusals) == len(models):
+            raise ModelbayError(
+                "invalid_bundle", "; ".join(f"{id}: {error}" for id, error in refusals.items())
+            )
+        for id, refusal in refusals.items():
+            await _give_up(self._service, id, {}, f"it cannot be served: {refusal}")
+
+    async def _serve_lone_model(
+        self, repository: Path, model: Path, bundle: StagedBundle, *, may_add_alias: bool
+    ) -> None:
+        """A folder around one model file is also a plain bundle, whose id programs rely on."""
+        name, id = _id_of(model), bundle.name if bundle.declares_name else _id_of(repository)
+        if bundle.preferred_version or bundle.declared.impl == "triton" or name in (id, None):
+            await self._serve(name, bundle)
+            return
+        owner = self._service.named(str(name))
+        is_free = may_add_alias and name not in self._declared and (not owner or owner.id == id)
+        await self._serve(id, dataclasses.replace(bundle, name=id), {"aliases": [name]} if is_free else {})
+        log.info("give %s itself as the source, to have %s as the id", model, name, extra={"backend": id})
+
+    async def _serve(self, id: str | None, bundle: StagedBundle, base: dict[str, Any] | None = None) -> None:
+        if not id or id in self.ids:
+            raise ModelbayError("invalid_bundle", "it needs a name of its own; set `name:` in model.yaml")
+        declared = self._declared[id].given() if id in self._declared else {}
+        settings = BackendSettings().changed((base or {}) | declared | self._flags).given()
+        await _apply(self._service, id, bundle, settings)
+        self.ids.append(id)
+
+
+def _id_of(folder: Path) -> str | None:
+    return label_from_text(Path(os.path.abspath(folder)).name)  # noqa: PTH100 (links keep their names)
 
 
 async def _declare(service: Service, declaration: Declaration) -> None:
@@ -74,12 +133,15 @@ async def _declare(service: Service, declaration: Declaration) -> None:
         else:
             await _apply(service, id, str(declaration.model), settings)
     except Exception as error:
-        reason = f"its declaration cannot be applied: {translate(error)}"
-        await service.fail_jobs_unless_starting(id)
-        try:
-            service.add_backend(id, Stored((Revision("", "", settings, ran=False),))).give_up(reason)
-        except ModelbayError:  # It has a stored revision, which is served.
-            log.error("%s", reason, extra={"backend": id})
+        await _give_up(service, id, settings, f"its declaration cannot be applied: {translate(error)}")
+
+
+async def _give_up(service: Service, id: str, settings: dict[str, Any], reason: str) -> None:
+    await service.fail_jobs_unless_starting(id)
+    try:
+        service.add_backend(id, Stored((Revision("", "", settings, ran=False),))).give_up(reason)
+    except ModelbayError:  # It has a stored revision, which is served.
+        log.error("%s", reason, extra={"backend": id})
 
 
 async def _apply(service: Service, id: str, model: str | StagedBundle, settings: dict[str, Any]) -> None:
