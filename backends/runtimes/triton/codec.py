@@ -112,8 +112,10 @@ class Codec:
         declared = [
             TensorSpec(tensor._name, "bfloat16") for tensor in response._tensors if tensor._datatype == "BF16"
         ]
-        tensors, content = binary.pack(arrays := self._outputs(response, call), declared)
-        return Encoded(content, tensors, non_finite=has_non_finite(arrays), head=_head(response))
+        arrays = self._outputs(response, call)
+        tensors, content = binary.pack(arrays, declared)
+        non_finite = any(map(has_non_finite, arrays.values()))
+        return Encoded(content, tensors, non_finite=non_finite, head=_head(response))
 
     def as_json(self, response: InferenceResponse, call: Call) -> Encoded:
         """A response's outputs by name, as nested lists."""
