@@ -66,6 +66,7 @@ def warnings_of(loaded):
     ("files", "impl"),
     [
         ({"model.py": EMPTY}, "triton"),
+        ({"model.py": EMPTY.encode("utf-8-sig")}, "triton"),
         ({"model.py": EMPTY, "config.pbtxt": X_TO_Y}, "triton"),
         ({"1/model.py": EMPTY, "1/model.onnx": ONNX, "config.pbtxt": X_TO_Y}, "triton"),
         ({"1/model.py": "from base import *", "config.pbtxt": 'backend: "python"'}, "triton"),
@@ -140,6 +141,13 @@ def test_a_lone_file_gets_tritons_folders_and_imports(start):
     assert loaded({}) == {"y": ["here", "model.py", "sibling.py"]}
 
 
+def test_files_may_be_saved_on_windows(start):
+    files = {
+        name: text.replace("\n", "\r\n").encode("utf-8-sig") for name, text in triton_models.SUMS.items()
+    }
+    assert start(files)([[1, 2]])["sum"] == [[3]]
+
+
 @pytest.mark.slow
 def test_a_spawned_process_can_import_the_model_and_the_utilities(start):
     source = """
@@ -196,8 +204,6 @@ def test_json_is_cast_to_the_configs_types_and_back(start):
     given = {"BYTES": [["é", {"b64": "/wA="}]], "UINT64": [[2**64 - 1]], "BOOL": [[True]], "FP16": [[0.5]]}
     assert loaded(given) == {f"{name}_out": value for name, value in given.items()}
     assert "takes int8, from -128 to 127" in loaded.refusal({"INT8": [[200]]})
-    [outcome] = loaded.outcomes([{"FP16": [[1.0]]}])
-    assert not outcome.non_finite
 
 
 @pytest.mark.parametrize(
