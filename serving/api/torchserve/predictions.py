@@ -59,7 +59,7 @@ async def predictions(
         return None
     if outcome.is_raw:
         return replies.raw_response(outcome)
-    return Response(200, [], [await compute(len(outcome.output), replies.rendered, bytes(outcome.output))])
+    return await compute(len(outcome.output), replies.rendered_response, bytes(outcome.output))
 
 
 routes += [
@@ -69,7 +69,7 @@ routes += [
         predictions,
         access="predict",
         operation_id=f"{method.lower()}_predictions{suffix}",
-        described={"takes": {"*/*": FILE}, "gives": {"*/*": FILE}},
+        described={"takes": {"*/*": FILE}, "gives": {"application/json": {}, "*/*": FILE}},
     )
     for suffix, path in _PATHS.items()
     for method in ("POST", "PUT")

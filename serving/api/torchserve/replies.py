@@ -23,6 +23,8 @@ _SERVERS_HEADERS = {
     *("connection", "content-length", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding"),
     *("upgrade", "date", "x-request-id", "x-content-type-options"),
 }
+_TEXT_TYPE = (b"content-type", b"text/plain; charset=utf-8")
+_BYTES_TYPE = (b"content-type", b"application/octet-stream")
 _BYTES_START = re.compile(rb'\{\s*"b64"\s*:')
 
 
@@ -47,14 +49,14 @@ def raw_response(outcome: Outcome) -> Response:
     return Response(head.status, headers_of(head), body)
 
 
-def rendered(output: bytes) -> bytes:
+def rendered_response(output: bytes) -> Response:
     """Another runtime's JSON, as TorchServe writes such a value: text and bytes as they are."""
     if output.startswith(b'"'):
-        return msgspec.json.decode(output, type=str).encode()
+        return Response(200, [_TEXT_TYPE], [msgspec.json.decode(output, type=str).encode()])
     if _BYTES_START.match(output):
         with suppress(msgspec.DecodeError):
-            return msgspec.json.decode(output, type=_Bytes).b64
-    return msgspec.json.format(output, indent=2)
+            return Response(200, [_BYTES_TYPE], [msgspec.json.decode(output, type=_Bytes).b64])
+    return Response(200, [JSON_TYPE], [msgspec.json.format(output, indent=2)])
 
 
 def json_response(content: Any, status: int) -> Response:

@@ -53,6 +53,10 @@ def test_any_backend_answers_as_torchserve_would(launch, folder):
     assert http.put("/predictions/echo", content=b"\xff\0").content == b"\xff\0"
     assert http.post("/predictions/other/1", content='"é"', headers=TEXT).content == '"é"'.encode()
     assert http.post("/predictions/echo", json={"a": [1]}).text == '{\n  "a": [\n    1\n  ]\n}'
+    types = [
+        http.post("/predictions/echo", json=each).headers["content-type"] for each in (1, "", {"b64": ""})
+    ]
+    assert types == ["application/json", "text/plain; charset=utf-8", "application/octet-stream"]
     for reply, status, kind in [
         (http.post("/predictions/echo", json="fail"), 503, "InternalServerException"),
         (http.post("/predictions/echo/2"), 404, "ModelVersionNotFoundException"),
