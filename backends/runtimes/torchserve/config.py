@@ -32,7 +32,7 @@ def refuse_unserved(archive: Archive) -> None:
         )
     for key, reason in _NOT_SERVED.items():
         value = archive.config.get(key)
-        if value and str(value).lower() != "none":
+        if value and value not in ("none", "None", "NONE"):
             raise BundleError(f'`{key}` in "{archive.config_file}" is not served: {reason}')
 
 
@@ -57,7 +57,7 @@ def backend_settings(archive: Archive) -> dict[str, Any]:
     if startup_seconds := _count(archive, "startupTimeout"):
         build_seconds = _BUILD_SECONDS if archive.requirements_file else 0
         settings["load_timeout"] = min(startup_seconds, _MAX_SECONDS) + build_seconds
-    if str(archive.config.get("deviceType")).lower() == "cpu":
+    if archive.config.get("deviceType") in ("cpu", "CPU"):
         settings["device"] = "cpu"
     if archive.requirements_file:
         settings["environment"] = "bundle"
