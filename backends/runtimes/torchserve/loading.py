@@ -53,7 +53,7 @@ def load(bundle: Bundle, context: Context) -> Runner:
 
 def _set_up_logging() -> None:
     """Show the handler's own lines, as TorchServe does, but not the package's line for each metric."""
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig()
     logging.getLogger().setLevel(logging.INFO)
     logging.getLogger("ts").setLevel(logging.ERROR)
     logging.getLogger("ts.metrics").setLevel(logging.CRITICAL)
