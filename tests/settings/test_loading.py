@@ -112,7 +112,8 @@ def test_a_path_prefix_may_be_written_with_or_without_its_slashes(load, typed, m
 def test_a_path_prefix_cannot_hide_a_route_or_leave_the_host(load):
     paths = [route.path.split("/") for route in (*ROUTES, *console.routes) if route.path != "/"]
     starts = {"/".join(parts[:end]) for parts in paths for end in range(2, len(parts) + 1)}
-    for released in ("/decide", "/decide/shared", "/invocations"):  # These were valid before the routes came.
+    # These were valid before the routes came.
+    for released in ("/decide", "/decide/shared", "/invocations", "/ping", "/predictions"):
         starts.remove(released)
         assert load(path_prefix=released).path_prefix == released
     for prefix in (*starts, "/openapi.json", "/a//b", "/..", "http://host/a", "/a b", "/a\r\nb"):

@@ -182,7 +182,7 @@ def test_each_token_opens_only_its_routes(launch, folder):
             for token in ("", "Bearer wrong", "Bearer user-secret", "bearer admin-secret")
             for reply in [server.http.request(route.method, path, headers={"Authorization": token})]
         ]
-        if path.startswith(("/health/", "/v2/health/", "/copilot_internal/")):
+        if path.startswith(("/health/", "/v2/health/", "/copilot_internal/", "/ping")):
             assert refusals == [None] * 4
         else:
             assert refusals == [
@@ -190,7 +190,7 @@ def test_each_token_opens_only_its_routes(launch, folder):
                 401,
                 None
                 if path.endswith(("predict", "ready", "/jobs", "/jobs/job", "/batch", "/inputs", "/v2"))
-                or path.startswith(("/v1/", "/v2/models/", "/decide"))
+                or path.startswith(("/v1/", "/v2/models/", "/decide", "/predictions/"))
                 or path.endswith("/invocations")
                 else 403,
                 None,
