@@ -102,6 +102,11 @@ class Permit:
         self._is_admitted = False
         self._bytes = 0
 
+    @property
+    def size(self) -> int:
+        """The bytes that it holds."""
+        return self._bytes
+
     def charge(self, size: int) -> None:
         """Count bytes that have come or been made. Raises `queue_full` or `too_large`."""
         limiter = self._limiter

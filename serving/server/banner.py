@@ -17,10 +17,14 @@ _MAX_VALUES = 64
 log = logging.getLogger("modelbay")
 
 
-def url(settings: ServerSettings) -> str:
+def reachable_host(settings: ServerSettings) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return f"[{host}]" if ":" in host else host
+
+
+def url(settings: ServerSettings) -> str:
     scheme = "https" if settings.tls_certificate else "http"
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{settings.port}{settings.path_prefix}"
+    return f"{scheme}://{reachable_host(settings)}:{settings.port}{settings.path_prefix}"
 
 
 def show(service: Service) -> None:

@@ -42,9 +42,7 @@ log = logging.getLogger("modelbay")
 def serve(settings: ServerSettings, sources: Sequence[str], source_settings: dict[str, Any]) -> NoReturn:
     """Serve until a signal comes, then drain and end the process. Raises if the server cannot start."""
     tls_context = tls.context_for(settings)
-    with _listen(settings.host, settings.port) as listener:
-        # Or the kernel would take megabytes at once, and a slow reader would look like one that has stalled.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+    with _listen(settings.host, settings.port, "--port") as listener:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
         logs.configure(settings.log_format, settings.log_level, background=True)
         try:
@@ -54,17 +52,22 @@ def serve(settings: ServerSettings, sources: Sequence[str], source_settings: dic
     raise AssertionError("the server ends by a signal or by an error")
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda info: info[0] != socket.AF_INET)
         dual_stack = address[0] == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address[:2], family=family, backlog=_BACKLOG, dualstack_ipv6=dual_stack)
+        listener = socket.create_server(
+            address[:2], family=family, backlog=_BACKLOG, dualstack_ipv6=dual_stack
+        )
     except OSError as error:
         cause = (
-            "the port is in use; give another --port" if error.errno == errno.EADDRINUSE else error.strerror
+            f"the port is in use; give another {flag}" if error.errno == errno.EADDRINUSE else error.strerror
         )
         raise ModelbayError("invalid_input", f"cannot listen on {host}:{port}: {cause}") from None
+    # Or the kernel would take megabytes at once, and a slow reader would look like one that has stalled.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+    return listener
 
 
 async def _run(
@@ -79,10 +82,13 @@ async def _run(
         service = Service(settings)
     except OSError as error:
         raise ModelbayError("invalid_input", f"cannot use {settings.storage}: {error.strerror}") from None
-    has_grpc = settings.grpc_port is not None
-    grpc_connections = max_connections // 4 if has_grpc else 0
-    http = _HttpServer(service, max_connections - grpc_connections, tls_context)
-    grpc = await _start_grpc(service, http.app, listener, grpc_connections) if has_grpc else None
+    http = _HttpServer(service, max_connections, tls_context)
+    grpc = None
+    if settings.grpc_port is not None:
+        grpc = _grpc_server_class()(service, http.app.limiter, http.clients)
+        grpc_listener = _listen(settings.host, settings.grpc_port, "--grpc-port")
+        await grpc.start(grpc_listener, _BACKLOG)
+        log.info("gRPC is on %s:%d", banner.reachable_host(settings), grpc_listener.getsockname()[1])
     listening = spawn(http.serve_on(listener))
     signalled = asyncio.create_task(_first_signal())
     reuse_large_buffers()
@@ -108,18 +114,13 @@ async def _run(
     os._exit(0)  # Python would wait for threads, such as one in a download. All state is on disk.
 
 
-async def _start_grpc(
-    service: Service, app: App, listener: socket.socket, max_connections: int
-) -> "GrpcServer":
+def _grpc_server_class() -> "type[GrpcServer]":
     try:
         from serving.server.grpc_server import GrpcServer
     except ModuleNotFoundError as error:
-        message = f"grpc_port needs {error.name}: pip install 'modelbay[grpc]'"
+        message = f"grpc_port needs the package {error.name}: pip install 'modelbay[grpc]'"
         raise ModelbayError("invalid_input", message) from None
-    server = GrpcServer(service, app.limiter, listener.getsockname()[0], max_connections)
-    await server.start()
-    log.info("gRPC is on %s", server.address)
-    return server
+    return GrpcServer
 
 
 async def _first_signal() -> None:
@@ -147,9 +148,9 @@ class _HttpServer(uvicorn.Server):
         if max_requests < service.settings.max_requests:
             log.warning("only %d requests can wait, because of the limit on open files", max_requests)
         self._tls_context = tls_context
-        self._clients = Clients(max_connections, service.settings.client_timeout)
+        self.clients = Clients(max_connections, service.settings.client_timeout)
         self.app = App(service, max_requests)
-        self._protocol = functools.partial(Connection, self.app, self._clients, Outbox())
+        self._protocol = functools.partial(Connection, self.app, self.clients, Outbox())
         config = uvicorn.Config(
             asgi_app,
             http=cast(Any, self._protocol),
@@ -174,7 +175,7 @@ class _HttpServer(uvicorn.Server):
         protocol = functools.partial(
             self._protocol, config=self.config, server_state=self.server_state, app_state={}
         )
-        accepting = spawn(accept_tls(listener, self._tls_context, self._clients, protocol))
+        accepting = spawn(accept_tls(listener, self._tls_context, self.clients, protocol))
         await self.serve([])
         accepting.cancel()
 

@@ -6,43 +6,30 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from serving.errors import ModelbayError
 from settings.server import ServerSettings
 
 
-class Pem(NamedTuple):
-    chain: str
-    key: str
-
-
-def read_pem(settings: ServerSettings) -> Pem | None:
-    """The texts of the certificate chain and of its key. None without TLS."""
+def context_for(settings: ServerSettings) -> ssl.SSLContext | None:
     certificate = settings.tls_certificate
     if not certificate:
         return None
     key = settings.tls_key or certificate
+
+    def refuse_password() -> str:
+        raise _refusal(f"the key in {key} has a password; write it without one, with `openssl pkey`")
+
     chain = _read_text(certificate)
     secret = chain if key == certificate else _read_text(key)
     if ssl.PEM_HEADER not in chain:
         raise _refusal(f"{certificate} holds no PEM certificate")
     if "PRIVATE KEY-" not in secret:
         raise _refusal(f"{key} holds no PEM private key; set tls_key to the file that does")
-    return Pem(chain, secret)
-
-
-def context_for(settings: ServerSettings) -> ssl.SSLContext | None:
-    if not (pem := read_pem(settings)):
-        return None
-    certificate, key = settings.tls_certificate, settings.tls_key or settings.tls_certificate
-
-    def refuse_password() -> str:
-        raise _refusal(f"the key in {key} has a password; write it without one, with `openssl pkey`")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        with _in_memory(pem.chain) as chain_file, _in_memory(pem.key) as key_file:
+        with _in_memory(chain) as chain_file, _in_memory(secret) as key_file:
             context.load_cert_chain(chain_file, key_file, refuse_password)
     except ssl.SSLError as error:
         raise _refusal(f"{key} is not the key of {certificate}, or one is unfit ({error.reason})") from None

@@ -1,35 +1,34 @@
 """grpc.health.v1.Health, which Kubernetes and load balancers ask. It needs no token."""
 
 import asyncio
-from typing import Any
 
-import grpc
 from grpc_health.v1 import health_pb2
 
 from serving.api.grpc import inference
-from serving.api.grpc.calls import CallContext, Calls, Message, abort
+from serving.api.grpc.call import Call, Message, parse
+from serving.api.grpc.methods import Method, unary
 from serving.api.request import HttpRequest
 from serving.errors import ModelbayError
 from serving.service import Service
 
-NAME = "grpc.health.v1.Health"
-
+_NAME = "grpc.health.v1.Health"
 _LIVENESS = "liveness"
 _SERVICES = ("", inference.NAME, _LIVENESS)
 _WATCH_SECONDS = 0.25
+_MAX_WATCHES = 1024
 
 
 class HealthService:
     """Lives on the event loop. The server is serving while /health/ready says so, and `liveness` always."""
 
-    def __init__(self, service: Service, calls: Calls) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
-        self._calls = calls
+        self._watches = 0
 
-    def handlers(self) -> dict[str, Any]:
+    def methods(self) -> dict[str, Method]:
         return {
-            "Check": self._calls.unary("Check", health_pb2.HealthCheckRequest, "open", self._check),
-            "Watch": grpc.stream_stream_rpc_method_handler(self._watch),
+            f"/{_NAME}/Check": unary(health_pb2.HealthCheckRequest, "open", self._check),
+            f"/{_NAME}/Watch": Method("open", self._watch),
         }
 
     def _status(self, name: str) -> str:
@@ -43,17 +42,18 @@ class HealthService:
             raise ModelbayError("not_found", message)
         return health_pb2.HealthCheckResponse(status=self._status(asked.service))
 
-    async def _watch(self, _: object, context: CallContext) -> None:
-        http = self._calls.begin("Watch", context)
+    async def _watch(self, call: Call, http: HttpRequest) -> None:
+        name = (await parse(health_pb2.HealthCheckRequest, await call.read(http))).service[:200]
+        http.release()
+        if self._watches >= _MAX_WATCHES:
+            raise ModelbayError("queue_full", f"{_MAX_WATCHES} clients are watching already; use Check")
+        self._watches += 1
         try:
-            name = (await self._calls.receive(http, context, health_pb2.HealthCheckRequest)).service[:200]
-        except ModelbayError as error:
-            await abort(http, context, error)
+            sent = None
+            while True:
+                if (status := self._status(name)) != sent:
+                    await call.write(health_pb2.HealthCheckResponse(status=status))
+                    sent = status
+                await asyncio.sleep(_WATCH_SECONDS)
         finally:
-            http.release()
-        sent = None
-        while True:
-            if (status := self._status(name)) != sent:
-                await context.write(health_pb2.HealthCheckResponse(status=status).SerializeToString())
-                sent = status
-            await asyncio.sleep(_WATCH_SECONDS)
+            self._watches -= 1

@@ -1,15 +1,14 @@
 """The methods of inference.GRPCInferenceService. Each calls what the /v2 route of its meaning calls."""
 
 import asyncio
-from typing import Any
 
-import grpc
 import msgspec
 from google.protobuf import json_format
 from tritonclient.grpc import service_pb2
 
 from serving.api.grpc import tensor_messages
-from serving.api.grpc.calls import Answering, CallContext, Calls, Message
+from serving.api.grpc.call import Call, Message
+from serving.api.grpc.methods import Answering, Method, unary
 from serving.api.grpc.streams import InferenceStream
 from serving.api.request import HttpRequest
 from serving.api.routing import Access
@@ -25,14 +24,13 @@ NAME = "inference.GRPCInferenceService"
 class InferenceService:
     """Lives on the event loop. The repository's methods run in a thread, as their routes do."""
 
-    def __init__(self, service: Service, calls: Calls) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
-        self._calls = calls
         self._management = Management(service, asyncio.get_running_loop())
 
-    def handlers(self) -> dict[str, Any]:
-        """By the method's name, for every method of Triton's service."""
-        served: dict[str, tuple[Access, Answering]] = {
+    def methods(self) -> dict[str, Method]:
+        """By their paths."""
+        unaries: dict[str, tuple[Access, Answering]] = {
             "ServerLive": ("open", self._server_live),
             "ServerReady": ("open", self._server_ready),
             "ServerMetadata": ("predict", self._server_metadata),
@@ -44,14 +42,12 @@ class InferenceService:
             "RepositoryModelLoad": ("admin", self._repository_load),
             "RepositoryModelUnload": ("admin", self._repository_unload),
         }
-        handlers = {}
-        for method in service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods:
-            access, answering = served.get(method.name, ("predict", _refuse))
-            kind = getattr(service_pb2, method.input_type.name)
-            handlers[method.name] = self._calls.unary(method.name, kind, access, answering)
-        return handlers | {
-            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._model_stream_infer)
-        }
+        methods = {f"/{NAME}/ModelStreamInfer": Method("predict", self._model_stream_infer)}
+        for name, (access, answering) in unaries.items():
+            kind = getattr(service_pb2, f"{name}Request")
+            is_change = name in ("RepositoryModelLoad", "RepositoryModelUnload")
+            methods[f"/{NAME}/{name}"] = unary(kind, access, answering, is_change=is_change)
+        return methods
 
     async def _server_live(self, http: HttpRequest, asked: Message) -> Message:
         return service_pb2.ServerLiveResponse(live=True)
@@ -87,8 +83,8 @@ class InferenceService:
         result = await running.run(http, backend, await tensor_messages.read(http, asked))
         return tensor_messages.write(asked, result)
 
-    async def _model_stream_infer(self, _: object, context: CallContext) -> None:
-        await InferenceStream(self._service, self._calls, context).serve()
+    async def _model_stream_infer(self, call: Call, http: HttpRequest) -> None:
+        await InferenceStream(self._service, call).serve()
 
     async def _repository_index(self, http: HttpRequest, asked: Message) -> Message:
         body = repository.Index(ready=asked.ready)
@@ -105,10 +101,3 @@ class InferenceService:
             repository.repository_unload, self._management, asked.model_name, repository.Load()
         )
         return service_pb2.RepositoryModelUnloadResponse()
-
-
-async def _refuse(http: HttpRequest, asked: Message) -> Message:
-    message = (
-        f"this server has no {http.path}: shared memory, statistics, traces and log settings are not served"
-    )
-    raise ModelbayError("not_found", message, status=501)

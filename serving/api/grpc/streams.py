@@ -4,16 +4,15 @@ import asyncio
 
 from tritonclient.grpc import service_pb2
 
-from serving.api import auth
 from serving.api.grpc import tensor_messages
-from serving.api.grpc.calls import CallContext, Calls, Message, abort, logged, parse
+from serving.api.grpc.call import Call, Message, parse
+from serving.api.grpc.methods import logged
 from serving.api.request import HttpRequest
 from serving.api.v2 import inference, running
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.service import Service
 
-_METHOD = "ModelStreamInfer"
 _FINAL = "triton_final_response"
 _MAX_UNANSWERED = 1024
 
@@ -24,10 +23,9 @@ class InferenceStream:
     A decoupled model's responses are sent as they come. Any other model's keep the order of its requests.
     """
 
-    def __init__(self, service: Service, calls: Calls, context: CallContext) -> None:
+    def __init__(self, service: Service, call: Call) -> None:
         self._service = service
-        self._calls = calls
-        self._context = context
+        self._call = call
         self._writing = asyncio.Lock()
         self._room = asyncio.Semaphore(_MAX_UNANSWERED)
         self._last_request: dict[str, asyncio.Task[None]] = {}
@@ -35,27 +33,24 @@ class InferenceStream:
 
     async def serve(self) -> None:
         """Return once the client has sent its last request, and every one is answered."""
-        opening = self._calls.begin(_METHOD, self._context)
-        try:
-            auth.check_caller(opening, "predict")
-        except ModelbayError as error:
-            await abort(opening, self._context, error)
+        unreadable = None
         async with asyncio.TaskGroup() as requests:
-            while isinstance(content := await self._context.read(), bytes):
+            while not unreadable and await self._call.has_message():
                 await self._room.acquire()
-                await self._start(content, requests)
+                http = self._call.new_request()
+                try:
+                    asked = await parse(service_pb2.ModelInferRequest, await self._call.read(http))
+                except BaseException as cause:
+                    http.release()
+                    if not isinstance(cause, ModelbayError):
+                        raise
+                    unreadable = cause
+                else:
+                    self._start(http, asked, requests)
+        if unreadable:  # Nothing says where the next message begins, or whose request this was.
+            raise unreadable
 
-    async def _start(self, content: bytes, requests: asyncio.TaskGroup) -> None:
-        http = self._calls.begin(_METHOD, self._context)
-        try:
-            asked = await parse(http, service_pb2.ModelInferRequest, content)
-        except BaseException as cause:
-            http.release()
-            if not isinstance(cause, ModelbayError):
-                raise
-            self._room.release()
-            await self._write(_failure(http, "", cause))
-            return
+    def _start(self, http: HttpRequest, asked: Message, requests: asyncio.TaskGroup) -> None:
         model = asked.model_name
         task = requests.create_task(self._answer(http, asked, self._last_request.get(model)))
         self._last_request[model] = task
@@ -103,7 +98,7 @@ class InferenceStream:
 
     async def _write(self, reply: Message) -> None:
         async with self._writing:
-            await self._context.write(reply.SerializeToString())
+            await self._call.write(reply)
 
 
 def _reply(response: Message, *, is_final: bool) -> Message:

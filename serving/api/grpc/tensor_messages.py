@@ -9,7 +9,7 @@ from tritonclient.grpc import service_pb2
 
 from backends.messages import Tensor
 from backends.tensors import datatypes
-from serving.api.grpc.calls import Message
+from serving.api.grpc.call import Message
 from serving.api.request import HttpRequest
 from serving.api.v2.running import Inference, Result
 from serving.api.v2.tensors import (
@@ -41,7 +41,7 @@ _MAX_PARAMETER_BYTES = 1 << 20  # As over HTTP.
 
 async def read(http: HttpRequest, asked: Message) -> Inference:
     """Check a request, and copy its tensors' bytes end to end."""
-    parsed = await compute(http.body_bytes, _read, asked, http.settings.max_body_size)
+    parsed = await compute(http.permit().size, _read, asked, http.settings.max_body_size)
     http.permit().charge(len(parsed.content))
     return parsed
 

@@ -273,6 +273,55 @@ def test_a_switch_under_load_loses_nothing(own, folder, name):
     own.client.stop(name)
 
 
+@pytest.mark.parametrize("algorithm", ["gzip", "deflate"])
+def test_a_compressed_message_is_read_within_the_limit(client, algorithm):
+    x = np.arange(50_000)
+    result = client.infer("mirror", tensors(x=x), headers=PREDICT, compression_algorithm=algorithm)
+    assert result.as_numpy("x").tolist() == x.tolist()
+    bomb = tensors(x=np.zeros(9 << 20, np.int8))
+    code, details = failure(client.infer, "mirror", bomb, headers=PREDICT, compression_algorithm=algorithm)
+    assert code == "RESOURCE_EXHAUSTED"
+    assert "max_body_size" in details
+
+
+SMALL = service_pb2.ModelInferRequest(model_name="mirror", inputs=one(), raw_input_contents=[b"12"])
+
+
+@pytest.mark.slow
+def test_a_busy_channel_is_not_taken_for_a_flood(channel):
+    """A stream sends far ahead of its answers, while thousands of other calls are cancelled or refused."""
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+    replies = stub.ModelStreamInfer(iter([SMALL] * 30_000), metadata=PREDICT.items())
+    for _ in range(3000):
+        stub.ModelInfer.future(SMALL, metadata=PREDICT.items()).cancel()
+    refused = [stub.ModelInfer.future(SMALL) for _ in range(2000)]
+    assert {call.code().name for call in refused} == {"UNAUTHENTICATED"}
+    assert [reply.error_message for reply in replies] == [""] * 30_000
+
+
+def test_a_cancelled_call_leaves_the_queue(own, channel, folder, name):
+    def queued():
+        return own.client.backend(name)["queue"]
+
+    own.client.start(name, own.add(folder({"handler.py": SLEEPER}), name), drain_timeout=0)
+    asked = service_pb2.ModelInferRequest(
+        model_name=name, inputs=one(), raw_input_contents=[b"12"], parameters={"sleep": {"int64_param": 60}}
+    )
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+    running = stub.ModelInfer.future(asked, metadata=PREDICT.items())
+    wait_until(lambda: own.client.backend(name)["batch_sizes"])
+    waiting = [
+        stub.ModelInfer.future(asked, metadata=PREDICT.items()),
+        stub.ModelStreamInfer(iter([asked]), metadata=PREDICT.items()),
+    ]
+    wait_until(lambda: queued() == 2)
+    for left, call in zip((1, 0), waiting, strict=True):
+        call.cancel()
+        wait_until(lambda left=left: queued() == left, 20)
+    running.cancel()
+    own.client.stop(name)
+
+
 def test_health_needs_no_token(channel):
     check = health_pb2_grpc.HealthStub(channel).Check
     for service in ("", "inference.GRPCInferenceService", "liveness"):
