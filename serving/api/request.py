@@ -17,7 +17,7 @@ from serving.worker.chunks import Buffer
 from settings.server import ServerSettings
 
 _SAFE_ID = re.compile(rb"[A-Za-z0-9._:=+/-]{1,128}")
-MIN_PROGRESS_BYTES = 16 << 10  # What a body must bring in each client_timeout.
+_MIN_PROGRESS_BYTES = 16 << 10  # What a body must bring in each client_timeout.
 _WRITE_BYTES = 256 << 10
 _MAX_DISCARDED_BYTES = 64 << 20
 
@@ -93,7 +93,7 @@ class HttpRequest(Struct, eq=False):
     """Whether the status has been sent."""
     _permit: Permit | None = None
     _waited: float = 0.0
-    _progress_goal: int = MIN_PROGRESS_BYTES
+    _progress_goal: int = _MIN_PROGRESS_BYTES
 
     def __post_init__(self) -> None:
         offered = self.headers.get(b"x-request-id")
@@ -170,7 +170,7 @@ class HttpRequest(Struct, eq=False):
     async def _receive_in_time(self) -> tuple[bytes, bool]:
         """Only time spent waiting for the client counts, so a slow disk does not fail an import."""
         if self.body_bytes >= self._progress_goal:
-            self._progress_goal = self.body_bytes + MIN_PROGRESS_BYTES
+            self._progress_goal = self.body_bytes + _MIN_PROGRESS_BYTES
             self._waited = 0.0
         timeout = self.settings.client_timeout
         began = time.monotonic()

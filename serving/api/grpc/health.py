@@ -5,7 +5,7 @@ import asyncio
 from grpc_health.v1 import health_pb2
 
 from serving.api.grpc import inference
-from serving.api.grpc.call import Call, Message, parse
+from serving.api.grpc.call import Call, Message
 from serving.api.grpc.methods import Method, unary
 from serving.api.request import HttpRequest
 from serving.errors import ModelbayError
@@ -43,7 +43,7 @@ class HealthService:
         return health_pb2.HealthCheckResponse(status=self._status(asked.service))
 
     async def _watch(self, call: Call, http: HttpRequest) -> None:
-        name = (await parse(health_pb2.HealthCheckRequest, await call.read(http))).service[:200]
+        name = (await call.read(http, health_pb2.HealthCheckRequest)).service[:200]
         http.release()
         if self._watches >= _MAX_WATCHES:
             raise ModelbayError("queue_full", f"{_MAX_WATCHES} clients are watching already; use Check")

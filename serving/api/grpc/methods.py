@@ -7,7 +7,7 @@ from typing import Any
 from grpc import StatusCode
 
 from serving.api import request_log
-from serving.api.grpc.call import Call, Message, parse
+from serving.api.grpc.call import Call, Message
 from serving.api.request import HttpRequest
 from serving.api.routing import Access
 from serving.errors import ModelbayError
@@ -44,7 +44,7 @@ def unary(kind: Any, access: Access, answering: Answering, *, is_change: bool = 
     """A method that takes one message of this kind, and gives one."""
 
     async def serve(call: Call, http: HttpRequest) -> None:
-        await call.write(await answering(http, await parse(kind, await call.read(http))))
+        await call.write(await answering(http, await call.read(http, kind)))
 
     return Method(access, serve, is_change)
 

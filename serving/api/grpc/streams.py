@@ -5,7 +5,7 @@ import asyncio
 from tritonclient.grpc import service_pb2
 
 from serving.api.grpc import tensor_messages
-from serving.api.grpc.call import Call, Message, parse
+from serving.api.grpc.call import Call, Message
 from serving.api.grpc.methods import logged
 from serving.api.request import HttpRequest
 from serving.api.v2 import inference, running
@@ -39,7 +39,7 @@ class InferenceStream:
                 await self._room.acquire()
                 http = self._call.new_request()
                 try:
-                    asked = await parse(service_pb2.ModelInferRequest, await self._call.read(http))
+                    asked = await self._call.read(http, service_pb2.ModelInferRequest)
                 except BaseException as cause:
                     http.release()
                     if not isinstance(cause, ModelbayError):
