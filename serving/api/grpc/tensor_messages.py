@@ -1,10 +1,12 @@
 """ModelInferRequest and ModelInferResponse, from and to what the protocol's two transports share."""
 
 import array
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
 from tritonclient.grpc import service_pb2
 
 from backends.messages import Tensor
@@ -37,62 +39,95 @@ _CONTENTS = {
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _MAX_PARAMETERS = 1024
 _MAX_PARAMETER_BYTES = 1 << 20  # As over HTTP.
+_REMEMBERED_HEADS = 256
+_MAX_REMEMBERED_BYTES = 2048
 
 
 async def read(http: HttpRequest, asked: Message) -> Inference:
-    """Check a request, and copy its tensors' bytes end to end."""
-    parsed = await compute(http.permit().size, _read, asked, http.settings.max_body_size)
-    http.permit().charge(len(parsed.content))
-    return parsed
+    """Check a request, and take its tensors' bytes out of it."""
+    permit, raw = http.permit(), asked.raw_input_contents
+    if len(raw) > MAX_TENSORS:
+        raise _too_many_tensors()
+    contents = raw[:] or await compute(permit.size, _take_typed_contents, asked, http.settings.max_body_size)
+    content = b"".join(contents)
+    permit.charge(len(content))
+
+    id = asked.id
+    asked.ClearField("raw_input_contents")
+    asked.ClearField("id")
+    head, sizes = asked.SerializeToString(), tuple(map(len, contents))
+    if id:
+        asked.id = id
+    # A client sends the same head again and again, and checking it takes longer than a small model does.
+    if len(head) <= _MAX_REMEMBERED_BYTES:
+        checked = _remembered_head(head, sizes)
+    else:
+        checked = await compute(len(head), _read_head, head, sizes)
+    return replace(checked, content=content, id=id or None)
 
 
-def _read(asked: Message, max_bytes: int) -> Inference:
-    """`max_bytes` bounds the tensors, which typed contents may hold in fewer bytes."""
-    inputs, outputs, raw = asked.inputs, asked.outputs, asked.raw_input_contents
-    if max(len(inputs), len(outputs), len(raw)) > MAX_TENSORS:
-        raise invalid(f"the request has more than {MAX_TENSORS} inputs or outputs")
-    if raw and len(raw) != len(inputs):
-        raise invalid(f"there are {len(inputs)} inputs, and {len(raw)} raw_input_contents; give one for each")
+def _read_head(head: bytes, sizes: tuple[int, ...]) -> Inference:
+    """A request without its id and its tensors' bytes. Requests may share it, so none may change it."""
+    asked = service_pb2.ModelInferRequest.FromString(head)
+    if max(len(asked.inputs), len(asked.outputs)) > MAX_TENSORS:
+        raise _too_many_tensors()
+    if len(sizes) != len(asked.inputs):
+        counts = f"there are {len(asked.inputs)} inputs, and {len(sizes)} raw_input_contents"
+        raise invalid(f"{counts}; give one for each")
 
-    tensors, contents = [], []
-    for position, given in enumerate(inputs):
-        name, datatype, shape = _checked_name(given), given.datatype, tuple(given.shape[: MAX_AXES + 1])
-        if len(shape) > MAX_AXES or min(shape, default=0) < 0:
-            raise invalid(f'input "{name}" needs a shape of at most {MAX_AXES} sizes, none below 0')
-        check_input(name, datatype, shape)
-        if raw and given.HasField("contents") and given.contents.ListFields():
-            raise invalid(f'input "{name}" has contents, and the request has raw_input_contents; use one')
-        content = raw[position] if raw else _from_contents(given, math.prod(shape), max_bytes)
-        max_bytes -= len(content)
-        tensors.append(Tensor(name, datatype, shape, len(content)))
-        contents.append(content)
+    tensors = []
+    for given, size in zip(asked.inputs, sizes, strict=True):
+        tensors.append(Tensor(given.name, given.datatype, _checked_shape(given), size))
+        if given.contents.ListFields():
+            raise invalid(f'input "{given.name}" has contents, and there are raw_input_contents too; use one')
     check_names(tensors)
 
-    wanted, class_counts = [], {}
-    for output in outputs:
-        wanted.append(_checked_name(output))
+    class_counts = {}
+    for output in asked.outputs:
+        _check_name(output)
         if count := _parameters(output.parameters).get("classification"):
             if type(count) is not int or count < 0:
                 raise invalid(f'output "{output.name}": classification must be a whole number')
             class_counts[output.name] = count
-    return Inference(
-        tuple(tensors),
-        b"".join(contents),
-        tuple(wanted),
-        class_counts,
-        _parameters(asked.parameters),
-        asked.id or None,
-        asked.model_version or None,
-    )
+    wanted = tuple(output.name for output in asked.outputs)
+    parameters = _parameters(asked.parameters)
+    return Inference(tuple(tensors), b"", wanted, class_counts, parameters, None, asked.model_version or None)
 
 
-def _checked_name(tensor: Message) -> str:
-    name: str = tensor.name
-    if len(name) > MAX_NAME_LENGTH:
+_remembered_head = functools.lru_cache(_REMEMBERED_HEADS)(_read_head)
+
+
+def _too_many_tensors() -> ModelbayError:
+    return invalid(f"the request has more than {MAX_TENSORS} inputs or outputs")
+
+
+def _checked_shape(given: Message) -> tuple[int, ...]:
+    """Check an input's header, and give its shape."""
+    _check_name(given)
+    shape = tuple(given.shape[: MAX_AXES + 1])
+    if len(shape) > MAX_AXES or min(shape, default=0) < 0:
+        raise invalid(f'input "{given.name}" needs a shape of at most {MAX_AXES} sizes, none below 0')
+    check_input(given.name, given.datatype, shape)
+    return shape
+
+
+def _check_name(tensor: Message) -> None:
+    if len(tensor.name) > MAX_NAME_LENGTH:
         raise invalid(f"a tensor's name is longer than {MAX_NAME_LENGTH} characters")
     if "shared_memory_region" in tensor.parameters:
         raise invalid(NO_SHARED_MEMORY)
-    return name
+
+
+def _take_typed_contents(asked: Message, max_bytes: int) -> list[bytes]:
+    """Each input's raw bytes. `max_bytes` bounds them, as the message may hold them in far fewer."""
+    if len(asked.inputs) > MAX_TENSORS:
+        raise _too_many_tensors()
+    contents = []
+    for given in asked.inputs:
+        contents.append(_from_contents(given, math.prod(_checked_shape(given)), max_bytes))
+        max_bytes -= len(contents[-1])
+        given.ClearField("contents")
+    return contents
 
 
 def _from_contents(given: Message, count: int, max_bytes: int) -> bytes:
@@ -130,12 +165,20 @@ def _parameters(given: Mapping[str, Message]) -> dict[str, Any]:
 
 def write(asked: Message, result: Result) -> Message:
     """Outputs are always raw, as tritonclient reads no others."""
-    response = service_pb2.ModelInferResponse(
-        model_name=asked.model_name, model_version=result.version, id=asked.id
-    )
-    for tensor, content in result.parts or ():
-        response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-        response.raw_output_contents.append(bytes(content))
+    parts = result.parts or ()
+    head = _response_head(asked.model_name, result.version, *[tensor for tensor, _ in parts])
+    response = service_pb2.ModelInferResponse.FromString(head)
+    response.raw_output_contents.extend([bytes(content) for _, content in parts])
+    if id := asked.id:
+        response.id = id
     for key, value in result.parameters.items():
         setattr(response.parameters[key], _PARAMETER_FIELDS[type(value)], value)
     return response
+
+
+@functools.lru_cache(_REMEMBERED_HEADS)
+def _response_head(name: str, version: str, *tensors: Tensor) -> bytes:
+    response = service_pb2.ModelInferResponse(model_name=name, model_version=version)
+    for tensor in tensors:
+        response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+    return bytes(response.SerializeToString())
