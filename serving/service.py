@@ -162,12 +162,14 @@ class Service:
 
     def named(self, name: str) -> Backend | None:
         """The backend with this id, or else this alias."""
+        if backend := self.backends.get(name):
+            return backend
         aliased = (
             backend
             for backend in self.backends.values()
             if name in backend.revision.settings.get("aliases", ())
         )
-        return self.backends.get(name) or next(aliased, None)
+        return next(aliased, None)
 
     def refuse_taken_names(self, id: str, aliases: Iterable[str] | None) -> None:
         for other in self.backends.values():

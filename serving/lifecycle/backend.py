@@ -87,11 +87,10 @@ class Backend:
 
     def hints_of(self, version: Version) -> ProtocolHints:
         """Those of a version that has just answered, which in a trial may not be the active one."""
-        description, ref = self._controller.description, version.manifest.ref
-        if ref != self.revision.model:
-            pools = [pool for pool in self._controller.pools() if pool.revision.model == ref]
-            description = pools[0].description if pools else description
-        return description.protocol_hints if description else ProtocolHints()
+        pool, ref = self._controller.active, version.manifest.ref
+        if pool.revision.model != ref:
+            pool = next((other for other in self._controller.pools() if other.revision.model == ref), pool)
+        return pool.description.protocol_hints if pool.description else ProtocolHints()
 
     def candidate(self) -> Revision | None:
         """The revision that is loading, or in a canary or a shadow."""

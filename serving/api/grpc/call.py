@@ -64,6 +64,7 @@ class Call(Stream):
     async def read(self, http: HttpRequest, kind: Any) -> Message:
         """The next message, which is of this class. It is charged to the request as it comes."""
         unread, permit = self._unread, http.permit()
+        unread += self._stream.take()  # Most messages have arrived whole.
         while len(unread) < _PREFIX_BYTES:
             unread += await http.next_chunk()
         size = int.from_bytes(unread[1:_PREFIX_BYTES])

@@ -53,11 +53,18 @@ class Http2Stream:
                 return b""
             self._readable = asyncio.get_running_loop().create_future()
             await self._readable
+        return self.take()
+
+    def take(self) -> bytes:
+        """The next bytes of the request. Empty if none have arrived."""
+        if not self._chunks:
+            return b""
         chunk, is_budgeted = self._chunks.popleft()
         state = self._connection.state
         if is_budgeted:
             state.release_data_frame(self.id, len(chunk))
-        self._connection.follow(state.release_capacity(self.id, len(chunk)))
+        if flags := state.release_capacity(self.id, len(chunk)):
+            self._connection.follow(flags)
         return chunk
 
     def send_head(self, status: int, headers: HeaderMap, *, is_last: bool = False) -> None:
@@ -65,10 +72,8 @@ class Http2Stream:
 
     async def send(self, content: bytes, timeout: float) -> None:
         """Wait while the client reads slowly. One that reads nothing within `timeout` loses the stream."""
-        sent = 0
-        while not (
-            verdict := self._check(self._connection.state.send_data(self.id, content, sent, False))
-        ).done:
+        state, sent = self._connection.state, 0
+        while not (verdict := self._check(state.send_data(self.id, content, sent, False))).done:
             sent += verdict.sent
             if not verdict.sent:
                 self._writable = asyncio.get_running_loop().create_future()
@@ -126,6 +131,8 @@ class Http2Connection(asyncio.Protocol):
         if flags & h2.H2_FLAG_WAKE and not self._flush_is_due:
             self._flush_is_due = True
             self._loop.call_soon(self._flush)  # So that a head, its data and its trailers make one write.
+        if flags == h2.H2_FLAG_WAKE:  # Nearly always.
+            return
         if flags & h2.H2_FLAG_CAPACITY and (stream := self.state.next_capacity_wake()):
             _wake_senders([stream])
         if flags & (h2.H2_FLAG_CONN_DONE | h2.H2_FLAG_STOP_ACCEPTING):
@@ -152,7 +159,8 @@ class Http2Connection(asyncio.Protocol):
                     id, reason, initiator = error.args
                     if initiator != "remote":
                         self._on_stream_error(id, reason)
-            self.follow(self.state.maybe_goaway_reply())
+            if flags := self.state.maybe_goaway_reply():
+                self.follow(flags)
         except h2.H2Error as error:
             reason = next((code for code in error.args if isinstance(code, int)), h2.H2Reason.PROTOCOL_ERROR)
             self.state.send_goaway(int(reason))
@@ -179,7 +187,8 @@ class Http2Connection(asyncio.Protocol):
                 data = state.recv_data(frame)
                 if isinstance(data.handle, Http2Stream):
                     data.handle.add(data.payload, is_budgeted=data.budgeted, is_last=data.eof)
-                self.follow(data.flags)
+                if data.flags:
+                    self.follow(data.flags)
             case h2.H2FrameWindowUpdate():
                 _wake_senders(state.recv_window_update(frame))
             case h2.H2FramePing():
@@ -211,7 +220,8 @@ class Http2Connection(asyncio.Protocol):
             self.streams[stream.task] = stream
         elif verdict.kind == h2.H2_HEADERS_TRAILERS and isinstance(verdict.handle, Http2Stream):
             verdict.handle.add(None, is_last=True)
-        self.follow(verdict.flags)
+        if verdict.flags:
+            self.follow(verdict.flags)
 
     def _on_stream_error(self, id: int, reason: int) -> None:
         verdict = self.state.reset_on_error(id, reason)

@@ -59,9 +59,13 @@ async def run(
     http: HttpRequest, backend: Backend, asked: Inference, on_result: OnResult | None = None
 ) -> Result:
     """Give the response. A decoupled model's go to `on_result` as they come."""
-    parameters = {key: value for key, value in asked.parameters.items() if key not in _PROTOCOL_PARAMETERS}
+    parameters = asked.parameters
+    if parameters:
+        parameters = {key: value for key, value in parameters.items() if key not in _PROTOCOL_PARAMETERS}
     request = new_request(http, backend, [], parameters, False, "inputs")
-    form_type = await tensor_forms.form_for(backend, asked.tensors)
+    form_type = tensor_forms.Whole
+    if tensor_forms.depends_on_model(asked.tensors):
+        form_type = tensor_forms.form_for(await backend.learn_description(), asked.tensors)
     form = form_type(asked.tensors, asked.content, asked.wanted, backend.settings.max_queue)
     try:
         await form.fill(request, parameters)

@@ -16,7 +16,6 @@ from serving import json_text
 from serving.api.v2.tensors import Part, invalid
 from serving.concurrency import compute
 from serving.errors import ModelbayError
-from serving.lifecycle.backend import Backend
 from serving.pool.request import Answer, Budget, Request, too_many_inputs
 
 _MAX_TOKENS = 1 << 20
@@ -69,6 +68,8 @@ class Whole:
     async def outputs(self, answer: Answer, budget: Budget) -> Sequence[Part]:
         """The output tensors. Any bytes that are made for them are charged to the budget."""
         [outcome] = answer.outcomes
+        if len(outcome.tensors) == 1 and outcome.tensors[0].shape:  # The usual answer.
+            return [(outcome.tensors[0], outcome.output)]
         if outcome.tensors:
             parts = _parts(outcome)
         else:
@@ -199,17 +200,24 @@ class Tokens(Whole):
         ]
 
 
-async def form_for(backend: Backend, tensors: Sequence[Tensor]) -> type[Whole]:
-    """Which form a request has. A lazy backend loads if its model has to say."""
-    if not tensors and not gives_own_tensors(await backend.learn_description()):
+def depends_on_model(tensors: Sequence[Tensor]) -> bool:
+    """False if these can only be `Whole`, so that a lazy backend need not load to say."""
+    for tensor in tensors:
+        if tensor.name == "input_ids":
+            return True
+    return not tensors or _is_list(tensors)
+
+
+def form_for(model: Description, tensors: Sequence[Tensor]) -> type[Whole]:
+    if not tensors and not gives_own_tensors(model):
         raise invalid("`inputs` is empty; this model needs at least one")
-    is_list = len(tensors) == 1 and (tensors[0].name, tensors[0].datatype) == (INPUT, "BYTES")
-    if not (is_list or any(tensor.name == "input_ids" for tensor in tensors)):
-        return Whole
-    model = await backend.learn_description()
-    if is_list:
+    if _is_list(tensors):
         return Whole if INPUT in (spec["name"] for spec in declared_inputs(model)) else Elements
-    return Tokens if takes_tokens(model) else Whole
+    return Tokens if tensors and takes_tokens(model) else Whole
+
+
+def _is_list(tensors: Sequence[Tensor]) -> bool:
+    return len(tensors) == 1 and tensors[0].name == INPUT and tensors[0].datatype == "BYTES"
 
 
 def _read(tensor: Tensor, content: Any) -> list[Any]:
