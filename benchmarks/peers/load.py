@@ -1,6 +1,8 @@
 """Clients. They share the cores with the servers, so they do as little as they can."""
 
 import json
+import re
+import shutil
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +50,27 @@ def repeat(stage: Stage, request: Request, clients: int, seconds: int) -> Load:
             f"{refused:.0f} error statuses, {broken:.0f} socket errors, {answered:.0f} answers"
         )
     return Load(answered / microseconds * 1e6, median / 1e3)
+
+
+def repeat_grpc(
+    stage: Stage, method: str, message: bytes, answer_size: int, clients: int, seconds: int
+) -> Load:
+    """Send one message over and over, with h2load. Each client has a connection of its own."""
+    if not shutil.which("h2load"):
+        raise RuntimeError("gRPC is measured with h2load; install nghttp2's client programs")
+    body, log = stage.folder / "request", stage.folder / "latencies"
+    body.write_bytes(b"\0" + len(message).to_bytes(4) + message)
+    log.unlink(missing_ok=True)
+    output = run(
+        *("h2load", f"-c{clients}", "-m1", f"-D{seconds}", f"--log-file={log}", "-d", body),
+        *("-Hcontent-type: application/grpc", "-Hte: trailers", f"http://{HOST}:{stage.grpc_port}{method}"),
+    )
+    microseconds = [int(line.split()[2]) for line in log.read_text().splitlines()]
+    # h2load does not read gRPC's status. A failed call has no message, so the bytes tell.
+    received = re.search(r"\((\d+)\) data", output)
+    if not (microseconds and received) or int(received[1]) < len(microseconds) * (5 + answer_size):
+        raise RuntimeError(f"some of {len(microseconds)} calls failed")
+    return Load(len(microseconds) / seconds, statistics.median(microseconds) / 1e3)
 
 
 def send(stage: Stage, requests: list[Request], clients: int = 1) -> tuple[Load, list[Any]]:

@@ -27,24 +27,48 @@ def modelbay(stage: Stage, source: str | Path, ids: tuple[str, ...] = ("model",)
             client.start(backend_id, name, device="cpu", **settings)
 
 
-def triton(stage: Stage, model: str, tensors: str, *, instances: int, batch: int, threads: int) -> None:
-    version = sysconfig.get_python_version()
-    packages = installed("triton") / f"lib/python{version}/site-packages"
-    home = packages / "pytriton/tritonserver"
-    stub = Path("triton_python_backend_stub")
-    if not (home / "backends/python" / stub).exists():
-        shutil.copy(home / "python_backend_stubs" / version / stub, home / "backends/python")
+def modelbay_as_triton(stage: Stage, model: str, tensors: str, *, instances: int, batch: int) -> None:
+    """Serves Triton's own repository, with gRPC."""
+    _write_repository(stage, model, tensors, instances, batch)
+    stage.launch(
+        *(Path(sys.executable).with_name("modelbay"), "serve", "models", "--storage", "storage"),
+        *("--port", stage.port, "--grpc-port", stage.grpc_port),
+        ready="/health/ready",
+    )
+
+
+def _write_repository(stage: Stage, model: str, tensors: str, instances: int, batch: int) -> None:
     stage.write("models/model/1/model.py", (MODELS / model).read_text())
     stage.write(
         "models/model/config.pbtxt",
         f'backend: "python" max_batch_size: {batch} {"dynamic_batching {}" if batch > 1 else ""}\n'
         f"instance_group {{ count: {instances} kind: KIND_CPU }}\n{tensors}",
     )
+
+
+def triton(
+    stage: Stage,
+    model: str,
+    tensors: str,
+    *,
+    instances: int,
+    batch: int,
+    threads: int,
+    speaks_grpc: bool = False,
+) -> None:
+    version = sysconfig.get_python_version()
+    packages = installed("triton") / f"lib/python{version}/site-packages"
+    home = packages / "pytriton/tritonserver"
+    stub = Path("triton_python_backend_stub")
+    if not (home / "backends/python" / stub).exists():
+        shutil.copy(home / "python_backend_stubs" / version / stub, home / "backends/python")
+    _write_repository(stage, model, tensors, instances, batch)
     stage.launch(
         home / "bin/tritonserver",
         *("--model-repository=models", f"--backend-directory={home / 'backends'}"),
         *(f"--http-address={HOST}", f"--http-port={stage.port}", f"--http-thread-count={threads}"),
-        *("--allow-grpc=false", "--allow-metrics=false", "--exit-timeout-secs=1"),
+        *(f"--allow-grpc={speaks_grpc}", f"--grpc-address={HOST}", f"--grpc-port={stage.grpc_port}"),
+        *("--allow-metrics=false", "--exit-timeout-secs=1"),
         ready="/v2/models/model/ready",
         LD_LIBRARY_PATH=f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}",
         # The stub takes its packages from the first Python on the PATH, and NumPy 2 breaks its outputs.

@@ -24,6 +24,7 @@ def free_port() -> int:
 class Stage:
     def __init__(self, folder: Path, log: Path) -> None:
         self.folder, self.log, self.port = folder, log, free_port()
+        self.grpc_port = free_port()
         self.url = f"http://{HOST}:{self.port}"
         self.remark = ""  # For what shows only once the server runs; it is reported with the settings.
         self._process: subprocess.Popen[bytes] | None = None
