@@ -70,6 +70,8 @@ class Assignment(Struct, frozen=True):
     media_limits: MediaLimits = MediaLimits()
     environment: BundleEnvironment | None = None
     hub_access: bool = False
+    name: str = "model"
+    """What the model is stored as."""
 
 
 class Placed(Struct, frozen=True):

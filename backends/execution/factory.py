@@ -59,6 +59,7 @@ def build(
         max_video_frames=assignment.media_limits.max_video_frames,
         labels=list(assignment.labels),
     )
+    context._model_name = assignment.name
     apply_distro(context, assignment.distro.threshold, assignment.distro.mapping)
     if assignment.legacy or "handler.py" in bundle.files:
         pictures.limit_pillow(context.max_image_pixels)  # The bundle's code may open pictures itself.

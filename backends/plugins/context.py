@@ -61,6 +61,7 @@ class Context:
     """Carries values from `preprocess` to `postprocess`."""
     usage: dict[str, int] = field(default_factory=dict)
     """Counts to report with the answer, such as input_tokens."""
+    _model_name: str = field(default="model", init=False, repr=False, compare=False)
     _progress: Progress = field(default_factory=Progress, init=False, repr=False, compare=False)
     _call_id: int | None = field(default=None, init=False, repr=False, compare=False)
     _call: Call | None = field(default=None, init=False, repr=False, compare=False)

@@ -24,6 +24,7 @@ Output = Callable[[int, str], None]
 class WorkerSpec:
     """Everything that is needed to start one worker."""
 
+    name: str
     bundle: StagedBundle
     settings: BackendSettings
     threads: int
@@ -61,6 +62,7 @@ class WorkerSpec:
             media_limits=self.media_limits,
             environment=self.environment,
             hub_access=self.settings.hub_access,
+            name=self.name,
         )
 
 

@@ -485,7 +485,13 @@ class Pool:
         descriptor = self._shared_buffer.descriptor if self._shared_buffer else None
         environment = dependencies.environments.wanted_by(self.settings, self.revision.digest)
         spec = WorkerSpec(
-            self._bundle, self.settings, self._threads(), dependencies.media_limits, descriptor, environment
+            version.manifest.name,
+            self._bundle,
+            self.settings,
+            self._threads(),
+            dependencies.media_limits,
+            descriptor,
+            environment,
         )
         assignment = spec.assignment(index, version.distro, dependencies.runtime_settings)
         return dependencies.launcher.launch(spec, self._worker_log.add), assignment

@@ -36,7 +36,7 @@ _READY_POLL_SECONDS = 0.1
 
 def load(folder: ModelFolder, context: Context) -> Runner:
     config = configs.completed(
-        folder.config or configs.parse(""), name="model", backend="python", device=context.device
+        folder.config or configs.parse(""), name=context._model_name, backend="python", device=context.device
     )
     repository = _model_repository(folder, context.scratch)
     _prepare_imports(repository, folder.version)
