@@ -111,7 +111,9 @@ class Stepper:
         if isinstance(step, BaseException):
             return [record_failure(prepared.outcome, prepared.call, step)]
         outcomes = []
-        if step.piece is not None and prepared.call.streamed and self._pipeline.may_stream:
+        # An item with an envelope is streamed for another server's model, whose pieces have another form.
+        is_streamed = prepared.call.streamed and not prepared.call.item.envelope
+        if step.piece is not None and is_streamed and self._pipeline.may_stream:
             try:
                 outcomes.append(Outcome(prepared.call.id, to_json(step.piece), partial=True))
             except BaseException as error:
