@@ -194,6 +194,11 @@ def test_a_model_whose_own_text_tensor_is_called_input_gets_it_whole(own, client
     assert same(client.infer("strings", tensors(input=ARRAYS["text"])).as_numpy("y"), ARRAYS["text"])
 
 
+def test_a_compressed_request_is_read(client):
+    result = client.infer("mirror", tensors(x=np.arange(9)), request_compression_algorithm="gzip")
+    assert result.as_numpy("x").tolist() == [*range(9)]
+
+
 def one(**fields):
     return {"inputs": [{"name": "x", "shape": [2], "datatype": "INT8", **fields}]}
 
