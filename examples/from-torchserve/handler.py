@@ -1,4 +1,4 @@
-"""Routes a support ticket by its words. docs/porting.md has the TorchServe handler that this was."""
+"""Routes a support ticket by its words. It is a rewrite of a TorchServe handler: see docs/porting.md."""
 
 import json
 import re

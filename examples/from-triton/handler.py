@@ -1,4 +1,4 @@
-"""Flags unusual sensor readings. docs/porting.md has the Triton model that this was."""
+"""Flags unusual sensor readings. It is a rewrite of a Triton model: see docs/porting.md."""
 
 from typing import Any
 
