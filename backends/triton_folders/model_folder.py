@@ -35,10 +35,6 @@ class ModelFolder:
         name = self.config["name"] if self.config else ""
         return ImportDefaults(name=name or None, version=version, version_alias=version, settings=settings)
 
-    def requirements(self) -> list[str]:
-        """What reading the config needs. A plain bundle gets nothing that could clash with its own pins."""
-        return ["modelbay[triton]"] if self.config and not self.is_plain_bundle else []
-
 
 def find(bundle: Bundle, backend: str, pick: Callable[[Bundle], str]) -> ModelFolder:
     """`backend` is Triton's name for the runtime, and `pick` its way to choose a plain bundle's file."""
@@ -62,6 +58,13 @@ def find(bundle: Bundle, backend: str, pick: Callable[[Bundle], str]) -> ModelFo
     except BundleError as error:
         return ModelFolder(file, _version_of(file), warnings=[unused_config(error)])
     return ModelFolder(file, _version_of(file), config, warnings=_warnings(config, bundle))
+
+
+def requirements(bundle: Bundle, backend: str, pick: Callable[[Bundle], str]) -> list[str]:
+    """What reading the config needs. A plain bundle gets nothing that could clash with its own pins."""
+    if layout.CONFIG not in bundle.files or find(bundle, backend, pick).is_plain_bundle:
+        return []
+    return ["modelbay[triton]"]
 
 
 def unused_config(reason: Exception) -> str:

@@ -31,8 +31,12 @@ def _has_model(bundle: Bundle) -> bool:
     return any("/" not in file for file in models) or bool(models and not folder.is_checkpoint(bundle))
 
 
+def _model_file(bundle: Bundle) -> str:
+    return bundle.pick(".onnx")
+
+
 def _find_model(bundle: Bundle) -> model_folder.ModelFolder:
-    return model_folder.find(bundle, _TRITON_BACKEND, lambda plain: plain.pick(".onnx"))
+    return model_folder.find(bundle, _TRITON_BACKEND, _model_file)
 
 
 class Onnx(Runtime):
@@ -65,7 +69,7 @@ class Onnx(Runtime):
     def requirements(self, bundle: Bundle) -> Sequence[str]:
         """Looser than the extra, which would refuse the versions that older models come with."""
         own = ["onnxruntime", "tokenizers<0.24"] if "tokenizer.json" in bundle.files else ["onnxruntime"]
-        return [*own, *_find_model(bundle).requirements()]
+        return [*own, *model_folder.requirements(bundle, _TRITON_BACKEND, _model_file)]
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.onnx.triton_config import bind

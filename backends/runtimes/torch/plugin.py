@@ -65,7 +65,7 @@ class Torch(Runtime):
 
     def requirements(self, bundle: Bundle) -> Sequence[str]:
         # Not the whole extra, which would bind the bundle's transformers.
-        return ["torch", "safetensors", *_find_model(bundle).requirements()]
+        return ["torch", "safetensors", *model_folder.requirements(bundle, _TRITON_BACKEND, model_file)]
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.torch.loading import load
