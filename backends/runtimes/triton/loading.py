@@ -22,6 +22,7 @@ from backends.runtimes.triton.folder import CLASS_NAME, ModelFolder
 from backends.runtimes.triton.importable import triton_python_backend_utils as utils
 from backends.runtimes.triton.model import Model
 from backends.runtimes.triton.runner import TritonRunner
+from backends.runtimes.triton.version_advice import advising_on_versions
 from backends.triton_folders import config as configs
 from backends.triton_folders import layout, support
 from backends.triton_folders.config import Config
@@ -44,7 +45,8 @@ def load(folder: ModelFolder, context: Context) -> Runner:
 
     def run(function: Callable[[], T]) -> T:
         """On the thread that will call `execute`, which must find what the model keeps for each thread."""
-        return thread.submit(function).result() if configs.is_decoupled(config) else function()
+        with advising_on_versions():
+            return thread.submit(function).result() if configs.is_decoupled(config) else function()
 
     model_class = run(functools.partial(_import_class, folder))
     config = _auto_completed(model_class, config, folder)

@@ -410,3 +410,15 @@ def test_a_model_may_declare_itself_decoupled_and_keeps_one_thread(start):
     [response] = loaded([0])
     assert response["y"][0] == response["y"][1] != threading.get_ident()
     assert "must return None" in loaded.outcomes([[1]])[0].error
+
+
+@pytest.mark.parametrize("code", ["np.float_", "from numpy import asscalar"])
+def test_a_model_for_an_older_library_is_told_to_bring_its_own(start, code):
+    bound = f"numpy<{np.__version__.partition('.')[0]}"
+    with pytest.raises(BundleError, match=f"requirements.txt.*`{bound}`.*--environment bundle"):
+        start({"config.pbtxt": X_TO_Y, "1/model.py": f"import numpy as np\n{code}\n{EMPTY}"})
+
+
+def test_a_models_own_mistake_is_not_blamed_on_a_library(start):
+    with pytest.raises(TypeError):
+        start({"config.pbtxt": X_TO_Y, "1/model.py": f"len(1)\n{EMPTY}"})
