@@ -10,6 +10,7 @@ import msgspec
 from backends.execution.comparing import difference
 from backends.messages import Outcome
 from backends.metrics.outputs import best_text, is_number, is_scored_labels
+from backends.runtimes.torchserve.protocol import render
 from backends.tensors import datatypes
 from serving.errors import ModelbayError
 from serving.pool.request import Answer, Result
@@ -62,10 +63,11 @@ def _raw_as_json(content: bytes) -> bytes:
     except UnicodeError:
         return msgspec.json.encode({"b64": content})
     try:
-        msgspec.json.decode(content)
+        value = msgspec.json.decode(content)
     except (msgspec.DecodeError, RecursionError):
-        return msgspec.json.encode(text)
-    return content
+        value = text
+    # A string is sent without quotes, so any in the body are part of the text.
+    return msgspec.json.encode(text) if isinstance(value, str) else content
 
 
 def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
@@ -74,11 +76,19 @@ def outcomes_agree(old: Outcome, new: Outcome, task: str | None) -> bool | None:
     is_binary = old.tensors or old.is_raw or new.is_raw
     if is_binary and max(len(old.output), len(new.output)) > _MAX_COMPARED_BYTES:
         return old.output == new.output or None
+    if old.is_raw or new.is_raw:
+        return agree(_raw_as_json(_body(old)), _raw_as_json(_body(new)), task)
     if task == "classification" and _has_classes(old):
         return _predicted(old) == _predicted(new)
     if task == "classification" and len(old.tensors) == 1 and math.prod(old.tensors[0].shape[-1:]) > 1:
         return _top_classes(old) == _top_classes(new)
     return agree(as_json(old), as_json(new), task)
+
+
+def _body(outcome: Outcome) -> bytes:
+    """What a client of /predictions gets, to whom the text "42" and the number 42 are the same."""
+    output = bytes(outcome.output)
+    return output if outcome.is_raw else render(output)[1]
 
 
 def _layout(outcome: Outcome) -> dict[str, Any]:

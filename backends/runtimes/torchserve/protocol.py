@@ -1,10 +1,18 @@
-"""What the /predictions route tells the TorchServe runtime about a request, beside its item."""
+"""What /predictions tells the TorchServe runtime beside an item, and how it sends other runtimes' outputs."""
+
+import re
+from contextlib import suppress
 
 import msgspec
 
 from backends.messages import Envelope, Item
 
 _PROTOCOL = "torchserve"
+_BYTES_START = re.compile(rb'\{\s*"b64"\s*:')
+
+
+class _Bytes(msgspec.Struct, forbid_unknown_fields=True):
+    b64: bytes
 
 
 class Field(msgspec.Struct, frozen=True, array_like=True):
@@ -33,3 +41,13 @@ def details_of(item: Item) -> HttpDetails | None:
     if not item.envelope or item.envelope.protocol != _PROTOCOL:
         return None
     return msgspec.msgpack.decode(item.envelope.content, type=HttpDetails)
+
+
+def render(output: bytes) -> tuple[bytes, bytes]:
+    """The content type and body for a JSON output. As in TorchServe, text and bytes go as they are."""
+    if output.startswith(b'"'):
+        return b"text/plain; charset=utf-8", msgspec.json.decode(output, type=str).encode()
+    if _BYTES_START.match(output):
+        with suppress(msgspec.DecodeError):
+            return b"application/octet-stream", msgspec.json.decode(output, type=_Bytes).b64
+    return b"application/json", msgspec.json.format(output, indent=2)

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from backends.messages import Outcome, ReplyHead
+from backends.runtimes.torchserve import protocol
 from serving.api.openapi import TorchServeFailure
 from serving.api.response import JSON_TYPE, Headers, Response
 from serving.errors import ModelbayError
@@ -23,13 +23,6 @@ _SERVERS_HEADERS = {
     *("connection", "content-length", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding"),
     *("upgrade", "date", "x-request-id", "x-content-type-options"),
 }
-_TEXT_TYPE = (b"content-type", b"text/plain; charset=utf-8")
-_BYTES_TYPE = (b"content-type", b"application/octet-stream")
-_BYTES_START = re.compile(rb'\{\s*"b64"\s*:')
-
-
-class _Bytes(msgspec.Struct, forbid_unknown_fields=True):
-    b64: bytes
 
 
 def headers_of(head: ReplyHead) -> Headers:
@@ -50,13 +43,9 @@ def raw_response(outcome: Outcome) -> Response:
 
 
 def rendered_response(output: bytes) -> Response:
-    """Another runtime's JSON, as TorchServe writes such a value: text and bytes as they are."""
-    if output.startswith(b'"'):
-        return Response(200, [_TEXT_TYPE], [msgspec.json.decode(output, type=str).encode()])
-    if _BYTES_START.match(output):
-        with suppress(msgspec.DecodeError):
-            return Response(200, [_BYTES_TYPE], [msgspec.json.decode(output, type=_Bytes).b64])
-    return Response(200, [JSON_TYPE], [msgspec.json.format(output, indent=2)])
+    """Another runtime's answer."""
+    content_type, body = protocol.render(output)
+    return Response(200, [(b"content-type", content_type)], [body])
 
 
 def json_response(content: Any, status: int) -> Response:
