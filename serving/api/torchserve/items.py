@@ -3,6 +3,7 @@
 What only a TorchServe handler needs goes into the envelope, so a request can be replayed on any version.
 """
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from serving.errors import ModelbayError
 
 _MAX_FIELDS = 10_000
 _FORM_TYPE = "application/x-www-form-urlencoded"
+_FORM_START = re.compile(rb"[\w%][\w%+.*~&\[\]-]*=")
+_JSON_START = re.compile(rb"\s*[{\[]")
 # Tokens are not for a model's code, and the body has been decompressed.
 _WITHHELD_HEADERS = (b"authorization", b"proxy-authorization", b"content-encoding")
 
@@ -42,9 +45,11 @@ def item_of(body: bytes, headers: dict[bytes, bytes], url_path: str, max_depth: 
     else:
         parts = {"body": _Part("body", media_type, body)}
 
-    if media_type.lower() == _FORM_TYPE and (not parts or body.lstrip().startswith((b"{", b"["))):
+    if media_type.lower() == _FORM_TYPE and not _FORM_START.match(body):
         # It is no form: `curl -d` only calls it one.
         item = _as_json(body, max_depth) or _value_of(_Part("", "", body, is_plain_field=True), max_depth)
+    elif not media_type and _JSON_START.match(json_text.as_utf8(body)):  # `curl -T input.json`
+        item = _as_json(body, max_depth) or Item(body, is_json=False)
     elif main := _main_part(parts):
         item = _value_of(main, max_depth)
     else:
@@ -129,7 +134,8 @@ def _value_of(part: _Part, max_depth: int) -> Item:
     media_type = part.content_type.lower()
     if media_type.endswith(("/json", "+json")) and (item := _as_json(part.content, max_depth)):
         return item
-    if part.is_plain_field or media_type.startswith("text/"):
+    # A table model takes CSV as bytes, and a string for one value.
+    if part.is_plain_field or (media_type.startswith("text/") and media_type != "text/csv"):
         try:
             return Item(msgspec.json.encode(json_text.as_utf8(part.content).decode()), is_json=True)
         except UnicodeError:

@@ -35,6 +35,13 @@ FORM = "application/x-www-form-urlencoded"
         (item(FORM, content=b"a=1&a=2&b&c"), {"a": "2", "b": ""}, {"a": b"2", "b": b""}),
         (item(FORM, content=b'{"a": 1}'), {"a": 1}, {}),
         (item(FORM, content=b"plain words"), "plain words", {}),
+        (item(FORM, content=b"if a = b"), "if a = b", {"if a ": b" b"}),
+        (item(FORM, content=b"\xff=\0"), b"\xff=\0", {"\ufffd": b"\0"}),
+        (item(content=b'{"a": 1}\r\n'), {"a": 1}, {"body": b'{"a": 1}\r\n'}),
+        (item(content="[1]".encode("utf-16")), [1], {"body": "[1]".encode("utf-16")}),
+        (item(content=b"[sic]"), b"[sic]", {"body": b"[sic]"}),
+        (item("application/octet-stream", content=b"[1]"), b"[1]", {"body": b"[1]"}),
+        (item("text/csv", content=b"a\n1"), b"a\n1", {"body": b"a\n1"}),
         (item(files={"image": b"\xff\r\n"}), b"\xff\r\n", {"image": b"\xff\r\n"}),
         (item(files={"data": (None, b"\xff")}), b"\xff", {"data": b"\xff"}),
         (
