@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+import torch
 from ts.utils.util import PredictionException
 
 from backends.execution.failures import explain, is_out_of_memory, log_traceback
@@ -94,14 +95,21 @@ class Exchange:
         if self._failed_chunk:
             return self._error_with_body(self._failed_chunk, body)
         if self._wants_raw:
-            non_finite = (b"NaN" in body or b"Infinity" in body) and has_non_finite(self._last_result)
-            return Encoded(body, is_raw=True, non_finite=non_finite, head=self._head())
+            return Encoded(body, is_raw=True, non_finite=self._has_non_finite(body), head=self._head())
         if len(self._chunks) == 1:
             return self._last_result
         try:
             return body.decode()
         except UnicodeError:
             return body
+
+    def _has_non_finite(self, body: bytes) -> bool:
+        result = self._last_result
+        if isinstance(result, torch.Tensor):
+            return (
+                result.is_floating_point() and result.layout == torch.strided and not result.isfinite().all()
+            )
+        return (b"NaN" in body or b"Infinity" in body) and has_non_finite(result)
 
     def _head(self) -> ReplyHead:
         first = self._chunks[0]
