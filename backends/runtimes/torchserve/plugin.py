@@ -13,7 +13,8 @@ from backends.runtimes.torchserve import archive, config
 
 _MAX_SOURCE_BYTES = 4 << 20
 _OUR_HANDLER = re.compile(rb"^(\xef\xbb\xbf)?(class Model|def (pre|post)process)\b", re.MULTILINE)
-_THEIR_HANDLER = re.compile(rb"^\s*(def handle\b|handle\s*=|(from|import) ts\b)|^class Model\(", re.MULTILINE)
+_THEIR_HANDLER = re.compile(rb"^\s*(def handle\b|handle\s*=|(from|import) ts\b)", re.MULTILINE)
+_SUBCLASS = re.compile(rb"^class Model\(", re.MULTILINE)
 _TOP_LEVEL_IMPORT = re.compile(rb"^(?:from|import)[ \t].*", re.MULTILINE)
 # What TorchServe's own installation brings, so that archives do not name it, by the modules that need it.
 _ASSUMED_PACKAGES = {
@@ -36,9 +37,8 @@ class TorchServe(Runtime):
     priority = 100  # Whatever other files an archive holds, they are its handler's to open.
 
     def recognise(self, bundle: Bundle) -> bool:
-        if archive.MANIFEST in bundle.files:
-            return not _is_ported(bundle)
-        return archive.WORKFLOW_MANIFEST in bundle.files
+        has_manifest = archive.MANIFEST in bundle.files or archive.WORKFLOW_MANIFEST in bundle.files
+        return has_manifest and not _is_ported(bundle)
 
     def check(self, bundle: Bundle) -> None:
         if archive.WORKFLOW_MANIFEST in bundle.files and archive.MANIFEST not in bundle.files:
@@ -83,6 +83,10 @@ def _is_ported(bundle: Bundle) -> bool:
     source = bundle.head("handler.py", _MAX_SOURCE_BYTES)
     if not _OUR_HANDLER.search(source) or _THEIR_HANDLER.search(source):
         return False
+    if _SUBCLASS.search(source) and b"def predict(" not in source:  # It may inherit `handle`.
+        return False
+    if archive.MANIFEST not in bundle.files:
+        return True
     return not re.search(rb'"handler(\.py)?:\w', bundle.head(archive.MANIFEST, _MAX_SOURCE_BYTES))
 
 

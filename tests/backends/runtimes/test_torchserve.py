@@ -77,10 +77,14 @@ def test_an_archive_is_its_handlers_whatever_else_it_holds(archive):
     )
     named_model = "class Model:\n    def handle(self, data, context): ...\n"
     assert identify(archive(named_model)) == "torchserve"
+    assert identify(archive("from base import Base\nclass Model(Base): ...\n")) == "torchserve"
 
 
-def test_an_unpacked_archive_that_was_ported_keeps_its_runtime(archive):
+def test_an_unpacked_archive_that_was_ported_keeps_its_runtime(archive, folder):
     assert identify(bundles.write(archive(), {"handler.py": bundles.PUPPET})) == "python"
+    subclass = "class Model(object):\n    def predict(self, items, contexts): ...\n"
+    assert identify(bundles.write(archive(), {"handler.py": subclass})) == "python"
+    assert identify(folder({"WAR-INF/MANIFEST.json": "{}", "handler.py": subclass})) == "python"
 
 
 def test_other_routes_send_the_body_and_get_json(load, archive):
@@ -113,6 +117,17 @@ def test_the_guards_see_error_statuses_and_nan(load, archive):
     assert (bool(failed.error), failed.head.status, failed.output) == (True, 500, b"own body")
     assert (created.error, created.head.status, created.output) == (None, 201, b"own body")
     assert (nan.non_finite, created.non_finite) == (True, False)
+
+
+def test_the_guards_see_nan_in_a_tensor(load, archive):
+    handler = """
+        import torch
+
+        def handle(data, context):
+            return [torch.tensor([float(row["body"])], requires_grad=True) for row in data or ()]
+    """
+    outcomes = run(load(archive(handler)), call(0, b"nan"), call(1, b"1"))
+    assert [(each.error, each.non_finite) for each in outcomes] == [(None, True), (None, False)]
 
 
 def test_a_retry_gets_the_bytes_that_were_sent(load, archive):
