@@ -93,6 +93,8 @@ class ProtocolHints(Struct, frozen=True):
     is_decoupled: bool = False
     labels: dict[str, list[str]] = {}
     """By the output's name."""
+    input_aliases: dict[str, str] = {}
+    """For an input of the config, the model's own name for it, if that is another."""
 
 
 class Description(Struct, frozen=True):

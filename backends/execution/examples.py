@@ -39,7 +39,8 @@ def run_examples(pipeline: Pipeline, examples: list[dict[str, Any]], tolerance: 
 
 def _try_a_picture(pipeline: Pipeline) -> None:
     """Run a model with `options.image` on a made-up picture, as few models declare all that they need."""
-    runner, context = pipeline.runner, pipeline.context
+    runner = pipeline.runner._wrapped or pipeline.runner
+    context = pipeline.context
     takes_pictures = "image" in runner.facts and runner.facts.get("modalities") == ["image"]
     if not (isinstance(runner, TensorRunner) and takes_pictures) or context.options.get("allow_state"):
         return

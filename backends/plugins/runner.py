@@ -78,6 +78,8 @@ class Runner(ABC):
     """True if it runs another server's model. A handler.py is then that model's own, and has no hooks. And
     `prepare` gets the undecoded `Item`, with its call in `context._call`."""
     _protocol_hints: ProtocolHints = ProtocolHints()
+    _wrapped: "Runner | None" = None
+    """The model's own runner, if this one only adds a config's names and shapes to it."""
 
     def prepare(self, item: Any, context: Context) -> Any:
         """Check and convert one item. Raise `InputError` if it is invalid."""

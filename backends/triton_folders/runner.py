@@ -6,7 +6,7 @@ serves the other requests, and adds its names for the outputs on /v2.
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -45,6 +45,8 @@ class Binding:
     """For each of the config's outputs, what the model's own runner calls it, if that has such a tensor."""
     is_equivalent: bool
     """Whether the two runners pass the model the same values, given the same arrays."""
+    input_aliases: dict[str, str] = field(default_factory=dict)
+    """As in `ProtocolHints`."""
 
 
 def configured(
@@ -76,7 +78,7 @@ def configured(
 def _hints(binding: Binding, bundle: Bundle, context: Context) -> ProtocolHints:
     config = completed(binding.config, name="model", backend=binding.backend, device=context.device)
     config.pop("model_transaction_policy", None)  # These models give one response, whatever it says.
-    return protocol_hints(config, bundle)
+    return msgspec.structs.replace(protocol_hints(config, bundle), input_aliases=binding.input_aliases)
 
 
 class _Request(msgspec.Struct):
@@ -100,7 +102,7 @@ class ConfiguredRunner(Runner):
     def __init__(
         self, own: TensorRunner, binding: Binding, hints: ProtocolHints, folder: ModelFolder
     ) -> None:
-        self._own = own
+        self._own = self._wrapped = own
         self._binding = binding
         self._signature = signature = Signature(binding.config)
         self._protocol_hints = hints

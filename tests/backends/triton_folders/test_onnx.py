@@ -9,6 +9,7 @@ import pytest
 import tritonclient.http as triton
 
 from backends.errors import BundleError
+from backends.execution.examples import run_examples
 from backends.messages import Call, Item
 from backends.triton_folders import config
 from tests.backends.triton_folders.folders import DOUBLE, described, floats, graph, infer, refusal, tensor
@@ -149,3 +150,12 @@ def test_tritons_client_gets_the_config_the_version_and_the_labels(server, folde
         top = client.infer("pets", [sent], "7", [triton.InferRequestedOutput("y", class_count=1)])
     assert (given["max_batch_size"], given["input"][0]["dims"]) == (2, [2])
     assert top.as_numpy("y").tolist() == [[b"9.000000:1:dog"]]
+
+
+def test_a_picture_is_tried_at_load_under_a_config_too(onnx):
+    flat = graph([("Flatten", ["x"], ["y"])], {"x": ("FLOAT", ["n", 1, "h", "w"])}, {"y": ("FLOAT", None)})
+    image = {"divide_by": 255, "size": 2}
+    model = onnx('backend: "onnxruntime"', {"1/model.onnx": flat}, labels=("a", "b"), image=image)
+    assert described(model).protocol_hints.config
+    with pytest.raises(BundleError, match="4 scores but has 2 labels"):
+        run_examples(model.pipeline, [], None)
