@@ -70,7 +70,11 @@ async def read_inputs(service: Service, http: HttpRequest, id: str) -> Inputs:
     model = await backend.learn_description()
     impl = service.registry.resolve(backend.revision.model).manifest.declared.impl
     has_handler = impl == "python" or "preprocess" in model.hooks
-    return Inputs([] if has_handler else model.inputs, has_handler)
+    aliases = model.protocol_hints.input_aliases
+    inputs = [
+        spec | {"alias": aliases[spec["name"]]} if spec["name"] in aliases else spec for spec in model.inputs
+    ]
+    return Inputs([] if has_handler else inputs, has_handler)
 
 
 _DESCRIBED = {"takes": {"application/json": Batch}, "gives": {"application/json": BatchResults}}

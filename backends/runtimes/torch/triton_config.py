@@ -39,8 +39,9 @@ def bind(runner: TensorRunner, config: Config, context: Context) -> Binding:
         scripted.parameter_of(name) in (name, None) and _has_same_dtype(runner, tensor)
         for name, tensor in signature.inputs.items()
     )
+    aliases = {name: own for name in signature.inputs if (own := scripted.parameter_of(name) or name) != name}
     return Binding(
-        "pytorch", config, scripted, scripted.own_names(), is_equivalent and scripted.gives_tensors
+        "pytorch", config, scripted, scripted.own_names(), is_equivalent and scripted.gives_tensors, aliases
     )
 
 

@@ -33,7 +33,12 @@ class Wanted:
 
     def model_column(self, name: str) -> Mapping[str, Any] | None:
         """The one that a name in the file stands for. LightGBM stores "a b" as "a_b"."""
-        return self.model_columns.get(name) or self.model_columns.get(name.replace(" ", "_"))
+        columns = self.model_columns
+        return columns.get(name) or columns.get(name.replace(" ", "_")) or self._aliases.get(name)
+
+    @cached_property
+    def _aliases(self) -> dict[str, Mapping[str, Any]]:
+        return {spec["alias"]: spec for spec in self.model_columns.values() if "alias" in spec}
 
     def check(self, names: Collection[str]) -> None:
         """Raise if the command line names a column that is not among these."""

@@ -58,6 +58,7 @@ def script(load, folder):
 
 def test_tensors_are_matched_by_index_and_keep_their_datatype(script):
     model = script(AddSub(), signature(["IN__1", "IN__0"], ["OUT__1", "OUT__0"]))
+    assert described(model).protocol_hints.input_aliases == {"IN__0": "a", "IN__1": "b"}
     assert infer(model, IN__0=A, IN__1=B) == [("OUT__1", "int32", DIFFERENCE), ("OUT__0", "int32", SUM)]
     assert infer(model, "OUT__0", IN__0=A, IN__1=B) == [("OUT__0", "int32", SUM)]
     assert model({"IN__0": A.tolist(), "IN__1": B.tolist()}) == {"OUT__0": SUM, "OUT__1": DIFFERENCE}

@@ -290,3 +290,9 @@ def test_requests_are_sized_by_time_and_by_bytes():
     assert [next_count(count, 0.01, 100) for count in (1, 400)] == [2, 500]
     assert [next_count(count, 40, 100) for count in (1, 100)] == [1, 25]
     assert next_count(100, 0.01, 20 << 20) == 10
+
+
+@pytest.mark.parametrize("name", ["IN__0", "x"])
+def test_an_input_is_found_under_its_alias_too(read, name):
+    columns = [spec | {"alias": "x"} for spec in inputs(IN__0="float32")]
+    assert read(f"note,{name}\nfirst,1.5\n", columns=columns) == [({"note": "first"}, {name: 1.5})]
