@@ -6,7 +6,7 @@ import textwrap
 from typing import Any
 
 from serving.cli.init import pictures
-from serving.cli.init.survey import Survey
+from serving.cli.init.survey import FOREIGN_IMPLS, Survey
 from serving.examples import file_for
 
 _LABELS_FILE = re.compile(r"[^/]*(label|class|synset)[^/]*\.(txt|names|json)|[^/]*\.names", re.IGNORECASE)
@@ -35,6 +35,14 @@ name: {name}
 
 {options_comment}
 {options}
+
+# Each worker runs these before it gets traffic. Give one an `output`, and a version that answers
+# otherwise does not load.
+{examples}
+"""
+_FOREIGN_MODEL_YAML = """\
+# The model's own files give its name, version and settings, so this file is only for checks.
+impl: {impl}
 
 # Each worker runs these before it gets traffic. Give one an `output`, and a version that answers
 # otherwise does not load.
@@ -76,6 +84,8 @@ def build_structure() -> torch.nn.Module:
 
 
 def model_yaml(found: Survey) -> str:
+    if found.impl in FOREIGN_IMPLS:
+        return _FOREIGN_MODEL_YAML.format(impl=found.impl, examples=_examples(found))
     labels = found.status.model.labels if found.status and found.status.model else ()
     labels_file = next(filter(_LABELS_FILE.fullmatch, found.files), None)
     options = f"The runtime's options are: {', '.join(found.options)}." if found.options else None

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from tests import bundles
+from tests.backends.triton_folders.folders import DOUBLE, graph
 from tests.servers import COMMAND, environment, refused, run
 
 pytestmark = pytest.mark.slow
@@ -101,6 +102,31 @@ def test_it_keeps_what_is_there_and_says_what_does_not_load(folder):
     again = run("init", source)
     assert (again.returncode, "already has model.yaml and handler.py" in again.stderr) == (1, True)
     assert (source / "handler.py").read_text() == before
+
+
+def test_a_triton_folder_gets_no_handler(folder):
+    source = folder(
+        {"config.pbtxt": 'name: "twice" ' + DOUBLE, "1/model.onnx": graph(), "2/model.onnx": graph()}
+    )
+    assert run("init", source).stdout.startswith("Wrote model.yaml (onnx)")
+    assert 'name: "twice"' in (source / "model.yaml").read_text()
+
+
+def test_a_triton_repository_is_left_alone(folder):
+    refusal = run("init", folder({"a/1/model.onnx": "", "b/1/model.onnx": ""}))
+    assert (refusal.returncode, "Triton model repository" in refusal.stderr) == (1, True)
+
+
+def test_an_archives_own_model_yaml_is_kept_and_ours_takes_the_other_name(folder):
+    manifest = {
+        "runtime": "python",
+        "model": {"modelName": "m", "handler": "handler.py", "configFile": "model.yaml"},
+    }
+    files = {"handler.py": "def handle(data, context): return data", "model.yaml": "batchSize: 2"}
+    source = folder(files | {"MAR-INF/MANIFEST.json": json.dumps(manifest)})
+    done = run("init", source)
+    assert (done.stdout.splitlines()[0], "not load" in done.stderr) == ("Wrote model.yml (torchserve)", False)
+    assert (source / "model.yaml").read_text() == "batchSize: 2"
 
 
 def test_bash_completes_commands_flags_backends_and_versions(server, puppet, name):
