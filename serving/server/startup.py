@@ -70,7 +70,7 @@ class _Sources:
             folder = Path(source).expanduser()
             models = await run_blocking(layout.models_in_repository, folder)
             if len(models) > 1:
-                await self._serve_repository(models)
+                await self._serve_repository(folder, models)
                 return
             async with _staged(self._service, str(models[0]) if models else source) as bundle:
                 if models:
@@ -81,14 +81,14 @@ class _Sources:
             cause = translate(error)
             raise ModelbayError(cause.code, f"cannot serve {source}: {cause}") from None
 
-    async def _serve_repository(self, models: Sequence[Path]) -> None:
+    async def _serve_repository(self, repository: Path, models: Sequence[Path]) -> None:
         """Serve each model under the name of its folder. One that is refused is in Error."""
         refusals = {}
         for model in models:
             id = _id_of(model)
             try:
                 async with _staged(self._service, str(model)) as bundle:
-                    await self._serve(id, bundle)
+                    await self._serve_by_name(repository, id, bundle)
             except Exception as error:
                 refusals[id or model.name] = translate(error)
         if len(refusals) == len(models):
@@ -102,14 +102,31 @@ class _Sources:
         self, repository: Path, model: Path, bundle: StagedBundle, *, may_add_alias: bool
     ) -> None:
         """A folder around one model file is also a plain bundle, whose id programs rely on."""
-        name, id = _id_of(model), bundle.name if bundle.declares_name else _id_of(repository)
-        if bundle.preferred_version or bundle.declared.impl == "triton" or name in (id, None):
-            await self._serve(name, bundle)
+        name = _id_of(model)
+        id = _plain_id(repository, bundle)
+        is_plain_bundle = not bundle.preferred_version and bundle.declared.impl != "triton"
+        if not is_plain_bundle or not name or name == id or await self._was_served_by_name(name, id):
+            await self._serve_by_name(repository, name, bundle)
             return
-        owner = self._service.named(str(name))
+        owner = self._service.named(name)
         is_free = may_add_alias and name not in self._declared and (not owner or owner.id == id)
         await self._serve(id, dataclasses.replace(bundle, name=id), {"aliases": [name]} if is_free else {})
         log.info("give %s itself as the source, to have %s as the id", model, name, extra={"backend": id})
+
+    async def _was_served_by_name(self, name: str, plain_id: str | None) -> bool:
+        """Whether an earlier start gave the model's name as an id, as when the repository held more."""
+        backends = self._service.backends
+        if name not in backends or plain_id in backends or name in self._declared or name in self.ids:
+            return False
+        return bool(await run_blocking(self._service.database.get, "declarations", name))
+
+    async def _serve_by_name(self, repository: Path, name: str | None, bundle: StagedBundle) -> None:
+        """Serve a repository's model. If it began as a plain bundle, it stays the backend that it was."""
+        owner = self._service.named(name) if name else None
+        if owner and owner.id != name and owner.id == _plain_id(repository, bundle):
+            await self._serve(owner.id, dataclasses.replace(bundle, name=owner.id), {"aliases": [name]})
+        else:
+            await self._serve(name, bundle)
 
     async def _serve(self, id: str | None, bundle: StagedBundle, base: dict[str, Any] | None = None) -> None:
         if not id or id in self.ids:
@@ -118,6 +135,11 @@ class _Sources:
         settings = BackendSettings().changed((base or {}) | declared | self._flags).given()
         await _apply(self._service, id, bundle, settings)
         self.ids.append(id)
+
+
+def _plain_id(repository: Path, bundle: StagedBundle) -> str | None:
+    """The id of a repository that is served as one plain bundle."""
+    return bundle.name if bundle.declares_name else _id_of(repository)
 
 
 def _id_of(folder: Path) -> str | None:

@@ -55,6 +55,21 @@ def test_a_repository_around_one_model_file_keeps_its_id(launch, tmp_path):
     assert (backend["id"], backend["model"]["name"], backend["model"]["version"]) == ("models", "models", "1")
     assert server.http.get("/v2/models/net/versions/2/ready").status_code == 200
 
+    server.stop()
+    server = launch(bundles.write(tmp_path / "models", {"net/3/model.onnx": files["net/2/model.onnx"]}))
+    [backend] = server.client.backends()
+    assert (backend["id"], backend["model"]["version"]) == ("models", "3")
+    assert server.http.get("/v2/models/net/versions/3/ready").status_code == 200
+
+
+@pytest.mark.slow
+def test_a_model_keeps_its_id_when_only_one_file_is_left_of_its_repository(launch, tmp_path):
+    files = dict.fromkeys(["net/1/model.onnx", "net/2/model.onnx"], bundles.onnx_model().SerializeToString())
+    repository = bundles.write(tmp_path / "models", files | {"net/config.pbtxt": 'backend: "onnxruntime"'})
+    launch(repository).stop()
+    (repository / "net/1/model.onnx").unlink()
+    assert [backend["id"] for backend in launch(repository).client.backends()] == ["net"]
+
 
 @pytest.mark.slow
 def test_what_cannot_be_served_at_all_stops_the_command(folder, tmp_path):
