@@ -32,3 +32,13 @@ def cause_of(error: BundleError, path: Path, files: Collection[str]) -> str | No
     except BundleError as cause:
         return str(cause)
     return None
+
+
+def refuse_unsupported_features(folder: Path) -> None:
+    """Raise for a repository's model that, as a plain bundle, would be served without what it asks for."""
+    try:
+        config = read(Bundle(path=folder, files=[layout.CONFIG], options={}))
+    except (BundleError, OSError):  # The import or the load reports a config that cannot be read.
+        return
+    if config and (reason := support.unsupported_feature(config)):
+        raise BundleError(f"{layout.CONFIG}: {reason}")

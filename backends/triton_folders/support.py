@@ -25,7 +25,7 @@ def refuse_unsupported(config: Config | None, files: Collection[str]) -> None:
         ]:
             raise BundleError(f'"{served[0]}/model.plan": {NO_TENSORRT}')
         return
-    if reason := _unsupported_kind(config, files) or _unsupported_feature(config) or _mistake(config):
+    if reason := _unsupported_kind(config, files) or unsupported_feature(config) or _mistake(config):
         raise BundleError(f"{layout.CONFIG}: {reason}")
     if not (present := layout.versions(files)):
         raise BundleError(
@@ -54,7 +54,8 @@ def _unsupported_kind(config: Config, files: Collection[str]) -> str | None:
     return None
 
 
-def _unsupported_feature(config: Config) -> str | None:
+def unsupported_feature(config: Config) -> str | None:
+    """Why a model would answer otherwise here than on Triton, if its config asks for such a thing."""
     if "sequence_batching" in config:
         return (
             "sequence_batching is not served, as any worker may get any request; pass the state in inputs "

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from backends.triton_folders import layout
+from backends.triton_folders.refusals import refuse_unsupported_features
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.lifecycle.journal import Stored
@@ -87,6 +88,7 @@ class _Sources:
         for model in models:
             id = _id_of(model)
             try:
+                await run_blocking(refuse_unsupported_features, model)
                 async with _staged(self._service, str(model)) as bundle:
                     await self._serve_by_name(repository, id, bundle)
             except Exception as error:

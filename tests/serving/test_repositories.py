@@ -32,6 +32,7 @@ def test_each_model_of_a_repository_is_served_or_shows_why_not(launch, folder):
             **{"first/config.pbtxt": CONFIG, "first/3/model.py": NAMED},
             **{"second/config.pbtxt": CONFIG, "second/1/model.py": NAMED},
             "both/config.pbtxt": ENSEMBLE,
+            **{"stateful/config.pbtxt": "sequence_batching {}", "stateful/1/model.pt": "weights"},
         }
     )
     server = launch(repository, "--max-queue", "7")
@@ -39,9 +40,10 @@ def test_each_model_of_a_repository_is_served_or_shows_why_not(launch, folder):
         answer = server.http.post(f"/v2/models/{id}/versions/{version}/infer", json=X).json()
         assert (answer["model_version"], answer["outputs"][0]["data"]) == (version, [id])
         assert server.client.backend(id)["settings"]["max_queue"] == 7
-    refusal = server.client.backend("both")
-    assert refusal["state"] == "Error"
-    assert "ensemble" in refusal["last_error"]
+    for id, cause in (("both", "ensemble"), ("stateful", "sequence_batching")):
+        refusal = server.client.backend(id)
+        assert refusal["state"] == "Error"
+        assert cause in refusal["last_error"]
 
 
 @pytest.mark.slow
