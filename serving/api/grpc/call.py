@@ -64,7 +64,8 @@ class Call(Stream):
     async def read(self, http: HttpRequest, kind: Any) -> Message:
         """The next message, which is of this class. It is charged to the request as it comes."""
         unread, permit = self._unread, http.permit()
-        unread += self._stream.take()  # Most messages have arrived whole.
+        if not unread:  # Or a stream of small messages would be taken faster than it is read.
+            unread += self._stream.take()  # Most messages have arrived whole.
         while len(unread) < _PREFIX_BYTES:
             unread += await http.next_chunk()
         size = int.from_bytes(unread[1:_PREFIX_BYTES])
@@ -72,7 +73,10 @@ class Call(Stream):
         end = _PREFIX_BYTES + size
         permit.charge(min(len(unread), end))
         while (missing := end - len(unread)) > 0:
-            chunk = await http.next_chunk()
+            if chunk := self._stream.take():  # It spares a timer for each frame.
+                http.body_bytes += len(chunk)
+            else:
+                chunk = await http.next_chunk()
             permit.charge(min(len(chunk), missing))
             unread += chunk
 

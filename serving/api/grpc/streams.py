@@ -15,6 +15,7 @@ from serving.service import Service
 
 _FINAL = "triton_final_response"
 _MAX_UNANSWERED = 1024
+_QUEUE_SIZE_DIVISOR = 16  # A request is held in two forms, along with its answer, and others need room too.
 
 
 class InferenceStream:
@@ -27,7 +28,10 @@ class InferenceStream:
         self._service = service
         self._call = call
         self._writing = asyncio.Lock()
-        self._room = asyncio.Semaphore(_MAX_UNANSWERED)
+        self._unanswered = 0
+        self._unanswered_bytes = 0
+        self._max_unanswered_bytes = service.settings.max_queue_size / _QUEUE_SIZE_DIVISOR
+        self._answered = asyncio.Event()
         self._last_request: dict[str, asyncio.Task[None]] = {}
         """By the model's name."""
 
@@ -36,7 +40,7 @@ class InferenceStream:
         unreadable = None
         async with asyncio.TaskGroup() as requests:
             while not unreadable and await self._call.has_message():
-                await self._room.acquire()
+                await self._wait_for_capacity()
                 http = self._call.new_request()
                 try:
                     asked = await self._call.read(http, service_pb2.ModelInferRequest)
@@ -50,14 +54,25 @@ class InferenceStream:
         if unreadable:  # Nothing says where the next message begins, or whose request this was.
             raise unreadable
 
+    async def _wait_for_capacity(self) -> None:
+        """A client that sends far ahead is held back by flow control, before the limits would refuse it."""
+        while self._unanswered >= _MAX_UNANSWERED or self._unanswered_bytes >= self._max_unanswered_bytes:
+            self._answered.clear()
+            await self._answered.wait()
+
     def _start(self, http: HttpRequest, asked: Message, requests: asyncio.TaskGroup) -> None:
         model = asked.model_name
+        size = http.permit().size
+        self._unanswered += 1
+        self._unanswered_bytes += size
         task = requests.create_task(self._answer(http, asked, self._last_request.get(model)))
         self._last_request[model] = task
 
         def end(_: object) -> None:  # Not a `finally`: a task may be cancelled before its first step.
             http.release()
-            self._room.release()
+            self._unanswered -= 1
+            self._unanswered_bytes -= size
+            self._answered.set()
             if self._last_request.get(model) is task:
                 del self._last_request[model]
 
