@@ -15,7 +15,7 @@ from serving.server.clients import Clients, accept_tls
 from serving.service import Service
 
 _POLL_SECONDS = 0.05
-_LAST_WRITES_SECONDS = 0.25
+_SILENCE_SECONDS = 0.5
 
 
 class GrpcServer:
@@ -42,13 +42,16 @@ class GrpcServer:
 
     async def stop(self) -> None:
         """Let the last answers go out. It does not wait for streams and watches, which may never end."""
-        for channel in self._channels:
-            channel.go_away()
         deadline = time.monotonic() + self._clients.client_timeout
         while self._limiter.total.requests and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
-        if self._channels:
-            await asyncio.sleep(_LAST_WRITES_SECONDS)
+        channels = set(self._channels)
+        for channel in channels:
+            channel.go_away()
+        while time.monotonic() < deadline and any(
+            channel.is_reading for channel in channels & self._channels
+        ):
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 class _Channel(Http2Connection):
@@ -70,6 +73,17 @@ class _Channel(Http2Connection):
     def drop_at(self) -> float:
         """When to drop a client that has never spoken, or that reads nothing."""
         return min(self._speak_by, self._read_by)
+
+    @property
+    def is_reading(self) -> bool:
+        """After `go_away`: whether answers may be on their way. A client that is not idle acknowledges it."""
+        if self.state.shutdown_final:
+            return False
+        return self.has_unsent or time.monotonic() - self._heard_at < _SILENCE_SECONDS
+
+    def go_away(self) -> None:
+        self._heard_at = time.monotonic()
+        super().go_away()
 
     def abort(self) -> None:
         self.transport.abort()

@@ -5,6 +5,7 @@ queues and tasks cost more than a small model does. That leans on its internals,
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
@@ -17,13 +18,15 @@ _LIMITS: dict[str, Any] = {
     "initial_window_size": 1 << 20,
     "connection_window": 8 << 20,
     "data_frame_budget": 32 << 20,  # It is no flood if a stream sends small messages far ahead.
-    "max_frame_size": 64 << 10,
+    # The default. The library refuses a larger frame that comes in one read with the ack of this setting.
+    "max_frame_size": 16 << 10,
     "max_header_list_size": 64 << 10,
     "max_send_buf_size": 256 << 10,
     "max_local_error_reset_streams": 1024,
     "auto_date_header": False,
 }
 _CANCEL = int(h2.H2Reason.CANCEL)
+_WRITE_BYTES = 256 << 10
 
 
 class Http2Stream:
@@ -77,7 +80,9 @@ class Http2Stream:
             sent += verdict.sent
             if not verdict.sent:
                 self._writable = asyncio.get_running_loop().create_future()
-                if not (await asyncio.wait([self._writable], timeout=timeout))[0]:
+                began = time.monotonic()
+                await asyncio.wait([self._writable], timeout=timeout)
+                if not (self._writable.done() or self._connection.has_held_up(self.id, since=began)):
                     self.reset()
 
     def send_trailers(self, trailers: HeaderMap) -> None:
@@ -120,7 +125,21 @@ class Http2Connection(asyncio.Protocol):
         self._answer = answer
         self._loop = asyncio.get_running_loop()
         self._flush_is_due = False
+        self._unsent = memoryview(b"")
+        """What is left of the bytes that were last taken from the state machine."""
         self._is_write_paused = False
+        self._resumed_at = 0.0
+        self._window_opened_at = 0.0
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent or self.state.has_pending() or self.transport.get_write_buffer_size())
+
+    def has_held_up(self, id: int, *, since: float) -> bool:
+        """Whether a stream has only been waiting for its turn, while the client read what was ahead of it."""
+        if self._is_write_paused or self._resumed_at > since:
+            return True
+        return self._window_opened_at > since and bool(self.state.stream_send_window(id))
 
     def go_away(self) -> None:
         """Ask the client to start no more streams, and close once the others are through."""
@@ -151,6 +170,8 @@ class Http2Connection(asyncio.Protocol):
             task.cancel()
 
     def data_received(self, data: bytes) -> None:
+        if self._is_write_paused:
+            self.transport.pause_reading()  # Or answers to its pings would pile up.
         try:
             for frame in self.state.receive(data):
                 try:
@@ -168,11 +189,12 @@ class Http2Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._is_write_paused = True
-        self.transport.pause_reading()  # Or answers to its pings would pile up.
 
     def resume_writing(self) -> None:
         self._is_write_paused = False
-        self.transport.resume_reading()
+        self._resumed_at = time.monotonic()
+        if not self._unsent:
+            self.transport.resume_reading()
         self.follow(h2.H2_FLAG_WAKE)
 
     # Helpers
@@ -190,6 +212,8 @@ class Http2Connection(asyncio.Protocol):
                 if data.flags:
                     self.follow(data.flags)
             case h2.H2FrameWindowUpdate():
+                if not frame.stream_id:
+                    self._window_opened_at = time.monotonic()
                 _wake_senders(state.recv_window_update(frame))
             case h2.H2FramePing():
                 self.follow(state.recv_ping(frame))
@@ -238,15 +262,37 @@ class Http2Connection(asyncio.Protocol):
         self._flush_is_due = False
         if self._is_write_paused or self.transport.is_closing():
             return
-        pending, _ = self.state.take_pending()
-        with pending:
-            self.transport.write(bytes(pending))
+        if self._unsent:
+            self._write_slice()
+            return
+        content = self._take_pending()
+        if len(content) > _WRITE_BYTES:
+            self._unsent = memoryview(content)
+            self._write_slice()
+            return
+        self.transport.write(content)
         _wake_senders(self.state.credit_written())
 
+    def _write_slice(self) -> None:
+        """Much is written in parts, so that a slow reader shows its progress by resuming the writing."""
+        self.transport.write(self._unsent[:_WRITE_BYTES])
+        self._unsent = self._unsent[_WRITE_BYTES:]
+        if not self._unsent:
+            self._unsent = memoryview(b"")  # An empty slice would keep the whole.
+            self.transport.resume_reading()
+            _wake_senders(self.state.credit_written())
+        self.follow(h2.H2_FLAG_WAKE)
+
+    def _take_pending(self) -> bytes:
+        pending, _ = self.state.take_pending()
+        with pending:
+            return bytes(pending)
+
     def _close(self) -> None:
-        self._is_write_paused = False
-        self._flush()
-        self.transport.close()
+        if not self.transport.is_closing():
+            self.transport.writelines([self._unsent, self._take_pending()])
+            self._unsent = memoryview(b"")
+            self.transport.close()
 
 
 def _wake_senders(streams: Iterable[Any]) -> None:

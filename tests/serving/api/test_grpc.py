@@ -2,9 +2,12 @@
 
 import json
 import queue
+import socket
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import grpc
 import ml_dtypes
@@ -297,6 +300,72 @@ def test_a_busy_channel_is_not_taken_for_a_flood(channel):
     refused = [stub.ModelInfer.future(SMALL) for _ in range(2000)]
     assert {call.code().name for call in refused} == {"UNAUTHENTICATED"}
     assert [reply.error_message for reply in replies] == [""] * 30_000
+
+
+def zeros(size, **fields):
+    inputs = one(shape=[size])
+    return service_pb2.ModelInferRequest(inputs=inputs, raw_input_contents=[bytes(size)], **fields)
+
+
+def test_a_new_channel_may_begin_with_a_large_message(own):
+    """Its first frames then come in one read with its acknowledgement of the server's settings."""
+    asked = zeros(2 << 20, model_name="mirror")
+    for _ in range(20):
+        with grpc.insecure_channel(own.grpc_address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+            answer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(
+                asked, metadata=PREDICT.items()
+            )
+        assert answer.raw_output_contents == asked.raw_input_contents
+
+
+@pytest.mark.slow
+def test_a_stream_that_sends_far_ahead_is_held_back_and_not_refused(launch, folder):
+    bundle = folder({"handler.py": SLEEPER, "model.yaml": "name: sleeper"})
+    server = launch("--grpc-port", "0", bundle, MODELBAY_MAX_QUEUE_SIZE="4MiB")
+    asked = zeros(100_000, model_name="sleeper", parameters={"sleep": {"double_param": 0.02}})
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        replies = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([asked] * 80))
+        assert [reply.error_message for reply in replies] == [""] * 80
+
+
+@contextmanager
+def slow_link(address, bytes_per_second):
+    """A proxy for one connection, which passes answers on slowly. Gives its address."""
+
+    def forward(source, target, rate):
+        with suppress(OSError):
+            while chunk := source.recv(1 << 14):
+                target.sendall(chunk)
+                time.sleep(len(chunk) / rate)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+
+    def serve():
+        host, port = address.split(":")
+        with listener.accept()[0] as near, socket.socket() as far:
+            far.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 15)
+            far.connect((host, int(port)))
+            threading.Thread(target=forward, args=(near, far, float("inf")), daemon=True).start()
+            forward(far, near, bytes_per_second)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+@pytest.mark.slow
+def test_a_slow_reader_gets_every_answer_even_at_shutdown(launch, folder):
+    bundle = folder({"handler.py": MIRROR, "model.yaml": "name: mirror"})
+    server = launch("--grpc-port", "0", bundle, MODELBAY_CLIENT_TIMEOUT="3")
+    with slow_link(server.grpc_address, 2e6) as address, grpc.insecure_channel(address) as channel:
+        infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
+        calls = [infer.future(zeros(400_000, model_name="mirror")) for _ in range(30)]  # Two timeouts' worth.
+        assert [call.code().name for call in calls] == ["OK"] * 30
+
+        last = infer.future(zeros(1_500_000, model_name="mirror"))
+        last.initial_metadata()
+        assert server.stop() == 0
+        assert last.code().name == "OK"
 
 
 def test_a_cancelled_call_leaves_the_queue(own, channel, folder, name):
