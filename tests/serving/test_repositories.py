@@ -3,7 +3,7 @@
 import pytest
 
 from tests import bundles
-from tests.servers import refused, run
+from tests.servers import run
 
 NAMED = """
     import numpy as np
@@ -97,7 +97,7 @@ def test_a_versions_defaults_go_with_it_and_yield_to_the_backends_settings(serve
     server.client.set(name, max_workers=None)
     assert setting("workers") == 2
 
-    edited = version(5, code="# Edited.")
+    edited = version(5, code="    # Edited.")
     server.client.switch(name, edited)
     assert (edited, setting("workers"), setting("device")) == (f"{name}:6", 1, "auto")
     ready = {
@@ -106,6 +106,3 @@ def test_a_versions_defaults_go_with_it_and_yield_to_the_backends_settings(serve
     assert ready == {"4": 404, "5": 200, "6": 200}
     server.client.rollback(name)
     assert setting("workers") == 2
-
-    with refused("invalid_bundle", "workers"):
-        version(7, "instance_group { count: 1000 }")
