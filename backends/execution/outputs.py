@@ -41,7 +41,7 @@ def has_non_finite(value: Any) -> bool:
     if type(value) in _PLAIN_TYPES:
         return False
     if type(value) is np.ndarray and value.dtype.kind == "f":
-        return np.count_nonzero(np.isfinite(value)) < value.size  # Quicker than `all`, for few.
+        return int(np.count_nonzero(np.isfinite(value))) < value.size  # Quicker than `all`, for few.
     if isinstance(value, float | Decimal):
         return not _is_finite(value)
     if isinstance(value, Mapping):
