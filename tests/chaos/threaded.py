@@ -152,7 +152,7 @@ class ThreadedServer(Embedded):
     def open(self):
         super().open(self.folder)
         self.service._dependencies.launcher.launch = self._launch
-        self.call(start_up, self.service, [])
+        self.call(start_up, self.service, [], {})
 
     def close(self, *, end_streams=True):
         if end_streams:
