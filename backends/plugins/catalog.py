@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pluggy
 
@@ -43,17 +43,6 @@ class Catalog:
                 self._register(entry)
             except (Exception, SystemExit) as error:
                 self._broken[entry.name] = f"the plugin {entry.value} is broken: {error!r}"
-
-    @classmethod
-    def for_worker(cls, impl: str) -> Self:
-        """Leave out the built-in runtimes that `impl` is not, as importing them slows each worker's start."""
-        entries = entry_points(group="modelbay")
-        built_in = {entry.name for entry in entries if entry.module.startswith("backends.runtimes.")}
-        name = impl.partition(".")[0]
-        others = built_in - {name} if name in built_in else set()
-        return cls(
-            entry for entry in entries if entry.name not in others or not entry.module.startswith("backends.")
-        )
 
     def _register(self, entry: EntryPoint) -> None:
         # One manager per plugin, because pluggy stops at the first plugin that raises.

@@ -93,7 +93,7 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
         os.environ.pop("HF_HUB_OFFLINE", None)
     mismatch = None
     try:
-        catalog = Catalog.for_worker(assignment.impl)
+        catalog = Catalog()
         if not assignment.sealed:  # A warning is kept on disk, and would quote the bundle.
             runtime = catalog.runtime(assignment.impl)
             mismatch = checking.mismatch(Path(assignment.path), assignment.files, runtime)

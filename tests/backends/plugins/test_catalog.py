@@ -47,12 +47,3 @@ def test_a_converted_copy_beside_a_model_starts_no_dispute(folder, files, impl, 
 def test_an_unknown_device_is_named():
     with pytest.raises(BundleError, match='unknown device "tpu"'):
         Catalog().device("tpu")
-
-
-def test_a_workers_catalog_has_its_runtime_and_every_device():
-    whole = Catalog()
-    for runtime in whole.runtimes():
-        assert Catalog.for_worker(runtime.name).runtime(runtime.name).name == runtime.name
-    catalog = Catalog.for_worker("torch.structureSplit")
-    assert [runtime.name for runtime in catalog.runtimes()] == ["torch"]
-    assert catalog.devices() == whole.devices()
