@@ -27,8 +27,9 @@ run: install
 compiled: install
 	$(BIN)/python -m compileall -q modelbay serving backends storage settings
 
+# Other packages' pytest plugins take seconds to import, in each process, and only slow tests use one.
 test: compiled
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest --disable-plugin-autoload -p xdist -p timeout --numprocesses 2 --dist loadfile -m "not slow"
 
 test-all: test test-slow
 
