@@ -54,7 +54,8 @@ def encoder_decoder(architecture, **config):
         kind = getattr(transformers, architecture)
         sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
         tokens = {"vocab_size": len(WORDS), "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
-        return kind(kind.config_class(initializer_factor=4.0, **sizes, **tokens, **config)).eval()
+        factor = 1.0 if architecture.startswith("MT5") else 4.0  # With more, mT5's best beams tie.
+        return kind(kind.config_class(initializer_factor=factor, **sizes, **tokens, **config)).eval()
     return tiny(architecture, init_std=0.7, decoder_start_token_id=2, **DECODER, **config)
 
 

@@ -32,6 +32,14 @@ def by_generate(path, texts, prefix="", **settings):
     return [tokenizer.decode(model.generate(**row, **settings)[0], skip_special_tokens=True) for row in rows]
 
 
+def least_lead_of_best_beam(path, texts):
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    batch = tokenizer(texts, return_tensors="pt", truncation=True, padding=True)
+    found = model.generate(**batch, num_return_sequences=2, return_dict_in_generate=True, output_scores=True)
+    return (found.sequences_scores[::2] - found.sequences_scores[1::2]).min()
+
+
 def texts_of(answers):
     return [answer["text"] for answer in answers]
 
@@ -49,6 +57,7 @@ def test_texts_in_one_batch_equal_generate_alone(load, tmp_path, architecture):
     model = load(path := text_to_text(tmp_path / "model", architecture, generation))
     expected = by_generate(path, TEXTS)
     assert len(set(expected)) > 1
+    assert least_lead_of_best_beam(path, TEXTS) > 5e-5, "the CPU's rounding would choose between tied beams"
     assert texts_of(model.batch(TEXTS)) == expected
     greedy = by_generate(path, TEXTS, num_beams=1, max_new_tokens=10)
     assert texts_of(model.batch(TEXTS, num_beams=1, max_tokens=10)) == greedy
