@@ -171,6 +171,13 @@ class Service:
         )
         return next(aliased, None)
 
+    def find_backend(self, name: str, version: str | None = None) -> Backend:
+        """The backend with this id or alias. Raises if there is none, or if it is not on that version."""
+        backend = self.named(name) or self.backend(name)
+        if version is not None:
+            backend.check_version(version)
+        return backend
+
     def refuse_taken_names(self, id: str, aliases: Iterable[str] | None) -> None:
         for other in self.backends.values():
             if other.id != id and (taken := other.names() & {id, *(aliases or ())}):

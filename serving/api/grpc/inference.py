@@ -79,7 +79,7 @@ class InferenceService:
         )
 
     async def _model_infer(self, http: HttpRequest, asked: Message) -> Message:
-        backend = inference.find(self._service, asked.model_name)
+        backend = self._service.find_backend(asked.model_name)
         result = await running.run(http, backend, await tensor_messages.read(http, asked))
         return tensor_messages.write(asked, result)
 

@@ -8,7 +8,7 @@ from serving.api.grpc import tensor_messages
 from serving.api.grpc.call import Call, Message
 from serving.api.grpc.methods import logged
 from serving.api.request import HttpRequest
-from serving.api.v2 import inference, running
+from serving.api.v2 import running
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.service import Service
@@ -81,7 +81,7 @@ class InferenceStream:
     async def _answer(self, http: HttpRequest, asked: Message, earlier: asyncio.Task[None] | None) -> None:
         """`earlier` is the request before this one for the same model, if that is still unanswered."""
         try:
-            backend = inference.find(self._service, asked.model_name)
+            backend = self._service.find_backend(asked.model_name)
             if not backend.task:  # A lazy backend has to say whether it is decoupled.
                 http.admit(backend.id)
                 await backend.learn_task()

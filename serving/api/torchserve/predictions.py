@@ -31,8 +31,7 @@ class Pinged(Struct):
 @routes("GET", "/ping", access="open", described={"gives": {"application/json": Pinged}})
 async def ping(service: Service, http: HttpRequest) -> Response:
     """200 if the server has started and no backend has a problem; else 500, as in TorchServe."""
-    is_up = service.started and not service.draining
-    if is_up and not any(backend.problem() for backend in service.backends.values()):
+    if service.ready and not any(backend.problem() for backend in service.backends.values()):
         return replies.json_response(Pinged("Healthy"), 200)
     return replies.json_response(Pinged("Unhealthy"), 500)
 
@@ -41,9 +40,7 @@ async def predictions(
     service: Service, http: HttpRequest, id: str, version: str | None = None, url_path: str = ""
 ) -> Response | None:
     """Run the model on a body or a form, and answer with its bare output, as TorchServe does."""
-    backend = service.named(id) or service.backend(id)
-    if version is not None:
-        backend.check_version(version)
+    backend = service.find_backend(id, version)
     body = await bodies.read_body(http, backend.id)
     item = await compute(len(body), items.item_of, body, http.headers, url_path, http.settings.max_json_depth)
     request = new_request(http, backend, [item], {}, False, "input")

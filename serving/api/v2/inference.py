@@ -17,7 +17,6 @@ from serving.api.response import Response
 from serving.api.routing import Routes, View
 from serving.api.v2 import running, tensor_forms, tensor_messages
 from serving.api.v2.tensor_messages import Infer, Inferred
-from serving.lifecycle.backend import Backend
 from serving.management import Management
 from serving.service import Service
 
@@ -84,13 +83,6 @@ def _model_route(method: str, path: str, **details: Any) -> Callable[[View], Vie
     return declare
 
 
-def find(service: Service, name: str, version: str | None = None) -> Backend:
-    backend = service.named(name) or service.backend(name)
-    if version is not None:
-        backend.check_version(version)
-    return backend
-
-
 @routes("GET", "/v2", access="predict")
 def server_metadata(management: Management) -> ServerMetadata:
     """The server's name and version, and the protocol's extensions that it has."""
@@ -122,7 +114,7 @@ async def model_ready(
     service: Service, http: HttpRequest, name: str, version: str | None = None
 ) -> ModelReady:
     """200 if the backend can answer."""
-    health.check_ready(find(service, name, version))
+    health.check_ready(service.find_backend(name, version))
     return ModelReady("ok", name, ready=True)
 
 
@@ -131,7 +123,7 @@ async def model_metadata(
     service: Service, http: HttpRequest, name: str, version: str | None = None
 ) -> ModelMetadata:
     """The tensors that a backend takes and gives. A lazy one loads for this."""
-    backend = find(service, name, version)
+    backend = service.find_backend(name, version)
     http.admit(backend.id)
     model = await backend.learn_description()
     manifest = service.registry.resolve(backend.revision.model).manifest
@@ -144,7 +136,7 @@ async def model_config(
 ) -> dict[str, Any]:
     """The same, in the words of Triton's configuration. A Triton folder's model gives its own."""
     model = await model_metadata(service, http, name, version)
-    backend = find(service, name)
+    backend = service.find_backend(name)
     if own := (await backend.learn_description()).protocol_hints.config:
         config: dict[str, Any] = msgspec.json.decode(own) | {"name": name}
         is_sealed = service.registry.resolve(backend.revision.model).manifest.sealed
@@ -193,7 +185,7 @@ def _declared(spec: dict[str, Any], otherwise: str = "INVALID") -> TensorMetadat
 )
 async def infer(service: Service, http: HttpRequest, name: str, version: str | None = None) -> Response:
     """Run the model on tensors."""
-    backend = find(service, name)
+    backend = service.find_backend(name)
     asked, tensors, content = await tensor_messages.read(http, backend)
     parameters = read_parameters(bytes(asked.parameters), service.settings.max_json_depth)
     wanted, class_counts = [], {}
