@@ -22,7 +22,6 @@ from backends.plugins.encoded import Encoded
 from backends.plugins.runner import Runner
 from backends.tensors import binary
 from backends.tensors.conversion import Outputs, Tensors
-from backends.tensors.datatypes import INPUT
 from backends.tensors.runner import TensorRunner
 from backends.triton_folders import layout
 from backends.triton_folders.config import Config, completed
@@ -200,12 +199,7 @@ class ConfiguredRunner(Runner):
         return value.keys() <= self._signature.inputs.keys() or not value.keys() <= own_names
 
     def _configured_feed(self, item: Item, value: Any, context: Context) -> Tensors:
-        if item.tensors:
-            arrays = value if isinstance(value, dict) else {INPUT: value}
-            checked = self._signature.check(arrays, {tensor.name: tensor.datatype for tensor in item.tensors})
-        else:
-            checked = self._signature.check(self._signature.cast(value))
-        return self._binding.runner.prepare(checked, context)
+        return self._binding.runner.prepare(self._signature.checked_inputs(item, value), context)
 
     def _config_outputs(self, result: _Result) -> Tensors:
         if result.configured is not None:

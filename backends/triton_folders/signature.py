@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.errors import BundleError, InputError
-from backends.messages import ProtocolHints
+from backends.messages import Item, ProtocolHints
 from backends.plugins.base import Bundle
 from backends.plugins.options import unknown
 from backends.plugins.runner import TensorSpec
 from backends.tensors.conversion import Tensors, shaped, to_feed
-from backends.tensors.datatypes import DATATYPE_OF, DATATYPES
+from backends.tensors.datatypes import DATATYPE_OF, DATATYPES, INPUT
 from backends.triton_folders import layout
 from backends.triton_folders.config import Config, is_decoupled, read_text
 
@@ -81,6 +81,13 @@ class Signature:
         self.outputs = {entry["name"]: ConfigTensor.of(entry, is_batched) for entry in config["output"]}
         self.input_specs = [tensor.spec for tensor in self.inputs.values()]
         self.output_specs = [tensor.spec for tensor in self.outputs.values()]
+
+    def checked_inputs(self, item: Item, decoded: Any) -> Tensors:
+        """`check` a request that came as tensors or as JSON. `decoded` is what `decode_item` made of it."""
+        if not item.tensors:
+            return self.check(self.cast(decoded))
+        arrays = decoded if isinstance(decoded, dict) else {INPUT: decoded}
+        return self.check(arrays, {tensor.name: tensor.datatype for tensor in item.tensors})
 
     def check(self, arrays: Tensors, datatypes: Mapping[str, str] | None = None) -> Tensors:
         """Check one request as Triton does, and return its arrays in the shapes that the model sees.

@@ -25,7 +25,6 @@ from backends.runtimes.triton.api.inference import (
 from backends.runtimes.triton.api.tensor import Tensor, element_bytes
 from backends.tensors import binary
 from backends.tensors.conversion import Tensors, as_text
-from backends.tensors.datatypes import INPUT
 from backends.tensors.grouping import positions_by
 from backends.triton_folders.config import Config
 from backends.triton_folders.signature import Signature
@@ -66,13 +65,7 @@ class Codec:
         return request
 
     def _inputs(self, item: Item) -> list[Tensor]:
-        if item.tensors:
-            arrays = binary.unpack(item)
-            if not isinstance(arrays, dict):
-                arrays = {INPUT: arrays}
-            arrays = self.signature.check(arrays, {tensor.name: tensor.datatype for tensor in item.tensors})
-        else:
-            arrays = self.signature.check(self.signature.cast(decode_item(item)))
+        arrays = self.signature.checked_inputs(item, decode_item(item))
         tensors = []
         for name, array in arrays.items():
             datatype = self.signature.inputs[name].datatype
