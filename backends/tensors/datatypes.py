@@ -34,6 +34,11 @@ INPUT, OUTPUT = "input", "output"
 """The names of an item and of an answer that are one tensor."""
 
 
+def triton_config_type(datatype: str) -> str:
+    """As config.pbtxt spells it: TYPE_FP32 for FP32, and TYPE_STRING for BYTES."""
+    return "TYPE_" + datatype.replace("BYTES", "STRING")
+
+
 def split(tensors: Iterable[Tensor], content: bytes | memoryview) -> Iterator[tuple[Tensor, memoryview]]:
     """Pair each tensor's header with its slice of the content."""
     rest = memoryview(content)

@@ -7,7 +7,7 @@ from backends.errors import BundleError
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
 from backends.plugins.runner import TensorSpec
-from backends.tensors.datatypes import DATATYPE_OF
+from backends.tensors.datatypes import DATATYPE_OF, triton_config_type
 from backends.tensors.runner import TensorRunner
 from backends.triton_folders.config import Config, from_dict
 from backends.triton_folders.layout import CONFIG
@@ -38,7 +38,7 @@ def _complete(kind: str, entries: list[Config], specs: dict[str, TensorSpec], is
         if entry["name"] not in specs:
             raise BundleError(f"{CONFIG} does not fit the model: {unknown(kind, entry['name'], specs)}")
         spec = specs[entry["name"]]
-        data_type = "TYPE_" + DATATYPE_OF.get(spec.dtype or "", "INVALID").replace("BYTES", "STRING")
+        data_type = triton_config_type(DATATYPE_OF.get(spec.dtype or "", "INVALID"))
         if entry.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
             entry["data_type"] = data_type
         elif entry["data_type"] != data_type:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from backends.messages import Description
-from backends.tensors.datatypes import DATATYPE_OF, INPUT, OUTPUT
+from backends.tensors.datatypes import DATATYPE_OF, INPUT, OUTPUT, triton_config_type
 from serving.api import health
 from serving.api.openapi import FILE
 from serving.api.predict import read_parameters
@@ -142,10 +142,7 @@ async def model_config(
         is_sealed = service.registry.resolve(backend.revision.model).manifest.sealed
         return config | {"parameters": {}} if is_sealed else config
     inputs, outputs = (
-        [
-            TensorConfig(tensor.name, f"TYPE_{tensor.datatype.replace('BYTES', 'STRING')}", tensor.shape)
-            for tensor in side
-        ]
+        [TensorConfig(tensor.name, triton_config_type(tensor.datatype), tensor.shape) for tensor in side]
         for side in (model.inputs, model.outputs)
     )
     return msgspec.structs.asdict(ModelConfig(name, model.platform, 0, inputs, outputs))

@@ -37,7 +37,7 @@ _NUMPY_TYPES: dict[str, type] = {
     if datatype != "BF16"
 }
 TRITON_STRING_TO_NUMPY = {
-    f"TYPE_{datatype.replace('BYTES', 'STRING')}": kind for datatype, kind in _NUMPY_TYPES.items()
+    _datatypes.triton_config_type(datatype): kind for datatype, kind in _NUMPY_TYPES.items()
 } | {"TYPE_BOOL": bool}
 
 _MODEL_DIR_VARIABLE = "TRITON_MODEL_DIR"
