@@ -20,7 +20,7 @@ _IGNORED_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 
 
 @dataclass(frozen=True)
-class ModelFolder:
+class PythonModelFolder:
     """Where a bundle's model is. A model file at the top, outside any version folder, is version 1."""
 
     bundle: Bundle

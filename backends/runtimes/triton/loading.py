@@ -18,7 +18,7 @@ from backends.plugins.runner import Runner
 from backends.runtimes.triton.api.model_config import ModelConfig
 from backends.runtimes.triton.codec import Codec
 from backends.runtimes.triton.decoupled import DecoupledRunner
-from backends.runtimes.triton.folder import CLASS_NAME, ModelFolder
+from backends.runtimes.triton.folder import CLASS_NAME, PythonModelFolder
 from backends.runtimes.triton.importable import triton_python_backend_utils as utils
 from backends.runtimes.triton.model import Model
 from backends.runtimes.triton.runner import TritonRunner
@@ -35,7 +35,7 @@ _COMPLETED_KEYS = ("max_batch_size", "input", "output", "dynamic_batching", "mod
 _READY_POLL_SECONDS = 0.1
 
 
-def load(folder: ModelFolder, context: Context) -> Runner:
+def load(folder: PythonModelFolder, context: Context) -> Runner:
     config = configs.completed(
         folder.config or configs.parse(""), name=context._model_name, backend="python", device=context.device
     )
@@ -65,7 +65,7 @@ def load(folder: ModelFolder, context: Context) -> Runner:
     return runner
 
 
-def _model_repository(folder: ModelFolder, scratch: Path) -> Path:
+def _model_repository(folder: PythonModelFolder, scratch: Path) -> Path:
     """The model's own folder, which has the version's in it. One is made of links for a flat bundle."""
     if not folder.is_flat:
         return folder.bundle.path
@@ -85,7 +85,7 @@ def _prepare_imports(repository: Path, version: int) -> None:
     make_importable(repository / str(version))
 
 
-def _import_class(folder: ModelFolder) -> Any:
+def _import_class(folder: PythonModelFolder) -> Any:
     """The version's folder is imported as a package, so that relative imports work too."""
     module = importlib.import_module(f"{folder.version}.{folder.module_name}")
     if not hasattr(module, CLASS_NAME):
@@ -93,7 +93,7 @@ def _import_class(folder: ModelFolder) -> Any:
     return getattr(module, CLASS_NAME)
 
 
-def _auto_completed(model_class: Any, config: Config, folder: ModelFolder) -> Config:
+def _auto_completed(model_class: Any, config: Config, folder: PythonModelFolder) -> Config:
     if hasattr(model_class, "auto_complete_config"):
         returned = model_class.auto_complete_config(ModelConfig(json.dumps(config)))
         if not isinstance(returned, ModelConfig):

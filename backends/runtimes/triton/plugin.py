@@ -9,7 +9,7 @@ from backends.plugins.bundle_imports import ml_libraries
 from backends.plugins.context import Context
 from backends.plugins.hookspecs import hookimpl
 from backends.plugins.runner import Runner
-from backends.runtimes.triton.folder import ModelFolder
+from backends.runtimes.triton.folder import PythonModelFolder
 from backends.triton_folders import config as configs
 from backends.triton_folders import support
 
@@ -33,7 +33,7 @@ class Triton(Runtime):
             config = None
         if config and config["backend"]:
             return bool(config["backend"] == "python")
-        return ModelFolder.of(bundle, config).defines_model()
+        return PythonModelFolder.of(bundle, config).defines_model()
 
     def priority_for(self, bundle: Bundle) -> int:
         """With a handler.py or with options, it may be what is left of a model that has been ported."""
@@ -65,8 +65,8 @@ class Triton(Runtime):
         return load(_folder(bundle), context)
 
 
-def _folder(bundle: Bundle) -> ModelFolder:
-    return ModelFolder.of(bundle, configs.read(bundle))
+def _folder(bundle: Bundle) -> PythonModelFolder:
+    return PythonModelFolder.of(bundle, configs.read(bundle))
 
 
 @hookimpl
