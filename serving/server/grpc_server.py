@@ -62,8 +62,8 @@ class _Channel(Http2Connection):
         self._clients = clients
         self._channels = channels
         self._heard_at = time.monotonic()
-        self._speak_by = self._heard_at + clients.client_timeout
-        self._read_by = math.inf
+        self._first_byte_deadline = self._heard_at + clients.client_timeout
+        self._write_deadline = math.inf
 
     @property
     def waiting_since(self) -> float:
@@ -72,7 +72,7 @@ class _Channel(Http2Connection):
     @property
     def drop_at(self) -> float:
         """When to drop a client that has never spoken, or that reads nothing."""
-        return min(self._speak_by, self._read_by)
+        return min(self._first_byte_deadline, self._write_deadline)
 
     @property
     def is_reading(self) -> bool:
@@ -100,13 +100,13 @@ class _Channel(Http2Connection):
 
     def data_received(self, data: bytes) -> None:
         self._heard_at = time.monotonic()
-        self._speak_by = math.inf
+        self._first_byte_deadline = math.inf
         super().data_received(data)
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._read_by = time.monotonic() + self._clients.client_timeout
+        self._write_deadline = time.monotonic() + self._clients.client_timeout
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._read_by = math.inf
+        self._write_deadline = math.inf

@@ -10,7 +10,7 @@ from serving.api.grpc.call import Call
 from serving.api.grpc.health import HealthService
 from serving.api.grpc.http2 import Http2Stream
 from serving.api.grpc.inference import InferenceService
-from serving.api.grpc.methods import Method, logged, status_of
+from serving.api.grpc.methods import Method, log_failure, status_of
 from serving.api.request import HttpRequest
 from serving.errors import ModelbayError
 from serving.service import Service
@@ -36,7 +36,7 @@ class GrpcApp:
             auth.check_caller(http, method.access)
             await method.serve(call, http)
         except Exception as cause:
-            error = logged(http, cause, is_change=method.is_change)
+            error = log_failure(http, cause, is_change=method.is_change)
             call.fail(status_of(error), error.described().message, http.id)
         else:
             call.finish()

@@ -36,11 +36,11 @@ class HealthService:
             return "SERVICE_UNKNOWN"
         return "SERVING" if name == _LIVENESS or self._service.ready else "NOT_SERVING"
 
-    async def _check(self, http: HttpRequest, asked: Message) -> Message:
-        if asked.service not in _SERVICES:
-            message = f"there is no service {asked.service[:200]!r}; name none, or {_LIVENESS}"
+    async def _check(self, http: HttpRequest, request: Message) -> Message:
+        if request.service not in _SERVICES:
+            message = f"there is no service {request.service[:200]!r}; name none, or {_LIVENESS}"
             raise ModelbayError("not_found", message)
-        return health_pb2.HealthCheckResponse(status=self._status(asked.service))
+        return health_pb2.HealthCheckResponse(status=self._status(request.service))
 
     async def _watch(self, call: Call, http: HttpRequest) -> None:
         name = (await call.read(http, health_pb2.HealthCheckRequest)).service[:200]

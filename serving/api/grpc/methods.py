@@ -14,7 +14,7 @@ from serving.errors import ModelbayError
 from serving.pool.request import ModelRefusal
 from serving.translation import translate
 
-Answering = Callable[[HttpRequest, Message], Awaitable[Message]]
+UnaryHandler = Callable[[HttpRequest, Message], Awaitable[Message]]
 
 _STATUSES = {
     401: "UNAUTHENTICATED",
@@ -40,16 +40,16 @@ class Method:
     is_change: bool = False
 
 
-def unary(kind: Any, access: Access, answering: Answering, *, is_change: bool = False) -> Method:
+def unary(kind: Any, access: Access, handler: UnaryHandler, *, is_change: bool = False) -> Method:
     """A method that takes one message of this kind, and gives one."""
 
     async def serve(call: Call, http: HttpRequest) -> None:
-        await call.write(await answering(http, await call.read(http, kind)))
+        await call.write(await handler(http, await call.read(http, kind)))
 
     return Method(access, serve, is_change)
 
 
-def logged(http: HttpRequest, cause: Exception, *, is_change: bool = False) -> ModelbayError:
+def log_failure(http: HttpRequest, cause: Exception, *, is_change: bool = False) -> ModelbayError:
     """Log a failure, and give the error that its caller sees."""
     error = translate(cause)
     request_log.failed(http, error.status or 500, error, is_change=is_change)

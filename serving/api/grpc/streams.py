@@ -6,7 +6,7 @@ from tritonclient.grpc import service_pb2
 
 from serving.api.grpc import tensor_messages
 from serving.api.grpc.call import Call, Message
-from serving.api.grpc.methods import logged
+from serving.api.grpc.methods import log_failure
 from serving.api.request import HttpRequest
 from serving.api.v2 import running
 from serving.errors import ModelbayError
@@ -38,19 +38,19 @@ class InferenceStream:
     async def serve(self) -> None:
         """Return once the client has sent its last request, and every one is answered."""
         unreadable = None
-        async with asyncio.TaskGroup() as requests:
+        async with asyncio.TaskGroup() as tasks:
             while not unreadable and await self._call.has_message():
                 await self._wait_for_capacity()
                 http = self._call.new_request()
                 try:
-                    asked = await self._call.read(http, service_pb2.ModelInferRequest)
+                    request = await self._call.read(http, service_pb2.ModelInferRequest)
                 except BaseException as cause:
                     http.release()
                     if not isinstance(cause, ModelbayError):
                         raise
                     unreadable = cause
                 else:
-                    self._start(http, asked, requests)
+                    self._start(http, request, tasks)
         if unreadable:  # Nothing says where the next message begins, or whose request this was.
             raise unreadable
 
@@ -60,12 +60,12 @@ class InferenceStream:
             self._answered.clear()
             await self._answered.wait()
 
-    def _start(self, http: HttpRequest, asked: Message, requests: asyncio.TaskGroup) -> None:
-        model = asked.model_name
+    def _start(self, http: HttpRequest, request: Message, tasks: asyncio.TaskGroup) -> None:
+        model = request.model_name
         size = http.permit().size
         self._unanswered += 1
         self._unanswered_bytes += size
-        task = requests.create_task(self._answer(http, asked, self._last_request.get(model)))
+        task = tasks.create_task(self._answer(http, request, self._last_request.get(model)))
         self._last_request[model] = task
 
         def end(_: object) -> None:  # Not a `finally`: a task may be cancelled before its first step.
@@ -78,38 +78,38 @@ class InferenceStream:
 
         task.add_done_callback(end)
 
-    async def _answer(self, http: HttpRequest, asked: Message, earlier: asyncio.Task[None] | None) -> None:
+    async def _answer(self, http: HttpRequest, request: Message, earlier: asyncio.Task[None] | None) -> None:
         """`earlier` is the request before this one for the same model, if that is still unanswered."""
         try:
-            backend = self._service.find_backend(asked.model_name)
+            backend = self._service.find_backend(request.model_name)
             if not backend.task:  # A lazy backend has to say whether it is decoupled.
                 http.admit(backend.id)
                 await backend.learn_task()
             if backend.is_decoupled:
                 earlier = None
-            last = await self._run(http, backend, asked)
+            last = await self._run(http, backend, request)
         except Exception as cause:
-            last = _failure(http, asked.id, cause)
+            last = _failure(http, request.id, cause)
         if earlier:
             await asyncio.wait([earlier])
         if last is not None:
             await self._write(last)
 
-    async def _run(self, http: HttpRequest, backend: Backend, asked: Message) -> Message | None:
+    async def _run(self, http: HttpRequest, backend: Backend, request: Message) -> Message | None:
         """Send a decoupled model's responses. Gives the request's last reply, if one is left to send."""
-        parsed = await tensor_messages.read(http, asked)
+        parsed = await tensor_messages.read(http, request)
         has_ended = False
 
         async def send(result: running.Result) -> None:
             nonlocal has_ended
             has_ended = result.parameters.get(_FINAL) is True
-            await self._write(_reply(tensor_messages.write(asked, result), is_final=has_ended))
+            await self._write(_reply(tensor_messages.write(request, result), is_final=has_ended))
 
         result = await running.run(http, backend, parsed, send)
         wants_empty_end = parsed.parameters.get("triton_enable_empty_final_response") is True
         if result.parts is None and (has_ended or not wants_empty_end):
             return None
-        return _reply(tensor_messages.write(asked, result), is_final=True)
+        return _reply(tensor_messages.write(request, result), is_final=True)
 
     async def _write(self, reply: Message) -> None:
         async with self._writing:
@@ -123,5 +123,5 @@ def _reply(response: Message, *, is_final: bool) -> Message:
 
 def _failure(http: HttpRequest, id: str, cause: Exception) -> Message:
     reply = _reply(service_pb2.ModelInferResponse(id=id), is_final=True)
-    reply.error_message = logged(http, cause).described().message or "the model failed"
+    reply.error_message = log_failure(http, cause).described().message or "the model failed"
     return reply

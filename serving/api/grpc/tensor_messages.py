@@ -39,28 +39,30 @@ _CONTENTS = {
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _MAX_PARAMETERS = 1024
 _MAX_PARAMETER_BYTES = 1 << 20  # As over HTTP.
-_REMEMBERED_HEADS = 256
-_MAX_REMEMBERED_BYTES = 2048
+_HEAD_CACHE_SIZE = 256
+_MAX_CACHED_HEAD_BYTES = 2048
 
 
-async def read(http: HttpRequest, asked: Message) -> Inference:
+async def read(http: HttpRequest, request: Message) -> Inference:
     """Check a request, and take its tensors' bytes out of it."""
-    permit, raw = http.permit(), asked.raw_input_contents
+    permit, raw = http.permit(), request.raw_input_contents
     if len(raw) > MAX_TENSORS:
         raise _too_many_tensors()
-    contents = raw[:] or await compute(permit.size, _take_typed_contents, asked, http.settings.max_body_size)
+    contents = raw[:] or await compute(
+        permit.size, _take_typed_contents, request, http.settings.max_body_size
+    )
     content = b"".join(contents)
     permit.charge(len(content))
 
-    id = asked.id
-    asked.ClearField("raw_input_contents")
-    asked.ClearField("id")
-    head, sizes = asked.SerializeToString(), tuple(map(len, contents))
+    id = request.id
+    request.ClearField("raw_input_contents")
+    request.ClearField("id")
+    head, sizes = request.SerializeToString(), tuple(map(len, contents))
     if id:
-        asked.id = id
+        request.id = id
     # A client sends the same head again and again, and checking it takes longer than a small model does.
-    if len(head) <= _MAX_REMEMBERED_BYTES:
-        checked = _remembered_head(head, sizes)
+    if len(head) <= _MAX_CACHED_HEAD_BYTES:
+        checked = _cached_head(head, sizes)
     else:
         checked = await compute(len(head), _read_head, head, sizes)
     return replace(checked, content=content, id=id or None)
@@ -68,33 +70,35 @@ async def read(http: HttpRequest, asked: Message) -> Inference:
 
 def _read_head(head: bytes, sizes: tuple[int, ...]) -> Inference:
     """A request without its id and its tensors' bytes. Requests may share it, so none may change it."""
-    asked = service_pb2.ModelInferRequest.FromString(head)
-    if max(len(asked.inputs), len(asked.outputs)) > MAX_TENSORS:
+    request = service_pb2.ModelInferRequest.FromString(head)
+    if max(len(request.inputs), len(request.outputs)) > MAX_TENSORS:
         raise _too_many_tensors()
-    if len(sizes) != len(asked.inputs):
-        counts = f"there are {len(asked.inputs)} inputs, and {len(sizes)} raw_input_contents"
+    if len(sizes) != len(request.inputs):
+        counts = f"there are {len(request.inputs)} inputs, and {len(sizes)} raw_input_contents"
         raise invalid(f"{counts}; give one for each")
 
     tensors = []
-    for given, size in zip(asked.inputs, sizes, strict=True):
+    for given, size in zip(request.inputs, sizes, strict=True):
         tensors.append(Tensor(given.name, given.datatype, _checked_shape(given), size))
         if given.contents.ListFields():
             raise invalid(f'input "{given.name}" has contents, and there are raw_input_contents too; use one')
     check_names(tensors)
 
     class_counts = {}
-    for output in asked.outputs:
+    for output in request.outputs:
         _check_name(output)
         if count := _parameters(output.parameters).get("classification"):
             if type(count) is not int or count < 0:
                 raise invalid(f'output "{output.name}": classification must be a whole number')
             class_counts[output.name] = count
-    wanted = tuple(output.name for output in asked.outputs)
-    parameters = _parameters(asked.parameters)
-    return Inference(tuple(tensors), b"", wanted, class_counts, parameters, None, asked.model_version or None)
+    wanted = tuple(output.name for output in request.outputs)
+    parameters = _parameters(request.parameters)
+    return Inference(
+        tuple(tensors), b"", wanted, class_counts, parameters, None, request.model_version or None
+    )
 
 
-_remembered_head = functools.lru_cache(_REMEMBERED_HEADS)(_read_head)
+_cached_head = functools.lru_cache(_HEAD_CACHE_SIZE)(_read_head)
 
 
 def _too_many_tensors() -> ModelbayError:
@@ -118,12 +122,12 @@ def _check_name(tensor: Message) -> None:
         raise invalid(NO_SHARED_MEMORY)
 
 
-def _take_typed_contents(asked: Message, max_bytes: int) -> list[bytes]:
+def _take_typed_contents(request: Message, max_bytes: int) -> list[bytes]:
     """Each input's raw bytes. `max_bytes` bounds them, as the message may hold them in far fewer."""
-    if len(asked.inputs) > MAX_TENSORS:
+    if len(request.inputs) > MAX_TENSORS:
         raise _too_many_tensors()
     contents = []
-    for given in asked.inputs:
+    for given in request.inputs:
         contents.append(_from_contents(given, math.prod(_checked_shape(given)), max_bytes))
         max_bytes -= len(contents[-1])
         given.ClearField("contents")
@@ -163,20 +167,20 @@ def _parameters(given: Mapping[str, Message]) -> dict[str, Any]:
     return {key: value for key, parameter in given.items() for _, value in parameter.ListFields()}
 
 
-def write(asked: Message, result: Result) -> Message:
+def write(request: Message, result: Result) -> Message:
     """Outputs are always raw, as tritonclient reads no others."""
     parts = result.parts or ()
-    head = _response_head(asked.model_name, result.version, *[tensor for tensor, _ in parts])
+    head = _response_head(request.model_name, result.version, *[tensor for tensor, _ in parts])
     response = service_pb2.ModelInferResponse.FromString(head)
     response.raw_output_contents.extend([bytes(content) for _, content in parts])
-    if id := asked.id:
+    if id := request.id:
         response.id = id
     for key, value in result.parameters.items():
         setattr(response.parameters[key], _PARAMETER_FIELDS[type(value)], value)
     return response
 
 
-@functools.lru_cache(_REMEMBERED_HEADS)
+@functools.lru_cache(_HEAD_CACHE_SIZE)
 def _response_head(name: str, version: str, *tensors: Tensor) -> bytes:
     response = service_pb2.ModelInferResponse(model_name=name, model_version=version)
     for tensor in tensors:
