@@ -61,7 +61,6 @@ def real_triton(tmp_path_factory, repository):
     folder = tmp_path_factory.mktemp("triton")
     shutil.copytree(repository, folder / "models")  # It writes bytecode there.
     with closing(Stage(folder, folder / "log")) as stage:
-        stage.grpc_port = free_port()
         stage.launch(
             *(home / "bin/tritonserver", "--model-repository=models", f"--backend-directory={home}/backends"),
             *(f"--http-address={HOST}", f"--http-port={stage.port}", "--allow-metrics=false"),
