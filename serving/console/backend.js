@@ -10,7 +10,7 @@ import { switchTab } from "./switching.js";
 import { tryTab } from "./trying.js";
 import { ask, button, problem } from "./widgets.js";
 
-// A tab gives `{node, update}`. `update` gets each new status.
+// A tab gives `{node, update, showsEvents}`. `update` gets each new status, and the events if it shows them.
 const TABS = new Map([
   ["overview", ["Overview", overviewTab]],
   ["switch", ["Switch", switchTab]],
@@ -26,8 +26,10 @@ export function backendView(id, wanted, signal) {
     h("a", { href: `#/backends/${id}/${key}`, "aria-current": key === name && "page" }, label),
   );
   async function refresh() {
-    let backend;
+    let backend, events;
     try {
+      // The events come first, or a change could be shown beside the status, and the buttons, from before it.
+      if (tab.showsEvents) ({ events } = await get(`${path("backends", id, "events")}?reports=false`));
       backend = await get(path("backends", id));
     } catch (error) {
       if (!["backend_not_found", "not_found"].includes(error.code)) throw error;
@@ -38,7 +40,7 @@ export function backendView(id, wanted, signal) {
     replace(missing);
     body.hidden = false;
     patch(summary, states(backend), h("span.muted", ref(backend.model)));
-    await tab.update(backend);
+    await tab.update(backend, events);
   }
   const actions = h(
     "div.actions",

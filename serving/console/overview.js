@@ -1,6 +1,5 @@
 // What a backend runs, how it is doing, and what has happened to it.
 
-import { get, path } from "./api.js";
 import { charts } from "./charts.js";
 import { h, patch } from "./dom.js";
 import { json, ref, shortDigest, time } from "./format.js";
@@ -14,9 +13,8 @@ const CHANGES = ["switch", "canary", "shadow", "promote", "rollback"];
 export function overviewTab(id) {
   const node = h("div.stack");
   let showsAll = false;
-  async function update(backend) {
-    const { events } = await get(`${path("backends", id, "events")}?reports=false`);
-    const more = () => ((showsAll = !showsAll), update(backend));
+  function update(backend, events) {
+    const more = () => ((showsAll = !showsAll), update(backend, events));
     patch(
       node,
       h("div", backend.last_error && lastError(backend)),
@@ -39,7 +37,7 @@ export function overviewTab(id) {
       ),
     );
   }
-  return { node, update };
+  return { node, update, showsEvents: true };
 }
 
 function lastError({ state, last_error, model }) {

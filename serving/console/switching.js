@@ -30,14 +30,13 @@ export function switchTab(id) {
     }
   }
   const dismiss = () => void (comparison = null);
-  async function update(backend) {
+  async function update(backend, events) {
     patch(caution, evidenceWarning(backend));
     patch(safeguards, safeguardsCard(backend));
     if (Date.now() - listed > 5000) {
       listed = Date.now();
       offer(versions, hint, (await get(path("models"))).models, backend);
     }
-    const { events } = await get(`${path("backends", id, "events")}?reports=false`);
     const { rollout, model } = backend;
     if (changeInProgress(rollout) || ref(comparison?.model) !== ref(model)) dismiss();
     const isDryRun = !changeInProgress(rollout) && (isWaiting || isComparing(backend, events));
@@ -51,7 +50,8 @@ export function switchTab(id) {
     );
   }
   const beginning = card("New version", switchForm(id, { versions, hint, caution }, { compare, dismiss }));
-  return { node: h("div.columns.uneven", h("div.stack", beginning, safeguards), progress), update };
+  const node = h("div.columns.uneven", h("div.stack", beginning, safeguards), progress);
+  return { node, update, showsEvents: true };
 }
 
 function comparisonCard({ model, compared, rollout: { status, reason } }, dismiss) {

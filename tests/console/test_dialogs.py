@@ -29,6 +29,28 @@ def steps(page):
     return page.get_by_role("list", name="States").locator(".badge")
 
 
+@pytest.mark.parametrize(("tab", "sign_of_a_trial"), [("switch", "Promote"), ("overview", "Candidate")])
+def test_a_change_is_never_shown_beside_the_status_from_before_it(
+    server, visit, puppet, name, gate, tab, sign_of_a_trial
+):
+    def promote_and_then_hold(route):
+        """The promotion comes in the middle of a refresh, and no later refresh mends the view."""
+        if server.client.backend("b")["candidate"]:
+            server.client.promote("b")
+            route.continue_()
+
+    server.client.start("b", server.add(puppet()))
+    server.client.switch("b", server.add(puppet(gate=str(gate))), canary=50)
+    page = visit(server.url, f"backends/b/{tab}")
+    sign = page.get_by_text(sign_of_a_trial, exact=True)
+    expect(sign).to_be_visible()
+    page.route("**/events?*", promote_and_then_hold)
+    promotion = f"{name}:2 (promote)"
+    expect(page.get_by_title(promotion).or_(page.get_by_text(promotion)).first).to_be_visible()
+    assert sign.count() == 0
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_roll_back_opened_during_a_restart_does_nothing_after_it(server, visit, puppet, name, gate):
     server.client.start("b", server.add(puppet()))
     server.client.switch("b", server.add(puppet(gate=str(gate))))
