@@ -183,17 +183,17 @@ def _declared(spec: dict[str, Any], otherwise: str = "INVALID") -> TensorMetadat
 async def infer(service: Service, http: HttpRequest, name: str, version: str | None = None) -> Response:
     """Run the model on tensors."""
     backend = service.find_backend(name)
-    asked, tensors, content = await tensor_messages.read(http, backend)
-    parameters = read_parameters(bytes(asked.parameters), service.settings.max_json_depth)
+    request, tensors, content = await tensor_messages.read(http, backend)
+    parameters = read_parameters(bytes(request.parameters), service.settings.max_json_depth)
     wanted, class_counts = [], {}
-    for output in asked.outputs or ():
+    for output in request.outputs or ():
         wanted.append(output.name)
         if output.parameters and output.parameters.classification:
             class_counts[output.name] = output.parameters.classification
 
     inference = running.Inference(
-        tensors, content, tuple(wanted), class_counts, parameters, asked.id, version
+        tensors, content, tuple(wanted), class_counts, parameters, request.id, version
     )
     result = await running.run(http, backend, inference)
     binary = parameters.get("binary_data_output") is True
-    return await tensor_messages.write(asked, name, result, http.permit(), binary=binary)
+    return await tensor_messages.write(request, name, result, http.permit(), binary=binary)

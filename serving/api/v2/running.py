@@ -56,62 +56,62 @@ OnResult = Callable[[Result], Awaitable[None]]
 
 
 async def run(
-    http: HttpRequest, backend: Backend, asked: Inference, on_result: OnResult | None = None
+    http: HttpRequest, backend: Backend, inference: Inference, on_result: OnResult | None = None
 ) -> Result:
     """Give the response. A decoupled model's go to `on_result` as they come."""
-    parameters = asked.parameters
+    parameters = inference.parameters
     if parameters:
         parameters = {key: value for key, value in parameters.items() if key not in _PROTOCOL_PARAMETERS}
     request = new_request(http, backend, [], parameters, False, "inputs")
     form_type = tensor_forms.Whole
-    if tensor_forms.depends_on_model(asked.tensors):
-        form_type = tensor_forms.form_for(await backend.learn_description(), asked.tensors)
-    form = form_type(asked.tensors, asked.content, asked.wanted, backend.settings.max_queue)
+    if tensor_forms.depends_on_model(inference.tensors):
+        form_type = tensor_forms.form_for(await backend.learn_description(), inference.tensors)
+    form = form_type(inference.tensors, inference.content, inference.wanted, backend.settings.max_queue)
     try:
         await form.fill(request, parameters)
     except InputError as error:
         raise ModelbayError("invalid_input", str(error)) from None
-    if asked.id and form_type is tensor_forms.Whole:
-        request.items = [replace(request.items[0], envelope=Envelope("v2", asked.id.encode()))]
+    if inference.id and form_type is tensor_forms.Whole:
+        request.items = [replace(request.items[0], envelope=Envelope("v2", inference.id.encode()))]
 
     if backend.is_decoupled:
         if not on_result:
             raise _needs_stream(backend)
-        request.on_pieces = functools.partial(_pass_on, backend, asked, request.budget, on_result)
+        request.on_pieces = functools.partial(_pass_on, backend, inference, request.budget, on_result)
 
-    answer = await backend.predict(request, asked.version)
+    answer = await backend.predict(request, inference.version)
     if backend.hints_of(answer.version).is_decoupled:
         if not request.on_pieces:
             raise _needs_stream(backend)
-        return Result(asked.version or answer.version.manifest.version, None, {})
+        return Result(inference.version or answer.version.manifest.version, None, {})
     parts = await form.outputs(answer, request.budget)
-    return await _result(backend, asked, answer.version, answer.outcomes[0], parts, request.budget)
+    return await _result(backend, inference, answer.version, answer.outcomes[0], parts, request.budget)
 
 
 async def _pass_on(
-    backend: Backend, asked: Inference, budget: Budget, on_result: OnResult, pieces: list[Piece]
+    backend: Backend, inference: Inference, budget: Budget, on_result: OnResult, pieces: list[Piece]
 ) -> None:
     for piece in pieces:
         if backend.hints_of(piece.version).is_decoupled:
             parts = [*datatypes.split(piece.outcome.tensors, piece.outcome.output)]
-            await on_result(await _result(backend, asked, piece.version, piece.outcome, parts, budget))
+            await on_result(await _result(backend, inference, piece.version, piece.outcome, parts, budget))
 
 
 async def _result(
     backend: Backend,
-    asked: Inference,
+    inference: Inference,
     version: Version,
     outcome: Outcome,
     parts: Sequence[Part],
     budget: Budget,
 ) -> Result:
-    if asked.class_counts:
+    if inference.class_counts:
         size = sum(tensor.size for tensor, _ in parts)
         hints, labels = backend.hints_of(version), version.manifest.declared.labels
-        parts = await compute(size, classification.top_classes, parts, asked.class_counts, hints, labels)
-        budget.charge(sum(tensor.size for tensor, _ in parts if tensor.name in asked.class_counts))
+        parts = await compute(size, classification.top_classes, parts, inference.class_counts, hints, labels)
+        budget.charge(sum(tensor.size for tensor, _ in parts if tensor.name in inference.class_counts))
     parameters = msgspec.json.decode(outcome.head.parameters) if outcome.head else {}
-    return Result(asked.version or version.manifest.version, parts, parameters)
+    return Result(inference.version or version.manifest.version, parts, parameters)
 
 
 def _needs_stream(backend: Backend) -> ModelbayError:

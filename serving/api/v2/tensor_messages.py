@@ -123,8 +123,8 @@ async def read(http: HttpRequest, backend: Backend) -> tuple[Infer, tuple[Tensor
 
 def _parse(body: Chunks, json_length: int, max_depth: int) -> tuple[Infer, tuple[Tensor, ...], Any]:
     json, binary = body.split(json_length)
-    asked = json_text.parse_json(json, Infer, max_depth)
-    tensors = tuple(map(_tensor, asked.inputs))
+    request = json_text.parse_json(json, Infer, max_depth)
+    tensors = tuple(map(_tensor, request.inputs))
     check_names(tensors)
     promised = sum(tensor.size for tensor in tensors if not tensor.is_json)
     if promised != len(binary):
@@ -132,10 +132,10 @@ def _parse(body: Chunks, json_length: int, max_depth: int) -> tuple[Infer, tuple
         raise invalid(f"{problem}, whose length goes in {_LENGTH}")
     # The view keeps the JSON alive too, so only where that is small.
     if json_length < _SLICE and not any(tensor.is_json for tensor in tensors):
-        return asked, tensors, binary if len(binary) >= LARGE else bytes(binary)
+        return request, tensors, binary if len(binary) >= LARGE else bytes(binary)
     binary_tensors = [tensor for tensor in tensors if not tensor.is_json]
     sent = (part for _, part in datatypes.split(binary_tensors, bytes(binary)))
-    return asked, tensors, b"".join(given.data or next(sent) for given in asked.inputs)
+    return request, tensors, b"".join(given.data or next(sent) for given in request.inputs)
 
 
 def _tensor(given: InferInput) -> Tensor:
@@ -146,10 +146,10 @@ def _tensor(given: InferInput) -> Tensor:
     return Tensor(given.name, given.datatype, given.shape, size or len(given.data), is_json=size is None)
 
 
-async def write(asked: Infer, name: str, result: Result, budget: Budget, *, binary: bool) -> Response:
+async def write(request: Infer, name: str, result: Result, budget: Budget, *, binary: bool) -> Response:
     """`binary` is the default, for outputs that do not say. Their JSON is charged to the budget."""
     chosen = {
-        output.name: output.parameters.binary_data for output in asked.outputs or () if output.parameters
+        output.name: output.parameters.binary_data for output in request.outputs or () if output.parameters
     }
     splicer = JsonSplicer()
     outputs, tail = [], []
@@ -167,7 +167,7 @@ async def write(asked: Infer, name: str, result: Result, budget: Budget, *, bina
             output.data = splicer.raw_parts(await _numbers_as_json(tensor, content, budget))
         outputs.append(output)
 
-    id = UNSET if asked.id is None else asked.id
+    id = UNSET if request.id is None else request.id
     head = splicer.encode(Inferred(name, result.version, outputs, id, result.parameters or UNSET))
     if not tail:
         return Response(200, [JSON_TYPE], head)
