@@ -34,7 +34,7 @@ def test_a_change_is_never_shown_beside_the_status_from_before_it(
     server, visit, puppet, name, gate, tab, sign_of_a_trial
 ):
     def promote_and_then_hold(route):
-        """The promotion comes in the middle of a refresh, and no later refresh mends the view."""
+        """Promote in the middle of a refresh. Later refreshes get no answer, so the view stays as drawn."""
         if server.client.backend("b")["candidate"]:
             server.client.promote("b")
             route.continue_()
