@@ -65,6 +65,7 @@ class Remote:
 
 
 Id = Annotated[str, typer.Argument(help="The backend's id.", autocompletion=completing.backends)]
+Reason = Annotated[str | None, typer.Option(help="Why, for the audit trail.", metavar="TEXT")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

@@ -17,12 +17,14 @@ from serving.errors import ModelbayError
 from serving.revisions import Strategy
 
 _MAX_RESTART_SECONDS = 60.0
+_MAX_PAGE_SIZE = 1000
 
 
 class Client:
     """Talks to one server. It may be shared between threads. Every failure raises `ModelbayError`.
 
-    A `model` is `name:version`, `implhash:version`, or a name for its last added version.
+    A `model` is `name:version`, `implhash:version`, or a name for its last added version. The `reason` of a
+    change is kept in the audit trail.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class Client:
         version: str | int | None = None,
         exclude: str | Iterable[str] = (),
         progress: Progress | None = None,
+        reason: str | None = None,
     ) -> Json:
         """Upload a folder, an archive, a model file or `hf:org/name[/file][@revision]`.
 
@@ -75,7 +78,7 @@ class Client:
         return self._call(
             "POST",
             "/api/v1/models",
-            params=_without_none(name=name, version=version, filename=filename),
+            params=_without_none(name=name, version=version, filename=filename, reason=reason),
             headers={"Content-Type": "application/octet-stream", "Content-Length": str(upload.size)},
             content=with_progress(upload.chunks, upload.size, progress),
         )
@@ -123,20 +126,22 @@ class Client:
         """Describe one version in the registry."""
         return self._call("GET", self._version_path(model))
 
-    def set_distro(self, model: str, **changes: Any) -> Json:
+    def set_distro(self, model: str, *, reason: str | None = None, **changes: Any) -> Json:
         """Set a version's score `threshold` or label `mapping`. None clears one."""
-        return self._call("PATCH", self._version_path(model), body=changes)
+        return self._call(
+            "PATCH", self._version_path(model), body=changes, params=_without_none(reason=reason)
+        )
 
     def verify(self, model: str) -> Json:
         """Check a version's stored files against their hashes. Raises `digest_mismatch` on damage."""
         return self._call("POST", f"{self._version_path(model)}/verify")
 
-    def delete_model(self, model: str) -> Json:
-        return self._call("DELETE", self._version_path(model))
+    def delete_model(self, model: str, *, reason: str | None = None) -> Json:
+        return self._call("DELETE", self._version_path(model), params=_without_none(reason=reason))
 
-    def prune(self, name: str, *, keep: int) -> Json:
+    def prune(self, name: str, *, keep: int, reason: str | None = None) -> Json:
         """Delete all but a model's last `keep` versions, except those that backends need."""
-        return self._call("DELETE", api_path("models", name), params={"keep": keep})
+        return self._call("DELETE", api_path("models", name), params=_without_none(keep=keep, reason=reason))
 
     def backends(self) -> list[Json]:
         return list(self._call("GET", api_path("backends"))["backends"])
@@ -145,11 +150,20 @@ class Client:
         return self._call("GET", api_path("backends", id))
 
     def start(
-        self, id: str, model: str, *, digest: str | None = None, wait: bool = True, **settings: Any
+        self,
+        id: str,
+        model: str,
+        *,
+        digest: str | None = None,
+        wait: bool = True,
+        reason: str | None = None,
+        **settings: Any,
     ) -> Json:
         """Serve `model` under the new backend id `id`. With `digest`, refuse any other content."""
         body = _without_none(id=id, model=model, digest=digest) | settings
-        return self._call("POST", api_path("backends"), body=body, params={"wait": wait})
+        return self._call(
+            "POST", api_path("backends"), body=body, params=_without_none(wait=wait, reason=reason)
+        )
 
     def switch(
         self,
@@ -159,6 +173,7 @@ class Client:
         strategy: Strategy = "overlap",
         digest: str | None = None,
         wait: bool = True,
+        reason: str | None = None,
         **settings: Any,
     ) -> Json:
         """Change a backend's version without losing a request.
@@ -167,7 +182,12 @@ class Client:
         backend's policy: min_agreement, max_latency_ratio, min_score, max_score_drop and max_failures.
         """
         body = _without_none(model=model, strategy=strategy, digest=digest) | settings
-        return self._call("POST", api_path("backends", id, "switch"), body=body, params={"wait": wait})
+        return self._call(
+            "POST",
+            api_path("backends", id, "switch"),
+            body=body,
+            params=_without_none(wait=wait, reason=reason),
+        )
 
     def compare(self, id: str, model: str, *, digest: str | None = None, **settings: Any) -> Json:
         """Check a version as `switch` would, but move no traffic. It takes the same settings and limits.
@@ -176,17 +196,19 @@ class Client:
         """
         return dict(self.switch(id, model, digest=digest, dry_run=True, **settings)["rollout"])
 
-    def cancel(self, id: str) -> Json:
+    def cancel(self, id: str, *, reason: str | None = None) -> Json:
         """Call off a switch, a comparison or a change that is still loading or checking its version."""
-        return self._call("POST", api_path("backends", id, "cancel"))
+        return self._call("POST", api_path("backends", id, "cancel"), params=_without_none(reason=reason))
 
     def policy(self, id: str) -> Json:
         """Get the rules that every switch of a backend must meet."""
         return self._call("GET", api_path("backends", id, "policy"))
 
-    def set_policy(self, id: str, /, **keys: Any) -> Json:
+    def set_policy(self, id: str, /, *, reason: str | None = None, **keys: Any) -> Json:
         """Change keys of a backend's policy. None resets one to the server's default."""
-        return self._call("PATCH", api_path("backends", id, "policy"), body=keys)
+        return self._call(
+            "PATCH", api_path("backends", id, "policy"), body=keys, params=_without_none(reason=reason)
+        )
 
     def evaluation(self, id: str) -> Json:
         """Describe the labelled set that every switch of a backend is scored on."""
@@ -199,12 +221,13 @@ class Client:
         *,
         metric: str | None = None,
         progress: Progress | None = None,
+        reason: str | None = None,
     ) -> Json:
         """Upload a labelled set: JSON Lines, CSV, or a folder with a sub-folder of files for each label.
 
         Without a `source`, change only the `metric` of the set that the backend has.
         """
-        path, query = api_path("backends", id, "evaluation"), _without_none(metric=metric)
+        path, query = api_path("backends", id, "evaluation"), _without_none(metric=metric, reason=reason)
         if source is None:
             return self._call("PATCH", path, params=query)
         with tempfile.TemporaryFile() as file:  # So that a fault in the last row is found before the upload.
@@ -220,15 +243,28 @@ class Client:
                 "PUT", path, params=query, headers=headers, content=with_progress(chunks, size, progress)
             )
 
-    def delete_evaluation(self, id: str) -> Json:
-        return self._call("DELETE", api_path("backends", id, "evaluation"))
+    def delete_evaluation(self, id: str, *, reason: str | None = None) -> Json:
+        return self._call(
+            "DELETE", api_path("backends", id, "evaluation"), params=_without_none(reason=reason)
+        )
 
     def promote(
-        self, id: str, *, probation: float | None = None, force: bool = False, wait: bool = True
+        self,
+        id: str,
+        *,
+        probation: float | None = None,
+        force: bool = False,
+        wait: bool = True,
+        reason: str | None = None,
     ) -> Json:
         """Make the canary or the shadow active, or end probation early."""
         body = _without_none(probation=probation, force=force)
-        return self._call("POST", api_path("backends", id, "promote"), body=body, params={"wait": wait})
+        return self._call(
+            "POST",
+            api_path("backends", id, "promote"),
+            body=body,
+            params=_without_none(wait=wait, reason=reason),
+        )
 
     def await_verdict(self, id: str, model: str) -> Json:
         """Wait until the probation of `model`, a name:version, ends. Raises `rolled_back` if it failed."""
@@ -246,25 +282,53 @@ class Client:
         return status
 
     def rollback(
-        self, id: str, *, if_current: str | None = None, strategy: Strategy | None = None, wait: bool = True
+        self,
+        id: str,
+        *,
+        if_current: str | None = None,
+        strategy: Strategy | None = None,
+        wait: bool = True,
+        reason: str | None = None,
     ) -> Json:
         """Cancel a switch, canary, shadow or probation, or else go back to the previous revision."""
         body = _without_none(if_current=if_current, strategy=strategy)
-        return self._call("POST", api_path("backends", id, "rollback"), body=body, params={"wait": wait})
+        return self._call(
+            "POST",
+            api_path("backends", id, "rollback"),
+            body=body,
+            params=_without_none(wait=wait, reason=reason),
+        )
 
-    def set(self, id: str, *, strategy: Strategy | None = None, wait: bool = True, **settings: Any) -> Json:
+    def set(
+        self,
+        id: str,
+        *,
+        strategy: Strategy | None = None,
+        wait: bool = True,
+        reason: str | None = None,
+        **settings: Any,
+    ) -> Json:
         """Change a backend's settings. None resets one. With `force`, new options skip the policy."""
         body = _without_none(strategy=strategy) | settings
-        return self._call("PATCH", api_path("backends", id), body=body, params={"wait": wait})
+        return self._call(
+            "PATCH", api_path("backends", id), body=body, params=_without_none(wait=wait, reason=reason)
+        )
 
-    def restart(self, id: str, *, strategy: Strategy | None = None, wait: bool = True) -> Json:
+    def restart(
+        self, id: str, *, strategy: Strategy | None = None, wait: bool = True, reason: str | None = None
+    ) -> Json:
         """Replace a backend's workers without dropping requests."""
         body = _without_none(strategy=strategy)
-        return self._call("POST", api_path("backends", id, "restart"), body=body, params={"wait": wait})
+        return self._call(
+            "POST",
+            api_path("backends", id, "restart"),
+            body=body,
+            params=_without_none(wait=wait, reason=reason),
+        )
 
-    def stop(self, id: str) -> Json:
+    def stop(self, id: str, *, reason: str | None = None) -> Json:
         """Drain and stop a backend."""
-        return self._call("DELETE", api_path("backends", id))
+        return self._call("DELETE", api_path("backends", id), params=_without_none(reason=reason))
 
     def examples(self, id: str) -> Json:
         """Get example bodies for predict, under `examples`. `made_up` is true if the bundle has none."""
@@ -348,6 +412,66 @@ class Client:
     def delete_job(self, job: str) -> Json:
         """Cancel a job, or delete its result."""
         return self._call("DELETE", api_path("jobs", job))
+
+    def jobs(
+        self, *, backend: str | None = None, status: str | None = None, limit: int | None = None
+    ) -> list[Json]:
+        """List jobs without their results, newest first: all that match, or the newest `limit`."""
+        return self._read_pages(api_path("jobs"), "jobs", limit, backend=backend, status=status)
+
+    def clear_jobs(
+        self, *, backend: str | None = None, status: str | None = None, reason: str | None = None
+    ) -> Json:
+        """Delete the jobs that match. `deleted` says how many there were."""
+        query = _without_none(backend=backend, status=status, reason=reason)
+        return self._call("DELETE", api_path("jobs"), params=query)
+
+    def keys(self) -> list[Json]:
+        """List the named keys, without their tokens."""
+        return list(self._call("GET", api_path("keys"))["keys"])
+
+    def add_key(
+        self,
+        name: str,
+        role: str,
+        *,
+        backends: str | Iterable[str] | None = None,
+        rate: float | None = None,
+        reason: str | None = None,
+    ) -> Json:
+        """Make a key with the role predict, read, deploy or admin. Only this answer has its `token`.
+
+        `backends` has the ids or glob patterns that it is limited to. `rate` is in requests a second.
+        """
+        if backends is not None:
+            backends = [backends] if isinstance(backends, str) else list(backends)
+        body = _without_none(name=name, role=role, backends=backends, rate=rate)
+        return self._call("POST", api_path("keys"), body=body, params=_without_none(reason=reason))
+
+    def revoke_key(self, name: str, *, reason: str | None = None) -> Json:
+        """Delete a key. Its next request is refused."""
+        return self._call("DELETE", api_path("keys", name), params=_without_none(reason=reason))
+
+    def audit(
+        self, target: str | None = None, *, actor: str | None = None, limit: int | None = None
+    ) -> list[Json]:
+        """List changes and refusals, newest first: all that match, or the newest `limit`.
+
+        `target` is a backend's id, a model's name, a name:version or a key's name.
+        """
+        return self._read_pages(api_path("audit"), "entries", limit, target=target, actor=actor)
+
+    def _read_pages(self, path: str, field: str, limit: int | None, **filters: str | None) -> list[Json]:
+        """Gather a list that comes in pages. Each page's `next` is the `before` of the one after it."""
+        found: list[Json] = []
+        before = None
+        while True:
+            size = _MAX_PAGE_SIZE if limit is None else min(limit - len(found), _MAX_PAGE_SIZE)
+            page = self._call("GET", path, params=_without_none(limit=size, before=before, **filters))
+            found += page[field]
+            before = page["next"]
+            if before is None or len(found) == limit:
+                return found
 
     def _poll(self, read: Callable[[], Json], is_final: Callable[[Json], bool]) -> Json:
         """Call `read` until `is_final`. After the first response, keep trying through a server restart."""
