@@ -79,6 +79,8 @@ class ServerSettings(Record):
     max_jobs: int = Field(default=10_000, ge=1, le=1_000_000)
     max_jobs_size: Size = ByteSize(1 << 30)
     job_ttl: float = Field(default=24 * 3600, gt=0, le=366 * 24 * 3600)
+    memory_budget: Size | None = None
+    traces_endpoint: str | None = None
     identity: Path = Field(default_factory=lambda: platformdirs.user_config_path("modelbay") / "identity.txt")
     memory_folder: Path = Path("/dev/shm")
     environments: dict[BackendId, Path] = Field(default_factory=dict)
@@ -99,6 +101,7 @@ class ServerSettings(Record):
         "max_video_frames",
         "client_timeout",
         "grpc_port",
+        "memory_budget",
         mode="before",
     )
     @classmethod
