@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from backends.huggingface import trainer
 from serving import misnamed
+from settings.keys import Role
 from storage import records
 
 
@@ -286,6 +287,22 @@ class Backend(Struct):
     sample: int
     """How many recent requests a switch would replay."""
     progress: Progress | None
+
+
+class Key(Struct):
+    """`backends` has the ids and patterns that it is limited to, and `rate` its requests a second."""
+
+    name: str
+    role: Role
+    backends: tuple[str, ...] | None
+    rate: float | None
+    created: str
+
+
+class NewKey(Key):
+    """The server keeps only a hash of `token`, so it cannot be shown again."""
+
+    token: str
 
 
 class LogLine(Struct):

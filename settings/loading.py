@@ -15,7 +15,17 @@ _READ_ELSEWHERE = {"MODELBAY_URL", "MODELBAY_CONFIG", "MODELBAY_CA_FILE"}
 # Kubernetes sets these in every pod once a Service has a name that starts with "modelbay".
 _SERVICE_LINK = re.compile(r"\w*_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP)|PORT=(tcp|udp)://)")
 _TABLES = ("environments", "runtimes", "policy")
-_TEXT_KEYS = {"environment", "id", "model", "source", "storage", "host", "token", "predict_token"}
+_TEXT_KEYS = {
+    "environment",
+    "id",
+    "model",
+    "source",
+    "storage",
+    "host",
+    "token",
+    "token_sha256",
+    "predict_token",
+}
 
 
 def load_settings(file: Path | None, environ: Mapping[str, str], flags: Mapping[str, Any]) -> ServerSettings:

@@ -1,5 +1,6 @@
 """The server's own settings."""
 
+import hashlib
 import ipaddress
 import re
 from pathlib import Path
@@ -60,6 +61,7 @@ class ServerSettings(Record):
     cluster: str | None = None
     storage: Path = Field(default_factory=lambda: platformdirs.user_data_path("modelbay"))
     token: Token | None = Field(default=None, repr=False)
+    token_sha256: str | None = Field(default=None, repr=False)
     predict_token: Token | None = Field(default=None, repr=False)
     public_metrics: bool = False
     allowed_hosts: tuple[str, ...] = ()
@@ -88,6 +90,21 @@ class ServerSettings(Record):
     runtimes: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
     policy: Policy = Field(default_factory=Policy)
     backends: tuple[Declaration, ...] = ()
+
+    @property
+    def admin_token_hash(self) -> bytes | None:
+        if self.token:
+            return hashlib.sha256(self.token.encode()).digest()
+        return bytes.fromhex(self.token_sha256) if self.token_sha256 else None
+
+    @field_validator("token_sha256")
+    @classmethod
+    def _check_hash(cls, given: str | None) -> str | None:
+        if given is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", given):
+            raise ValueError('give the 64 hexadecimal digits that `printf %s "$TOKEN" | sha256sum` prints')
+        if given and given.lower() == hashlib.sha256().hexdigest():
+            raise ValueError("this is the hash of an empty token")
+        return given
 
     @field_validator(*PATHS)
     @classmethod
@@ -152,12 +169,15 @@ class ServerSettings(Record):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.token and not is_loopback(self.host):
+        admin_hash = self.admin_token_hash
+        if self.token_sha256 and admin_hash != bytes.fromhex(self.token_sha256):
+            raise ValueError("token and token_sha256 are for different tokens; give only one")
+        if not admin_hash and not is_loopback(self.host):
             raise ValueError(
                 f"listening on {self.host} needs a token, because whoever can import a bundle can run "
                 "code here; set MODELBAY_TOKEN"
             )
-        if self.predict_token and self.token in (None, self.predict_token):
+        if self.predict_token and admin_hash in (None, hashlib.sha256(self.predict_token.encode()).digest()):
             raise ValueError("predict_token needs an admin token that differs from it; set MODELBAY_TOKEN")
         if self.grpc_port and self.grpc_port == self.port:
             raise ValueError("grpc_port must differ from port")

@@ -7,7 +7,7 @@ import msgspec
 
 from storage.sqlite import Sqlite
 
-Table = Literal["distros", "counters", "backends", "declarations", "policies", "evaluations", "locks"]
+Table = Literal["distros", "counters", "backends", "declarations", "policies", "evaluations", "locks", "keys"]
 
 _EVENTS_KEPT = 1000
 _SCHEMA = """
@@ -18,6 +18,7 @@ CREATE TABLE IF NOT EXISTS declarations (key TEXT PRIMARY KEY, value TEXT NOT NU
 CREATE TABLE IF NOT EXISTS policies (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS evaluations (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS locks (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS keys (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS events (
     id INTEGER PRIMARY KEY,
     backend TEXT NOT NULL, time TEXT NOT NULL, state TEXT NOT NULL, reason TEXT NOT NULL
