@@ -16,7 +16,7 @@ log = logging.getLogger("modelbay")
 
 
 class Sqlite:
-    """The base of the two databases: one connection, which any thread may use, behind a lock."""
+    """The base of the stores that use SQLite: one connection, which any thread may use, behind a lock."""
 
     def __init__(self, file: Path, schema: str) -> None:
         self._lock = threading.RLock()
