@@ -99,8 +99,9 @@ class Metrics(Collector):
             if labels.items() <= dict(zip(_LABELS, key, strict=True)).items():
                 self._meters.pop(key, None)
 
-    def render(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+    def render(self, is_visible: Callable[[str], bool]) -> bytes:
+        """Prometheus' text, with the series of only those backends whose ids pass."""
+        return prometheus.generate_latest(_Visible(self._registry, is_visible))
 
     def collect(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(
@@ -124,6 +125,23 @@ class Metrics(Collector):
                     buckets = [(floatToGoString(bound), count) for bound, count in histogram.counts.items()]  # type: ignore[no-untyped-call]
                     family.add_metric(labels, buckets, histogram.total)
         yield from (requests, restarts, *families)
+
+
+class _Visible(Collector):
+    """The series that one caller may see."""
+
+    def __init__(self, everything: Collector, is_visible: Callable[[str], bool]) -> None:
+        self._everything = everything
+        self._is_visible = is_visible
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._everything.collect():
+            family.samples = [
+                sample
+                for sample in family.samples
+                if "backend" not in sample.labels or self._is_visible(sample.labels["backend"])
+            ]
+            yield family
 
 
 class _Gauges(Collector):

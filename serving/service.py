@@ -1,4 +1,4 @@
-"""Everything that a server is, apart from HTTP: a registry, plugins, backends and jobs."""
+"""All that a server is, apart from HTTP: a registry, plugins, backends, jobs, keys and an audit trail."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +10,14 @@ import msgspec
 from backends.messages import MediaLimits
 from backends.plugins.catalog import Catalog
 from serving import importer, schemas
+from serving.audit import AuditTrail, Change
+from serving.callers import SERVER, Caller
 from serving.client.sources import open_source
 from serving.concurrency import run_blocking
 from serving.environments import Environments
 from serving.errors import ModelbayError
 from serving.jobs import Jobs
+from serving.keys import Keys
 from serving.launchers.base import Launcher
 from serving.launchers.local import LocalLauncher
 from serving.lifecycle.backend import Backend
@@ -27,6 +30,7 @@ from serving.revisions import Revision, Strategy
 from settings.backend import BackendSettings
 from settings.guards import Guards
 from settings.server import ServerSettings
+from storage.audit import AuditStore
 from storage.bundle import StagedBundle
 from storage.database import Database
 from storage.evaluations import EvaluationStore
@@ -56,13 +60,16 @@ class Service:
         limits = Limits(settings.max_bundle_size, settings.max_bundle_files)
         vault = Vault(settings.identity, settings.memory_folder, settings.storage)
         self.registry = Registry(self._folder, self.database, limits, vault)
-        self.metrics = Metrics(self.statuses)
+        self.metrics = Metrics(lambda: self.statuses(SERVER))
         self.backends: dict[str, Backend] = {}
         self.started = False
         """True once every stored or declared backend has loaded, or failed to."""
         self.draining = False
 
         self._journal_writer = ThreadPoolExecutor(1, "journal")
+        self._audit_store = AuditStore(self._folder.database)
+        self.audit = AuditTrail(self._audit_store, self._journal_writer)
+        self.keys = Keys(self.database, settings)
         self._environments = Environments(settings, self._folder, self.database, self.registry)
         self._dependencies = Dependencies(
             registry=self.registry,
@@ -120,6 +127,7 @@ class Service:
         """Give up the storage folder, after `drain`."""
         self._journal_writer.shutdown()
         self.jobs.close()
+        self._audit_store.close()
         self.database.close()
         self._folder.close()
 
@@ -148,32 +156,36 @@ class Service:
         }
         await run_blocking(self._environments.sweep, in_use)
 
-    # Finding backends
+    # Finding backends. Whether one exists outside a caller's scope is not for that caller to know.
 
-    def backend(self, id: str) -> Backend:
+    def visible_backends(self, caller: Caller) -> list[Backend]:
+        """In the order of their ids."""
+        return [backend for id, backend in sorted(self.backends.items()) if caller.sees(id)]
+
+    def backend(self, id: str, caller: Caller) -> Backend:
+        caller.require_backend(id)
         if backend := self.backends.get(id):
             return backend
         if not self.started:
             raise ModelbayError("not_ready", f"the server is starting, and has no backend {id[:200]!r} yet")
-        way_out = (
-            f"start it, or {nearest(id[:200], sorted(self.backends))}" if self.backends else "start it first"
-        )
+        ids = [backend.id for backend in self.visible_backends(caller)]
+        way_out = f"start it, or {nearest(id[:200], ids)}" if ids else "start it first"
         raise ModelbayError("backend_not_found", f"there is no backend {id[:200]!r}; {way_out}")
 
-    def named(self, name: str) -> Backend | None:
+    def named(self, name: str, caller: Caller) -> Backend | None:
         """The backend with this id, or else this alias."""
         if backend := self.backends.get(name):
-            return backend
+            return backend if caller.sees(name) else None
         aliased = (
             backend
             for backend in self.backends.values()
-            if name in backend.revision.settings.get("aliases", ())
+            if name in backend.revision.settings.get("aliases", ()) and caller.sees(backend.id)
         )
         return next(aliased, None)
 
-    def find_backend(self, name: str, version: str | None = None) -> Backend:
+    def find_backend(self, name: str, caller: Caller, version: str | None = None) -> Backend:
         """The backend with this id or alias. Raises if there is none, or if it is not on that version."""
-        backend = self.named(name) or self.backend(name)
+        backend = self.named(name, caller) or self.backend(name, caller)
         if version is not None:
             backend.check_version(version)
         return backend
@@ -186,8 +198,8 @@ class Service:
                 )
                 raise ModelbayError("backend_exists", message, "aliases")
 
-    def statuses(self) -> list[schemas.Backend]:
-        return [backend.status() for _, backend in sorted(self.backends.items())]
+    def statuses(self, caller: Caller) -> list[schemas.Backend]:
+        return [backend.status() for backend in self.visible_backends(caller)]
 
     # Adding and removing backends
 
@@ -209,7 +221,14 @@ class Service:
             await self.jobs.fail_queued(id)
 
     async def start(
-        self, id: str | None, model: str, digest: str | None, changes: Mapping[str, Any], *, wait: bool
+        self,
+        id: str | None,
+        model: str,
+        digest: str | None,
+        changes: Mapping[str, Any],
+        *,
+        wait: bool,
+        change: Change | None = None,
     ) -> Backend:
         """Serve a version under a new id. If the caller waits and it fails, nothing of it stays."""
         settings = BackendSettings().changed(changes).given()
@@ -227,6 +246,7 @@ class Service:
 
         backend = self.add_backend(id, self.untried(manifest, settings))
         operation = backend.start(manifest, {})
+        operation.report_to(change)
         try:
             if wait:
                 await operation.wait()
@@ -239,7 +259,7 @@ class Service:
         return backend
 
     async def stop(self, id: str) -> Backend:
-        backend = self.backend(id)
+        backend = self.backend(id, SERVER)
         await self._stop(backend, "stopped on request", forget=True)
         return backend
 
@@ -266,7 +286,7 @@ class Service:
             )
 
     def _journal(self, id: str) -> Journal:
-        return Journal(self.database, self._journal_writer, id)
+        return Journal(self.database, self._journal_writer, self.audit, id)
 
     # Changing backends, where that concerns the registry or other backends
 
@@ -285,23 +305,23 @@ class Service:
             )
             raise ModelbayError("invalid_input", message, "strategy")
         self.refuse_taken_names(id, changes.get("aliases"))
-        return self.backend(id).switch(self._find(model, digest), changes, strategy, guards)
+        return self.backend(id, SERVER).switch(self._find(model, digest), changes, strategy, guards)
 
     def compare(
         self, id: str, model: str, digest: str | None, changes: Mapping[str, Any], guards: Guards
     ) -> Operation:
-        return self.backend(id).compare(self._find(model, digest), changes, guards)
+        return self.backend(id, SERVER).compare(self._find(model, digest), changes, guards)
 
     def change(
         self, id: str, changes: Mapping[str, Any], strategy: Strategy | None, *, force: bool = False
     ) -> Operation:
         self.refuse_taken_names(id, changes.get("aliases"))
-        return self.backend(id).change(changes, strategy, force=force)
+        return self.backend(id, SERVER).change(changes, strategy, force=force)
 
     async def rollback(
         self, id: str, if_current: str | None, strategy: Strategy | None, if_target: str | None = None
     ) -> Operation:
-        backend = self.backend(id)
+        backend = self.backend(id, SERVER)
         leaving = if_current and self._as_ref(if_current, backend)
         expected = if_target and self._as_ref(if_target, backend)
 

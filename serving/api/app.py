@@ -8,9 +8,9 @@ from typing import Any
 
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from serving.api import auth, bodies, health, invocations, jobs, openapi, predict, request_log
+from serving.api import auditing, auth, bodies, health, invocations, jobs, openapi, predict, request_log
 from serving.api.admission import Limiter
-from serving.api.manage import backends, backup, console, models, safeguards
+from serving.api.manage import audit, backends, backup, console, keys, models, safeguards
 from serving.api.manage.bridge import FlaskBridge
 from serving.api.openai import audio, common, completions, decisions, embeddings, semif
 from serving.api.request import HttpRequest, Stream
@@ -18,12 +18,14 @@ from serving.api.response import Response, json_response
 from serving.api.routing import Route, Router
 from serving.api.torchserve import predictions, replies
 from serving.api.v2 import inference, repository
+from serving.concurrency import compute
 from serving.errors import ModelbayError
+from serving.keys import RateLimited
 from serving.management import Management
 from serving.service import Service
 from serving.translation import translate
 
-_NATIVE = (health, models, backends, safeguards, predict, jobs, backup)
+_NATIVE = (health, models, backends, safeguards, predict, jobs, backup, keys, audit)
 _COMPATIBLE = (
     common,
     embeddings,
@@ -53,8 +55,7 @@ class App:
         self._settings = settings = service.settings
         routes = [*ROUTES, *console.routes, Route("GET", "/openapi.json", _openapi_json, access="open")]
         self._router = Router(routes)
-        management = Management(service, asyncio.get_running_loop())
-        self._flask = FlaskBridge([route for route in routes if not route.runs_on_loop], management)
+        self._flask = FlaskBridge([route for route in routes if not route.runs_on_loop], service)
         # A request's body is held along with its items, and may be sent on in yet another form.
         max_request_bytes = max(settings.max_queue_size, 3 * settings.max_body_size)
         self.limiter = Limiter(max_requests, settings.max_queue_size, max_request_bytes, service.backends)
@@ -83,10 +84,15 @@ class App:
         try:
             try:
                 route, arguments = self._router.match(method, path)
-                auth.check_caller(http, route.access)
+                if route.action:
+                    auditing.open_change(http, self._service.audit, route.action, arguments)
+                auth.check_caller(http, self._service.keys, route.access)
                 if route.runs_on_loop:
                     stream.cancel_on_disconnect()
-                if route.has_records:
+                if route.action:
+                    arguments = arguments | await _parse_change(http, route)
+                    await auditing.begin(http, self._service.audit)
+                elif route.has_records:
                     arguments = arguments | await _parse_records(http, route)
                 if not route.runs_on_loop:
                     status = await self._flask.handle(http, route, arguments)
@@ -94,12 +100,14 @@ class App:
                     return
                 result = await route.view(self._service, http, **arguments)
             except Exception as cause:
-                result = _error_response(http, route, cause)
+                result = _error_response(self._service, http, route, cause)
                 http.release()
                 if http.has_responded:  # Only a broken connection can still tell the client.
                     stream.abort()
                     return
             else:
+                if route.action:
+                    auditing.end(http)
                 if result is not None and type(result) is not Response:
                     result = json_response(*route.content_and_status(result))
                 if self._logs_every_request:
@@ -108,6 +116,8 @@ class App:
                 await http.respond(result)
         except asyncio.CancelledError:
             request_log.answered(http, _CLIENT_LEFT)
+            if not http.has_responded:
+                auditing.end(http, "interrupted", "the client left")
         except Exception:
             log.exception("unexpected error")
             stream.abort()
@@ -122,12 +132,27 @@ class App:
 async def _parse_records(http: HttpRequest, route: Route) -> dict[str, Any]:
     records = {}
     if route.query_type:
-        records["query"] = route.query_type.parse(
-            {key: value for key, value in http.query().items() if value}
-        )
+        records["query"] = route.query_type.parse(_given_query(http))
     if route.body_type:
         records["body"] = await bodies.read_record(http, route.body_type)
     return records
+
+
+async def _parse_change(http: HttpRequest, route: Route) -> dict[str, Any]:
+    """The same for a route that the audit trail tells of, which keeps what was asked even if it is wrong."""
+    query = _given_query(http)
+    body = await bodies.read_object(http) if route.body_type else {}
+    auditing.take_reason(http, query, body)
+    records = {}
+    if route.query_type:
+        records["query"] = route.query_type.parse(query)
+    if route.body_type:
+        records["body"] = await compute(http.permit().size, route.body_type.parse, body)
+    return records
+
+
+def _given_query(http: HttpRequest) -> dict[str, str]:
+    return {key: value for key, value in http.query().items() if value}
 
 
 def _openapi_json(management: Management) -> Any:
@@ -139,8 +164,8 @@ def _description(path_prefix: str) -> dict[str, Any]:
     return openapi.describe(ROUTES, path_prefix)
 
 
-def _error_response(http: HttpRequest, route: Route | None, cause: Exception) -> Response:
-    """Log an error, and word it as the route's protocol does."""
+def _error_response(service: Service, http: HttpRequest, route: Route | None, cause: Exception) -> Response:
+    """Log and audit an error, and word it as the route's protocol does."""
     if isinstance(cause, MethodNotAllowed) and http.method == "OPTIONS":
         return Response(200, [_allow_header(cause)], [])
 
@@ -153,15 +178,17 @@ def _error_response(http: HttpRequest, route: Route | None, cause: Exception) ->
         response = json_response(form.of(error), status)
     status = response.status
     is_models_choice = error.code in ("invalid_input", "model_error")
-    if status in (429, 503) and not is_models_choice:
+    if isinstance(error, RateLimited):
+        response.headers.append((b"retry-after", b"%d" % error.retry_after))
+    elif status in (429, 503) and not is_models_choice:
         response.headers.append((b"retry-after", b"1"))
     elif error.code == "unauthorized":
         response.headers.append((b"www-authenticate", b"Bearer"))
     elif isinstance(cause, MethodNotAllowed):
         response.headers.append(_allow_header(cause))
 
-    is_change = route is not None and route.method != "GET" and route.access == "admin"
-    request_log.failed(http, status, error, is_change=is_change)
+    request_log.failed(http, status, error, is_change=http.change is not None)
+    auditing.failed(http, service.audit, error)
     return response
 
 

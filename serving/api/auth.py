@@ -1,37 +1,45 @@
-"""Decide whether a caller may use a route: by its token, or without tokens by its Host and Origin."""
+"""Decide who a caller is and whether they may use a route: by their token, or else by Host and Origin."""
 
 import functools
-import hmac
 from urllib.parse import urlsplit
 
 from serving.api.request import HttpRequest
 from serving.api.routing import Access
+from serving.callers import ANONYMOUS
 from serving.errors import ModelbayError
+from serving.keys import Credential, Keys
 from settings.server import is_loopback
 
 
-def check_caller(http: HttpRequest, access: Access) -> None:
+def check_caller(http: HttpRequest, keys: Keys, access: Access, *, is_counted: bool = True) -> None:
+    """Set `http.caller`, or raise. The request counts against its key's rate if it `is_counted`."""
     settings = http.settings
-    if not settings.token:
+    if not keys.are_required:
         _check_local(settings.allowed_hosts, http.headers.get(b"host", b""), http.headers.get(b"origin"))
+        http.caller = ANONYMOUS
         return
     if access == "open" or (access == "metrics" and settings.public_metrics):
+        http.caller = ANONYMOUS
         return
-    scheme, _, offered = (http.header(b"authorization") or "").strip().partition(" ")
-    offered = offered.strip() if scheme.lower() == "bearer" else ""
-    if _matches(offered, settings.token):
-        return
-    if not _matches(offered, settings.predict_token):
-        problem = "the token is wrong" if offered else "a token is needed"
-        raise ModelbayError(
-            "unauthorized", f"{problem}; send `Authorization: Bearer TOKEN`, or set MODELBAY_TOKEN"
-        )
-    if access != "predict":
-        raise ModelbayError("forbidden", "this token can only predict; this route needs the admin token")
+    credential = _credential(http, keys)
+    http.caller = caller = credential.caller
+    if access == "server":
+        caller.require_whole_server("this route")
+    elif access != "predict":
+        caller.require_role("read" if access == "metrics" else access, "this route")
+    if is_counted:
+        credential.count_request()
 
 
-def _matches(offered: str, token: str | None) -> bool:
-    return token is not None and hmac.compare_digest(offered.encode(errors="replace"), token.encode())
+def _credential(http: HttpRequest, keys: Keys) -> Credential:
+    scheme, _, offered = http.headers.get(b"authorization", b"").strip().partition(b" ")
+    token = offered.strip() if scheme.lower() == b"bearer" else b""
+    if credential := keys.find(token):
+        return credential
+    problem = "the token is wrong, or has been revoked" if token else "a token is needed"
+    raise ModelbayError(
+        "unauthorized", f"{problem}; send `Authorization: Bearer TOKEN`, or set MODELBAY_TOKEN"
+    )
 
 
 @functools.lru_cache(maxsize=16)

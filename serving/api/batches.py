@@ -65,7 +65,7 @@ class Inputs(Struct):
 @routes("GET", f"{BACKEND}/inputs", access="predict")
 async def read_inputs(service: Service, http: HttpRequest, id: str) -> Inputs:
     """The columns or tensors that a backend takes by name. A lazy one loads for this."""
-    backend = service.backend(id)
+    backend = service.backend(id, http.caller)
     http.admit(backend.id)
     model = await backend.learn_description()
     impl = service.registry.resolve(backend.revision.model).manifest.declared.impl
@@ -83,7 +83,7 @@ _DESCRIBED = {"takes": {"application/json": Batch}, "gives": {"application/json"
 @routes("POST", f"{BACKEND}/batch", access="predict", described=_DESCRIBED)
 async def predict_batch(service: Service, http: HttpRequest, id: str) -> Response:
     """Run rows behind live traffic, with no timeout. Nothing is stored, and a bad row fails alone."""
-    backend = service.backend(id)
+    backend = service.backend(id, http.caller)
     if http.query_string:
         raise ModelbayError("invalid_input", 'this route takes no query; give each row its "parameters"')
     http.use_batch_limits()

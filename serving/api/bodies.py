@@ -134,6 +134,18 @@ def _take_arrived(http: HttpRequest, backend_id: str | None) -> list[bytes] | No
 
 
 async def read_record(http: HttpRequest, kind: type[R]) -> R:
+    content = await _read_json_text(http)
+    return await compute(
+        len(content), lambda: kind.parse(_parse_object(content, http.settings.max_json_depth))
+    )
+
+
+async def read_object(http: HttpRequest) -> dict[str, Any]:
+    content = await _read_json_text(http)
+    return await compute(len(content), _parse_object, content, http.settings.max_json_depth)
+
+
+async def _read_json_text(http: HttpRequest) -> bytes:
     """The JSON object in the body, whatever the content type says. Except in a PUT, no body is `{}`.
 
     It is parsed here in the server, so the objects that this makes are charged to the request too.
@@ -147,13 +159,13 @@ async def read_record(http: HttpRequest, kind: type[R]) -> R:
             message = f"the body has more than {_MAX_VALUES:,} JSON values; send fewer inputs at once"
             raise ModelbayError("too_large", message)
         http.permit().charge(values * _BYTES_PER_VALUE)
-    return await compute(len(content), _parse_record, content, kind, http.settings.max_json_depth)
+    return content
 
 
-def _parse_record(content: bytes, kind: type[R], max_depth: int) -> R:
+def _parse_object(content: bytes, max_depth: int) -> dict[str, Any]:
     if not content or content.isspace():
-        return kind.parse({})
-    return kind.parse(parse_json(content, dict[str, Any], max_depth))
+        return {}
+    return parse_json(content, dict[str, Any], max_depth)
 
 
 def parse_multipart(

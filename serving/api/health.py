@@ -69,7 +69,7 @@ async def ready(service: Service, http: HttpRequest) -> Status:
     return Status("ok")
 
 
-@routes("GET", "/health")
+@routes("GET", "/health", access="read")
 async def health(service: Service, http: HttpRequest) -> Health:
     """The state of the server and of each backend."""
     backends = [
@@ -83,9 +83,9 @@ async def health(service: Service, http: HttpRequest) -> Health:
             status.batch_sizes,
             status.startup,
             status.facts.get("costs"),
-            service.backend(status.id).problem(),
+            service.backends[status.id].problem(),
         )
-        for status in service.statuses()
+        for status in service.statuses(http.caller)
     ]
     obstacle = _obstacle(service)
     verdict = "degraded" if any(backend.problem for backend in backends) else "ok"
@@ -96,10 +96,10 @@ async def health(service: Service, http: HttpRequest) -> Health:
 async def metrics(service: Service, http: HttpRequest) -> Response:
     """Prometheus metrics."""
     content_type = b"text/plain; version=0.0.4; charset=utf-8"
-    return Response(200, [(b"content-type", content_type)], [service.metrics.render()])
+    return Response(200, [(b"content-type", content_type)], [service.metrics.render(http.caller.sees)])
 
 
-@routes("GET", "/api/v1/plugins")
+@routes("GET", "/api/v1/plugins", access="read")
 def plugins(management: Management) -> Plugins:
     """The installed runtimes, devices and metrics, and why any cannot be used."""
     catalog = management.catalog

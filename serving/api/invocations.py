@@ -48,7 +48,7 @@ _DETAILS: dict[str, Any] = {
 @routes("POST", f"{BACKEND}/invocations", **_DETAILS)
 async def invocations(service: Service, http: HttpRequest, id: str) -> Response:
     """Run a table model or an MLflow model, as MLflow's scoring server does."""
-    backend = service.backend(id)
+    backend = service.backend(id, http.caller)
     if (impl := _impl_of(service, backend)) not in _IMPLS:
         raise ModelbayError(
             "invalid_input",
@@ -62,7 +62,9 @@ async def invocations_of_only_backend(service: Service, http: HttpRequest) -> Re
     """The same, for the only backend that has such a model."""
     if not service.started:  # Another may be about to be added.
         raise ModelbayError("not_ready", "the server is starting")
-    able = [backend for backend in service.backends.values() if _impl_of(service, backend) in _IMPLS]
+    able = [
+        backend for backend in service.visible_backends(http.caller) if _impl_of(service, backend) in _IMPLS
+    ]
     if not able:
         raise ModelbayError("backend_not_found", "no backend has a table model or an MLflow model; start one")
     if len(able) > 1:

@@ -61,7 +61,7 @@ _GIVES = {"application/json": Job}
 )
 async def submit_job(service: Service, http: HttpRequest, id: str) -> Response:
     """Store a predict request, to run behind live traffic. `?id=` or Idempotency-Key may name the job too."""
-    backend = service.backend(id)
+    backend = service.backend(id, http.caller)
     content = await bodies.read_body(http, backend.id)
     request, id_in_body = await predict.parse_request(http, backend, content, Submission)
     given = [_decode_id(id_in_body)] if id_in_body else []

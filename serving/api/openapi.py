@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import msgspec
 
+from serving.api.auditing import Reason
 from serving.api.routing import Route
 from serving.errors import Error, ModelbayError
 from serving.pool.request import ModelRefusal
@@ -150,6 +151,8 @@ def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
     if body := route.body_type:
         schema = body.model_json_schema(ref_template=_REFERENCE.replace("name", "model"))
         schemas |= schema.pop("$defs", {})
+        if route.action:
+            schema["properties"] |= Reason.model_json_schema()["properties"]
         content = {"application/json": {"schema": schema}}
         operation["requestBody"] = {
             "required": "required" in schema or route.method == "PUT",
@@ -169,7 +172,10 @@ def _parameters(route: Route) -> list[dict[str, Any]]:
     parameters = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
     ]
-    if query := route.query_type:
+    queries = [route.query_type] if route.query_type else []
+    if route.action:
+        queries.append(Reason)
+    for query in queries:
         whole = query.model_json_schema()
         for name, schema in whole["properties"].items():
             required = name in whole.get("required", ())

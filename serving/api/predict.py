@@ -56,7 +56,7 @@ TAKES = {"application/json": Predict, "multipart/form-data": form("parameters"),
 )
 async def predict(service: Service, http: HttpRequest, id: str) -> Response:
     """Run the model. A raw body is one item; query arguments are parameters."""
-    backend = service.backend(id)
+    backend = service.backend(id, http.caller)
     content = await bodies.read_body(http, backend.id)
     request = _plain_request(http, backend, content)
     if not request:

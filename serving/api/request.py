@@ -12,6 +12,8 @@ from msgspec import Struct, field
 
 from serving.api.admission import Limiter, Permit
 from serving.api.response import Headers, Response
+from serving.audit import Change
+from serving.callers import UNKNOWN, Caller
 from serving.errors import ModelbayError
 from serving.worker.chunks import Buffer
 from settings.server import ServerSettings
@@ -91,6 +93,9 @@ class HttpRequest(Struct, eq=False):
     body_ended: bool = False
     has_responded: bool = False
     """Whether the status has been sent."""
+    caller: Caller = UNKNOWN
+    change: Change | None = None
+    """Its entry in the audit trail, if it asks for a change."""
     _permit: Permit | None = None
     _waited: float = 0.0
     _progress_goal: int = _MIN_PROGRESS_BYTES

@@ -15,7 +15,7 @@ def answered(http: HttpRequest, status: int, *, is_change: bool = False) -> None
 
 def failed(http: HttpRequest, status: int, error: ModelbayError, *, is_change: bool) -> None:
     level = logging.ERROR if status >= 500 else logging.INFO
-    if error.code in ("not_ready", "queue_full"):  # These come in floods.
+    if error.code in ("not_ready", "queue_full", "rate_limited"):  # These come in floods.
         level = logging.INFO if is_change else logging.DEBUG
     _write(http, level, status, error)
 

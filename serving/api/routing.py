@@ -22,7 +22,9 @@ from werkzeug.routing import Map, Rule
 
 from settings.checking import Record
 
-Access = Literal["open", "predict", "metrics", "admin"]
+Access = Literal["open", "predict", "metrics", "read", "deploy", "admin", "server"]
+"""The lowest role that may use a route. `metrics` is `read` unless they are public. `server` is `admin`
+without a limit on backends."""
 T = TypeVar("T")
 View = TypeVar("View", bound=Callable[..., Any])
 
@@ -40,7 +42,9 @@ class Route:
     method: str
     path: str
     view: Callable[..., Any]
-    access: Access = "admin"
+    access: Access = "server"
+    action: str | None = None
+    """What the audit trail calls it. Such a route also takes a `reason`."""
     statuses: tuple[int, ...] = (200,)
     is_transfer: bool = False
     """Whether it reads or writes whole bundles. Only so many of those run at once."""

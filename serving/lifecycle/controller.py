@@ -354,6 +354,7 @@ class Controller:
             report = replace(report, replay=replace(report.replay, differences=[]))
         if report != Report():
             self._journal.record_report(report)
+        self._operations[0].end_audit_entry(None if report == Report() else report)
         await self._journal.flush()
         operation = self._operations.popleft()
         if operation.kind in ROLLOUT_KINDS:
@@ -429,6 +430,7 @@ class Controller:
                 self.last_error = reason
                 self.plan = None
                 self.rollout = Rollout("failed", reason)
+                self._journal.automatic_change("end_trial", reason).end()
                 await self._store_with_retries()
             self._serve_from(self.active)  # Requests that need the other version wait in a new pool.
             await self._retire(pool)
@@ -458,6 +460,7 @@ class Controller:
             operation = Operation("rollback", history, None, "replace", cause=cause, committed=True)
             self._tries_left = _TRIES_TO_GO_BACK
         operation.earlier = self.trial_report()
+        operation.report_to(self._journal.automatic_change(operation.kind, operation.cause))
         self.history = operation.history
         self.plan = None
         self.rollout = operation.rollout()

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from serving.audit import AuditTrail, Change
+from serving.callers import SERVER
 from serving.revisions import History, Plan
 from serving.schemas import Report, Rollout, State, now
 from storage.database import Database, Event
@@ -29,9 +31,10 @@ class Stored(msgspec.Struct, omit_defaults=True):
 class Journal:
     """Used on the event loop. All its reads and writes run on `writer`, one thread that keeps the order."""
 
-    def __init__(self, database: Database, writer: Executor, backend_id: str) -> None:
+    def __init__(self, database: Database, writer: Executor, audit: AuditTrail, backend_id: str) -> None:
         self._database = database
         self._writer = writer
+        self._audit = audit
         self._backend_id = backend_id
         self._declaration: Any = None
 
@@ -59,6 +62,10 @@ class Journal:
     def record_report(self, report: Report) -> None:
         """Store it in the background, with the last event."""
         self._writer.submit(self._store_or_log, self._database.add_report, report)
+
+    def automatic_change(self, action: str, reason: str) -> Change:
+        """The audit trail's entry for a change that nobody asked for."""
+        return self._audit.change(SERVER.name, action, backend=self._backend_id, reason=reason)
 
     async def flush(self) -> None:
         """Return once the events so far are stored."""

@@ -5,6 +5,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from serving.audit import Change, outcome_of
 from serving.errors import ModelbayError
 from serving.revisions import History, Plan, Revision, Strategy
 from serving.rollout.checks import Checks
@@ -40,6 +41,7 @@ class Operation:
     trial_is_optional: bool = False
     """Whether only the policy wants its probation, which must not stop a broken version's replacement."""
     done: asyncio.Event = field(default_factory=asyncio.Event)
+    _change: Change | None = None
     _checking: asyncio.Task[None] | None = None
 
     @property
@@ -91,6 +93,22 @@ class Operation:
         report = self.report()
         reason = str(self.error or self.summary)
         return Rollout(status, reason, report.replay, kind=self.kind, evaluation=report.evaluation)
+
+    def report_to(self, change: Change | None) -> None:
+        """Have this entry of the audit trail tell of it. Call before it runs."""
+        if change:
+            self._change = change
+            change.has_operation = True
+            change.describe(model=self.target.model, digest=self.target.digest)
+            change.begin()
+
+    def end_audit_entry(self, report: Report | None) -> None:
+        if self._change and self.error:
+            self._change.end(
+                "cancelled" if self.cancelled else outcome_of(self.error), str(self.error), report
+            )
+        elif self._change:
+            self._change.end("succeeded", self.summary, report)
 
     async def unless_cancelled(self, check: Coroutine[Any, Any, None]) -> None:
         """Run a part of its checks, in a task of its own, so that `cancel` can end it at once."""

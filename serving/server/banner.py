@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 
 from serving import logs, schemas
+from serving.callers import SERVER
 from serving.examples import file_for, input_for
 from serving.load_warnings import load_warnings
 from serving.service import Service
@@ -29,7 +30,7 @@ def url(settings: ServerSettings) -> str:
 
 def show(service: Service) -> None:
     """Log that the server is ready, and print a request to try."""
-    backends = service.statuses()
+    backends = service.statuses(SERVER)
     for backend in backends:
         for warning in load_warnings(backend.facts):
             log.warning("%s", warning, extra={"backend": backend.id})
@@ -54,9 +55,11 @@ def _print(text: str) -> None:
 
 
 def _curl_line(service: Service, backend: schemas.Backend) -> str:
-    token = ' -H "Authorization: Bearer $MODELBAY_TOKEN"' if service.settings.token else ""
+    token = ' -H "Authorization: Bearer $MODELBAY_TOKEN"' if service.keys.are_required else ""
     target = f"curl {shlex.quote(f'{url(service.settings)}/api/v1/backends/{backend.id}/predict')}{token}"
-    examples = service.registry.resolve(service.backend(backend.id).revision.model).manifest.declared.examples
+    examples = service.registry.resolve(
+        service.backends[backend.id].revision.model
+    ).manifest.declared.examples
     short = [
         example["input"]
         for example in examples

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
+from serving.audit import Change
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.lifecycle.journal import Stored
@@ -19,6 +20,8 @@ from serving.translation import translate
 from settings.guards import Guards
 from settings.server import Declaration
 from storage.bundle import StagedBundle
+
+_ACTOR = "declaration"
 
 log = logging.getLogger("modelbay")
 
@@ -36,6 +39,7 @@ async def declare(service: Service, declaration: Declaration) -> None:
 
 
 async def give_up(service: Service, id: str, settings: dict[str, Any], reason: str) -> None:
+    _change(service, "switch" if id in service.backends else "start", id, settings).end("failed", reason)
     await service.fail_jobs_unless_starting(id)
     try:
         service.add_backend(id, Stored((Revision("", "", settings, ran=False),))).give_up(reason)
@@ -65,20 +69,27 @@ async def apply(service: Service, id: str, model: str | StagedBundle, settings: 
             await run_blocking(service.registry.add, model, *backend.revision.model.split(":"))
         if wanted != applied:
             backend.expect_declaration(wanted)
-            backend.change(changes, None)
+            backend.change(changes, None).report_to(_change(service, "change", id, changes))
         restore(service, id)
     else:
         if isinstance(model, StagedBundle):
-            version, _ = await run_blocking(service.registry.add, model)
+            version, is_new = await run_blocking(service.registry.add, model)
             model = version.manifest.ref
+            if is_new:
+                service.audit.change(_ACTOR, "import", model=model, digest=version.manifest.digest).end()
         await service.fail_jobs_unless_starting(id)
         manifest = service.registry.resolve(model).manifest
         backend = backend or service.add_backend(id, service.untried(manifest, settings))
         backend.expect_declaration(wanted)
         if backend.revision.ran:
-            backend.switch(manifest, changes, "overlap", Guards())
+            operation = backend.switch(manifest, changes, "overlap", Guards())
         else:
-            backend.start(manifest, changes)
+            operation = backend.start(manifest, changes)
+        operation.report_to(_change(service, operation.kind, id, changes))
+
+
+def _change(service: Service, action: str, id: str, settings: dict[str, Any]) -> Change:
+    return service.audit.change(_ACTOR, action, backend=id, request=settings)
 
 
 def restore(service: Service, id: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from backends.triton_folders import layout
 from backends.triton_folders.refusals import refuse_unsupported_features
+from serving.callers import SERVER
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.server.declarations import apply, give_up, staged
@@ -75,7 +76,7 @@ class Sources:
         if not is_plain_bundle or not name or name == id or await self._was_served_by_name(name, id):
             await self._serve_by_name(repository, name, bundle)
             return
-        owner = self._service.named(name)
+        owner = self._service.named(name, SERVER)
         is_free = may_add_alias and name not in self._declared and (not owner or owner.id == id)
         await self._serve(id, dataclasses.replace(bundle, name=id), {"aliases": [name]} if is_free else {})
         log.info("give %s itself as the source, to have %s as the id", model, name, extra={"backend": id})
@@ -89,7 +90,7 @@ class Sources:
 
     async def _serve_by_name(self, repository: Path, name: str | None, bundle: StagedBundle) -> None:
         """Serve a repository's model. If it began as a plain bundle, it stays the backend that it was."""
-        owner = self._service.named(name) if name else None
+        owner = self._service.named(name, SERVER) if name else None
         if owner and owner.id != name and owner.id == _plain_id(repository, bundle):
             await self._serve(owner.id, dataclasses.replace(bundle, name=owner.id), {"aliases": [name]})
         else:

@@ -93,7 +93,7 @@ class Backends(stateful.RuleBasedStateMachine):
 
     @property
     def backend(self):
-        return self.service.backend("b")
+        return self.service.backends["b"]
 
     @stateful.rule(kind=st.sampled_from(KINDS[:-1]), how=st.sampled_from(["overlap", "replace", *TRIALS]))
     def switch(self, kind, how):

@@ -93,7 +93,7 @@ class Embedded:
 
     @property
     def backend(self):
-        return self.service.backend("b")
+        return self.service.backends["b"]
 
     @property
     def controller(self):

@@ -4,7 +4,7 @@ import logging
 
 from httpunk.http import HeaderMap
 
-from serving.api import auth, request_log
+from serving.api import auditing, auth, request_log
 from serving.api.admission import Limiter
 from serving.api.grpc.call import Call
 from serving.api.grpc.health import HealthService
@@ -20,6 +20,7 @@ class GrpcApp:
     """Lives on the event loop. A connection calls `handle` for each call, in a task of its own."""
 
     def __init__(self, service: Service, limiter: Limiter) -> None:
+        self._service = service
         self._settings = service.settings
         self._limiter = limiter
         self._methods = InferenceService(service).methods() | HealthService(service).methods()
@@ -33,15 +34,19 @@ class GrpcApp:
             return
         method = self._methods.get(http.path, _UNKNOWN)
         try:
-            auth.check_caller(http, method.access)
+            if method.action:
+                auditing.open_change(http, self._service.audit, method.action, {})
+            auth.check_caller(
+                http, self._service.keys, method.access, is_counted=not method.checks_each_message
+            )
             await method.serve(call, http)
         except Exception as cause:
-            error = log_failure(http, cause, is_change=method.is_change)
+            error = log_failure(http, self._service.audit, cause)
             call.fail(status_of(error), error.described().message, http.id)
         else:
             call.finish()
-            if method.is_change or self._logs_every_call:
-                request_log.answered(http, 200, is_change=method.is_change)
+            if method.action or self._logs_every_call:
+                request_log.answered(http, 200, is_change=bool(method.action))
         finally:
             http.release()
 

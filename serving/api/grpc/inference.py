@@ -1,11 +1,13 @@
 """The methods of inference.GRPCInferenceService. Each calls what the /v2 route of its meaning calls."""
 
 import asyncio
+from collections.abc import Callable
 
 import msgspec
 from google.protobuf import json_format
 from tritonclient.grpc import service_pb2
 
+from serving.api import auditing
 from serving.api.grpc import tensor_messages
 from serving.api.grpc.call import Call, Message
 from serving.api.grpc.methods import Method, UnaryHandler, unary
@@ -17,8 +19,10 @@ from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.management import Management
 from serving.service import Service
+from serving.translation import translate
 
 NAME = "inference.GRPCInferenceService"
+_ACTIONS = {"RepositoryModelLoad": "load", "RepositoryModelUnload": "unload"}
 
 
 class InferenceService:
@@ -26,7 +30,6 @@ class InferenceService:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._management = Management(service, asyncio.get_running_loop())
 
     def methods(self) -> dict[str, Method]:
         """By their paths."""
@@ -38,15 +41,16 @@ class InferenceService:
             "ModelMetadata": ("predict", self._model_metadata),
             "ModelConfig": ("predict", self._model_config),
             "ModelInfer": ("predict", self._model_infer),
-            "RepositoryIndex": ("admin", self._repository_index),
-            "RepositoryModelLoad": ("admin", self._repository_load),
+            "RepositoryIndex": ("read", self._repository_index),
+            "RepositoryModelLoad": ("deploy", self._repository_load),
             "RepositoryModelUnload": ("admin", self._repository_unload),
         }
-        methods = {f"/{NAME}/ModelStreamInfer": Method("predict", self._model_stream_infer)}
+        methods = {
+            f"/{NAME}/ModelStreamInfer": Method("predict", self._model_stream_infer, checks_each_message=True)
+        }
         for name, (access, handler) in unaries.items():
             kind = getattr(service_pb2, f"{name}Request")
-            is_change = name in ("RepositoryModelLoad", "RepositoryModelUnload")
-            methods[f"/{NAME}/{name}"] = unary(kind, access, handler, is_change=is_change)
+            methods[f"/{NAME}/{name}"] = unary(kind, access, handler, _ACTIONS.get(name))
         return methods
 
     async def _server_live(self, http: HttpRequest, request: Message) -> Message:
@@ -56,14 +60,16 @@ class InferenceService:
         return service_pb2.ServerReadyResponse(ready=self._service.ready)
 
     async def _server_metadata(self, http: HttpRequest, request: Message) -> Message:
-        metadata = await run_blocking(inference.server_metadata, self._management)
+        metadata = await run_blocking(inference.server_metadata, self._management(http))
         return service_pb2.ServerMetadataResponse(**msgspec.to_builtins(metadata))
 
     async def _model_ready(self, http: HttpRequest, request: Message) -> Message:
         """As in Triton, an unknown model is just not ready."""
         try:
             await inference.model_ready(self._service, http, request.name, request.version or None)
-        except ModelbayError:
+        except ModelbayError as error:
+            if error.code == "forbidden":
+                raise
             return service_pb2.ModelReadyResponse(ready=False)
         return service_pb2.ModelReadyResponse(ready=True)
 
@@ -79,7 +85,7 @@ class InferenceService:
         )
 
     async def _model_infer(self, http: HttpRequest, request: Message) -> Message:
-        backend = self._service.find_backend(request.model_name)
+        backend = self._service.find_backend(request.model_name, http.caller)
         result = await running.run(http, backend, await tensor_messages.read(http, request))
         return tensor_messages.write(request, result)
 
@@ -88,16 +94,40 @@ class InferenceService:
 
     async def _repository_index(self, http: HttpRequest, request: Message) -> Message:
         body = repository.Index(ready=request.ready)
-        index = await run_blocking(repository.repository_index, self._management, body)
+        index = await run_blocking(repository.repository_index, self._management(http), body)
         return service_pb2.RepositoryIndexResponse(models=msgspec.to_builtins(index))
 
     async def _repository_load(self, http: HttpRequest, request: Message) -> Message:
         body = repository.Load(parameters=dict.fromkeys(request.parameters))
-        await run_blocking(repository.repository_load, self._management, request.model_name, body)
+        await self._change(http, repository.repository_load, request.model_name, body)
         return service_pb2.RepositoryModelLoadResponse()
 
     async def _repository_unload(self, http: HttpRequest, request: Message) -> Message:
-        await run_blocking(
-            repository.repository_unload, self._management, request.model_name, repository.Load()
-        )
+        await self._change(http, repository.repository_unload, request.model_name, repository.Load())
         return service_pb2.RepositoryModelUnloadResponse()
+
+    async def _change(
+        self,
+        http: HttpRequest,
+        view: Callable[[Management, str, repository.Load], object],
+        name: str,
+        body: repository.Load,
+    ) -> None:
+        """The thread goes on if the client leaves, so the entry in the audit trail waits for it too."""
+
+        async def run() -> None:
+            assert http.change
+            http.change.describe(backend=name)
+            await auditing.begin(http, self._service.audit)
+            try:
+                await run_blocking(view, self._management(http), name, body)
+            except Exception as cause:
+                error = translate(cause)
+                auditing.failed(http, self._service.audit, error)
+                raise error from None
+            auditing.end(http)
+
+        await asyncio.shield(run())
+
+    def _management(self, http: HttpRequest) -> Management:
+        return Management(self._service, asyncio.get_running_loop(), http.caller, http.change)

@@ -6,10 +6,11 @@ from typing import Any
 
 from grpc import StatusCode
 
-from serving.api import request_log
+from serving.api import auditing, request_log
 from serving.api.grpc.call import Call, Message
 from serving.api.request import HttpRequest
 from serving.api.routing import Access
+from serving.audit import AuditTrail
 from serving.errors import ModelbayError
 from serving.pool.request import ModelRefusal
 from serving.translation import translate
@@ -37,22 +38,26 @@ class Method:
     access: Access
     serve: Callable[[Call, HttpRequest], Awaitable[None]]
     """Reads and writes the call's messages. If it returns, the status is OK."""
-    is_change: bool = False
+    action: str | None = None
+    """What the audit trail calls it, if it is a change."""
+    checks_each_message: bool = False
+    """If so, its messages count against a key's rate, and the call itself does not."""
 
 
-def unary(kind: Any, access: Access, handler: UnaryHandler, *, is_change: bool = False) -> Method:
+def unary(kind: Any, access: Access, handler: UnaryHandler, action: str | None = None) -> Method:
     """A method that takes one message of this kind, and gives one."""
 
     async def serve(call: Call, http: HttpRequest) -> None:
         await call.write(await handler(http, await call.read(http, kind)))
 
-    return Method(access, serve, is_change)
+    return Method(access, serve, action)
 
 
-def log_failure(http: HttpRequest, cause: Exception, *, is_change: bool = False) -> ModelbayError:
-    """Log a failure, and give the error that its caller sees."""
+def log_failure(http: HttpRequest, trail: AuditTrail, cause: Exception) -> ModelbayError:
+    """Log and audit a failure, and give the error that its caller sees."""
     error = translate(cause)
-    request_log.failed(http, error.status or 500, error, is_change=is_change)
+    request_log.failed(http, error.status or 500, error, is_change=http.change is not None)
+    auditing.failed(http, trail, error)
     return error
 
 

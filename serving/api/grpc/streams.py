@@ -4,6 +4,7 @@ import asyncio
 
 from tritonclient.grpc import service_pb2
 
+from serving.api import auth
 from serving.api.grpc import tensor_messages
 from serving.api.grpc.call import Call, Message
 from serving.api.grpc.methods import log_failure
@@ -81,7 +82,8 @@ class InferenceStream:
     async def _answer(self, http: HttpRequest, request: Message, earlier: asyncio.Task[None] | None) -> None:
         """`earlier` is the request before this one for the same model, if that is still unanswered."""
         try:
-            backend = self._service.find_backend(request.model_name)
+            auth.check_caller(http, self._service.keys, "predict")  # Its key may have been revoked meanwhile.
+            backend = self._service.find_backend(request.model_name, http.caller)
             if not backend.task:  # A lazy backend has to say whether it is decoupled.
                 http.admit(backend.id)
                 await backend.learn_task()
@@ -89,7 +91,7 @@ class InferenceStream:
                 earlier = None
             last = await self._run(http, backend, request)
         except Exception as cause:
-            last = _failure(http, request.id, cause)
+            last = _failure(request.id, log_failure(http, self._service.audit, cause))
         if earlier:
             await asyncio.wait([earlier])
         if last is not None:
@@ -121,7 +123,7 @@ def _reply(response: Message, *, is_final: bool) -> Message:
     return service_pb2.ModelStreamInferResponse(infer_response=response)
 
 
-def _failure(http: HttpRequest, id: str, cause: Exception) -> Message:
+def _failure(id: str, error: ModelbayError) -> Message:
     reply = _reply(service_pb2.ModelInferResponse(id=id), is_final=True)
-    reply.error_message = log_failure(http, cause).described().message or "the model failed"
+    reply.error_message = error.described().message or "the model failed"
     return reply

@@ -98,26 +98,26 @@ def _reply(status: schemas.Backend, query: Wait) -> Reply[schemas.Backend]:
     return Reply(status, 200 if query.wait else 202)
 
 
-@routes("GET", "/api/v1/backends")
+@routes("GET", "/api/v1/backends", access="read")
 def list_backends(management: Management) -> Backends:
     """Every backend."""
     return Backends(management.statuses())
 
 
-@routes("POST", "/api/v1/backends", statuses=(201, 202))
+@routes("POST", "/api/v1/backends", statuses=(201, 202), access="deploy", action="start")
 def start_backend(management: Management, query: Wait, body: Start) -> Reply[schemas.Backend]:
     """Serve a version under a new backend id."""
     status = management.start(body.id, body.model, body.digest, body.given(), wait=query.wait)
     return Reply(status, 201 if query.wait else 202)
 
 
-@routes("GET", BACKEND)
+@routes("GET", BACKEND, access="read")
 def read_backend(management: Management, id: str) -> schemas.Backend:
     """One backend."""
     return management.status(id)
 
 
-@routes("PATCH", BACKEND, statuses=(200, 202))
+@routes("PATCH", BACKEND, statuses=(200, 202), access="deploy", action="change")
 def change_backend(management: Management, id: str, query: Wait, body: Change) -> Reply[schemas.Backend]:
     """Change settings without dropping requests. Null brings a default back."""
     return _reply(
@@ -125,13 +125,13 @@ def change_backend(management: Management, id: str, query: Wait, body: Change) -
     )
 
 
-@routes("DELETE", BACKEND)
+@routes("DELETE", BACKEND, access="admin", action="stop")
 def stop_backend(management: Management, id: str) -> schemas.Backend:
     """Drain and stop a backend."""
     return management.stop(id)
 
 
-@routes("POST", f"{BACKEND}/switch", statuses=(200, 202))
+@routes("POST", f"{BACKEND}/switch", statuses=(200, 202), access="deploy", action="switch")
 def switch_backend(management: Management, id: str, query: Wait, body: Switch) -> Reply[schemas.Backend]:
     """Change the version without dropping requests. If the new one fails, the old one stays."""
     if body.dry_run:
@@ -153,26 +153,26 @@ def _check_dry_run(query: Wait, body: Switch) -> None:
         raise ModelbayError("invalid_input", message, "strategy")
 
 
-@routes("POST", f"{BACKEND}/cancel")
+@routes("POST", f"{BACKEND}/cancel", access="deploy", action="cancel")
 def cancel_operation(management: Management, id: str) -> schemas.Backend:
     """Call off a switch, a dry run or a change that is still loading or checking its version."""
     return management.cancel(id)
 
 
-@routes("POST", f"{BACKEND}/promote", statuses=(200, 202))
+@routes("POST", f"{BACKEND}/promote", statuses=(200, 202), access="deploy", action="promote")
 def promote_backend(management: Management, id: str, query: Wait, body: Promote) -> Reply[schemas.Backend]:
     """Make the canary or the shadow the active version, or end probation early."""
     return _reply(management.promote(id, body.probation, force=body.force, wait=query.wait), query)
 
 
-@routes("POST", f"{BACKEND}/rollback", statuses=(200, 202))
+@routes("POST", f"{BACKEND}/rollback", statuses=(200, 202), access="deploy", action="rollback")
 def rollback_backend(management: Management, id: str, query: Wait, body: Rollback) -> Reply[schemas.Backend]:
     """Drop the version that is loading or on trial, or else step back one revision."""
     status = management.rollback(id, body.if_current, body.if_target, body.strategy, wait=query.wait)
     return _reply(status, query)
 
 
-@routes("POST", f"{BACKEND}/restart", statuses=(200, 202))
+@routes("POST", f"{BACKEND}/restart", statuses=(200, 202), access="deploy", action="restart")
 def restart_backend(management: Management, id: str, query: Wait, body: Restart) -> Reply[schemas.Backend]:
     """Replace the workers without dropping requests."""
     return _reply(management.restart(id, body.strategy, wait=query.wait), query)
@@ -181,14 +181,14 @@ def restart_backend(management: Management, id: str, query: Wait, body: Restart)
 @routes("GET", f"{BACKEND}/ready", access="predict")
 async def backend_ready(service: Service, http: HttpRequest, id: str) -> Status:
     """200 if the backend can answer now, or will load for the next request; else 503."""
-    check_ready(service.backend(id))
+    check_ready(service.backend(id, http.caller))
     return Status("ok")
 
 
-@routes("GET", f"{BACKEND}/examples")
+@routes("GET", f"{BACKEND}/examples", access="read")
 async def backend_examples(service: Service, http: HttpRequest, id: str) -> Examples:
     """Requests to try: the bundle's examples, or else one made up for the task."""
-    backend = service.backend(id)
+    backend = service.backend(id, http.caller)
     http.admit(id)
     manifest = service.registry.resolve(backend.revision.model).manifest
     if not manifest.declared.examples:
@@ -196,13 +196,13 @@ async def backend_examples(service: Service, http: HttpRequest, id: str) -> Exam
     return await run_blocking(examples_of, service.registry, manifest, backend.status())
 
 
-@routes("GET", f"{BACKEND}/events")
+@routes("GET", f"{BACKEND}/events", access="read")
 def backend_events(management: Management, id: str, query: EventsQuery) -> Events:
     """The last 1,000 changes of state, oldest first."""
     return Events(management.events(id, with_reports=query.reports))
 
 
-@routes("GET", f"{BACKEND}/logs")
+@routes("GET", f"{BACKEND}/logs", access="read")
 def backend_logs(management: Management, id: str, query: LogsQuery) -> Logs:
     """The last 2,000 lines that the workers wrote."""
     return Logs(management.logs(id, query.after))

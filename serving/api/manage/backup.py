@@ -20,7 +20,7 @@ routes = Routes()
 _TAR = "application/x-tar"
 
 
-@routes("GET", "/api/v1/backup", is_transfer=True, described={"gives": {_TAR: FILE}})
+@routes("GET", "/api/v1/backup", is_transfer=True, described={"gives": {_TAR: FILE}}, action="backup")
 def download_backup(management: Management) -> flask.Response:
     """Stream the storage folder as it is now, for `modelbay restore`."""
     with ExitStack() as held:

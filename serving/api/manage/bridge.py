@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import flask
 
+from serving.api import auditing
 from serving.api.bodies import BodyReader
 from serving.api.request import HttpRequest
 from serving.api.response import Headers, json_response
@@ -15,6 +16,7 @@ from serving.api.routing import Route
 from serving.errors import ModelbayError
 from serving.importer import ChunkReader
 from serving.management import Management
+from serving.service import Service
 
 T = TypeVar("T")
 
@@ -26,12 +28,13 @@ _ARGUMENTS = "modelbay.arguments"
 class FlaskBridge:
     """Owned by the app, on the event loop. `handle` raises a view's exception, for the app to report."""
 
-    def __init__(self, routes: Iterable[Route], management: Management) -> None:
+    def __init__(self, routes: Iterable[Route], service: Service) -> None:
+        self._service = service
         self._flask = flask.Flask("modelbay", static_folder=None, root_path="/")
         self._flask.config["PROPAGATE_EXCEPTIONS"] = True
         self._flask.url_map.strict_slashes = self._flask.url_map.merge_slashes = False
         for route in routes:
-            view = _flask_view(route, management)
+            view = _flask_view(route)
             self._flask.add_url_rule(route.path, f"{route.method} {route.path}", view, methods=[route.method])
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "flask")
         self._transfers = 0
@@ -43,7 +46,10 @@ class FlaskBridge:
             raise ModelbayError("queue_full", message)
         self._transfers += int(route.is_transfer)
         try:
-            status, headers, body = await self._in_thread(self._call_flask, _environ(http, arguments))
+            management = Management(self._service, asyncio.get_running_loop(), http.caller, http.change)
+            environ = _environ(http, {"management": management, **arguments})
+            status, headers, body = await self._in_thread(self._call_flask, environ)
+            auditing.end(http)
             try:
                 await http.start_response(status, headers)
                 chunks = filter(None, body)
@@ -76,9 +82,9 @@ def download(
     return flask.Response(chunks, headers=headers, content_type=media_type)
 
 
-def _flask_view(route: Route, management: Management) -> Callable[..., flask.Response]:
+def _flask_view(route: Route) -> Callable[..., flask.Response]:
     def view(**_: Any) -> flask.Response:
-        result = route.view(management, **flask.request.environ[_ARGUMENTS])
+        result = route.view(**flask.request.environ[_ARGUMENTS])
         if isinstance(result, flask.Response):
             return result
         response = json_response(*route.content_and_status(result))

@@ -73,7 +73,7 @@ class DistroChanges(Record):
     """A list with one name per label, or an object by label. Null clears it."""
 
 
-@routes("GET", "/api/v1/models")
+@routes("GET", "/api/v1/models", access="read")
 def list_models(management: Management) -> Versions:
     """Every version, oldest first."""
     return Versions([*map(schemas.Version.of, management.registry.versions())])
@@ -85,6 +85,8 @@ def list_models(management: Management) -> Versions:
     statuses=(201, 200),
     is_transfer=True,
     described={"takes": {"application/octet-stream": FILE, "multipart/form-data": form("distro")}},
+    access="deploy",
+    action="import",
 )
 def import_model(management: Management, query: ImportQuery) -> Reply[schemas.Version]:
     """Import an archive or a model file. 200 means that it was already there."""
@@ -99,6 +101,7 @@ def import_model(management: Management, query: ImportQuery) -> Reply[schemas.Ve
         while flask.request.stream.read(1 << 20):  # An archive may end before its body, which may be cut off.
             pass
         version, is_new = management.registry.add(bundle, query.name, query.version, distro)
+    management.describe_change(model=version.manifest.ref, digest=version.manifest.digest)
     return Reply(schemas.Version.of(version), 201 if is_new else 200)
 
 
@@ -134,40 +137,43 @@ def _upload(management: Management) -> Iterator[tuple[Readable, str, Any]]:
         )
 
 
-@routes("GET", "/api/v1/models/<model>")
+@routes("GET", "/api/v1/models/<model>", access="read")
 def list_versions(management: Management, model: str) -> Versions:
     """The versions with one name or implhash, oldest first."""
     management.registry.resolve(model)
     return Versions([*map(schemas.Version.of, management.registry.versions(model))])
 
 
-@routes("DELETE", "/api/v1/models/<model>")
+@routes("DELETE", "/api/v1/models/<model>", action="prune")
 def prune(management: Management, model: str, query: PruneQuery) -> Pruned:
     """Delete a model's older versions."""
     deleted, kept = management.prune(model, query.keep)
+    management.describe_change(
+        request={"keep": query.keep, "deleted": [version.manifest.ref for version in deleted]}
+    )
     return Pruned([*map(schemas.Version.of, deleted)], [*map(schemas.Version.of, kept)])
 
 
-@routes("GET", _VERSION)
+@routes("GET", _VERSION, access="read")
 def read_model(management: Management, model: str, version: str) -> schemas.Version:
     """One version."""
     return schemas.Version.of(management.registry.resolve(f"{model}:{version}"))
 
 
-@routes("PATCH", _VERSION)
+@routes("PATCH", _VERSION, action="edit")
 def edit_distro(management: Management, model: str, version: str, body: DistroChanges) -> schemas.Version:
     """Set the threshold or the mapping. Running backends follow at once."""
     changes = body.model_dump(exclude_unset=True)
     return schemas.Version.of(management.registry.edit_distro(f"{model}:{version}", changes))
 
 
-@routes("DELETE", _VERSION)
+@routes("DELETE", _VERSION, action="delete")
 def delete_model(management: Management, model: str, version: str) -> schemas.Version:
     """Delete a version that no backend needs."""
     return schemas.Version.of(management.delete_version(f"{model}:{version}"))
 
 
-@routes("POST", f"{_VERSION}/verify", is_transfer=True)
+@routes("POST", f"{_VERSION}/verify", is_transfer=True, access="deploy")
 def verify_model(management: Management, model: str, version: str) -> Verified:
     """Hash the files again. A damaged version gets 422, naming the files."""
     found = management.registry.resolve(f"{model}:{version}")
@@ -180,6 +186,8 @@ def verify_model(management: Management, model: str, version: str) -> Verified:
     f"{_VERSION}/export",
     is_transfer=True,
     described={"gives": dict.fromkeys([*_MEDIA_TYPES.values(), _SEALED], FILE)},
+    access="deploy",
+    action="export",
 )
 def export_model(management: Management, model: str, version: str, query: ExportQuery) -> flask.Response:
     """Stream a version as an archive that imports with the same digest."""

@@ -26,32 +26,37 @@ class MetricQuery(Record):
     """accuracy, f1, mae, wer, or a plugin's. Default: that of the backend's present set, or else accuracy."""
 
 
-@routes("GET", _POLICY)
+@routes("GET", _POLICY, access="read")
 def read_policy(management: Management, id: str) -> schemas.Policy:
     """The rules for every switch of this backend, with the server's defaults filled in."""
     return management.status(id).policy
 
 
-@routes("PUT", _POLICY)
+@routes("PUT", _POLICY, access="admin", action="replace_policy")
 def replace_policy(management: Management, id: str, body: PolicyChanges) -> schemas.Policy:
     """Set the policy. Keys that are left out go back to the server's defaults."""
     return management.change_policy(id, body, replaces=True)
 
 
-@routes("PATCH", _POLICY)
+@routes("PATCH", _POLICY, access="admin", action="change_policy")
 def change_policy(management: Management, id: str, body: PolicyChanges) -> schemas.Policy:
     """Change some keys of the policy. Null brings the server's default back."""
     return management.change_policy(id, body, replaces=False)
 
 
-@routes("GET", _EVALUATION)
+@routes("GET", _EVALUATION, access="read")
 def read_evaluation(management: Management, id: str) -> schemas.EvaluationSet:
     """The labelled set that every switch of this backend is scored on."""
     return _labelled_set(management, id).status()
 
 
 @routes(
-    "PUT", _EVALUATION, is_transfer=True, described={"takes": {"application/jsonl": FILE, "text/csv": FILE}}
+    "PUT",
+    _EVALUATION,
+    is_transfer=True,
+    described={"takes": {"application/jsonl": FILE, "text/csv": FILE}},
+    access="admin",
+    action="replace_evaluation",
 )
 def replace_evaluation(management: Management, id: str, query: MetricQuery) -> schemas.EvaluationSet:
     """Upload the labelled set: JSON Lines of `input` and `expected`, or CSV with a column `expected`."""
@@ -75,7 +80,7 @@ def replace_evaluation(management: Management, id: str, query: MetricQuery) -> s
     return sets.LabelledSet(stored, store, management.catalog).status()
 
 
-@routes("PATCH", _EVALUATION, is_transfer=True)
+@routes("PATCH", _EVALUATION, is_transfer=True, access="admin", action="change_evaluation")
 def change_evaluation(management: Management, id: str, query: MetricQuery) -> schemas.EvaluationSet:
     """Score the same set by another metric."""
     present = _labelled_set(management, id)
@@ -84,7 +89,7 @@ def change_evaluation(management: Management, id: str, query: MetricQuery) -> sc
     return _labelled_set(management, id).status()
 
 
-@routes("DELETE", _EVALUATION)
+@routes("DELETE", _EVALUATION, access="admin", action="delete_evaluation")
 def delete_evaluation(management: Management, id: str) -> schemas.EvaluationSet:
     """Delete the labelled set, so that switches are no longer scored."""
     present = _labelled_set(management, id)

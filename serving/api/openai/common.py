@@ -88,20 +88,23 @@ async def find(service: Service, http: HttpRequest, name: str | None, task: str)
         http.admit(backend.id)  # A lazy one may have to load first.
         return await backend.learn_task()
 
-    if backend := service.named(name) if name else None:
+    if backend := service.named(name, http.caller) if name else None:
         if await task_of(backend) not in (None, task):
             hint = "; set `task: decision` on a copy of it" if task == "decision" else ""
             message = f'the task of "{backend.id}" is {backend.task}, and this route needs {task}{hint}'
             raise ModelbayError("invalid_input", message, "model")
         return backend
 
-    able = [backend for _, backend in sorted(service.backends.items()) if backend.task == task]
-    unknown = [backend for backend in service.backends.values() if not backend.task and backend.ready]
+    visible = service.visible_backends(http.caller)
+    able = [backend for backend in visible if backend.task == task]
+    unknown = [backend for backend in visible if not backend.task and backend.ready]
     if not name or name in _DEFAULT_NAMES.get(task, ()):
         if not able and len(unknown) == 1 and await task_of(unknown[0]) == task:
             return unknown[0]
         if len(able) == 1:
             return able[0]
+    else:
+        http.caller.require_backend(name)
     if not service.started:
         raise ModelbayError("not_ready", "the server is starting")
     problem = f"there is no model {name[:200]!r}" if name else "the request names no model"
@@ -196,7 +199,7 @@ class Models(Struct, kw_only=True):
 async def list_served_models(service: Service, http: HttpRequest) -> Models:
     """Every backend, under its id and each alias."""
     listing = Models(data=[], models=[])
-    for backend in service.statuses():
+    for backend in service.statuses(http.caller):
         if not (version := backend.model):
             continue
         ref, facts = f"{version.name}:{version.version}", backend.facts

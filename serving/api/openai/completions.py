@@ -147,7 +147,11 @@ async def create_engine_completion(
     service: Service, http: HttpRequest, engine: str, body: Complete
 ) -> Response | None:
     """Completions, with the model in the path."""
-    model = body.model if not service.named(engine) and service.named(body.model or "") else engine
+    model = (
+        body.model
+        if not service.named(engine, http.caller) and service.named(body.model or "", http.caller)
+        else engine
+    )
     return await create_completion(service, http, body.model_copy(update={"model": model}))
 
 

@@ -40,7 +40,7 @@ async def predictions(
     service: Service, http: HttpRequest, id: str, version: str | None = None, url_path: str = ""
 ) -> Response | None:
     """Run the model on a body or a form, and answer with its bare output, as TorchServe does."""
-    backend = service.find_backend(id, version)
+    backend = service.find_backend(id, http.caller, version)
     body = await bodies.read_body(http, backend.id)
     item = await compute(len(body), items.item_of, body, http.headers, url_path, http.settings.max_json_depth)
     request = new_request(http, backend, [item], {}, False, "input")

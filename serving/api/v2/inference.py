@@ -114,7 +114,7 @@ async def model_ready(
     service: Service, http: HttpRequest, name: str, version: str | None = None
 ) -> ModelReady:
     """200 if the backend can answer."""
-    health.check_ready(service.find_backend(name, version))
+    health.check_ready(service.find_backend(name, http.caller, version))
     return ModelReady("ok", name, ready=True)
 
 
@@ -123,7 +123,7 @@ async def model_metadata(
     service: Service, http: HttpRequest, name: str, version: str | None = None
 ) -> ModelMetadata:
     """The tensors that a backend takes and gives. A lazy one loads for this."""
-    backend = service.find_backend(name, version)
+    backend = service.find_backend(name, http.caller, version)
     http.admit(backend.id)
     model = await backend.learn_description()
     manifest = service.registry.resolve(backend.revision.model).manifest
@@ -136,7 +136,7 @@ async def model_config(
 ) -> dict[str, Any]:
     """The same, in the words of Triton's configuration. A Triton folder's model gives its own."""
     model = await model_metadata(service, http, name, version)
-    backend = service.find_backend(name)
+    backend = service.find_backend(name, http.caller)
     if own := (await backend.learn_description()).protocol_hints.config:
         config: dict[str, Any] = msgspec.json.decode(own) | {"name": name}
         is_sealed = service.registry.resolve(backend.revision.model).manifest.sealed
@@ -182,7 +182,7 @@ def _declared(spec: dict[str, Any], otherwise: str = "INVALID") -> TensorMetadat
 )
 async def infer(service: Service, http: HttpRequest, name: str, version: str | None = None) -> Response:
     """Run the model on tensors."""
-    backend = service.find_backend(name)
+    backend = service.find_backend(name, http.caller)
     request, tensors, content = await tensor_messages.read(http, backend)
     parameters = read_parameters(bytes(request.parameters), service.settings.max_json_depth)
     wanted, class_counts = [], {}

@@ -35,13 +35,14 @@ class Indexed(Struct, omit_defaults=True):
     reason: str = ""
 
 
-@routes("POST", "/v2/repository/index")
+@routes("POST", "/v2/repository/index", access="read")
 def repository_index(management: Management, body: Index) -> list[Indexed]:
     """Every backend, and every stored model whose name is not a backend's."""
     stored = (version.manifest for version in management.registry.versions())
     index = {
         manifest.name: Indexed(manifest.name, manifest.version, "UNAVAILABLE", "not loaded")
         for manifest in stored
+        if management.caller.sees(manifest.name)
     }
     for backend in management.statuses():
         version = backend.model.version if backend.model else ""
@@ -54,12 +55,13 @@ def repository_index(management: Management, body: Index) -> list[Indexed]:
     return [entry for _, entry in sorted(index.items()) if entry.state == "READY" or not body.ready]
 
 
-@routes("POST", f"{_MODEL}/load")
+@routes("POST", f"{_MODEL}/load", access="deploy", action="load")
 def repository_load(management: Management, name: str, body: Load) -> Status:
     """Start a model's last added version. If a backend has that name, switch it to its model's."""
     if body.parameters:
         raise ModelbayError("invalid_input", "a config or files cannot be given here; use `modelbay import`")
     if backend := management.named(name):
+        management.describe_change(backend=backend.id)
         latest = management.registry.resolve(backend.model.name if backend.model else name).manifest
         is_latest = backend.model and backend.model.version == latest.version
         if not (is_latest and backend.ready):
@@ -69,9 +71,11 @@ def repository_load(management: Management, name: str, body: Load) -> Status:
     return Status("ok")
 
 
-@routes("POST", f"{_MODEL}/unload")
+@routes("POST", f"{_MODEL}/unload", access="admin", action="unload")
 def repository_unload(management: Management, name: str, body: Load) -> Status:
     """Stop a backend. A stored model that has none is left as it is."""
-    if (backend := management.named(name)) or not management.registry.versions(name):
-        management.stop(backend.id if backend else name)
+    if backend := management.named(name):
+        management.stop(backend.id)
+    elif not (management.registry.versions(name) and management.caller.sees(name)):
+        management.stop(name)
     return Status("ok")
