@@ -22,7 +22,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 # OpenMP's idle threads spin for milliseconds by default. On a shared core, that keeps the thread that they
 # wait for from running, in each of a forward pass's hundreds of products.
 _SPINS_BEFORE_SLEEP = 300
-_SECRETS = ("MODELBAY_TOKEN", "MODELBAY_PREDICT_TOKEN")
+SECRET_VARIABLES = ("MODELBAY_TOKEN", "MODELBAY_TOKEN_SHA256", "MODELBAY_PREDICT_TOKEN")
 _SERVER_PYTHON_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 _OFFLINE_VARIABLES = {
     "ORT_DISABLE_TELEMETRY": "1",
@@ -171,7 +171,7 @@ def _describe_exit(code: int) -> str:
 
 def worker_variables(threads: int, other_python: Path | None) -> dict[str, str]:
     """Build a worker's environment: the server's, without its tokens, offline, and with thread limits."""
-    left_out = (*_SECRETS, *(_SERVER_PYTHON_VARIABLES if other_python else ()))
+    left_out = (*SECRET_VARIABLES, *(_SERVER_PYTHON_VARIABLES if other_python else ()))
     environment = {name: value for name, value in os.environ.items() if name not in left_out}
     if other_python:
         environment["PATH"] = os.pathsep.join([str(other_python.parent), *os.get_exec_path()])

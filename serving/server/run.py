@@ -22,7 +22,7 @@ from serving.api.app import App
 from serving.concurrency import spawn
 from serving.errors import ModelbayError
 from serving.memory_tuning import reuse_large_buffers
-from serving.server import banner, open_files, tls
+from serving.server import banner, open_files, secrets, tls
 from serving.server.clients import Clients, accept_tls
 from serving.server.connection import Connection, asgi_app
 from serving.server.startup import start_up
@@ -41,6 +41,8 @@ log = logging.getLogger("modelbay")
 
 def serve(settings: ServerSettings, sources: Sequence[str], source_settings: dict[str, Any]) -> NoReturn:
     """Serve until a signal comes, then drain and end the process. Raises if the server cannot start."""
+    if settings.admin_token_hash:
+        secrets.hide_tokens()
     tls_context = tls.context_for(settings)
     with _listen(settings.host, settings.port, "--port") as listener:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
@@ -82,6 +84,8 @@ async def _run(
         service = Service(settings)
     except OSError as error:
         raise ModelbayError("invalid_input", f"cannot use {settings.storage}: {error.strerror}") from None
+    if service.keys.all() and not service.keys.are_required:
+        log.warning("the stored keys are not checked, as there is no admin token; set MODELBAY_TOKEN")
     http = _HttpServer(service, max_connections, tls_context)
     grpc = None
     if settings.grpc_port is not None:
