@@ -15,6 +15,7 @@ from serving.cli.options import (
     Command,
     Id,
     Probation,
+    Reason,
     Remote,
     parse_changes,
     with_guards,
@@ -49,14 +50,19 @@ StrategyOption = Annotated[
 
 
 def _resolve_model(
-    remote: Remote, target: str, name: str | None, version: str | None, exclude: list[str] | None
+    remote: Remote,
+    target: str,
+    name: str | None,
+    version: str | None,
+    exclude: list[str] | None,
+    reason: str | None,
 ) -> str:
     """Return the model to ask the server for, importing `target` first if it is a SOURCE.
 
     A word that is both a stored model and a path means the path: the user has just typed or completed it.
     """
     if is_source(target):
-        found, is_new = upload(remote, target, name, version, exclude)
+        found, is_new = upload(remote, target, name, version, exclude, reason)
         if found["labels"] and not is_new:
             output.note(already_imported_message(found))
         return output.ref(found)
@@ -177,10 +183,13 @@ def start(
     exclude: Exclude = None,
     digest: Digest = None,
     wait: Wait = True,
+    reason: Reason = None,
 ) -> None:
     """Serve a model under a new backend id."""
-    ref = _resolve_model(remote, model, name, version, exclude)
-    _run_with_progress(remote, id, lambda: remote.client.start(id, ref, digest=digest, wait=wait, **settings))
+    ref = _resolve_model(remote, model, name, version, exclude, reason)
+    _run_with_progress(
+        remote, id, lambda: remote.client.start(id, ref, digest=digest, wait=wait, reason=reason, **settings)
+    )
 
 
 @with_remote
@@ -200,14 +209,23 @@ def switch(
     exclude: Exclude = None,
     digest: Digest = None,
     wait: Wait = True,
+    reason: Reason = None,
 ) -> None:
     """Change a backend's version without losing a request. If it has a probation, wait until that ends."""
     before = remote.client.backend(id)  # Fail on an unknown id before a long upload.
-    ref = _resolve_model(remote, model, name, version, exclude)
+    ref = _resolve_model(remote, model, name, version, exclude, reason)
 
     def request() -> dict[str, Any]:
         return remote.client.switch(
-            id, ref, strategy=strategy or "overlap", digest=digest, wait=wait, **limits, **guards, **settings
+            id,
+            ref,
+            strategy=strategy or "overlap",
+            digest=digest,
+            wait=wait,
+            reason=reason,
+            **limits,
+            **guards,
+            **settings,
         )
 
     has_probation = guards.get("probation") or (_has_policy_probation(before) and not guards.get("force"))
@@ -229,12 +247,13 @@ def compare(
     version: Version = None,
     exclude: Exclude = None,
     digest: Digest = None,
+    reason: Reason = None,
 ) -> None:
     """Compare a version with the active one, with no switch. Exits with 1 if it would be refused."""
     before = remote.client.backend(id)
-    ref = _resolve_model(remote, model, name, version, exclude)
+    ref = _resolve_model(remote, model, name, version, exclude, reason)
     with _showing_progress(remote, id, is_dry_run=True):
-        report = remote.client.compare(id, ref, digest=digest, **limits, **settings)
+        report = remote.client.compare(id, ref, digest=digest, reason=reason, **limits, **settings)
 
     def print_report() -> None:
         reports.print_whole(report)
@@ -257,13 +276,14 @@ def promote(
         bool, typer.Option("--force", help="Promote it even if it has been failing, or against the policy.")
     ] = False,
     wait: Wait = True,
+    reason: Reason = None,
 ) -> None:
     """Make the canary or the shadow active, or end probation early."""
     before = remote.client.backend(id)
     expected = output.ref(before["candidate"] or before["model"]) if wait else None
 
     def request() -> dict[str, Any]:
-        status = remote.client.promote(id, probation=probation, force=force, wait=wait)
+        status = remote.client.promote(id, probation=probation, force=force, wait=wait, reason=reason)
         if before["candidate"]:  # A probation's report comes at its end.
             reports.print_brief({"trial": before["rollout"]["trial"]})
         return status
@@ -272,9 +292,9 @@ def promote(
 
 
 @with_remote
-def cancel(remote: Remote, id: Id) -> None:
+def cancel(remote: Remote, id: Id, reason: Reason = None) -> None:
     """Call off a switch or a comparison that is still loading or scoring its version."""
-    _run_with_progress(remote, id, lambda: remote.client.cancel(id))
+    _run_with_progress(remote, id, lambda: remote.client.cancel(id, reason=reason))
 
 
 @with_remote
@@ -286,10 +306,15 @@ def rollback(
     ] = None,
     strategy: StrategyOption = None,
     wait: Wait = True,
+    reason: Reason = None,
 ) -> None:
     """Cancel a switch, canary, shadow or probation, or else go back to the previous revision."""
     _run_with_progress(
-        remote, id, lambda: remote.client.rollback(id, if_current=if_current, strategy=strategy, wait=wait)
+        remote,
+        id,
+        lambda: remote.client.rollback(
+            id, if_current=if_current, strategy=strategy, wait=wait, reason=reason
+        ),
     )
 
 
@@ -310,10 +335,11 @@ def set_(
         bool, typer.Option("--force", help="Change options without the backend's policy and evaluation.")
     ] = False,
     wait: Wait = True,
+    reason: Reason = None,
 ) -> None:
     """Change a backend's settings without dropping requests."""
     settings |= parse_changes(changes)
-    if not settings or settings.keys() & {"id", "strategy", "wait"}:
+    if not settings or settings.keys() & {"id", "strategy", "wait", "reason"}:
         raise ModelbayError("invalid_input", "name the settings to change, such as --workers 2")
     if force:
         settings["force"] = True
@@ -322,20 +348,26 @@ def set_(
         before = remote.client.backend(id)
         if _has_policy_probation(before) and not before["rollout"]["trial"]:
             expected = output.ref(before["model"])
-    request = functools.partial(remote.client.set, id, strategy=strategy, wait=wait, **settings)
+    request = functools.partial(
+        remote.client.set, id, strategy=strategy, wait=wait, reason=reason, **settings
+    )
     _run_with_progress(remote, id, lambda: _run_rollout(remote, id, request, expected))
 
 
 @with_remote
-def restart(remote: Remote, id: Id, strategy: StrategyOption = None, wait: Wait = True) -> None:
+def restart(
+    remote: Remote, id: Id, strategy: StrategyOption = None, wait: Wait = True, reason: Reason = None
+) -> None:
     """Replace a backend's workers without dropping requests."""
-    _run_with_progress(remote, id, lambda: remote.client.restart(id, strategy=strategy, wait=wait))
+    _run_with_progress(
+        remote, id, lambda: remote.client.restart(id, strategy=strategy, wait=wait, reason=reason)
+    )
 
 
 @with_remote
-def stop(remote: Remote, id: Id) -> None:
+def stop(remote: Remote, id: Id, reason: Reason = None) -> None:
     """Drain and stop a backend."""
-    remote.show(remote.client.stop(id), f"Stopped {id}")
+    remote.show(remote.client.stop(id, reason=reason), f"Stopped {id}")
 
 
 COMMANDS: dict[str, Command] = {

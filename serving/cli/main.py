@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 
 from serving.cli import (
+    audit,
     backends,
     backup,
     batch,
     bench,
     completing,
+    keys,
     local,
     models,
     output,
@@ -46,6 +48,7 @@ def build() -> typer.Typer:
         "On this machine": [local, scaffold],
         "Models": [models],
         "Backends": [backends, safeguards, status, predicting, batch, bench],
+        "Teams": [keys, audit],
         "Backups": [backup],
     }
     for panel, modules in panels.items():

@@ -9,7 +9,7 @@ import typer
 from backends.huggingface import trainer
 from serving.cli import completing, output
 from serving.cli.local import SOURCE_HELP
-from serving.cli.options import Command, Remote, parse_pairs, parse_value, with_remote
+from serving.cli.options import Command, Reason, Remote, parse_pairs, parse_value, with_remote
 from serving.errors import ModelbayError
 
 Model = Annotated[
@@ -25,13 +25,18 @@ Exclude = Annotated[
 
 
 def upload(
-    remote: Remote, source: str, name: str | None, version: str | None, exclude: list[str] | None
+    remote: Remote,
+    source: str,
+    name: str | None,
+    version: str | None,
+    exclude: list[str] | None,
+    reason: str | None,
 ) -> tuple[dict[str, Any], bool]:
     """Import a SOURCE with a progress bar. Return the version, and whether it is new."""
     known = [*map(output.ref, remote.client.models())]
     with output.bar(f"Importing {source}", in_bytes=True) as update:
         found = remote.client.import_model(
-            source, name=name, version=version, exclude=exclude or (), progress=update
+            source, name=name, version=version, exclude=exclude or (), progress=update, reason=reason
         )
     output.warn(found.get("warnings", ()))  # An older server gives none.
     if not name and trainer.CHECKPOINT.fullmatch(found["name"]):
@@ -60,9 +65,10 @@ def import_(
         str | None, typer.Option(help="Version label. Default: the one in model.yaml, else the next number.")
     ] = None,
     exclude: Exclude = None,
+    reason: Reason = None,
 ) -> None:
     """Upload a model to the registry."""
-    found, is_new = upload(remote, source, name, version, exclude)
+    found, is_new = upload(remote, source, name, version, exclude, reason)
     details = [found["impl"], output.size(found["size"])]
     if found["sealed"]:
         details.append("sealed")
@@ -149,9 +155,9 @@ def _verification_error(remote: Remote, ref: str) -> str | None:
 
 
 @with_remote
-def rm(remote: Remote, model: Model) -> None:
+def rm(remote: Remote, model: Model, reason: Reason = None) -> None:
     """Delete a version."""
-    found = remote.client.delete_model(model)
+    found = remote.client.delete_model(model, reason=reason)
     remote.show(found, f"Deleted {output.ref(found)}")
 
 
@@ -160,9 +166,10 @@ def prune(
     remote: Remote,
     name: Annotated[str, typer.Argument(help="A model's name.", autocompletion=completing.names)],
     keep: Annotated[int, typer.Option(help="Number of most recently added versions to keep.")],
+    reason: Reason = None,
 ) -> None:
     """Delete a model's older versions, except those that backends need."""
-    result = remote.client.prune(name, keep=keep)
+    result = remote.client.prune(name, keep=keep, reason=reason)
     deleted, kept = (
         ", ".join(version["version"] for version in result[key]) or "none" for key in ("deleted", "kept")
     )
@@ -185,6 +192,7 @@ def distro(
             help="New names for the labels: one per label (bad,good), LABEL=NAME, or null to clear."
         ),
     ] = None,
+    reason: Reason = None,
 ) -> None:
     """Show or set a version's score threshold and label mapping. Running backends apply them at once."""
     changes = {
@@ -192,7 +200,9 @@ def distro(
         for key, texts in (("threshold", threshold), ("mapping", mapping))
         if texts
     }
-    found = remote.client.set_distro(model, **changes) if changes else remote.client.model(model)
+    found = (
+        remote.client.set_distro(model, reason=reason, **changes) if changes else remote.client.model(model)
+    )
     labels = found["labels"]
     content = {key: found[key] for key in ("name", "version", "disthash", "labels", "threshold", "mapping")}
     if labels:
