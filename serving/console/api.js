@@ -23,9 +23,7 @@ function failure(status, text) {
   } catch {
     // A proxy's own page.
   }
-  if (error?.code === "unauthorized" || (error?.code === "forbidden" && token.get())) {
-    dispatchEvent(new CustomEvent("token-refused", { detail: error.code }));
-  }
+  if (error?.code === "unauthorized") dispatchEvent(new CustomEvent("token-refused"));
   const message = error?.message ?? `The answer was ${status}, from something in front of the server.`;
   return Object.assign(new Error(message), { code: error?.code });
 }

@@ -63,15 +63,15 @@ function tokenView() {
       token.set(null);
       if (error.code === "unauthorized") throw new Error("That token is wrong.");
       throw error.code === "forbidden"
-        ? new Error("That token can only predict. Give the admin token.")
+        ? new Error("That token can only predict. Give one with the role read, deploy or admin.")
         : error;
     }
     isLocked = false;
     route();
   }
   const input = { name: "secret", type: "password", required: true, pattern: "\\s*[!-~]+\\s*" };
-  const hint = "The server's MODELBAY_TOKEN. It is kept until this tab is closed.";
-  const content = form(submit, field("Admin token", h("input", input), hint), h("button.primary", "Unlock"));
+  const hint = "A key's token, or the server's MODELBAY_TOKEN. It is kept until this tab is closed.";
+  const content = form(submit, field("Token", h("input", input), hint), h("button.primary", "Unlock"));
   return { title: "Token", node: h("div.narrow", h("h1", "This server needs a token"), card(null, content)) };
 }
 

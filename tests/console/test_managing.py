@@ -178,7 +178,7 @@ def test_it_works_by_keyboard_with_a_token_behind_a_proxy(launch, visit, puppet,
     server.add(puppet())
     with nginx(tmp_path, server) as url:
         page = visit(url)
-        expect(page.get_by_label("Admin token")).to_be_focused()
+        expect(page.get_by_label("Token")).to_be_focused()
         for token, answer in (("wrong", "is wrong"), ("user", "can only predict")):
             page.keyboard.type(f"{token}\n")
             expect(page.get_by_role("alert")).to_contain_text(answer)
