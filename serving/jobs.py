@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from backends.messages import Item
 from serving.concurrency import compute, spawn, wait_for_event
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
+from serving.metrics import Metrics
 from serving.pool.request import FixedBudget, Request
 from serving.predictions import prediction_of
 from serving.translation import translate
@@ -65,10 +66,13 @@ class Jobs:
     One thread does all the work on the store. `_lock` is held where `_runs` and the store must agree.
     """
 
-    def __init__(self, store: JobStore, max_size: int, find_backend: Callable[[str], Backend | None]) -> None:
+    def __init__(
+        self, store: JobStore, max_size: int, backends: Mapping[str, Backend], metrics: Metrics
+    ) -> None:
         self._store = store
         self._max_size = max_size
-        self._find_backend = find_backend
+        self._find_backend = backends.get
+        self._metrics = metrics
         self._thread = ThreadPoolExecutor(1, "jobs")
         self._lock = asyncio.Condition()
         self._runs: dict[int, _Run] = {}

@@ -89,6 +89,10 @@ class Metrics(Collector):
         registry.register(self)
         prometheus.ProcessCollector(namespace="modelbay", registry=registry)
 
+    def register(self, collector: Collector) -> None:
+        """Add series that their owner reads at each scrape, on the event loop."""
+        self._registry.register(collector)
+
     def meter(self, backend: str, ref: str) -> Meter:
         model, _, version = ref.partition(":")
         return self._meters.setdefault((backend, model, version), Meter())

@@ -89,6 +89,8 @@ class Worker(Struct):
     device: str | None
     node: str | None
     """Its address in the cluster, if the server has one."""
+    memory: int | None = None
+    """The bytes that it has in memory, if that is known."""
 
 
 class Difference(Struct, frozen=True):

@@ -86,7 +86,7 @@ class Service:
             ),
         )
         job_store = JobStore(self._folder.jobs, settings.max_jobs, settings.max_jobs_size, settings.job_ttl)
-        self.jobs = Jobs(job_store, settings.max_jobs_size, self.backends.get)
+        self.jobs = Jobs(job_store, settings.max_jobs_size, self.backends, self.metrics)
         stored_backends = self.database.all("backends")
         self._stores = self._open_stores(stored_backends.keys())
         self.evaluations = self._stores.evaluations
