@@ -39,10 +39,11 @@ def status(
             len(backend["workers"]),
             backend["device"] or "-",
             backend["queue"],
+            _describe_memory(backend["workers"]) or "-",
         )
         for backend in statuses
     ]
-    columns = ("ID", "STATE", "MODEL", "WORKERS", "DEVICE", "QUEUE")
+    columns = ("ID", "STATE", "MODEL", "WORKERS", "DEVICE", "QUEUE", "MEMORY")
     return remote.show({"backends": statuses}, lambda: output.table(columns, rows))
 
 
@@ -52,6 +53,7 @@ def _print_details(backend: dict[str, Any], events: list[dict[str, Any]]) -> Non
     }
     facts |= {key: backend[key] and output.ref(backend[key]) for key in ("model", "candidate", "previous")}
     facts["workers"] = ", ".join(map(_describe_worker, backend["workers"]))
+    facts["memory"] = " + ".join(filter(None, (_describe_memory([worker]) for worker in backend["workers"])))
     facts |= {key: backend["facts"].get(key) for key in ("engine", "engine_reason")}
     facts["pictures"] = _describe_pictures(backend["facts"].get("image"))
     if "columns" in backend["facts"]:
@@ -108,6 +110,12 @@ def _first_of(values: Any) -> str | None:
 def _describe_worker(worker: dict[str, Any]) -> str:
     node = f" on {worker['node']}" if worker.get("node") else ""
     return f"{worker['pid']}{node} ({worker['state']})"
+
+
+def _describe_memory(workers: list[dict[str, Any]]) -> str | None:
+    """Their total. An older server does not give it, and nor does a cluster."""
+    total = sum(worker.get("memory") or 0 for worker in workers)
+    return f"{total / (1 << 20):,.0f} MiB" if total else None
 
 
 @with_remote

@@ -12,6 +12,7 @@ from backends import messages
 from backends.messages import Assignment, BundleEnvironment, MediaLimits
 from backends.plugins.options import unknown
 from serving.errors import ModelbayError
+from serving.launchers.memory import MemoryUse
 from settings.backend import BackendSettings
 from storage.bundle import StagedBundle
 from storage.records import Distro
@@ -67,7 +68,7 @@ class WorkerSpec:
 
 
 class Process(Protocol):
-    """One worker. Its own threads set the fields, which the event loop only reads. Its methods block."""
+    """One worker. Its own threads set the fields, which the event loop only reads. Most methods block."""
 
     pid: int
     """0 until it has been started."""
@@ -81,6 +82,9 @@ class Process(Protocol):
     """Whether `limit_memory` has killed it."""
     stranded: bool
     """Whether it was lost because its node failed, so that the requests it held are not to blame."""
+
+    def memory(self) -> MemoryUse | None:
+        """What it has in memory now, if that is known. This does not block."""
 
     def limit_memory(self, limit: int) -> None:
         """Kill the worker if it has more bytes resident than this, now or later."""

@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from serving.errors import ModelbayError
+from serving.launchers.memory import MemoryUse, read_memory
 from serving.launchers.output import forward_lines
 from serving.worker.protocol import hang_up
 
@@ -97,6 +98,9 @@ class Subprocess:
         self._reader.start()
         self._waiter.start()
 
+    def memory(self) -> MemoryUse | None:
+        return read_memory(self.pid) if self.alive else None
+
     def limit_memory(self, limit: int) -> None:
         """Poll the worker's resident memory, and kill the worker if it exceeds `limit` bytes.
 
@@ -142,11 +146,10 @@ class Subprocess:
         self._lifeline.close()
 
     def _check_memory(self) -> None:
-        with suppress(OSError):  # It has just ended.
-            pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
-            if self.alive and pages * os.sysconf("SC_PAGE_SIZE") > self._limit:
-                self.over_limit = True
-                self._popen.kill()
+        use = self.memory()
+        if use and use.resident > self._limit:
+            self.over_limit = True
+            self._popen.kill()
 
     def _read(self, output: Callable[[int, str], None]) -> None:
         assert isinstance(self._popen.stdout, io.RawIOBase)

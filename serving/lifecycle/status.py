@@ -54,8 +54,10 @@ def _workers(pool: Pool) -> list[schemas.Worker]:
         process = replica.process
         if process and process.alive and process.pid:
             device = replica.placed.device if replica.placed else None
+            use = process.memory()
+            memory = use.resident if use else None
             workers.append(
-                schemas.Worker(process.pid, replica.state, pool.revision.model, device, process.node)
+                schemas.Worker(process.pid, replica.state, pool.revision.model, device, process.node, memory)
             )
     return workers
 

@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 
 from backends.messages import Assignment, Description, Item, Outcome
 from serving import importer
+from serving.launchers.memory import MemoryUse
 from serving.management import embedded
 from serving.pool.request import Answer, Request
 from serving.server.startup import start_up
@@ -22,6 +23,7 @@ from tests import bundles
 
 KINDS = ["good1", "good2", "good3", "unloadable", "broken"]
 """The versions of the model "m". Each answers with its own label. All but good3 can stream."""
+WORKER_MEMORY = 100 << 20
 
 
 class Worker:
@@ -69,6 +71,9 @@ class Worker:
             outcomes = [Outcome(each.id, output, error, partial=each in going_on) for each in calls]
             channel.send(Outcomes(outcomes, acknowledges=streams and has_batch))
             calls = going_on
+
+    def memory(self):
+        return MemoryUse(WORKER_MEMORY, WORKER_MEMORY) if self.alive else None
 
     def log_stack(self):
         pass

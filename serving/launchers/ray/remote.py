@@ -69,6 +69,9 @@ class RemoteProcess:
         self._thread = threading.Thread(target=supervise, daemon=True)
         self._thread.start()
 
+    def memory(self) -> None:
+        """Not known: it would take a call to the node."""
+
     def limit_memory(self, limit: int) -> None:
         with suppress(Exception):
             self.over_limit |= self._await(self._host.limit_memory.remote(limit), _MAX_CALL_SECONDS)
