@@ -67,6 +67,7 @@ def repository_load(management: Management, name: str, body: Load) -> Status:
         if not (is_latest and backend.ready):
             management.switch(backend.id, latest.ref, None, {}, "overlap", Guards(), wait=True)
     else:
+        management.caller.require_backend(name.partition(":")[0])
         management.start(None, name, None, {}, wait=True)
     return Status("ok")
 
