@@ -6,7 +6,7 @@ import signal
 import sys
 from dataclasses import asdict
 
-from . import embeddings, generation, grpc_overhead, overhead, pictures, sharing, tensor, trees
+from . import embeddings, generation, grpc_overhead, keys, overhead, pictures, sharing, tensor, trees
 from .chart import chart
 from .environments import HOME
 from .rounds import race
@@ -16,7 +16,7 @@ from .workload import Result, Workload
 
 WORKLOADS = {
     each.WORKLOAD.name: each.WORKLOAD
-    for each in (overhead, grpc_overhead, tensor, trees, embeddings, generation, pictures, sharing)
+    for each in (overhead, grpc_overhead, keys, tensor, trees, embeddings, generation, pictures, sharing)
 }
 RESULTS = HOME / "results"
 

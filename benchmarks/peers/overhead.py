@@ -24,11 +24,15 @@ def contender(
 ) -> Contender:
     def start(stage: Stage) -> Turn:
         launch(stage, **settings)
-        _check(stage, request)
-        repeat(stage, request, 64, warm_seconds)
-        return partial(_turn, stage, request)
+        return warmed_up(stage, request, warm_seconds)
 
     return Contender(name, described(settings), start)
+
+
+def warmed_up(stage: Stage, request: Request, seconds: int = 1) -> Turn:
+    _check(stage, request)
+    repeat(stage, request, 64, seconds)
+    return partial(_turn, stage, request)
 
 
 def _check(stage: Stage, request: Request) -> None:

@@ -18,10 +18,21 @@ from .stage import HOST, Stage, free_port
 MODELS = Path(__file__).resolve().with_name("models")
 
 
-def modelbay(stage: Stage, source: str | Path, ids: tuple[str, ...] = ("model",), **settings: Any) -> None:
+def modelbay(
+    stage: Stage, source: str | Path, ids: tuple[str, ...] = ("model",), token: str = "", **settings: Any
+) -> None:
     command = Path(sys.executable).with_name("modelbay")
-    stage.launch(command, "serve", "--port", stage.port, "--storage", "storage", ready="/health/ready")
-    with closing(Client(stage.url)) as client:
+    stage.launch(
+        command,
+        "serve",
+        "--port",
+        stage.port,
+        "--storage",
+        "storage",
+        ready="/health/ready",
+        MODELBAY_TOKEN=token,
+    )
+    with closing(Client(stage.url, token)) as client:
         name = client.import_model(source)["name"]
         for backend_id in ids:
             client.start(backend_id, name, device="cpu", **settings)
