@@ -1,0 +1,209 @@
+"""The audit trail: what gets an entry, what the entry says, and what it survives."""
+
+import errno
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tritonclient.grpc as triton
+
+from modelbay import Client
+from serving.api.app import ROUTES
+from serving.audit import AuditTrail
+from storage import audit
+from tests.servers import Server, refused, run
+
+ADMIN = {"authorization": "Bearer admin"}
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("audit"), "--grpc-port", "0", MODELBAY_TOKEN="admin")
+    server.ci = Client(server.url, server.client.add_key("ci", "deploy")["token"])
+    yield server
+    server.kill()
+    assert "unexpected error" not in server.log
+
+
+def brief(entries, *keys):
+    """Oldest first."""
+    return [
+        tuple(entry[key] for key in keys or ("actor", "action", "outcome")) for entry in reversed(entries)
+    ]
+
+
+def test_every_route_that_changes_anything_is_audited():
+    unaudited = {
+        f"{route.method} {route.path}"
+        for route in ROUTES
+        if route.method != "GET" and route.access != "predict" and not route.action
+    }
+    assert unaudited == {"POST /api/v1/models/<model>/<version>/verify", "POST /v2/repository/index"}
+
+
+def test_a_flood_of_denials_pushes_out_no_other_entry(tmp_path, monkeypatch):
+    monkeypatch.setattr(audit, "_DENIALS_KEPT", 5)
+    store = audit.AuditStore(tmp_path / "state.db")
+    with ThreadPoolExecutor(1) as writer:
+        trail = AuditTrail(store, writer)
+        trail.change("ci", "stop").end("denied")
+        trail.change("anonymous", "start").end()
+        for _ in range(1000):
+            trail.change("anonymous", "stop").end("denied")
+    kept = [(entry.actor, entry.outcome) for entry in store.find(audit.AuditFilter(), 1000)]
+    assert kept == [*[("anonymous", "denied")] * 5, ("anonymous", "succeeded"), ("ci", "denied")]
+    assert store.last_id() < 200
+
+
+def test_on_a_full_disk_the_entry_goes_to_the_log(tmp_path, monkeypatch, caplog):
+    def fail(entry):
+        raise OSError(errno.ENOSPC, "full")
+
+    store = audit.AuditStore(tmp_path / "state.db")
+    monkeypatch.setattr(store, "put", fail)
+    with ThreadPoolExecutor(1) as writer:
+        AuditTrail(store, writer).change("ci", "prune", reason="to make room").end()
+    assert "to make room" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_backends_whole_story_outlives_it(own, puppet, name):
+    ci, admin = own.ci, own.client
+    good = ci.import_model(puppet(mark=1), reason="trained")
+    ci.import_model(puppet(mark=2))
+    ci.import_model(puppet(fail="no weights"))
+    ci.start("story", f"{name}:1", reason="launch")
+    admin.set_policy("story", min_agreement=0.9, reason="be careful")
+    ci.predict("story", 1)
+    assert ci.compare("story", f"{name}:2")["status"] == "refused"
+    with refused("replay_refused"):
+        ci.switch("story", f"{name}:2", reason="retrained")
+    with refused("load_failed"):
+        ci.switch("story", f"{name}:3")
+    with refused("forbidden"):
+        ci.switch("story", f"{name}:2", force=True, reason="trust me")
+    with refused("invalid_input"):
+        ci.set("story", workers=-1)
+    admin.switch("story", f"{name}:2", force=True, reason="approved")
+    ci.rollback("story", reason="complaints")
+    with refused("forbidden"):
+        ci.stop("story")
+    with refused("unauthorized"):
+        Client(own.url, "guess").stop("story")
+    admin.stop("story", reason="retired")
+
+    entries = admin.audit("story")
+    assert brief(entries, "actor", "action", "outcome", "reason") == [
+        ("ci", "start", "succeeded", "launch"),
+        ("admin", "change_policy", "succeeded", "be careful"),
+        ("ci", "compare", "refused", None),
+        ("ci", "switch", "refused", "retrained"),
+        ("ci", "switch", "failed", None),
+        ("ci", "switch", "denied", "trust me"),
+        ("ci", "change", "refused", None),
+        ("admin", "switch", "succeeded", "approved"),
+        ("ci", "rollback", "succeeded", "complaints"),
+        ("ci", "stop", "denied", None),
+        ("anonymous", "stop", "denied", None),
+        ("admin", "stop", "succeeded", "retired"),
+    ]
+    start, policy, comparison, refusal, failure, _, _, forced, *_ = reversed(entries)
+    assert (start["model"], start["digest"]) == (f"{name}:1", good["digest"])
+    assert policy["request"] == {"min_agreement": 0.9}
+    assert refusal["report"]["replay"]["agreement"] == 0
+    assert comparison["report"]["replay"]["differences"] == []  # They hold clients' requests.
+    assert "no weights" in failure["message"]
+    assert forced["request"]["force"] is True
+    assert brief(admin.audit(f"{name}:1"), "action", "reason")[:2] == [
+        ("import", "trained"),
+        ("start", "launch"),
+    ]
+    assert brief(admin.audit(name, actor="admin"), "action") == [("switch",), ("stop",)]
+
+
+@pytest.mark.slow
+def test_a_change_that_nobody_waits_for_gets_its_outcome_later(own, puppet, name, tmp_path):
+    own.client.start(name, own.add(puppet()))
+    own.ci.switch(name, own.add(puppet(gate=str(tmp_path / "never"))), wait=False)
+    assert brief(own.client.audit(name, limit=1)) == [("ci", "switch", "in_progress")]
+    own.client.cancel(name)
+    assert brief(own.client.audit(name, limit=2)) == [
+        ("ci", "switch", "cancelled"),
+        ("admin", "cancel", "succeeded"),
+    ]
+    own.client.stop(name)
+
+
+@pytest.mark.slow
+def test_a_rollback_by_the_server_has_its_cause_and_the_trials_report(own, puppet, name, tmp_path):
+    own.client.start(name, own.add(puppet()))
+    own.ci.switch(name, own.add(puppet(turns=str(tmp_path / "turns"))), probation=600, max_failures=2)
+    (tmp_path / "turns").touch()
+    while own.client.backend(name)["rollout"]["status"] != "rolled_back":
+        own.output(name, 1)
+    [entry] = own.client.audit(name, actor="server")
+    assert (entry["action"], entry["outcome"], entry["model"]) == ("rollback", "succeeded", f"{name}:1")
+    assert "failed" in entry["reason"]
+    assert entry["report"]["trial"]["failures"] >= 2
+    own.client.stop(name)
+
+
+@pytest.mark.slow
+def test_loads_and_unloads_are_audited_over_http_and_grpc(own, puppet, name):
+    own.add(puppet())
+    own.http.post(f"/v2/repository/models/{name}/load", json={"reason": "by HTTP"}, headers=ADMIN)
+    with triton.InferenceServerClient(own.grpc_address) as client:
+        client.unload_model(name, headers=ADMIN)
+        with pytest.raises(triton.InferenceServerException):
+            client.load_model(f"{name}-none", headers=ADMIN)
+    assert brief(own.client.audit(limit=3), "action", "target", "outcome", "reason") == [
+        ("load", name, "succeeded", "by HTTP"),
+        ("unload", name, "succeeded", None),
+        ("load", f"{name}-none", "refused", None),
+    ]
+
+
+@pytest.mark.slow
+def test_a_reason_stays_text_and_has_a_limit(own):
+    reason = "naïve \x1b[31m'); DROP TABLE audit; --\nfake line"
+    with refused("backend_not_found"):
+        own.client.restart("texts", reason=reason)
+    assert own.client.audit("texts")[0]["reason"] == reason
+    printed = own.cli("audit", "texts", MODELBAY_TOKEN="admin").stdout
+    assert (len(printed.splitlines()), "\x1b" in printed) == (2, False)
+    for faulty in ("x" * 1001, 7, ["a"]):
+        reply = own.http.post("/api/v1/backends/texts/restart", json={"reason": faulty}, headers=ADMIN)
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, "reason")
+
+
+@pytest.mark.slow
+def test_pages_give_each_entry_once(own):
+    for number in range(7):
+        own.http.delete("/api/v1/backends/paged", params={"reason": number}, headers=ADMIN)
+    pages, query = [], {"target": "paged", "limit": 3}
+    while not pages or query["before"]:
+        page = own.http.get("/api/v1/audit", params=query, headers=ADMIN).json()
+        pages.append("".join(entry["reason"] for entry in page["entries"]))
+        query["before"] = page["next"]
+    assert pages == ["654", "321", "0"]
+
+
+@pytest.mark.slow
+def test_the_trail_survives_a_kill_and_is_in_backups_with_the_keys(launch, puppet, name, tmp_path):
+    server = launch(puppet(), MODELBAY_TOKEN="admin")
+    token = server.client.add_key("ops", "read")["token"]
+    server.client.switch(
+        name, server.add(puppet(gate=str(tmp_path / "never"))), wait=False, reason="cut short"
+    )
+    server.kill()
+    launch(MODELBAY_TOKEN="admin").client.backup(tmp_path / "backup.tar")
+    assert run("restore", tmp_path / "backup.tar", "--storage", tmp_path / "new/storage").returncode == 0
+
+    entries = Client(launch(folder="new", MODELBAY_TOKEN="other").url, token).audit()
+    assert brief(entries)[:-1] == [
+        ("declaration", "import", "succeeded"),
+        ("declaration", "start", "succeeded"),
+        ("admin", "add_key", "succeeded"),
+        ("admin", "import", "succeeded"),
+        ("admin", "switch", "interrupted"),
+    ]
+    assert entries[0]["action"] == "backup"
