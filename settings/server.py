@@ -5,6 +5,7 @@ import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import ByteSize, Field, JsonValue, field_validator, model_validator
@@ -18,6 +19,7 @@ Size = Annotated[ByteSize, Field(gt=0)]
 
 PATHS = ("storage", "identity", "memory_folder", "tls_certificate", "tls_key")
 
+_COLLECTOR_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?(/[\w.~%/-]*)?", re.ASCII)
 _PREFIX = re.compile(r"(/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*")
 # Requests are accepted with or without the prefix, so no route may start with it.
 _RESERVED_PREFIX = re.compile(
@@ -139,6 +141,21 @@ class ServerSettings(Record):
             raise ValueError("give the address of Ray's client server, such as ray://head:10001")
         return address
 
+    @field_validator("traces_endpoint")
+    @classmethod
+    def _complete_traces_endpoint(cls, given: str | None) -> str | None:
+        """Give the URL that spans are posted to."""
+        if given is None:
+            return None
+        if not _COLLECTOR_URL.fullmatch(given):
+            raise ValueError(
+                "give the URL of an OTLP/HTTP collector, such as http://localhost:4318, without a query or a "
+                "password; credentials go in OTEL_EXPORTER_OTLP_HEADERS"
+            )
+        if urlsplit(given).port == 0:  # Reading it refuses a port above 65535.
+            raise ValueError("the port cannot be 0; OTLP/HTTP's usual one is 4318")
+        return given.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
+
     @field_validator("path_prefix")
     @classmethod
     def _normalize_prefix(cls, given: str) -> str:
@@ -181,6 +198,11 @@ class ServerSettings(Record):
             raise ValueError("predict_token needs an admin token that differs from it; set MODELBAY_TOKEN")
         if self.grpc_port and self.grpc_port == self.port:
             raise ValueError("grpc_port must differ from port")
+        if self.memory_budget and self.cluster:
+            raise ValueError(
+                "memory_budget is for workers on this machine, not for a cluster; remove it, "
+                "and give each backend a memory_limit"
+            )
         if self.tls_key and not self.tls_certificate:
             raise ValueError("tls_key needs a tls_certificate")
         ids = [backend.id for backend in self.backends]
