@@ -25,6 +25,10 @@ class Stepper:
         self._waiting: list[Call] = []
         self._streamed_ids: set[int] = set()
         """The calls that have sent a piece, and so cannot start again."""
+        self._begun_ids: set[int] = set()
+        """The calls that have made a piece or an output, whether or not it was sent."""
+        self.first_outputs: list[int] = []
+        """The ids of those that did so for the first time in the last step."""
         self._preempted_ids: set[int] = set()
         self._max_running: int | None = None
         """How many calls may run at once, until the preempted ones are done. None means no limit."""
@@ -35,6 +39,7 @@ class Stepper:
 
     def step(self, calls: Sequence[Call], cancelled: Sequence[int]) -> list[Outcome]:
         """Queue new calls, drop cancelled ones, and run one step. Returns the outcomes to send."""
+        self.first_outputs = []
         self._update_queues(calls, cancelled)
         joining, refused = self._pipeline.accept(self._waiting[: self._free_slots()])
         taken = len(joining) + len(refused)
@@ -62,6 +67,7 @@ class Stepper:
         self._waiting = [call for call in (*self._waiting, *calls) if call.id not in cancelled]
         live_ids = {prepared.call.id for prepared in self._running} | {call.id for call in self._waiting}
         self._streamed_ids &= live_ids
+        self._begun_ids &= live_ids
         self._preempted_ids &= live_ids
         if not self._preempted_ids:
             self._max_running = None
@@ -110,6 +116,9 @@ class Stepper:
         """Turn one call's step into outcomes to send. The call keeps running unless it is done or failed."""
         if isinstance(step, BaseException):
             return [record_failure(prepared.outcome, prepared.call, step)]
+        if (step.piece is not None or step.done) and prepared.call.id not in self._begun_ids:
+            self._begun_ids.add(prepared.call.id)
+            self.first_outputs.append(prepared.call.id)
         outcomes = []
         # An item with an envelope is streamed for another server's model, whose pieces have another form.
         is_streamed = prepared.call.streamed and not prepared.call.item.envelope

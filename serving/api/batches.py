@@ -95,6 +95,7 @@ async def predict_batch(service: Service, http: HttpRequest, id: str) -> Respons
         items,
         item_parameters=parameters,
         budget=http.admit(backend.id),
+        runs=http.runs,
         purpose="job",
         items_fail_alone=True,
         admitted=True,

@@ -29,6 +29,7 @@ async def event_stream(http: HttpRequest) -> AsyncIterator[None]:
         if not http.has_responded:
             raise
         error = translate(cause)
+        http.error_code = error.code
         log.error("the stream broke off: %s", error, extra={"request_id": http.id})
         await send_events(http, [Failure.of(error)])
     await http.end_response()
