@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 
 from backends.messages import Assignment, Description, Item, Outcome
 from serving import importer
+from serving.callers import SERVER
 from serving.launchers.memory import MemoryUse
 from serving.management import embedded
 from serving.pool.request import Answer, Request
@@ -188,10 +189,10 @@ class ThreadedServer(Embedded):
                 hang_up(worker.socket)
 
     def submit_job(self):
-        return self.call(self.service.jobs.submit, self.backend, None, self.request()).id
+        return self.call(self.service.jobs.submit, self.backend, None, self.request(), SERVER).id
 
     def job(self, id):
-        return self.call(self.service.jobs.get, id)
+        return self.call(self.service.jobs.get, id, SERVER)
 
     def _launch(self, spec, output):
         self.workers.append(worker := Worker(self.open_streams, self.faults))
