@@ -59,6 +59,8 @@ class Version(Struct):
     sealed: bool
     warnings: list[str]
     """About files that seem meant as model.yaml or handler.py but are not read, or only training needs."""
+    metadata: dict[str, Any]
+    """Its owner's notes, such as the run, the commit and scores. No hash covers them."""
 
     @classmethod
     def of(cls, version: records.Version) -> Self:
@@ -79,6 +81,7 @@ class Version(Struct):
             mapping=version.distro.mapping,
             sealed=manifest.sealed,
             warnings=misnamed.warnings_about(sizes, manifest.declared) + trainer.warnings_about(sizes),
+            metadata=version.metadata,
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import msgspec
 
@@ -46,6 +47,7 @@ class StagedBundle:
     preferred_version: str | None = None
     """Without a `version`, it gets this one if that is free."""
     defaults: Defaults = field(default_factory=Defaults)
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 def stage(stream: Readable, filename: str, staging: Staging, describe: Describe) -> StagedBundle:
@@ -87,6 +89,7 @@ def stage(stream: Readable, filename: str, staging: Staging, describe: Describe)
         distro=distro,
         examples_distro=examples_distro,
         declares_name=bool(meta.name),
+        metadata=meta.version_metadata,
     )
 
 

@@ -7,7 +7,18 @@ import msgspec
 
 from storage.sqlite import Sqlite
 
-Table = Literal["distros", "counters", "backends", "declarations", "policies", "evaluations", "locks", "keys"]
+Table = Literal[
+    "distros",
+    "counters",
+    "backends",
+    "declarations",
+    "policies",
+    "evaluations",
+    "locks",
+    "keys",
+    "metadata",
+    "footprints",
+]
 
 _EVENTS_KEPT = 1000
 _SCHEMA = """
@@ -19,6 +30,8 @@ CREATE TABLE IF NOT EXISTS policies (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS evaluations (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS locks (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS keys (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS metadata (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS footprints (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS events (
     id INTEGER PRIMARY KEY,
     backend TEXT NOT NULL, time TEXT NOT NULL, state TEXT NOT NULL, reason TEXT NOT NULL

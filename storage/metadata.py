@@ -8,20 +8,24 @@ from typing import Any
 import msgspec
 from packaging.requirements import InvalidRequirement, Requirement
 
-from storage import yaml_values
+from storage import version_metadata, yaml_values
 from storage.errors import InvalidValue
 from storage.names import checked_label, refuse_unknown_keys, safe_path
 from storage.records import Declared, Distro, Version
 
 FILE_NAMES = ("model.yaml", "model.yml")
 _MAX_BYTES = 4 << 20
-KEYS = ("name", "version", "threshold", "mapping", "examples_distro", *Declared.__struct_fields__)
+KEYS = ("name", "version", "threshold", "mapping", "examples_distro", "metadata", *Declared.__struct_fields__)
 _EXAMPLE_KEYS = ("input", "file", "parameters", "output", "tolerance")
 _SCALARS: dict[str, yaml_values.Scalar] = {
     "options": yaml_values.as_option,
     "examples": yaml_values.as_json,
     "tolerance": yaml_values.as_json,
+    "metadata": version_metadata.as_value,
 }
+# An export has its metadata in a comment, because a server that does not know the key would refuse it.
+_EXPORTED_PREFIX = "#modelbay "
+_EXPORTED_METADATA = re.compile(rf"^{_EXPORTED_PREFIX}metadata:(.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Metadata:
     distro: dict[str, Any] = field(default_factory=dict)
     """As written: it can be checked only once the labels are known."""
     examples_distro: Any = None
+    version_metadata: dict[str, Any] = field(default_factory=dict)
 
 
 def read_table(content: bytes) -> dict[str, Any]:
@@ -43,12 +48,14 @@ def read_table(content: bytes) -> dict[str, Any]:
 
 
 def read(file: Path) -> Metadata:
-    table = read_table(head(file))
+    content = head(file)
+    table = read_table(content)
     refuse_unknown_keys(table, KEYS)
     given = {key: value for key, value in table.items() if value is not None}
     name, version = (_optional_label(key, given.pop(key, None)) for key in ("name", "version"))
     distro: dict[str, Any] = {key: given.pop(key) for key in ("threshold", "mapping") if key in given}
     examples_distro = given.pop("examples_distro", None)
+    own_metadata = _read_version_metadata(content, given.pop("metadata", {}))
     if "labels" in given:
         given["labels"] = _read_labels(given["labels"], file.parent)
     if isinstance(given.get("requires"), str):
@@ -66,7 +73,7 @@ def read(file: Path) -> Metadata:
             _check_example(example, file.parent)
         except InvalidValue as error:
             raise InvalidValue(f"example {number}: {error}") from None
-    return Metadata(name, version, declared, distro, examples_distro)
+    return Metadata(name, version, declared, distro, examples_distro, own_metadata)
 
 
 def write(version: Version, *, with_distro: bool) -> bytes:
@@ -79,7 +86,10 @@ def write(version: Version, *, with_distro: bool) -> bytes:
         table |= {"threshold": [], "mapping": []}
     if expects_outputs(manifest.declared) and manifest.examples_distro != distro:
         table["examples_distro"] = msgspec.to_builtins(manifest.examples_distro)
-    return yaml_values.write_table(table)
+    content = yaml_values.write_table(table)
+    if version.metadata:
+        content += _EXPORTED_PREFIX.encode() + yaml_values.write_table({"metadata": version.metadata})
+    return content
 
 
 def expects_outputs(declared: Declared) -> bool:
@@ -90,6 +100,15 @@ def head(file: Path) -> bytes:
     """Read a file up to one byte past the size limit, so that the caller can tell if it is too large."""
     with file.open("rb") as stream:
         return stream.read(_MAX_BYTES + 1)
+
+
+def _read_version_metadata(content: bytes, given: Any) -> dict[str, Any]:
+    """The key `metadata`, over whatever an export has written."""
+    comment = _EXPORTED_METADATA.search(yaml_values.decode(content))
+    exported = version_metadata.from_json(comment[1]) if comment else {}
+    if isinstance(given, dict):
+        given = version_metadata.with_commit_as_text(given)
+    return version_metadata.merged(exported, given)
 
 
 def _optional_label(key: str, value: Any) -> str | None:

@@ -75,11 +75,12 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Version(msgspec.Struct, frozen=True):
-    """A stored version: its manifest, which is fixed, and its current distro, which can be edited."""
+    """A stored version: its manifest, which is fixed, and its distro and metadata, which can be edited."""
 
     manifest: Manifest
     distro: Distro
     disthash: str
+    metadata: dict[str, Any] = {}
 
 
 def canonical_hash(value: Any) -> str:

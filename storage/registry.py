@@ -3,7 +3,7 @@
 import dataclasses
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from storage import age, metadata, records, sealed, snapshot
+from storage import age, metadata, records, sealed, snapshot, version_metadata
 from storage.archives import PeekableStream
 from storage.blobs import Stamp
 from storage.bundle import Describe, StagedBundle, stage
@@ -31,7 +31,7 @@ list. It must do both as one step, so that nothing can begin to use the version 
 
 
 class Registry:
-    """The stored versions and their distros. One per server; any thread may use it.
+    """The stored versions, with their distros and metadata. One per server; any thread may use it.
 
     Looking up versions never blocks. Other methods block on the disk, and writers take turns under a lock.
     """
@@ -48,9 +48,10 @@ class Registry:
         # Replaced on every change, never edited, so that readers need no lock. Oldest first.
         self._versions: dict[str, Version] = {}
         distros = database.all("distros")
+        metadata_by_ref = database.all("metadata")
         for manifest in sorted(self._store.manifests(), key=lambda manifest: manifest.sequence):
             distro = msgspec.convert(distros.get(manifest.ref, {}), Distro)
-            self._versions[manifest.ref] = _version(manifest, distro)
+            self._versions[manifest.ref] = _version(manifest, distro, metadata_by_ref.get(manifest.ref, {}))
 
     def versions(self, model: str | None = None) -> list[Version]:
         """Return the versions whose name or implhash is `model`, or all of them, oldest first.
@@ -127,11 +128,17 @@ class Registry:
             raise
 
     def add(
-        self, bundle: StagedBundle, name: str | None = None, label: str | None = None, distro: Any = None
+        self,
+        bundle: StagedBundle,
+        name: str | None = None,
+        label: str | None = None,
+        distro: Any = None,
+        metadata_changes: Mapping[str, Any] | None = None,
     ) -> tuple[Version, bool]:
         """Store a staged bundle, and return the version and whether it is new.
 
-        Importing content that is already stored repairs that version's files.
+        Importing content that is already stored repairs that version's files. Its distro stays, and its
+        metadata gains only those of the bundle's keys that it lacks. `metadata_changes` always apply.
         """
         name = name or bundle.name
         label = label or bundle.version
@@ -142,15 +149,14 @@ class Registry:
         initial = bundle.distro if distro is None else edited(Distro(), distro, bundle.declared.labels)
         with self._write_lock:
             stored = [version.manifest for version in self._versions.values()]
-            if existing := self._find_duplicate(bundle, name, label):
-                if existing.manifest.sealed != bundle.sealed:  # Neither can repair the other.
-                    return existing, False
-                good = msgspec.structs.replace(
-                    existing.manifest, files=bundle.files, declared=bundle.declared
-                )
-                self._store.repair(good, bundle.tree, [*stored, good])
-                self._store.release(existing.manifest)  # Sealing gives other bytes each time.
-                return self._publish(good, existing.distro), False
+            existing = self._find_duplicate(bundle, name, label)
+            earlier = bundle.metadata | (existing.metadata if existing else {})
+            new_metadata = version_metadata.merged(earlier, metadata_changes or {})
+            if existing:
+                good = self._repair(existing.manifest, bundle, stored)
+                if metadata_changes or new_metadata != existing.metadata:
+                    self._database.put("metadata", good.ref, new_metadata)
+                return self._publish(good, existing.distro, new_metadata), False
             manifest = Manifest(
                 name=name,
                 version=self._claim_label(name, label, bundle.preferred_version),
@@ -168,15 +174,27 @@ class Registry:
                 siblings = self.versions(manifest.implhash)
                 initial = siblings[-1].distro if siblings else Distro()
             self._database.put("distros", manifest.ref, initial)
+            if new_metadata:
+                self._database.put("metadata", manifest.ref, new_metadata)
+            else:  # A crash may have left that of a deleted version.
+                self._database.delete("metadata", manifest.ref)
             self._store.place(manifest, bundle.tree, stored)
-            return self._publish(manifest, initial), True
+            return self._publish(manifest, initial, new_metadata), True
 
-    def edit_distro(self, address: str, changes: Any) -> Version:
+    def edit(self, address: str, distro_changes: Any, metadata_changes: Any) -> Version:
+        """Change the distro and the metadata, or neither if one is wrong. None clears the metadata."""
         with self._write_lock:
             version = self.resolve(address)
-            distro = edited(version.distro, changes, version.manifest.declared.labels)
-            self._database.put("distros", version.manifest.ref, distro)
-            return self._publish(version.manifest, distro)
+            manifest = version.manifest
+            distro = edited(version.distro, distro_changes, manifest.declared.labels)
+            new_metadata = {}
+            if metadata_changes is not None:
+                new_metadata = version_metadata.merged(version.metadata, metadata_changes)
+            if distro_changes:
+                self._database.put("distros", manifest.ref, distro)
+            if metadata_changes != {}:
+                self._database.put("metadata", manifest.ref, new_metadata)
+            return self._publish(manifest, distro, new_metadata)
 
     def problems(self, manifest: Manifest) -> list[str]:
         """Hash all of a version's files, and describe version fault found."""
@@ -230,6 +248,7 @@ class Registry:
                 raise InUse(f"{manifest.ref} is {use}; switch or stop that backend first")
             self._store.remove(manifest)
             self._database.delete("distros", manifest.ref)
+            self._database.delete("metadata", manifest.ref)
             return version
 
     def prune(
@@ -246,6 +265,15 @@ class Registry:
                 except InUse:
                     continue
             return deleted, self.versions(model)
+
+    def _repair(self, manifest: Manifest, bundle: StagedBundle, stored: list[Manifest]) -> Manifest:
+        """Repair a version from a bundle of the same content, and return its manifest as it is now."""
+        if manifest.sealed != bundle.sealed:  # Neither can repair the other.
+            return manifest
+        good = msgspec.structs.replace(manifest, files=bundle.files, declared=bundle.declared)
+        self._store.repair(good, bundle.tree, [*stored, good])
+        self._store.release(manifest)  # Sealing gives other bytes each time.
+        return good
 
     def _find_duplicate(self, bundle: StagedBundle, name: str, label: str | None) -> Version | None:
         """Return the version that already has this content. Raise if `label` is taken by other content."""
@@ -281,11 +309,11 @@ class Registry:
     def _unlist(self, manifest: Manifest) -> None:
         self._versions = {ref: version for ref, version in self._versions.items() if ref != manifest.ref}
 
-    def _publish(self, manifest: Manifest, distro: Distro) -> Version:
-        version = _version(manifest, distro)
+    def _publish(self, manifest: Manifest, distro: Distro, own_metadata: dict[str, Any]) -> Version:
+        version = _version(manifest, distro, own_metadata)
         self._versions = {**self._versions, manifest.ref: version}
         return version
 
 
-def _version(manifest: Manifest, distro: Distro) -> Version:
-    return Version(manifest, distro, records.canonical_hash(distro))
+def _version(manifest: Manifest, distro: Distro, own_metadata: dict[str, Any]) -> Version:
+    return Version(manifest, distro, records.canonical_hash(distro), own_metadata)

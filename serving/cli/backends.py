@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from serving.cli import completing, output, reports
-from serving.cli.models import Exclude, already_imported_message, upload
+from serving.cli.models import Exclude, Meta, already_imported_message, upload
 from serving.cli.options import (
     Command,
     Id,
@@ -55,6 +55,7 @@ def _resolve_model(
     name: str | None,
     version: str | None,
     exclude: list[str] | None,
+    meta: list[str] | None,
     reason: str | None,
 ) -> str:
     """Return the model to ask the server for, importing `target` first if it is a SOURCE.
@@ -62,7 +63,7 @@ def _resolve_model(
     A word that is both a stored model and a path means the path: the user has just typed or completed it.
     """
     if is_source(target):
-        found, is_new = upload(remote, target, name, version, exclude, reason)
+        found, is_new = upload(remote, target, name, version, exclude, reason, meta)
         if found["labels"] and not is_new:
             output.note(already_imported_message(found))
         return output.ref(found)
@@ -72,6 +73,8 @@ def _resolve_model(
         )
     if exclude:
         raise ModelbayError("invalid_input", f"--exclude is for a SOURCE, and there is no folder {target}")
+    if meta:
+        raise ModelbayError("invalid_input", f"--meta is for a SOURCE; use `modelbay metadata {target}`")
     with suppress(ModelbayError):  # The operation that follows gives a better error.
         output.warn(remote.client.model(target).get("warnings", ()))
     return target
@@ -181,12 +184,13 @@ def start(
     name: Name = None,
     version: Version = None,
     exclude: Exclude = None,
+    meta: Meta = None,
     digest: Digest = None,
     wait: Wait = True,
     reason: Reason = None,
 ) -> None:
     """Serve a model under a new backend id."""
-    ref = _resolve_model(remote, model, name, version, exclude, reason)
+    ref = _resolve_model(remote, model, name, version, exclude, meta, reason)
     _run_with_progress(
         remote, id, lambda: remote.client.start(id, ref, digest=digest, wait=wait, reason=reason, **settings)
     )
@@ -207,13 +211,14 @@ def switch(
     name: Name = None,
     version: Version = None,
     exclude: Exclude = None,
+    meta: Meta = None,
     digest: Digest = None,
     wait: Wait = True,
     reason: Reason = None,
 ) -> None:
     """Change a backend's version without losing a request. If it has a probation, wait until that ends."""
     before = remote.client.backend(id)  # Fail on an unknown id before a long upload.
-    ref = _resolve_model(remote, model, name, version, exclude, reason)
+    ref = _resolve_model(remote, model, name, version, exclude, meta, reason)
 
     def request() -> dict[str, Any]:
         return remote.client.switch(
@@ -246,12 +251,13 @@ def compare(
     name: Name = None,
     version: Version = None,
     exclude: Exclude = None,
+    meta: Meta = None,
     digest: Digest = None,
     reason: Reason = None,
 ) -> None:
     """Compare a version with the active one, with no switch. Exits with 1 if it would be refused."""
     before = remote.client.backend(id)
-    ref = _resolve_model(remote, model, name, version, exclude, reason)
+    ref = _resolve_model(remote, model, name, version, exclude, meta, reason)
     with _showing_progress(remote, id, is_dry_run=True):
         report = remote.client.compare(id, ref, digest=digest, reason=reason, **limits, **settings)
 

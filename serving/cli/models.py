@@ -1,5 +1,6 @@
 """Commands for a server's registry."""
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,8 @@ from serving.cli.local import SOURCE_HELP
 from serving.cli.options import Command, Reason, Remote, parse_pairs, parse_value, with_remote
 from serving.errors import ModelbayError
 
+_MAX_SUMMARY_LENGTH = 100
+
 Model = Annotated[
     str,
     typer.Argument(
@@ -22,6 +25,24 @@ Exclude = Annotated[
     list[str] | None,
     typer.Option(metavar="PATTERN", help="Leave a SOURCE's matching files and folders out; repeatable."),
 ]
+Meta = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=VALUE", help="Metadata for a SOURCE, such as commit=9fceb02; repeatable."),
+]
+
+
+def parse_metadata(texts: list[str] | None) -> dict[str, Any]:
+    """Parse KEY=VALUE arguments as model.yaml's `metadata` is read. Objects, lists and quotes are JSON."""
+    if not texts:
+        return {}
+    from storage import version_metadata
+
+    def read(text: str) -> Any:
+        if text.startswith(("{", "[", '"')):
+            return parse_value(text)
+        return text if text in ("", "~") else version_metadata.as_value(text)
+
+    return version_metadata.with_commit_as_text(parse_pairs(texts, read))
 
 
 def upload(
@@ -31,12 +52,20 @@ def upload(
     version: str | None,
     exclude: list[str] | None,
     reason: str | None,
+    meta: list[str] | None = None,
 ) -> tuple[dict[str, Any], bool]:
     """Import a SOURCE with a progress bar. Return the version, and whether it is new."""
+    metadata = parse_metadata(meta)
     known = [*map(output.ref, remote.client.models())]
     with output.bar(f"Importing {source}", in_bytes=True) as update:
         found = remote.client.import_model(
-            source, name=name, version=version, exclude=exclude or (), progress=update, reason=reason
+            source,
+            name=name,
+            version=version,
+            exclude=exclude or (),
+            metadata=metadata,
+            progress=update,
+            reason=reason,
         )
     output.warn(found.get("warnings", ()))  # An older server gives none.
     if not name and trainer.CHECKPOINT.fullmatch(found["name"]):
@@ -65,10 +94,11 @@ def import_(
         str | None, typer.Option(help="Version label. Default: the one in model.yaml, else the next number.")
     ] = None,
     exclude: Exclude = None,
+    meta: Meta = None,
     reason: Reason = None,
 ) -> None:
     """Upload a model to the registry."""
-    found, is_new = upload(remote, source, name, version, exclude, reason)
+    found, is_new = upload(remote, source, name, version, exclude, reason, meta)
     details = [found["impl"], output.size(found["size"])]
     if found["sealed"]:
         details.append("sealed")
@@ -108,21 +138,56 @@ def models(
 ) -> None:
     """List the versions in the registry."""
     found = remote.client.models(name)
+    columns = ["NAME", "VERSION", "IMPL", "SIZE", "CREATED", "DIGEST"]
     rows = [
-        (
+        [
             version["name"],
             version["version"],
             version["impl"] + (" (sealed)" if version["sealed"] else ""),
             output.size(version["size"]),
             version["created"][:19],
             version["digest"][:19],
-        )
+        ]
         for version in found
     ]
-    remote.show(
-        {"models": found},
-        lambda: output.table(("NAME", "VERSION", "IMPL", "SIZE", "CREATED", "DIGEST"), rows),
-    )
+    if any(version.get("metadata") for version in found):  # An older server gives none.
+        columns.append("METADATA")
+        for row, version in zip(rows, found, strict=True):
+            row.append(_summary(version["metadata"]))
+    remote.show({"models": found}, lambda: output.table(columns, rows))
+
+
+def _summary(metadata: dict[str, Any]) -> str:
+    text = " ".join(f"{key}={_as_text(value)}" for key, value in metadata.items())
+    return text if len(text) <= _MAX_SUMMARY_LENGTH else text[: _MAX_SUMMARY_LENGTH - 3] + "..."
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+@with_remote
+def metadata_(
+    remote: Remote,
+    model: Model,
+    changes: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Keys to set, such as run=a7. KEY=null removes one."),
+    ] = None,
+    reason: Reason = None,
+) -> None:
+    """Show or edit a version's metadata, such as its run, commit and scores."""
+    if changes:
+        found = remote.client.set_metadata(model, parse_metadata(changes), reason=reason)
+    else:
+        found = remote.client.model(model)
+    metadata = found.get("metadata", {})
+    content = {"name": found["name"], "version": found["version"], "metadata": metadata}
+    if metadata:
+        rows = [(key, _as_text(value)) for key, value in metadata.items()]
+        remote.show(content, lambda: output.table(("KEY", "VALUE"), rows))
+    else:
+        remote.show(content, f"{output.ref(found)} has no metadata")
 
 
 @with_remote
@@ -246,5 +311,6 @@ COMMANDS: dict[str, Command] = {
     "rm": rm,
     "prune": prune,
     "distro": distro,
+    "metadata": metadata_,
     "plugins": plugins,
 }

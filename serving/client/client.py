@@ -10,7 +10,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from serving.client.sources import open_source
-from serving.client.transport import Connection, Json, Progress, with_progress
+from serving.client.transport import Connection, Json, Progress, encode, with_progress
 from serving.datasets.rows import encode_row
 from serving.datasets.sources import rows_of
 from serving.errors import ModelbayError
@@ -66,19 +66,24 @@ class Client:
         name: str | None = None,
         version: str | int | None = None,
         exclude: str | Iterable[str] = (),
+        metadata: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
         reason: str | None = None,
     ) -> Json:
         """Upload a folder, an archive, a model file or `hf:org/name[/file][@revision]`.
 
         An adapter is sent with its base model. `exclude` has glob patterns of files and folders to leave out.
+        `metadata` is merged into the version's.
         """
         upload = open_source(os.fspath(source), exclude)
         filename = upload.filename.encode(errors="replace").decode()
+        query = _without_none(name=name, version=version, filename=filename, reason=reason)
+        if metadata:
+            query["metadata"] = encode(metadata).decode()
         return self._call(
             "POST",
             "/api/v1/models",
-            params=_without_none(name=name, version=version, filename=filename, reason=reason),
+            params=query,
             headers={"Content-Type": "application/octet-stream", "Content-Length": str(upload.size)},
             content=with_progress(upload.chunks, upload.size, progress),
         )
@@ -130,6 +135,17 @@ class Client:
         """Set a version's score `threshold` or label `mapping`. None clears one."""
         return self._call(
             "PATCH", self._version_path(model), body=changes, params=_without_none(reason=reason)
+        )
+
+    def set_metadata(
+        self, model: str, metadata: Mapping[str, Any] | None, *, reason: str | None = None
+    ) -> Json:
+        """Merge keys into a version's `metadata`. A value of None removes its key, and None alone all."""
+        return self._call(
+            "PATCH",
+            self._version_path(model),
+            body={"metadata": metadata},
+            params=_without_none(reason=reason),
         )
 
     def verify(self, model: str) -> Json:
@@ -404,14 +420,17 @@ class Client:
         body = {"inputs": list(inputs), **_without_none(parameters=parameters, id=job)}
         return self._call("POST", api_path("backends", id, "jobs"), body=body)
 
-    def job(self, job: str, *, wait: bool = False) -> Json:
-        """Get a job's status, and its result if it has one. With `wait`, block until it is done or failed."""
-        read = functools.partial(self._call, "GET", api_path("jobs", job))
+    def job(self, job: str, *, wait: bool = False, owner: str | None = None) -> Json:
+        """Get a job's status, and its result if it has one. With `wait`, block until it is done or failed.
+
+        An admin names the `owner` if several keys have a job with this id.
+        """
+        read = functools.partial(self._call, "GET", api_path("jobs", job), params=_without_none(owner=owner))
         return self._poll(read, lambda found: found["status"] in ("done", "failed")) if wait else read()
 
-    def delete_job(self, job: str) -> Json:
+    def delete_job(self, job: str, *, owner: str | None = None) -> Json:
         """Cancel a job, or delete its result."""
-        return self._call("DELETE", api_path("jobs", job))
+        return self._call("DELETE", api_path("jobs", job), params=_without_none(owner=owner))
 
     def jobs(
         self, *, backend: str | None = None, status: str | None = None, limit: int | None = None
@@ -426,7 +445,7 @@ class Client:
         query = _without_none(backend=backend, status=status, reason=reason)
         return self._call("DELETE", api_path("jobs"), params=query)
 
-    def keys(self) -> list[Json]:
+    def list_keys(self) -> list[Json]:
         """List the named keys, without their tokens."""
         return list(self._call("GET", api_path("keys"))["keys"])
 

@@ -81,7 +81,7 @@ def test_where_the_distro_comes_from(store):
 
     assert threshold("1", "threshold: 0.1", {"threshold": 0.2}) == (0.2,)
     assert threshold("2", "threshold: 0.1") == (0.1,)
-    store.registry.edit_distro("m", {"threshold": 0.3})
+    store.registry.edit("m", {"threshold": 0.3}, {})
     store.reopen()
     assert threshold("3") == (0.3,)
     assert threshold("3", "threshold: 0.9", {"threshold": 0.8}) == (0.3,)

@@ -18,7 +18,7 @@ from serving.api.routing import Reply, Routes
 from serving.errors import ModelbayError
 from serving.management import Management
 from settings.checking import Record
-from storage import age, metadata
+from storage import age, metadata, version_metadata
 from storage.names import checked_label
 from storage.staging import Readable
 
@@ -51,6 +51,8 @@ class ImportQuery(Record):
     """Default: the bundle's own, else the next number."""
     filename: str | None = None
     """What a raw body's file is called."""
+    metadata: str | None = None
+    """A JSON object, which is merged into the version's metadata."""
 
 
 class ExportQuery(Record):
@@ -71,6 +73,8 @@ class DistroChanges(Record):
     """One number, a list with one per label, or an object by label. Null clears it."""
     mapping: JsonValue = None
     """A list with one name per label, or an object by label. Null clears it."""
+    metadata: JsonValue = None
+    """An object whose keys replace the version's. Null removes a key, or all if it stands for the object."""
 
 
 @routes("GET", "/api/v1/models", access="read")
@@ -92,6 +96,7 @@ def import_model(management: Management, query: ImportQuery) -> Reply[schemas.Ve
     """Import an archive or a model file. 200 means that it was already there."""
     for kind, label in (("name", query.name), ("version", query.version)):
         checked_label(kind, label or "unset")  # Before the upload, which may be long.
+    changes = version_metadata.from_json(query.metadata) if query.metadata else None
     with (
         _upload(management) as (stream, filename, distro),
         importer.staged(
@@ -100,7 +105,7 @@ def import_model(management: Management, query: ImportQuery) -> Reply[schemas.Ve
     ):
         while flask.request.stream.read(1 << 20):  # An archive may end before its body, which may be cut off.
             pass
-        version, is_new = management.registry.add(bundle, query.name, query.version, distro)
+        version, is_new = management.registry.add(bundle, query.name, query.version, distro, changes)
     management.describe_change(model=version.manifest.ref, digest=version.manifest.digest)
     return Reply(schemas.Version.of(version), 201 if is_new else 200)
 
@@ -160,11 +165,14 @@ def read_model(management: Management, model: str, version: str) -> schemas.Vers
     return schemas.Version.of(management.registry.resolve(f"{model}:{version}"))
 
 
-@routes("PATCH", _VERSION, action="edit")
+@routes("PATCH", _VERSION, access="deploy", action="edit")
 def edit_distro(management: Management, model: str, version: str, body: DistroChanges) -> schemas.Version:
-    """Set the threshold or the mapping. Running backends follow at once."""
-    changes = body.model_dump(exclude_unset=True)
-    return schemas.Version.of(management.registry.edit_distro(f"{model}:{version}", changes))
+    """Edit the metadata or, as an admin, the threshold or the mapping. Running backends follow at once."""
+    distro = {key: getattr(body, key) for key in ("threshold", "mapping") if key in body.model_fields_set}
+    if distro:  # No guard judges it, and any backend may run this version.
+        management.caller.require_whole_server("a change of the threshold or the mapping")
+    changes = body.metadata if "metadata" in body.model_fields_set else {}
+    return schemas.Version.of(management.registry.edit(f"{model}:{version}", distro, changes))
 
 
 @routes("DELETE", _VERSION, action="delete")
