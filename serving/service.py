@@ -60,7 +60,7 @@ class Service:
         limits = Limits(settings.max_bundle_size, settings.max_bundle_files)
         vault = Vault(settings.identity, settings.memory_folder, settings.storage)
         self.registry = Registry(self._folder, self.database, limits, vault)
-        self.metrics = Metrics(lambda: self.statuses(SERVER))
+        self.metrics = Metrics(lambda: self.statuses(SERVER), lambda: self.keys.all())
         self.backends: dict[str, Backend] = {}
         self.started = False
         """True once every stored or declared backend has loaded, or failed to."""

@@ -359,6 +359,8 @@ class Controller:
         operation = self._operations.popleft()
         if operation.kind in ROLLOUT_KINDS:
             self.rollout = operation.rollout()
+        if outcome := operation.rollout_outcome:
+            self._dependencies.metrics.rollout_ended(self._backend_id, outcome)
         operation.done.set()
 
     async def _exit(self) -> None:
@@ -430,6 +432,7 @@ class Controller:
                 self.last_error = reason
                 self.plan = None
                 self.rollout = Rollout("failed", reason)
+                self._dependencies.metrics.rollout_ended(self._backend_id, "failed")
                 self._journal.automatic_change("end_trial", reason).end()
                 await self._store_with_retries()
             self._serve_from(self.active)  # Requests that need the other version wait in a new pool.

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from serving.audit import Change, outcome_of
 from serving.errors import ModelbayError
+from serving.metrics import RolloutOutcome
 from serving.revisions import History, Plan, Revision, Strategy
 from serving.rollout.checks import Checks
 from serving.schemas import Report, Rollout
@@ -75,6 +76,18 @@ class Operation:
         trial = f", {self.plan}" if self.plan and self.kind in ROLLOUT_KINDS else ""
         cause = f": {self.cause}" if self.cause else ""
         return f"{self.target.model} ({self.kind}{trial}){cause}"
+
+    @property
+    def rollout_outcome(self) -> RolloutOutcome | None:
+        """Once it is done: how a rollout has ended by it, if one has. A trial's start is not an end."""
+        is_rollout = self.kind in ROLLOUT_KINDS and (self.kind != "change" or self.checks is not None)
+        if not is_rollout or self.cancelled:
+            return None
+        if self.error:
+            return "refused" if self.error.code in ("replay_refused", "evaluation_refused") else "failed"
+        if self.kind == "rollback":
+            return "rolled_back"
+        return None if self.plan else "succeeded"
 
     def report(self) -> Report:
         checks, earlier = self.checks, self.earlier
