@@ -1,11 +1,13 @@
 """Routes for named keys."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from serving import schemas
 from serving.api.routing import Routes
 from serving.management import Management
-from settings.keys import KeySettings
+from settings.keys import KeySettings, Role
 
 routes = Routes()
 
@@ -14,6 +16,21 @@ _KEYS = "/api/v1/keys"
 
 class Keys(Struct):
     keys: list[schemas.Key]
+
+
+class Caller(Struct):
+    """`backends` has the ids and patterns that it is limited to. Null means all."""
+
+    name: str
+    role: Role
+    backends: Sequence[str] | None
+
+
+@routes("GET", "/api/v1/caller", access="predict")
+def read_caller(management: Management) -> Caller:
+    """Who the request's token stands for."""
+    caller = management.caller
+    return Caller(caller.name, caller.role, caller.patterns)
 
 
 @routes("GET", _KEYS)
