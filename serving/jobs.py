@@ -4,16 +4,19 @@ import asyncio
 import logging
 import time
 import uuid
-from collections import Counter
-from collections.abc import Callable, Coroutine, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from backends.messages import Item
+from serving.callers import ANONYMOUS, Caller
 from serving.concurrency import compute, spawn, wait_for_event
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
@@ -22,13 +25,15 @@ from serving.pool.request import FixedBudget, Request
 from serving.predictions import prediction_of
 from serving.translation import translate
 from storage.errors import StoreFull, TooLarge
-from storage.jobs import JobStore, StoredJob
+from storage.jobs import JobFilter, JobStore, StoredJob, Total
 
 T = TypeVar("T")
 
 _RETRY_DELAY = 1.0
 _SWEEP_INTERVAL = 60.0
 _RESULT_GRACE = 5.0  # How long a stop waits for results to be stored.
+_SHARING_CALLERS = ("admin", "predict", ANONYMOUS.name)
+"""Those without a named key. They have one namespace of ids, and each can read its jobs by their ids."""
 
 log = logging.getLogger("modelbay")
 
@@ -71,18 +76,19 @@ class Jobs:
     ) -> None:
         self._store = store
         self._max_size = max_size
+        self._backends = backends
         self._find_backend = backends.get
-        self._metrics = metrics
         self._thread = ThreadPoolExecutor(1, "jobs")
         self._lock = asyncio.Condition()
         self._runs: dict[int, _Run] = {}
         """By the job's number."""
         self._runners: Counter[str] = Counter()
         self._closing = asyncio.Event()
+        metrics.register(_JobMetrics(store, backends, self._runs))
 
     async def start(self) -> None:
         """Call once every backend is known."""
-        for backend_id in await self._in_store(self._store.backends):
+        for backend_id in self._store.backends():
             self._add_runners(backend_id)
         spawn(self._sweep())
 
@@ -109,24 +115,41 @@ class Jobs:
             if not self._find_backend(backend_id):
                 await self._in_store(self._store.fail_queued, backend_id, _failure(_stopped(backend_id)))
 
-    async def submit(self, backend: Backend, id: str | None, request: Request) -> StoredJob:
+    async def submit(self, backend: Backend, id: str | None, request: Request, caller: Caller) -> StoredJob:
         """Store a job. Once begun, that is finished even if the caller leaves."""
-        return await _uninterrupted(self._submit(backend, id or uuid.uuid4().hex, request))
+        return await _uninterrupted(self._submit(backend, id or uuid.uuid4().hex, request, caller))
 
-    async def get(self, id: str) -> StoredJob:
-        job = await self._in_store(self._store.get, id)
-        if job and job.expires < time.time():
+    async def get(self, id: str, caller: Caller, owner: str | None = None) -> StoredJob:
+        """The caller's job with this id. An admin who has none, or who names an `owner`, gets another's."""
+        wanted = JobFilter(id=id, owner=owner, patterns=caller.patterns)
+        namesakes = await self._in_store(self._store.find, wanted)
+        if any(job.expires < time.time() for job in namesakes):
             await _uninterrupted(self._expire())
-            job = await self._in_store(self._store.get, id)
+            namesakes = await self._in_store(self._store.find, wanted)
+        chosen = _choose(namesakes, caller)
+        job = await self._in_store(self._store.get, chosen.number) if chosen else None
         if not job:
             message = f"there is no job {id[:200]!r}; it may have been deleted, or have expired"
             raise ModelbayError("not_found", message)
-        return self._with_status(job)
+        return _with_status(job, self._started())
 
     async def delete(self, job: StoredJob) -> None:
-        await _uninterrupted(self._delete(job))
+        await _uninterrupted(self._delete(JobFilter(among=[job.number])))
 
-    async def _submit(self, backend: Backend, id: str, request: Request) -> StoredJob:
+    async def find(self, wanted: JobFilter, caller: Caller, limit: int) -> list[StoredJob]:
+        """Newest first, without their content. Below the role read, only the caller's own."""
+        await _uninterrupted(self._expire())
+        wanted = _restricted(wanted, caller, only_own=not caller.has_role("read"))
+        started = self._started()
+        found = await self._in_store(self._store.find, _for_store(wanted, started), limit)
+        return [_with_status(job, started) for job in found]
+
+    async def clear(self, wanted: JobFilter, caller: Caller) -> int:
+        """Delete jobs, and say how many. Below the role admin, only the caller's own."""
+        wanted = _restricted(wanted, caller, only_own=not caller.has_role("admin"))
+        return await _uninterrupted(self._delete(wanted))
+
+    async def _submit(self, backend: Backend, id: str, request: Request, caller: Caller) -> StoredJob:
         items = [(item.content, item.is_json) for item in request.items]
         stored = _StoredRequest(items, request.parameters, request.listed, request.routing_key)
         content = await compute(request.size, msgspec.msgpack.encode, stored)
@@ -134,20 +157,22 @@ class Jobs:
         async with self._lock:  # So that `fail_queued` sees every job that passes this check.
             if self._find_backend(backend.id) is not backend:
                 raise _stopped(backend.id)
-            job = await self._in_store(self._store.add, id, backend.id, content)
+            job = await self._in_store(
+                self._store.add, id, backend.id, content, len(self._backends), caller.name, _namespace(caller)
+            )
         self._add_runners(backend.id)
-        return self._with_status(job)
+        return _with_status(job, self._started())
 
-    async def _delete(self, job: StoredJob) -> None:
+    async def _delete(self, wanted: JobFilter) -> int:
         async with self._lock:
-            await self._in_store(self._store.delete, job)
-            if run := self._runs.get(job.number):
-                run.cancel()
+            deleted = await self._in_store(self._store.delete, _for_store(wanted, self._started()))
+            for number in self._runs.keys() & deleted:
+                self._runs[number].cancel()
+        return len(deleted)
 
-    def _with_status(self, job: StoredJob) -> StoredJob:
-        """The store does not know that a job is running."""
-        run = self._runs.get(job.number)
-        return job._replace(status="running") if job.status == "queued" and run and run.started else job
+    def _started(self) -> set[int]:
+        """The numbers of the running jobs, which the store has as queued."""
+        return {number for number, run in self._runs.items() if run.started}
 
     def _add_runners(self, backend_id: str) -> None:
         backend = self._find_backend(backend_id)
@@ -227,7 +252,7 @@ class Jobs:
         """After a disk error, keep trying: that is no reason to run the job again."""
         while True:
             try:
-                await self._in_store(self._store.finish, job, status, result)
+                await self._in_store(self._store.finish, job, status, result, len(self._backends))
                 return True
             except (TooLarge, StoreFull) as error:
                 status = "failed"
@@ -241,7 +266,7 @@ class Jobs:
         error = ModelbayError("deadline_exceeded", "the job had not run when it expired (job_ttl)")
         async with self._lock:
             now = time.time()
-            started = [number for number, run in self._runs.items() if run.started]
+            started = self._started()
             with suppress(OSError):  # A full disk is reported by whatever is stored next.
                 await self._in_store(self._store.expire, _failure(error), started)
                 for number, run in self._runs.items():
@@ -260,6 +285,82 @@ class Jobs:
 
     def _in_store(self, method: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, method, *arguments)
+
+
+class _JobMetrics(Collector):
+    """The series of jobs. A scrape reads them on the event loop, from memory alone."""
+
+    def __init__(self, store: JobStore, backends: Mapping[str, Backend], runs: Mapping[int, _Run]) -> None:
+        self._store = store
+        self._backends = backends
+        self._runs = runs
+
+    def collect(self) -> Iterator[Metric]:
+        jobs = GaugeMetricFamily("modelbay_jobs", "Jobs in the store.", labels=("backend", "status"))
+        size = GaugeMetricFamily("modelbay_jobs_bytes", "Stored requests and results.", labels=("backend",))
+        age = GaugeMetricFamily(
+            "modelbay_jobs_oldest_queued_seconds",
+            "Age of the oldest job that has no result yet, or 0.",
+            labels=("backend",),
+        )
+        finished = CounterMetricFamily(
+            "modelbay_jobs_finished", "Jobs that were done, or failed.", labels=("backend", "status")
+        )
+        totals: defaultdict[str, dict[str, Total]] = defaultdict(dict)
+        for total in self._store.totals:
+            if total.jobs or total.backend in self._backends:
+                totals[total.backend][total.status] = total
+        started = Counter(run.job.backend for run in self._runs.values() if run.started)
+        for id in sorted({*self._backends, *totals}):
+            own = totals[id]
+            counts = Counter({status: total.jobs for status, total in own.items()})
+            counts["running"] = min(started[id], counts["queued"])  # A run outlasts its row by a moment.
+            counts["queued"] -= counts["running"]
+            for status in ("queued", "running", "done", "failed"):
+                jobs.add_metric((id, status), counts[status])
+            for status in ("done", "failed"):
+                finished.add_metric((id, status), own[status].finished if status in own else 0)
+            size.add_metric((id,), sum(total.bytes for total in own.values()))
+            oldest = own["queued"].oldest if "queued" in own else None
+            age.add_metric((id,), max(0, time.time() - oldest) if oldest else 0)
+        meaning = "Share of max_jobs or of max_jobs_size in use, whichever is more. Reserves take it past 1."
+        used = GaugeMetricFamily("modelbay_job_store_used_ratio", meaning, self._store.used_ratio)
+        yield from (jobs, size, age, finished, used)
+
+
+def _namespace(caller: Caller) -> str:
+    return "" if caller.name in _SHARING_CALLERS else caller.name
+
+
+def _choose(namesakes: list[StoredJob], caller: Caller) -> StoredJob | None:
+    """Of the jobs that have one id, the one that the caller means and may read."""
+    for job in namesakes:
+        if job.namespace == _namespace(caller):
+            return job
+    if not namesakes or not caller.has_role("admin"):
+        return None
+    if len(namesakes) > 1:
+        owners = ", ".join(sorted(job.owner for job in namesakes if job.owner))
+        message = f'several keys have a job "{namesakes[0].id}" ({owners}); name one as the owner'
+        raise ModelbayError("job_conflict", message, "owner")
+    return namesakes[0]
+
+
+def _restricted(wanted: JobFilter, caller: Caller, *, only_own: bool) -> JobFilter:
+    if wanted.backend is not None:
+        caller.require_backend(wanted.backend)
+    return wanted._replace(patterns=caller.patterns, owner=caller.name if only_own else wanted.owner)
+
+
+def _for_store(wanted: JobFilter, started: set[int]) -> JobFilter:
+    """Tell queued jobs from running ones by their numbers."""
+    if wanted.status == "running":
+        return wanted._replace(status="queued", among=started)
+    return wanted._replace(excluding=started) if wanted.status == "queued" else wanted
+
+
+def _with_status(job: StoredJob, started: set[int]) -> StoredJob:
+    return job._replace(status="running") if job.status == "queued" and job.number in started else job
 
 
 def _uninterrupted(coroutine: Coroutine[Any, Any, T]) -> asyncio.Future[T]:

@@ -15,6 +15,7 @@ from serving.cli import (
     batch,
     bench,
     completing,
+    jobs,
     keys,
     local,
     models,
@@ -47,7 +48,7 @@ def build() -> typer.Typer:
     panels = {
         "On this machine": [local, scaffold],
         "Models": [models],
-        "Backends": [backends, safeguards, status, predicting, batch, bench],
+        "Backends": [backends, safeguards, status, predicting, jobs, batch, bench],
         "Teams": [keys, audit],
         "Backups": [backup],
     }
