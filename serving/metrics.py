@@ -1,9 +1,14 @@
-"""Prometheus metrics."""
+"""Prometheus metrics.
 
+A counter is shown at 0 before it first counts, as `increase()` cannot see a series' first value.
+"""
+
+import typing
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import inf
+from typing import Literal
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -13,6 +18,8 @@ from prometheus_client.utils import floatToGoString
 from serving import schemas
 from serving.schemas import State
 
+RolloutOutcome = Literal["succeeded", "refused", "failed", "rolled_back"]
+
 _LABELS = ("backend", "model", "version")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, inf)
 _HISTOGRAMS = {
@@ -20,7 +27,16 @@ _HISTOGRAMS = {
     "queue_duration_seconds": ("Time that a request waited.", _SECONDS),
     "inference_duration_seconds": ("Time in the model, per request.", _SECONDS),
     "batch_size": ("Items that a worker took at once.", (1, 2, 4, 8, 16, 32, 64, 128, 256, inf)),
+    "time_to_first_token_seconds": ("Time until a generation's first output, streamed or not.", _SECONDS),
 }
+_USUAL_CODES = (
+    *("ok", "cancelled", "invalid_input", "too_large", "queue_full"),
+    *("model_error", "worker_crashed", "not_ready", "out_of_memory", "deadline_exceeded"),
+)
+_TOKEN_KINDS = {"prompt": "input_tokens", "completion": "output_tokens", "cached": "cached_tokens"}
+"""Each label's key in an outcome's `usage`."""
+_DENIAL_CODES = ("unauthorized", "forbidden", "rate_limited")
+_DENIALS_WITHOUT_A_KEY = (("anonymous", "unauthorized"), ("anonymous", "forbidden"), ("predict", "forbidden"))
 _MAX_PENDING = 256
 
 
@@ -45,11 +61,13 @@ class Meter:
     """
 
     def __init__(self) -> None:
-        self.codes: Counter[str] = Counter()
+        self.codes = Counter(dict.fromkeys(_USUAL_CODES, 0))
+        self.tokens = dict.fromkeys(_TOKEN_KINDS, 0)
         self.restarts = 0
         self.histograms = [_Histogram(bounds) for _, bounds in _HISTOGRAMS.values()]
         self._answers: list[tuple[float, float, float]] = []
         self._batches: list[int] = []
+        self._first_tokens: list[float] = []
 
     def answered(self, total: float, queued: float, inference: float) -> None:
         self._answers.append((total, queued, inference))
@@ -61,6 +79,17 @@ class Meter:
         if len(self._batches) > _MAX_PENDING:
             self.flush()
 
+    def first_token(self, seconds: float) -> None:
+        self._first_tokens.append(seconds)
+        if len(self._first_tokens) > _MAX_PENDING:
+            self.flush()
+
+    def used(self, usage: Mapping[str, int]) -> None:
+        for kind, key in _TOKEN_KINDS.items():
+            count = usage.get(key, 0)
+            if count > 0:  # A handler may give any number, and a counter must not fall.
+                self.tokens[kind] += count
+
     def failed(self, code: str) -> None:
         self.codes[code] += 1
 
@@ -69,23 +98,32 @@ class Meter:
 
     def flush(self) -> None:
         """Bring `codes` and `histograms` up to date."""
-        *durations, batch_sizes = self.histograms
+        *durations, batch_sizes, first_tokens = self.histograms
         if self._answers:
             self.codes["ok"] += len(self._answers)
             for histogram, times in zip(durations, zip(*self._answers, strict=True), strict=True):
                 histogram.add(times)
         batch_sizes.add(self._batches)
+        first_tokens.add(self._first_tokens)
         self._answers.clear()
         self._batches.clear()
+        self._first_tokens.clear()
 
 
 class Metrics(Collector):
     """All of a server's series. Owned by the service, on the event loop."""
 
-    def __init__(self, backends: Callable[[], list[schemas.Backend]]) -> None:
+    def __init__(
+        self, backends: Callable[[], list[schemas.Backend]], keys: Callable[[], list[schemas.Key]] = list
+    ) -> None:
+        self._backends = backends
+        self._keys = keys
         self._meters: dict[tuple[str, str, str], Meter] = {}
+        self._rollouts: dict[str, Counter[RolloutOutcome]] = {}
+        """By the backend's id."""
+        self._denials: Counter[tuple[str, str]] = Counter()
+        """By the key's name and the error's code."""
         self._registry = registry = prometheus.CollectorRegistry()
-        registry.register(_Gauges(backends))
         registry.register(self)
         prometheus.ProcessCollector(namespace="modelbay", registry=registry)
 
@@ -97,38 +135,62 @@ class Metrics(Collector):
         model, _, version = ref.partition(":")
         return self._meters.setdefault((backend, model, version), Meter())
 
+    def rollout_ended(self, backend: str, outcome: RolloutOutcome) -> None:
+        self._rollouts.setdefault(backend, Counter())[outcome] += 1
+
+    def count_if_denied(self, key: str, code: str) -> None:
+        """Call for each request that has failed, with its caller's name."""
+        if code in _DENIAL_CODES:
+            self._denials[key, code] += 1
+
     def drop(self, **labels: str) -> None:
         """Forget the series of a stopped backend or a deleted version."""
         for key in [*self._meters]:
             if labels.items() <= dict(zip(_LABELS, key, strict=True)).items():
                 self._meters.pop(key, None)
+        if "backend" in labels:
+            self._rollouts.pop(labels["backend"], None)
 
     def render(self, is_visible: Callable[[str], bool]) -> bytes:
         """Prometheus' text, with the series of only those backends whose ids pass."""
         return prometheus.generate_latest(_Visible(self._registry, is_visible))
 
     def collect(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily(
-            "modelbay_requests", "Predict requests, by error code or ok.", labels=(*_LABELS, "code")
+        backends = self._backends()
+        yield from _state_series(backends)
+        yield from _meter_series(self._meters)
+        yield from _trial_series(backends)
+        yield self._rollout_series(backends)
+        yield self._denial_series()
+
+    def _rollout_series(self, backends: list[schemas.Backend]) -> Metric:
+        family = CounterMetricFamily(
+            "modelbay_rollouts", "Rollouts that have ended, by outcome.", labels=("backend", "outcome")
         )
-        restarts = CounterMetricFamily(
-            "modelbay_worker_restarts", "Workers that died or hung, and were replaced.", labels=_LABELS
+        for backend in backends:
+            counts = self._rollouts.get(backend.id, Counter())
+            for outcome in typing.get_args(RolloutOutcome):
+                family.add_metric((backend.id, outcome), counts[outcome])
+        return family
+
+    def _denial_series(self) -> Metric:
+        """It also forgets the keys that have been revoked."""
+        keys = self._keys()
+        names = {"anonymous", "predict", "admin", *(key.name for key in keys)}
+        counts = dict.fromkeys(_DENIALS_WITHOUT_A_KEY, 0)
+        for key in keys:
+            counts[key.name, "forbidden"] = 0
+            if key.rate:
+                counts[key.name, "rate_limited"] = 0
+        counts |= {(name, code): count for (name, code), count in self._denials.items() if name in names}
+        self._denials = +Counter(counts)
+
+        family = CounterMetricFamily(
+            "modelbay_denied_requests", "Requests that were denied or rate-limited.", labels=("key", "code")
         )
-        families = [
-            HistogramMetricFamily(f"modelbay_{name}", meaning, labels=_LABELS)
-            for name, (meaning, _) in _HISTOGRAMS.items()
-        ]
-        for labels, meter in self._meters.items():
-            meter.flush()
-            for code, count in meter.codes.items():
-                requests.add_metric((*labels, code), count)
-            if meter.restarts:
-                restarts.add_metric(labels, meter.restarts)
-            for family, histogram in zip(families, meter.histograms, strict=True):
-                if histogram.counts[inf]:
-                    buckets = [(floatToGoString(bound), count) for bound, count in histogram.counts.items()]  # type: ignore[no-untyped-call]
-                    family.add_metric(labels, buckets, histogram.total)
-        yield from (requests, restarts, *families)
+        for labels, count in counts.items():
+            family.add_metric(labels, count)
+        return family
 
 
 class _Visible(Collector):
@@ -140,36 +202,83 @@ class _Visible(Collector):
 
     def collect(self) -> Iterator[Metric]:
         for family in self._everything.collect():
-            family.samples = [
-                sample
-                for sample in family.samples
-                if "backend" not in sample.labels or self._is_visible(sample.labels["backend"])
-            ]
+            family.samples = [sample for sample in family.samples if self._may_see(sample.labels)]
             yield family
 
+    def _may_see(self, labels: Mapping[str, str]) -> bool:
+        if "key" in labels:
+            return self._is_visible("")  # Only a caller who sees every backend passes for the empty id.
+        return "backend" not in labels or self._is_visible(labels["backend"])
 
-class _Gauges(Collector):
-    """Series that are read from the backends at each scrape, on the event loop."""
 
-    def __init__(self, backends: Callable[[], list[schemas.Backend]]) -> None:
-        self._backends = backends
+def _counter(name: str, meaning: str, *more_labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"modelbay_{name}", meaning, labels=(*_LABELS, *more_labels))
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        def gauge(name: str, meaning: str, *more: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"modelbay_{name}", meaning, labels=(*_LABELS, *more))
 
-        ready = gauge("backend_ready", "1 if the backend can answer.")
-        states = gauge("backend_state", "1 for the backend's state, 0 for the others.", "state")
-        queue = gauge("queue_items", "Items that wait for a worker.")
-        workers = gauge("workers", "Worker processes, by state.", "state")
-        for backend in self._backends():
-            model = backend.model
-            labels = [backend.id, model.name if model else "", model.version if model else ""]
-            ready.add_metric(labels, backend.ready)
-            queue.add_metric(labels, backend.queue)
-            for state in State:
-                states.add_metric([*labels, state.value], state == backend.state)
-            counts = Counter((worker.model, worker.state) for worker in backend.workers)
-            for (ref, phase), count in counts.items():
-                workers.add_metric([backend.id, *ref.split(":"), phase], count)
-        yield from (ready, states, queue, workers)
+def _gauge(name: str, meaning: str, *more_labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"modelbay_{name}", meaning, labels=(*_LABELS, *more_labels))
+
+
+def _meter_series(meters: Mapping[tuple[str, str, str], Meter]) -> list[Metric]:
+    requests = _counter("requests", "Predict requests, by error code or ok.", "code")
+    restarts = _counter("worker_restarts", "Workers that died or hung, and were replaced.")
+    tokens = _counter("tokens", "Tokens of answered requests and jobs, by kind.", "kind")
+    families = [
+        HistogramMetricFamily(f"modelbay_{name}", meaning, labels=_LABELS)
+        for name, (meaning, _) in _HISTOGRAMS.items()
+    ]
+    for labels, meter in meters.items():
+        meter.flush()
+        for code, count in meter.codes.items():
+            requests.add_metric((*labels, code), count)
+        restarts.add_metric(labels, meter.restarts)
+        for kind, count in meter.tokens.items():
+            tokens.add_metric((*labels, kind), count)
+        for family, histogram in zip(families, meter.histograms, strict=True):
+            buckets = [(floatToGoString(bound), count) for bound, count in histogram.counts.items()]  # type: ignore[no-untyped-call]
+            family.add_metric(labels, buckets, histogram.total)
+    return [requests, restarts, tokens, *families]
+
+
+def _state_series(backends: list[schemas.Backend]) -> list[Metric]:
+    ready = _gauge("backend_ready", "1 if the backend can answer.")
+    states = _gauge("backend_state", "1 for the backend's state, 0 for the others.", "state")
+    queue = _gauge("queue_items", "Items that wait for a worker.")
+    workers = _gauge("workers", "Worker processes, by state.", "state")
+    for backend in backends:
+        model = backend.model
+        labels = [backend.id, model.name if model else "", model.version if model else ""]
+        ready.add_metric(labels, backend.ready)
+        queue.add_metric(labels, backend.queue)
+        for state in State:
+            states.add_metric([*labels, state.value], state == backend.state)
+        counts = Counter((worker.model, worker.state) for worker in backend.workers)
+        for (ref, phase), count in counts.items():
+            workers.add_metric([backend.id, *ref.split(":"), phase], count)
+    return [ready, states, queue, workers]
+
+
+def _trial_series(backends: list[schemas.Backend]) -> list[Metric]:
+    """They last as long as their trial. Those without a `side` have the new version's labels."""
+    share = _gauge("trial_share", "The share of requests that the new version answers.", "mode")
+    requests = _counter("trial_requests", "Requests that each side has had in the trial.", "side")
+    errors = _counter("trial_errors", "Requests that each side has failed in the trial.", "side")
+    failures = _counter("trial_failures", "The new version's failures where the old one did better.")
+    compared = _counter("trial_compared", "Outputs of the two versions that were compared.")
+    agreement = _gauge("trial_agreement", "The share of the compared outputs that agree.")
+    for backend in backends:
+        trial = backend.rollout.trial
+        if not trial:
+            continue
+        for side, tally in (("old", trial.old), ("new", trial.new)):
+            labels = [backend.id, *tally.model.split(":"), side]
+            requests.add_metric(labels, tally.requests)
+            errors.add_metric(labels, tally.errors)
+        labels = [backend.id, *trial.new.model.split(":")]
+        percent = 100 if trial.mode == "probation" else trial.percent or 0
+        share.add_metric([*labels, trial.mode], percent / 100)
+        failures.add_metric(labels, trial.failures)
+        compared.add_metric(labels, trial.compared)
+        if trial.agreement is not None:
+            agreement.add_metric(labels, trial.agreement)
+    return [share, requests, errors, failures, compared, agreement]

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import logging
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
@@ -22,8 +22,12 @@ from serving.concurrency import compute
 from serving.errors import ModelbayError
 from serving.keys import RateLimited
 from serving.management import Management
+from serving.pool.request import Run
 from serving.service import Service
 from serving.translation import translate
+
+if TYPE_CHECKING:
+    from serving.api.tracing import Tracer
 
 _NATIVE = (health, models, backends, safeguards, predict, jobs, backup, keys, audit)
 _COMPATIBLE = (
@@ -74,12 +78,18 @@ class App:
         return (raw_path.decode(), query) if route.direct else None
 
     async def handle(
-        self, method: str, path: str, query: bytes, headers: dict[bytes, bytes], stream: Stream
-    ) -> None:
-        """Answer one request. This never raises, not even when it is cancelled."""
+        self,
+        method: str,
+        path: str,
+        query: bytes,
+        headers: dict[bytes, bytes],
+        stream: Stream,
+        runs: list[Run] | None = None,
+    ) -> HttpRequest:
+        """Answer one request, and return it. This never raises, not even when it is cancelled."""
         if self._settings.path_prefix:
             path = self._without_prefix(path)
-        http = HttpRequest(method, path, query, headers, stream, self._settings, self.limiter)
+        http = HttpRequest(method, path, query, headers, stream, self._settings, self.limiter, runs)
         route = None
         try:
             try:
@@ -97,14 +107,14 @@ class App:
                 if not route.runs_on_loop:
                     status = await self._flask.handle(http, route, arguments)
                     request_log.answered(http, status, is_change=route.method != "GET")
-                    return
+                    return http
                 result = await route.view(self._service, http, **arguments)
             except Exception as cause:
                 result = _error_response(self._service, http, route, cause)
                 http.release()
                 if http.has_responded:  # Only a broken connection can still tell the client.
                     stream.abort()
-                    return
+                    return http
             else:
                 if route.action:
                     auditing.end(http)
@@ -115,18 +125,49 @@ class App:
             if result and not http.try_respond(result):
                 await http.respond(result)
         except asyncio.CancelledError:
+            http.error_code = http.error_code or "cancelled"
             request_log.answered(http, _CLIENT_LEFT)
             if not http.has_responded:
                 auditing.end(http, "interrupted", "the client left")
         except Exception:
+            http.error_code = "internal_error"
             log.exception("unexpected error")
             stream.abort()
         finally:
             http.release()
+        return http
 
     def _without_prefix(self, path: str) -> str:
         prefix = self._settings.path_prefix
         return path.removeprefix(prefix) if f"{path}/".startswith(f"{prefix}/") else path
+
+
+class TracedApp(App):
+    """Also records a span for each prediction. A server that does not trace pays nothing for this."""
+
+    def __init__(self, service: Service, max_requests: int, tracer: "Tracer") -> None:
+        super().__init__(service, max_requests)
+        self._tracer = tracer
+
+    async def handle(
+        self,
+        method: str,
+        path: str,
+        query: bytes,
+        headers: dict[bytes, bytes],
+        stream: Stream,
+        runs: list[Run] | None = None,
+    ) -> HttpRequest:
+        http = await super().handle(method, path, query, headers, stream, [])
+        try:
+            route, _ = self._router.match(method, http.path)
+            if route.access == "predict" and method in ("POST", "PUT"):
+                self._tracer.record_http(http, route)
+        except HTTPException:  # There is no such route.
+            pass
+        except Exception:
+            log.exception("unexpected error")
+        return http
 
 
 async def _parse_records(http: HttpRequest, route: Route) -> dict[str, Any]:
@@ -187,6 +228,8 @@ def _error_response(service: Service, http: HttpRequest, route: Route | None, ca
     elif isinstance(cause, MethodNotAllowed):
         response.headers.append(_allow_header(cause))
 
+    http.error_code = error.code
+    service.metrics.count_if_denied(http.caller.name, error.code)
     request_log.failed(http, status, error, is_change=http.change is not None)
     auditing.failed(http, service.audit, error)
     return response

@@ -115,7 +115,7 @@ def new_request(
     permit = http.admit(backend.id)
     encoded = msgspec.json.encode(parameters) if parameters else b"{}"
     routing_key = http.header(b"x-routing-key") if b"x-routing-key" in http.headers else None
-    return Request(http.id, items, encoded, listed, field_name, permit, routing_key)
+    return Request(http.id, items, encoded, listed, field_name, permit, routing_key, http.runs)
 
 
 def read_parameters(content: bytes, max_depth: int) -> dict[str, Any]:

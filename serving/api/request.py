@@ -15,6 +15,7 @@ from serving.api.response import Headers, Response
 from serving.audit import Change
 from serving.callers import UNKNOWN, Caller
 from serving.errors import ModelbayError
+from serving.pool.request import Run
 from serving.worker.chunks import Buffer
 from settings.server import ServerSettings
 
@@ -86,6 +87,8 @@ class HttpRequest(Struct, eq=False):
     stream: Stream
     settings: ServerSettings
     _limiter: Limiter
+    runs: list[Run] | None = None
+    """If it is traced: what the pools have done for it."""
     id: str = ""
     started: float = field(default_factory=time.monotonic)
     body_bytes: int = 0
@@ -93,6 +96,10 @@ class HttpRequest(Struct, eq=False):
     body_ended: bool = False
     has_responded: bool = False
     """Whether the status has been sent."""
+    status: int = 200
+    """Of its answer. A gRPC call that has failed has gRPC's own."""
+    error_code: str | None = None
+    """Why it failed, even if that was after its status had been sent."""
     caller: Caller = UNKNOWN
     change: Change | None = None
     """Its entry in the audit trail, if it asks for a change."""
@@ -218,6 +225,7 @@ class HttpRequest(Struct, eq=False):
     async def start_response(self, status: int, headers: Headers) -> None:
         """Begin an answer in parts. `write` and `end_response` follow."""
         self.has_responded = True
+        self.status = status
         if self._gives_up_on_body(status):
             headers = [*headers, (b"connection", b"close")]
         await self.stream.send_head(status, [*headers, *self._common_headers()])

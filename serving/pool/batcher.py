@@ -252,6 +252,8 @@ class Batcher:
             return
         if self._model.streams:
             self._count_step(message)
+            if message.first_outputs and self._model.task == "text-generation":
+                self._time_first_tokens(message.first_outputs)
 
         for position, outcome in enumerate(message.outcomes):
             if outcome.id not in self.held:
@@ -334,6 +336,16 @@ class Batcher:
             running -= len(self._unacknowledged.calls)
         if running:
             self._count_batch(running)
+
+    def _time_first_tokens(self, call_ids: tuple[int, ...]) -> None:
+        """Once for each request, by its earliest item. Jobs and copies wait by design, and are left out."""
+        for call_id in call_ids:
+            ticket, _ = self.held.get(call_id, (None, 0))
+            if ticket and not (ticket.first_token_at or ticket.ended):
+                ticket.note_first_token()
+                request = ticket.request
+                if request.purpose == "client" and not request.is_copy:
+                    self._meter.first_token(ticket.first_token_at - request.arrived)
 
     def _count_batch(self, size: int) -> None:
         self._meter.batch(size)

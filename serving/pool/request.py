@@ -52,6 +52,27 @@ def _default_budget() -> Budget:
     return FixedBudget(_MAX_COPY_ANSWER_BYTES, f"the answer is larger than {_MAX_COPY_ANSWER_BYTES:,} bytes")
 
 
+class Run(Struct, frozen=True):
+    """A request's time in one pool, for its trace. Times are in seconds, and moments are monotonic."""
+
+    backend: str
+    model: str
+    """As name:version."""
+    items: int
+    arrived: float
+    loaded_at: float
+    """Until when it waited for the model to load. This is `arrived` if it did not."""
+    started_at: float | None
+    first_token_at: float | None
+    ended_at: float
+    error_code: str | None = None
+    preprocess: float = 0.0
+    inference: float = 0.0
+    postprocess: float = 0.0
+    batch_size: int = 0
+    usage: Mapping[str, int] = {}
+
+
 class Request(Struct):
     """Belongs to the task that asks. The queue keeps the fields from `admitted` on up to date."""
 
@@ -64,6 +85,8 @@ class Request(Struct):
     """What the caller calls the items."""
     budget: Budget = field(default_factory=_default_budget)
     routing_key: str | None = None
+    runs: list[Run] | None = None
+    """If it is traced: each pool that answers or fails it adds one."""
     purpose: Purpose = "client"
     arrived: float = field(default_factory=time.monotonic)
     on_pieces: "Callable[[list[Piece]], Awaitable[None]] | None" = None
@@ -78,6 +101,8 @@ class Request(Struct):
     """On the /v1 routes: the keys that the caller sent, by the model's name for each."""
     items_fail_alone: bool = False
     """Whether an item's failure goes into `Answer.errors`, rather than failing the request."""
+    is_copy: bool = False
+    """Whether the server made it from another request, whichever lane it takes."""
     admitted: bool = False
     """Once one queue has taken the request, no other may turn it away for being full."""
     started: bool = False
@@ -108,7 +133,9 @@ class Request(Struct):
         return replace(
             self,
             items=items,
+            runs=None,
             purpose=purpose,
+            is_copy=True,
             arrived=time.monotonic(),
             budget=_default_budget(),
             on_pieces=None,

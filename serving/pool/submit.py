@@ -1,13 +1,16 @@
 """Put requests to one pool, and wait for what becomes of them."""
 
 import math
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from serving.concurrency import compute
 from serving.errors import ModelbayError
 from serving.pool.pool import Pool
-from serving.pool.request import Answer, Request, Result
+from serving.pool.request import Answer, Request, Result, Run
 from serving.pool.ticket import Ticket
 from storage.records import Version
 
@@ -21,7 +24,7 @@ async def submit(pool: Pool, request: Request) -> Result:
     try:
         ticket = pool.put(request, timeout)
     except ModelbayError as error:
-        pool.meter.failed(error.code)
+        _record_failure(pool, request, None, error)
         return error.with_traceback(None)  # Its frames would hold the request until a collection.
     if not ticket:
         return None
@@ -37,13 +40,18 @@ async def submit(pool: Pool, request: Request) -> Result:
     except BaseException:
         pool.queue.end(ticket, _CANCELLED)
         ticket.refund_all()
-        pool.meter.failed("cancelled")
+        _record_failure(pool, request, ticket, _CANCELLED)
         raise
 
     if type(result) is Answer:
         pool.meter.answered(ticket.ended_at - request.arrived, result.queued, result.inference)
+        for outcome in result.outcomes:
+            if outcome.usage and not request.is_copy:
+                pool.meter.used(outcome.usage)
+        if request.runs is not None:
+            request.runs.append(_answered_run(pool, ticket, result))
     elif isinstance(result, ModelbayError):
-        pool.meter.failed(result.code)
+        _record_failure(pool, request, ticket, result)
     return result
 
 
@@ -64,6 +72,39 @@ async def submit_copies(
     finally:
         for ticket in filter(None, tickets):
             pool.queue.end(ticket, _CANCELLED)
+
+
+def _record_failure(pool: Pool, request: Request, ticket: Ticket | None, error: ModelbayError) -> None:
+    pool.meter.failed(error.code)
+    if request.runs is not None:
+        request.runs.append(replace(_run(pool, request, ticket), error_code=error.code))
+
+
+def _answered_run(pool: Pool, ticket: Ticket, answer: Answer) -> Run:
+    return replace(
+        _run(pool, ticket.request, ticket),
+        preprocess=sum(outcome.preprocess for outcome in answer.outcomes),
+        inference=answer.inference,
+        postprocess=sum(outcome.postprocess for outcome in answer.outcomes),
+        batch_size=max(outcome.batch_size for outcome in answer.outcomes),
+        usage=answer.usage,
+    )
+
+
+def _run(pool: Pool, request: Request, ticket: Ticket | None) -> Run:
+    """Without a ticket, the queue has turned the request away."""
+    ended_at = ticket.ended_at if ticket else time.monotonic()
+    opened_at = (pool.queue.opened_at or ended_at) if ticket else 0.0
+    return Run(
+        backend=pool.backend_id,
+        model=pool.revision.model,
+        items=len(request.items),
+        arrived=request.arrived,
+        loaded_at=max(request.arrived, min(opened_at, ended_at)),
+        started_at=ticket.started_at if ticket and ticket.started_at else None,
+        first_token_at=ticket.first_token_at if ticket and ticket.first_token_at else None,
+        ended_at=ended_at,
+    )
 
 
 async def _checked(request: Request, result: Result) -> Result:

@@ -31,6 +31,7 @@ class Ticket(Struct, eq=False):
     error: ModelbayError | None = None
     ended: bool = False
     started_at: float = 0.0
+    first_token_at: float = 0.0
     ended_at: float = 0.0
     crashes: dict[int, int] = {}
     """How many workers have died or hung holding each item, by its index."""
@@ -86,6 +87,9 @@ class Ticket(Struct, eq=False):
         """Start the timeout again. Unlike after a piece, the request can still run again from its start."""
         self.request.progressed_at = time.monotonic()
         self.deadline = self.request.progressed_at + self.timeout
+
+    def note_first_token(self) -> None:
+        self.first_token_at = time.monotonic()
 
     def add_piece(self, index: int, outcome: Outcome) -> None:
         """Raises if it does not suit the route. Each piece starts the timeout again."""

@@ -4,7 +4,7 @@ import asyncio
 import math
 import socket
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from serving.api.admission import Limiter
 from serving.api.grpc.app import GrpcApp
@@ -14,6 +14,9 @@ from serving.server import tls
 from serving.server.clients import Clients, accept_tls
 from serving.service import Service
 
+if TYPE_CHECKING:
+    from serving.api.tracing import Tracer
+
 _POLL_SECONDS = 0.05
 _SILENCE_SECONDS = 0.5
 
@@ -21,8 +24,8 @@ _SILENCE_SECONDS = 0.5
 class GrpcServer:
     """Made on the event loop, and lives there. It shares its limits with the HTTP server."""
 
-    def __init__(self, service: Service, limiter: Limiter, clients: Clients) -> None:
-        self._app = GrpcApp(service, limiter)
+    def __init__(self, service: Service, limiter: Limiter, clients: Clients, tracer: "Tracer | None") -> None:
+        self._app = GrpcApp(service, limiter, tracer)
         self._limiter = limiter
         self._clients = clients
         self._tls_context = tls.context_for(service.settings)

@@ -18,7 +18,7 @@ import uvicorn
 import uvloop
 
 from serving import logs
-from serving.api.app import App
+from serving.api.app import App, TracedApp
 from serving.concurrency import spawn
 from serving.errors import ModelbayError
 from serving.memory_tuning import reuse_large_buffers
@@ -31,6 +31,7 @@ from serving.service import Service
 from settings.server import ServerSettings
 
 if TYPE_CHECKING:
+    from serving.api.tracing import Tracer
     from serving.server.grpc_server import GrpcServer
 
 _BACKLOG = 4096
@@ -80,16 +81,17 @@ async def _run(
     tls_context: ssl.SSLContext | None,
 ) -> NoReturn:
     max_connections = open_files.raise_limit()
+    tracer = _tracer(settings.traces_endpoint) if settings.traces_endpoint else None
     try:
         service = Service(settings)
     except OSError as error:
         raise ModelbayError("invalid_input", f"cannot use {settings.storage}: {error.strerror}") from None
     if service.keys.all() and not service.keys.are_required:
         log.warning("the stored keys are not checked, as there is no admin token; set MODELBAY_TOKEN")
-    http = _HttpServer(service, max_connections, tls_context)
+    http = _HttpServer(service, max_connections, tls_context, tracer)
     grpc = None
     if settings.grpc_port is not None:
-        grpc = _grpc_server_class()(service, http.app.limiter, http.clients)
+        grpc = _grpc_server_class()(service, http.app.limiter, http.clients, tracer)
         grpc_listener = _listen(settings.host, settings.grpc_port, "--grpc-port")
         await grpc.start(grpc_listener, _BACKLOG)
         log.info("gRPC is on %s:%d", banner.reachable_host(settings), grpc_listener.getsockname()[1])
@@ -114,8 +116,20 @@ async def _run(
     await listening
     if grpc:
         await grpc.stop()
+    if tracer:
+        await tracer.close()
     logs.flush()
     os._exit(0)  # Python would wait for threads, such as one in a download. All state is on disk.
+
+
+def _tracer(endpoint: str) -> "Tracer":
+    try:
+        from serving.api.tracing import Tracer
+    except ModuleNotFoundError as error:
+        message = f"traces_endpoint needs the package {error.name}: pip install 'modelbay[tracing]'"
+        raise ModelbayError("invalid_input", message) from None
+    log.info("traces go to %s", endpoint)
+    return Tracer(endpoint)
 
 
 def _grpc_server_class() -> "type[GrpcServer]":
@@ -146,14 +160,20 @@ async def _first_signal() -> None:
 class _HttpServer(uvicorn.Server):
     """uvicorn, set up with this server's app and connections. Runs as a task on the event loop."""
 
-    def __init__(self, service: Service, max_connections: int, tls_context: ssl.SSLContext | None) -> None:
+    def __init__(
+        self,
+        service: Service,
+        max_connections: int,
+        tls_context: ssl.SSLContext | None,
+        tracer: "Tracer | None",
+    ) -> None:
         # Requests that wait must leave connections for health checks and management.
         max_requests = min(service.settings.max_requests, max_connections * 3 // 4)
         if max_requests < service.settings.max_requests:
             log.warning("only %d requests can wait, because of the limit on open files", max_requests)
         self._tls_context = tls_context
         self.clients = Clients(max_connections, service.settings.client_timeout)
-        self.app = App(service, max_requests)
+        self.app = TracedApp(service, max_requests, tracer) if tracer else App(service, max_requests)
         self._protocol = functools.partial(Connection, self.app, self.clients, Outbox())
         config = uvicorn.Config(
             asgi_app,

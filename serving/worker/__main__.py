@@ -147,7 +147,8 @@ def _serve(channel: Channel, pipeline: Pipeline) -> None:
     while True:
         pipeline.memory.trim_between_batches()
         if stepper and stepper.is_busy and not channel.has_message(timeout=0):
-            channel.send(Outcomes(stepper.step((), ())))
+            outcomes = stepper.step((), ())
+            channel.send(Outcomes(outcomes, first_outputs=tuple(stepper.first_outputs)))
             continue
 
         if not channel.has_message(_IDLE_AFTER):
@@ -156,7 +157,8 @@ def _serve(channel: Channel, pipeline: Pipeline) -> None:
         if batch.distro is not None:
             _use_distro(pipeline, batch.distro)
         if stepper:
-            channel.send(Outcomes(stepper.step(batch.calls, batch.cancelled), acknowledges=True))
+            outcomes = stepper.step(batch.calls, batch.cancelled)
+            channel.send(Outcomes(outcomes, acknowledges=True, first_outputs=tuple(stepper.first_outputs)))
         else:
             for outcomes in pipeline.run(batch.calls):
                 channel.send(Outcomes(outcomes))

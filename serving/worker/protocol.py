@@ -79,6 +79,8 @@ class Outcomes(msgspec.Struct, array_like=True):
     """The sizes of the outputs that follow the frame, by their outcome's index."""
     progressed: int | None = None
     """The id of a call that is still moving. Such a message comes amid a batch, and may have a piece."""
+    first_outputs: tuple[int, ...] = ()
+    """The ids of the calls that made their first piece or their output in this step, streamed or not."""
 
 
 class Hello(msgspec.Struct):

@@ -1,6 +1,7 @@
 """Find a call's method, check its caller, serve it, and report any error in one way."""
 
 import logging
+from typing import TYPE_CHECKING
 
 from httpunk.http import HeaderMap
 
@@ -9,21 +10,25 @@ from serving.api.admission import Limiter
 from serving.api.grpc.call import Call
 from serving.api.grpc.health import HealthService
 from serving.api.grpc.http2 import Http2Stream
-from serving.api.grpc.inference import InferenceService
-from serving.api.grpc.methods import Method, log_failure, status_of
+from serving.api.grpc.inference import MODEL_INFER, InferenceService
+from serving.api.grpc.methods import Method, log_failure, status_of, trace_task
 from serving.api.request import HttpRequest
 from serving.errors import ModelbayError
 from serving.service import Service
+
+if TYPE_CHECKING:
+    from serving.api.tracing import Tracer
 
 
 class GrpcApp:
     """Lives on the event loop. A connection calls `handle` for each call, in a task of its own."""
 
-    def __init__(self, service: Service, limiter: Limiter) -> None:
+    def __init__(self, service: Service, limiter: Limiter, tracer: "Tracer | None") -> None:
         self._service = service
         self._settings = service.settings
         self._limiter = limiter
-        self._methods = InferenceService(service).methods() | HealthService(service).methods()
+        self._tracer = tracer
+        self._methods = InferenceService(service, tracer).methods() | HealthService(service).methods()
         self._logs_every_call = request_log.log.isEnabledFor(logging.DEBUG)
 
     async def handle(self, stream: Http2Stream) -> None:
@@ -33,6 +38,8 @@ class GrpcApp:
             stream.send_head(415, HeaderMap(), is_last=True)
             return
         method = self._methods.get(http.path, _UNKNOWN)
+        if self._tracer is not None and http.path == MODEL_INFER:
+            trace_task(self._tracer, http)
         try:
             if method.action:
                 auditing.open_change(http, self._service.audit, method.action, {})
@@ -41,7 +48,7 @@ class GrpcApp:
             )
             await method.serve(call, http)
         except Exception as cause:
-            error = log_failure(http, self._service.audit, cause)
+            error = log_failure(http, self._service, cause)
             call.fail(status_of(error), error.described().message, http.id)
         else:
             call.finish()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import msgspec
 from google.protobuf import json_format
@@ -21,15 +22,20 @@ from serving.management import Management
 from serving.service import Service
 from serving.translation import translate
 
+if TYPE_CHECKING:
+    from serving.api.tracing import Tracer
+
 NAME = "inference.GRPCInferenceService"
+MODEL_INFER = f"/{NAME}/ModelInfer"
 _ACTIONS = {"RepositoryModelLoad": "load", "RepositoryModelUnload": "unload"}
 
 
 class InferenceService:
     """Lives on the event loop. The repository's methods run in a thread, as their routes do."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, tracer: "Tracer | None") -> None:
         self._service = service
+        self._tracer = tracer
 
     def methods(self) -> dict[str, Method]:
         """By their paths."""
@@ -90,7 +96,7 @@ class InferenceService:
         return tensor_messages.write(request, result)
 
     async def _model_stream_infer(self, call: Call, http: HttpRequest) -> None:
-        await InferenceStream(self._service, call).serve()
+        await InferenceStream(self._service, call, self._tracer).serve()
 
     async def _repository_index(self, http: HttpRequest, request: Message) -> Message:
         body = repository.Index(ready=request.ready)

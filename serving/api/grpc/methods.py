@@ -1,8 +1,9 @@
 """How a service declares its methods, and how a failure becomes a gRPC status."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpc import StatusCode
 
@@ -10,10 +11,13 @@ from serving.api import auditing, request_log
 from serving.api.grpc.call import Call, Message
 from serving.api.request import HttpRequest
 from serving.api.routing import Access
-from serving.audit import AuditTrail
 from serving.errors import ModelbayError
 from serving.pool.request import ModelRefusal
+from serving.service import Service
 from serving.translation import translate
+
+if TYPE_CHECKING:
+    from serving.api.tracing import Tracer
 
 UnaryHandler = Callable[[HttpRequest, Message], Awaitable[Message]]
 
@@ -31,6 +35,7 @@ _STATUSES = {
     504: "DEADLINE_EXCEEDED",
     507: "RESOURCE_EXHAUSTED",
 }
+_NAMES = {status.value[0]: status.name for status in StatusCode}
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,32 @@ def unary(kind: Any, access: Access, handler: UnaryHandler, action: str | None =
     return Method(access, serve, action)
 
 
-def log_failure(http: HttpRequest, trail: AuditTrail, cause: Exception) -> ModelbayError:
-    """Log and audit a failure, and give the error that its caller sees."""
+def trace_task(tracer: "Tracer", http: HttpRequest) -> None:
+    """Record a span for the request once the current task, which answers it, has ended."""
+
+    def record(task: asyncio.Task[Any]) -> None:
+        if http.error_code:
+            tracer.record_grpc(http, _NAMES[http.status])
+        elif task.cancelled() or task.exception():  # Only a lost client gets an error past the task's code.
+            http.error_code = "cancelled"
+            tracer.record_grpc(http, "CANCELLED")
+        else:
+            tracer.record_grpc(http, "OK")
+
+    http.runs = []
+    task = asyncio.current_task()
+    assert task
+    task.add_done_callback(record)
+
+
+def log_failure(http: HttpRequest, service: Service, cause: Exception) -> ModelbayError:
+    """Log, count and audit a failure, and give the error that its caller sees."""
     error = translate(cause)
     request_log.failed(http, error.status or 500, error, is_change=http.change is not None)
-    auditing.failed(http, trail, error)
+    auditing.failed(http, service.audit, error)
+    service.metrics.count_if_denied(http.caller.name, error.code)
+    http.status = status_of(error)
+    http.error_code = error.code
     return error
 
 

@@ -1,18 +1,22 @@
 """ModelStreamInfer: many requests on one call, and any number of responses to each."""
 
 import asyncio
+from typing import TYPE_CHECKING
 
 from tritonclient.grpc import service_pb2
 
 from serving.api import auth
 from serving.api.grpc import tensor_messages
 from serving.api.grpc.call import Call, Message
-from serving.api.grpc.methods import log_failure
+from serving.api.grpc.methods import log_failure, trace_task
 from serving.api.request import HttpRequest
 from serving.api.v2 import running
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend
 from serving.service import Service
+
+if TYPE_CHECKING:
+    from serving.api.tracing import Tracer
 
 _FINAL = "triton_final_response"
 _MAX_UNANSWERED = 1024
@@ -25,9 +29,10 @@ class InferenceStream:
     A decoupled model's responses are sent as they come. Any other model's keep the order of its requests.
     """
 
-    def __init__(self, service: Service, call: Call) -> None:
+    def __init__(self, service: Service, call: Call, tracer: "Tracer | None") -> None:
         self._service = service
         self._call = call
+        self._tracer = tracer
         self._writing = asyncio.Lock()
         self._unanswered = 0
         self._unanswered_bytes = 0
@@ -81,6 +86,8 @@ class InferenceStream:
 
     async def _answer(self, http: HttpRequest, request: Message, earlier: asyncio.Task[None] | None) -> None:
         """`earlier` is the request before this one for the same model, if that is still unanswered."""
+        if self._tracer is not None:
+            trace_task(self._tracer, http)
         try:
             auth.check_caller(http, self._service.keys, "predict")  # Its key may have been revoked meanwhile.
             backend = self._service.find_backend(request.model_name, http.caller)
@@ -91,7 +98,7 @@ class InferenceStream:
                 earlier = None
             last = await self._run(http, backend, request)
         except Exception as cause:
-            last = _failure(request.id, log_failure(http, self._service.audit, cause))
+            last = _failure(request.id, log_failure(http, self._service, cause))
         if earlier:
             await asyncio.wait([earlier])
         if last is not None:

@@ -9,6 +9,7 @@ import pytest
 import zstandard
 
 from tests.fakes import ticker as ticks
+from tests.scraping import scraped
 from tests.servers import Server, is_gone, refused, wait_until
 
 
@@ -70,7 +71,7 @@ def test_a_client_that_leaves_stops_its_generation(server, ticker, complete, tmp
     server.client.start("b", ticker("a"), max_batch_size=1, timeout=30)
     complete(tmp_path / "never", stream=True).close()
     assert complete("/").choices[0].text == "a"  # There is room for only one.
-    assert 'code="cancelled"' in server.http.get("/metrics").text
+    assert scraped(server, "requests_total", code="cancelled") == 1
 
 
 @pytest.mark.slow

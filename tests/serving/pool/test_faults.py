@@ -20,6 +20,7 @@ from serving.pool.request import Request
 from serving.pool.retries import Loss
 from settings.backend import BackendSettings
 from storage.records import Distro, Version
+from tests.scraping import scraped
 from tests.servers import failures, more, refused, traffic, wait_until
 
 
@@ -56,7 +57,7 @@ def test_killing_a_worker_under_load_loses_no_request(server, puppet, workers):
             more(results, 64)
     assert failures(results) == []
     assert all(answer["output"]["echo"] == tag for tag, _, answer in results)
-    assert 'modelbay_worker_restarts_total{backend="b"' in server.http.get("/metrics").text
+    assert scraped(server, "worker_restarts_total", backend="b") > 0
 
 
 def test_a_worker_that_dies_before_it_reads_a_request_is_not_held_against_it(server, puppet, tmp_path):
