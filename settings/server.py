@@ -41,7 +41,7 @@ class Declaration(BackendSettings):
     model: str | None = None
     """The model to serve, as name[:version] in the registry."""
     source: str | None = None
-    """A folder, archive, model file or hf:org/name to import."""
+    """A folder, archive, model file, hf:org/name, or s3:// or https:// URL to import."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -37,7 +37,7 @@ def keys(
     if action != "add" and (role or backends or rate is not None):
         raise ModelbayError("invalid_input", "--role, --backend and --rate are for `modelbay keys add NAME`")
     if not action:
-        found = remote.client.keys()
+        found = remote.client.list_keys()
         columns = ("NAME", "ROLE", "BACKENDS", "RATE", "CREATED")
         return remote.show(found, lambda: output.table(columns, map(_row, found)))
     if not name:

@@ -10,6 +10,7 @@ from typing import Any
 from backends.triton_folders import layout
 from backends.triton_folders.refusals import refuse_unsupported_features
 from serving.callers import SERVER
+from serving.client import urls
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.server.declarations import apply, give_up, staged
@@ -35,7 +36,7 @@ class Sources:
     async def serve(self, source: str, *, is_only_source: bool) -> None:
         try:
             folder = Path(source).expanduser()
-            models = await run_blocking(layout.models_in_repository, folder)
+            models = [] if urls.is_url(source) else await run_blocking(layout.models_in_repository, folder)
             if len(models) > 1:
                 await self._serve_repository(folder, models)
                 return
@@ -46,7 +47,7 @@ class Sources:
                     await self._serve(bundle.name, bundle)
         except Exception as error:
             cause = translate(error)
-            raise ModelbayError(cause.code, f"cannot serve {source}: {cause}") from None
+            raise ModelbayError(cause.code, f"cannot serve {urls.shown(source)}: {cause}") from None
 
     async def _serve_repository(self, repository: Path, models: Sequence[Path]) -> None:
         """Serve each model under the name of its folder. One that is refused is in Error."""
