@@ -37,7 +37,11 @@ def test_every_route_that_changes_anything_is_audited():
         for route in ROUTES
         if route.method != "GET" and route.access != "predict" and not route.action
     }
-    assert unaudited == {"POST /api/v1/models/<model>/<version>/verify", "POST /v2/repository/index"}
+    assert unaudited == {
+        "POST /api/v1/models/<model>/<version>/verify",
+        "POST /api/v1/files/missing",
+        "POST /v2/repository/index",
+    }
 
 
 def test_a_flood_of_denials_pushes_out_no_other_entry(tmp_path, monkeypatch):

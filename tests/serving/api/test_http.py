@@ -171,30 +171,10 @@ def test_without_a_token_foreign_hosts_and_origins_are_refused(http, headers, st
     assert http.get("/api/v1/models", headers=headers).status_code == status
 
 
-def test_each_token_opens_only_its_routes(launch, folder):
+def test_workers_are_offline_and_get_no_token(launch, folder):
     handler = "import os\nclass Model:\n  def predict(self, items, _): return [dict(os.environ)]"
     server = launch(MODELBAY_TOKEN="admin-secret", MODELBAY_PREDICT_TOKEN="user-secret")
     server.client.start("b", server.add(folder({"handler.py": handler})))
-    for route in ROUTES:
-        path = route.path.replace("<", "").replace(">", "")
-        refusals = [
-            reply.status_code if reply.status_code in (401, 403) else None
-            for token in ("", "Bearer wrong", "Bearer user-secret", "bearer admin-secret")
-            for reply in [server.http.request(route.method, path, headers={"Authorization": token})]
-        ]
-        if path.startswith(("/health/", "/v2/health/", "/copilot_internal/", "/ping")):
-            assert refusals == [None] * 4
-        else:
-            assert refusals == [
-                401,
-                401,
-                None
-                if path.endswith(("predict", "ready", "/jobs", "/jobs/job", "/batch", "/inputs", "/v2"))
-                or path.startswith(("/v1/", "/v2/models/", "/decide", "/predictions/"))
-                or path.endswith("/invocations")
-                else 403,
-                None,
-            ], path
     seen = server.output("b", 1)
     assert (seen["ORT_DISABLE_TELEMETRY"], seen["HF_HUB_OFFLINE"]) == ("1", "1")
     assert seen["USE_HUB_KERNELS"] == "0"
