@@ -17,6 +17,7 @@ import zstandard
 from packaging.requirements import Requirement
 
 from tests import bundles
+from tests.scraping import scraped
 from tests.servers import environment as clean_variables
 from tests.servers import refused
 
@@ -155,7 +156,7 @@ def test_the_lowest_declared_versions_serve_models(wheel, launch, folder, tmp_pa
         "/v2/models/double/infer", content=compressed, headers={"Content-Encoding": "zstd"}
     )
     assert reply.json()["outputs"][0]["data"] == [2, 4]
-    assert 'modelbay_request_duration_seconds_count{backend="double"' in server.http.get("/metrics").text
+    assert scraped(server, "request_duration_seconds_count", backend="double")
     assert "/v1/embeddings" in server.http.get("/openapi.json").json()["paths"]
     job = server.client.submit("double", [[3, 4]])
     assert server.client.job(job["id"], wait=True)["status"] == "done"
