@@ -22,6 +22,9 @@ from serving.launchers.base import Launcher
 from serving.launchers.local import LocalLauncher
 from serving.lifecycle.backend import Backend
 from serving.lifecycle.journal import SHUTDOWN, Journal, Stored
+from serving.lifecycle.memory.budget import MemoryBudget
+from serving.lifecycle.memory.footprints import Footprints
+from serving.lifecycle.memory_series import MemorySeries
 from serving.lifecycle.operations import Operation
 from serving.lifecycle.safeguards import Safeguards, Stores
 from serving.metrics import Metrics
@@ -85,6 +88,8 @@ class Service:
                 settings.max_video_frames,
             ),
         )
+        self.memory_budget = self._open_memory_budget()
+        self.metrics.register(MemorySeries(self.backends, self.memory_budget))
         job_store = JobStore(self._folder.jobs, settings.max_jobs, settings.max_jobs_size, settings.job_ttl)
         self.jobs = Jobs(job_store, settings.max_jobs_size, self.backends, self.metrics)
         stored_backends = self.database.all("backends")
@@ -92,6 +97,13 @@ class Service:
         self.evaluations = self._stores.evaluations
         for id, stored in stored_backends.items():
             self.add_backend(id, msgspec.convert(stored, Stored), is_stored=True)
+
+    def _open_memory_budget(self) -> MemoryBudget | None:
+        if not self.settings.memory_budget:
+            return None
+        digests = {version.manifest.digest for version in self.registry.versions()}
+        footprints = Footprints(self.database, self._journal_writer, digests)
+        return MemoryBudget(int(self.settings.memory_budget), footprints)
 
     def _open_stores(self, ids: Collection[str]) -> Stores:
         """Removes what a crash in the middle of a stop has left of other backends."""
@@ -207,7 +219,8 @@ class Service:
         """Add a backend that has not loaded. Unless it is stored, deal with its id's old jobs first."""
         self._refuse_to_add(id)
         safeguards = Safeguards(id, self._stores, is_stored=is_stored)
-        backend = self.backends[id] = Backend(id, stored, self._dependencies, self._journal(id), safeguards)
+        backend = Backend(id, stored, self._dependencies, self._journal(id), safeguards, self.memory_budget)
+        self.backends[id] = backend
         return backend
 
     def untried(self, manifest: Manifest, settings: dict[str, Any]) -> Stored:

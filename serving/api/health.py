@@ -35,12 +35,21 @@ class BackendHealth(Struct):
     """Why it is not answering as it should, if it is not."""
 
 
+class MemoryHealth(Struct):
+    budget: int
+    """`memory_budget`, in bytes."""
+    used: int
+    """The bytes that all workers have, or that are reserved for those that load."""
+
+
 class Health(Struct):
     """`status` is ok, degraded (a backend has a problem), starting or draining."""
 
     status: str
     ready: bool
     backends: list[BackendHealth]
+    memory: MemoryHealth | None
+    """Null unless the server has a `memory_budget`."""
 
 
 class Plugins(Struct):
@@ -89,7 +98,9 @@ async def health(service: Service, http: HttpRequest) -> Health:
     ]
     obstacle = _obstacle(service)
     verdict = "degraded" if any(backend.problem for backend in backends) else "ok"
-    return Health(obstacle or verdict, not obstacle, backends)
+    budget = service.memory_budget
+    memory = MemoryHealth(budget.limit, budget.used()) if budget else None
+    return Health(obstacle or verdict, not obstacle, backends, memory)
 
 
 @routes("GET", "/metrics", access="metrics", described={"gives": {"text/plain": str}})

@@ -13,9 +13,10 @@ from serving.evaluation.sets import LabelledSet, unknown_labels
 from serving.lifecycle import router
 from serving.lifecycle.controller import Controller
 from serving.lifecycle.journal import Journal, Stored
+from serving.lifecycle.memory.budget import MemoryBudget
 from serving.lifecycle.operations import Kind, Operation
 from serving.lifecycle.safeguards import Safeguards
-from serving.lifecycle.status import status_of
+from serving.lifecycle.status import status_of, workers_of
 from serving.pool.pool import Dependencies, same_workers
 from serving.pool.request import Answer, Request
 from serving.revisions import History, Plan, Revision, Strategy
@@ -38,14 +39,20 @@ class Backend:
     """
 
     def __init__(
-        self, id: str, stored: Stored, dependencies: Dependencies, journal: Journal, safeguards: Safeguards
+        self,
+        id: str,
+        stored: Stored,
+        dependencies: Dependencies,
+        journal: Journal,
+        safeguards: Safeguards,
+        budget: MemoryBudget | None,
     ) -> None:
         self.id = id
         self.safeguards = safeguards
         self._journal = journal
         self._registry = dependencies.registry
         self._environments = dependencies.environments
-        self._controller = Controller(id, stored, dependencies, journal, safeguards)
+        self._controller = Controller(id, stored, dependencies, journal, safeguards, budget)
 
     # What it is
 
@@ -74,6 +81,11 @@ class Backend:
     @property
     def worker_count(self) -> int:
         return self._controller.active.size
+
+    @property
+    def evictions(self) -> int:
+        """How often the memory budget has put it to sleep."""
+        return self._controller.evictions
 
     @property
     def task(self) -> str | None:
@@ -134,6 +146,9 @@ class Backend:
     def status(self) -> schemas.Backend:
         candidate = self.candidate() if self.revision.ran else None
         return status_of(self.id, self._controller, self._registry, candidate, self.previous())
+
+    def workers(self) -> list[schemas.Worker]:
+        return workers_of(self._controller)
 
     def problem(self) -> str | None:
         """Why it is not answering as it should, if it is not."""

@@ -12,8 +12,10 @@ from serving import revisions
 from serving.concurrency import spawn, wait_for_event
 from serving.errors import ModelbayError
 from serving.lifecycle.journal import Journal, Stored
+from serving.lifecycle.memory.budget import MemoryBudget
+from serving.lifecycle.memory.refusals import NoRoom, NoRoomInTime, cannot_wake
 from serving.lifecycle.operations import ROLLOUT_KINDS, Operation
-from serving.lifecycle.planner import PoolView, Situation, Step, next_step
+from serving.lifecycle.planner import PoolView, Situation, Step, may_sleep, next_step
 from serving.lifecycle.safeguards import Safeguards
 from serving.lifecycle.states import TRANSITIONS, advance
 from serving.pool.pool import Dependencies, Pool, PoolState, same_workers, settings_of, unavailable
@@ -49,6 +51,7 @@ class Controller:
         dependencies: Dependencies,
         journal: Journal,
         safeguards: Safeguards,
+        budget: MemoryBudget | None,
     ) -> None:
         self.state = State.INITIALIZED
         self.history = stored.history
@@ -60,6 +63,9 @@ class Controller:
         """Of the model that ran last."""
         self.last_error: str | None = None
         self.stopping = False
+        self.is_evicted = False
+        """Whether the memory budget has told it to sleep, and it has not begun to."""
+        self.evictions = 0
         self.safeguards = safeguards
         self.worker_log = WorkerLog(backend_id)
         self.commit_lock = asyncio.Lock()
@@ -69,6 +75,7 @@ class Controller:
         self._backend_id = backend_id
         self._dependencies = dependencies
         self._journal = journal
+        self._budget = budget
         self._plan_report = Report(stored.rollout.replay, stored.rollout.evaluation)
         """Of the checks that the version on trial has passed. `rollout` may be a later, refused switch's."""
         self._operations: deque[Operation] = deque()
@@ -77,6 +84,9 @@ class Controller:
         self._pools: list[Pool] = []
         self._loading: Pool | None = None
         self._is_loading_active = False
+        self._draining_fully: Pool | None = None
+        self._was_refused_wake = False
+        """Whether the last event says that there is no room to wake it."""
         self._changed = asyncio.Event()
         self._settled = asyncio.Event()
         # See `Situation`.
@@ -99,6 +109,18 @@ class Controller:
     def ready(self) -> bool:
         """Whether it can answer now, or will load for the next request."""
         return self.active.ready or (self._on_demand and not self.stopping)
+
+    @property
+    def may_sleep(self) -> bool:
+        return may_sleep(self.active.settings, self.plan)
+
+    @property
+    def is_changing(self) -> bool:
+        return bool(self._operations)
+
+    def lasting_pools(self) -> list[Pool]:
+        """The active one, and a trial's other one."""
+        return [self.active, self.trial.other] if self.trial else [self.active]
 
     def pools(self) -> list[Pool]:
         """Those that take requests or have workers, oldest first."""
@@ -123,6 +145,9 @@ class Controller:
         if (operation.begins_trial or operation.kind == "compare") and self.history[-1].ran:
             self._tries_left = _TRIES_TO_GO_BACK  # A trial needs the active revision, even from Error.
         self.stopping = is_stop
+        self.is_evicted = False
+        if self._draining_fully:
+            self._draining_fully.limit_drain()
         self._operations.append(operation)
         for pool in self.pools():
             if pool.state is PoolState.DRAINING:
@@ -135,6 +160,11 @@ class Controller:
         operation.cancel(reason)
         if self._loading and operation is self._current and not self._is_loading_active:
             self._loading.cancel_load(reason)
+        self._wake_task()
+
+    def evict(self) -> None:
+        """Sleep, to free memory. Only for a backend that is serving, may sleep, and has no operation."""
+        self.is_evicted = True
         self._wake_task()
 
     def trial_report(self) -> Report:
@@ -185,6 +215,8 @@ class Controller:
                 if step := next_step(self._situation()):
                     self._settled.clear()
                     await steps[step]()
+                    if self._budget:
+                        self._budget.review_soon()
                 else:
                     self._settled.set()
                     await wait_for_event(self._changed, self._seconds_until_due())
@@ -217,6 +249,8 @@ class Controller:
             has_verdict=bool(self.plan and self.trial and self.trial.verdict()),
             idle_too_long=bool(idle_timeout and self.active.queue.idle_seconds >= idle_timeout),
             retry_due=self._retry_at is not None and time.monotonic() >= self._retry_at,
+            has_memory_budget=self._budget is not None,
+            evicted=self.is_evicted,
         )
 
     def _seconds_until_due(self) -> float | None:
@@ -278,7 +312,8 @@ class Controller:
         operation.applied = True
         self._on_demand = True
         self._tries_left = 1
-        self._enter(State.CLEANED, f"{operation.summary}; it is lazy; the next request loads it", "sleep")
+        why = "it is lazy" if self.active.settings.lazy else "the server has a memory_budget"
+        self._enter(State.CLEANED, f"{operation.summary}; {why}; the next request loads it", "sleep")
 
     async def _load_beside(self) -> None:
         operation = self._operations[0]
@@ -306,6 +341,8 @@ class Controller:
             await self._prepare_checks(operation, unloads_old=True)
             if was_serving and not operation.committed:  # Before giving up a model that works.
                 await pool.verify()
+                operation.raise_if_cancelled()
+                await self._reserve_in_place(pool, workers)
                 operation.raise_if_cancelled()
             await self._make_active(pool, operation.event_kind)
             await self._load_and_commit(operation, pool, workers)
@@ -396,10 +433,17 @@ class Controller:
         self._is_loading_active = True
         try:
             await self._make_active(pool, kind)
+            if self._budget and self._on_demand and self.state is State.CLEANED:
+                self._budget.raise_if_hopeless(self, pool)  # Or each refused request would make two events.
             self._enter(State.LOADING, intent, kind)
-            await pool.load(workers_before=0)
+            await self._load(pool, workers_before=0, is_owed=self._has_kept_room())
         except Exception as cause:
             error = translate(cause)
+            if operation and isinstance(error, NoRoom) and not operation.error:
+                operation.fail(NoRoom(f"{model} must run for that, and {error}"))
+            if isinstance(error, NoRoom) and self.may_sleep:
+                await self._stay_asleep(error)
+                return
             if self.operation is not operation:  # It was cancelled for a later one.
                 return
             self._tries_left -= 1
@@ -424,7 +468,7 @@ class Controller:
         self._enter(State.LOADING, f"{pool.revision.model} (for the {plan})", "resume")
         self._loading = pool
         try:
-            await pool.load(self._running_workers())
+            await self._load(pool, self._running_workers())
         except Exception as error:
             self._loading = None
             reason = f"{pool.revision.model} did not load for the {plan}: {translate(error)}"
@@ -471,8 +515,11 @@ class Controller:
         await self._store_with_retries()
 
     async def _go_to_sleep(self) -> None:
-        """Sleep after idling, or after an operation on a sleeping backend has failed."""
-        if self.active.serving:
+        """Sleep to free memory, after idling, or after an operation on a sleeping backend has failed."""
+        if self.is_evicted:
+            self.evictions += 1
+            await self._sleep("least recently used, when memory_budget was short", drains_fully=True)
+        elif self.active.serving:
             await self._sleep(f"idle for {self.active.settings.idle_timeout:g} s")
         else:
             await self._sleep(str(self.last_error))
@@ -492,16 +539,54 @@ class Controller:
 
     # Parts of steps
 
-    async def _sleep(self, reason: str) -> None:
-        """Free the workers. The pool that takes their place holds requests, and is loaded when one comes."""
+    async def _sleep(self, reason: str, *, drains_fully: bool = False) -> None:
+        """Free the workers. With `drains_fully`, only an operation makes requests in hand start again."""
+        old = self._replace_by_sleeping_pool()
+        if old.serving:
+            self._enter(State.CLEANING, reason, "sleep")
+        self._draining_fully = old if drains_fully else None
+        self._cut_streams_if_awaited(old)
+        await old.retire(drains_fully=drains_fully)
+        self._draining_fully = None
+        self._enter(State.CLEANED, f"{reason}; the next request loads it", "sleep")
+
+    async def _stay_asleep(self, refusal: NoRoom) -> None:
+        """There is no room to wake. The requests that wait are refused, and the next one tries again."""
+        old = self._replace_by_sleeping_pool()
+        self.last_error = f"{old.revision.model} cannot wake: {refusal}"
+        await self._retire(old, None if isinstance(refusal, NoRoomInTime) else cannot_wake(self._backend_id))
+        if not self._was_refused_wake:
+            self._enter(State.CLEANED, self.last_error, "sleep")
+            self._was_refused_wake = True
+
+    def _replace_by_sleeping_pool(self) -> Pool:
+        """The new pool holds requests, and is loaded when one comes. Returns the old one."""
         old, self.active = self.active, self._new_pool(self.history[-1])
         self._on_demand = True
         self._demanded = False
         self._tries_left = 1
-        if old.serving:
-            self._enter(State.CLEANING, reason, "sleep")
-        await self._retire(old)
-        self._enter(State.CLEANED, f"{reason}; the next request loads it", "sleep")
+        return old
+
+    async def _load(self, pool: Pool, workers_before: int, *, is_owed: bool = False) -> None:
+        """Every load goes through here, and so through the memory budget. Set `_loading` first."""
+        size = pool.starting_size(workers_before)
+        if not self._budget:
+            await pool.load(size)
+            return
+        await pool.load(await self._budget.reserve(self, pool, size, is_owed=is_owed))
+        self._budget.accept(pool, is_owed=is_owed)
+
+    async def _reserve_in_place(self, pool: Pool, workers_before: int) -> None:
+        """Make sure of room for a pool before the running one is unloaded for it."""
+        if self._budget:
+            self._loading = pool
+            try:
+                await self._budget.reserve(self, pool, pool.starting_size(workers_before), replaces=True)
+            finally:
+                self._loading = None
+
+    def _has_kept_room(self) -> bool:
+        return self._budget is not None and self._budget.keeps_room_for(self._backend_id)
 
     async def _prepare_checks(self, operation: Operation, *, unloads_old: bool = False) -> None:
         if operation.checks:
@@ -523,7 +608,12 @@ class Controller:
         self._loading = pool
         try:
             if not pool.serving:
-                await pool.load(workers_before)
+                if self._budget:  # Nobody should sleep for a version that cannot start.
+                    await pool.verify()
+                goes_back = operation.committed or (
+                    self._has_kept_room() and operation.history == self.history
+                )
+                await self._load(pool, workers_before, is_owed=goes_back)
             await self._run_checks(operation, pool)
         finally:
             self._loading = None
@@ -579,7 +669,10 @@ class Controller:
     # Pools
 
     def _new_pool(self, revision: Revision) -> Pool:
-        pool = Pool(self._backend_id, revision, self._dependencies, self.worker_log, self._wake_task)
+        spare_workers = self._budget.spare_workers if self._budget else None
+        pool = Pool(
+            self._backend_id, revision, self._dependencies, self.worker_log, self._wake_task, spare_workers
+        )
         self._pools = [*self.pools(), pool]
         return pool
 
@@ -598,8 +691,7 @@ class Controller:
     async def _hand_over(self, active: Pool, kind: str) -> None:
         """Serve from this pool. Of the others, keep the one that the plan needs, and drain the rest."""
         # The active one comes first: the old version has to be there until that has drained.
-        spare = [self.active, self.trial.other] if self.trial else [self.active]
-        spare = [pool for pool in spare if pool is not active]
+        spare = [pool for pool in self.lasting_pools() if pool is not active]
         kept = None
         if self.plan:
             suitable = [pool for pool in spare if _serves(pool, self.plan.other)]
@@ -662,6 +754,7 @@ class Controller:
 
     def _enter(self, state: State, reason: str, kind: str) -> None:
         self.state = advance(self.state, state)
+        self.is_evicted = self._was_refused_wake = False
         if state is State.RUNNING:
             self._on_demand = False
         self._journal.record(state, reason, kind)

@@ -7,6 +7,7 @@ from serving.lifecycle.operations import Operation
 from serving.pool.pool import PoolState, same_workers, settings_of
 from serving.revisions import Plan, Revision
 from serving.schemas import State
+from settings.backend import BackendSettings
 
 
 class Step(Enum):
@@ -70,6 +71,13 @@ class Situation:
     has_verdict: bool = False
     idle_too_long: bool = False
     retry_due: bool = False
+    has_memory_budget: bool = False
+    evicted: bool = False
+    """Whether the memory budget wants its workers' room."""
+
+
+def may_sleep(settings: BackendSettings, plan: Plan | None) -> bool:
+    return bool(settings.lazy or settings.idle_timeout) and not plan
 
 
 def next_step(now: Situation) -> Step | None:
@@ -94,7 +102,7 @@ def _step_for_operation(operation: Operation, now: Situation) -> Step:
     is_serving = now.active.state is PoolState.SERVING
     other_will_do = bool(now.other and now.other.state is PoolState.SERVING and now.other.can_run(target))
     settings = settings_of(target)
-    may_sleep = bool(settings.lazy or settings.idle_timeout) and not operation.plan
+    target_may_sleep = may_sleep(settings, operation.plan)
 
     if operation.kind == "compare":
         if is_serving:
@@ -104,12 +112,14 @@ def _step_for_operation(operation: Operation, now: Situation) -> Step:
         if other_will_do:
             return Step.KEEP_WORKERS
     elif operation.kind != "restart":
-        if now.active.can_run(target) and (is_serving or (now.on_demand and may_sleep)):
+        if now.active.can_run(target) and (is_serving or (now.on_demand and target_may_sleep)):
             return Step.KEEP_WORKERS
         if other_will_do:
             return Step.SWAP_POOLS
         is_first = now.state is State.INITIALIZED and operation.kind in ("start", "restore")
-        if is_first and settings.lazy and may_sleep:
+        # More backends may be stored than fit, and those that may not sleep must find room.
+        spares_memory = now.has_memory_budget and operation.kind == "restore"
+        if is_first and target_may_sleep and (settings.lazy or spares_memory):
             return Step.START_ASLEEP
 
     if operation.needs_active and not is_serving and now.tries_left:
@@ -134,7 +144,7 @@ def _step_without_operation(now: Situation) -> Step | None:
     if now.active.state is not PoolState.SERVING:
         return _repair_active(now)
     if not now.plan:
-        return Step.SLEEP if now.idle_too_long else None
+        return Step.SLEEP if now.idle_too_long or now.evicted else None
     if not now.other or now.other.state is PoolState.PENDING:
         return Step.LOAD_OTHER
     return None if now.other.state is PoolState.SERVING else Step.UNLOAD_OTHER

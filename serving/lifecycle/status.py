@@ -31,7 +31,7 @@ def status_of(
         rollout=_rollout(controller),
         device=", ".join(dict.fromkeys(place.device for place in places)) or None,
         device_reason="; ".join(dict.fromkeys(place.reason for place in places)) or None,
-        workers=[worker for pool in controller.pools() for worker in _workers(pool)],
+        workers=workers_of(controller),
         last_error=controller.last_error,
         settings=settings_of(active).model_dump(),
         task=model.task if model else None,
@@ -46,6 +46,10 @@ def status_of(
         sample=safeguards.sample.count(),
         progress=checks.progress if checks else None,
     )
+
+
+def workers_of(controller: Controller) -> list[schemas.Worker]:
+    return [worker for pool in controller.pools() for worker in _workers(pool)]
 
 
 def _workers(pool: Pool) -> list[schemas.Worker]:

@@ -90,7 +90,9 @@ class Pool:
         dependencies: Dependencies,
         worker_log: WorkerLog,
         on_crash: Callable[[], None],
+        spare_workers: Callable[["Pool"], int] | None = None,
     ) -> None:
+        """`spare_workers` says how many more workers there is memory for, if that is limited."""
         self.backend_id = backend_id
         self.revision = revision
         self.settings = settings_of(revision)
@@ -110,6 +112,7 @@ class Pool:
         self._dependencies = dependencies
         self._worker_log = worker_log
         self._on_crash = on_crash
+        self._spare_workers = spare_workers
         self._may_shrink = True
         self._dispatch_is_scheduled = False
         self._requests_come_singly = False
@@ -132,6 +135,10 @@ class Pool:
     def version(self) -> Version | None:
         """With its distro as it is now. None once it has been deleted."""
         return self._dependencies.registry.get(self.revision.model)
+
+    def resolve(self) -> Version:
+        """Like `version`, but raises if it has been deleted. Any thread may call this."""
+        return self._dependencies.registry.resolve(self.revision.model)
 
     def running(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.state == "Running" and not replica.leaving]
@@ -197,13 +204,14 @@ class Pool:
         if not self._bundle:
             self._bundle = await run_blocking(self._verify_and_open)
 
-    async def load(self, workers_before: int) -> None:
-        """Return once every worker has loaded and passed its examples.
-
-        A pool that scales starts with as many workers as the traffic has needed before, within its range.
-        """
+    def starting_size(self, workers_before: int) -> int:
+        """A pool that scales starts with as many workers as the traffic has needed, within its range."""
         limits = self.settings.worker_range
-        self.size = min(limits.maximum, max(limits.initial, workers_before))
+        return min(limits.maximum, max(limits.initial, workers_before))
+
+    async def load(self, size: int) -> None:
+        """Return once this many workers have loaded and passed their examples."""
+        self.size = size
         if self.state is PoolState.PENDING:
             self.state = PoolState.LOADING
             try:
@@ -331,6 +339,8 @@ class Pool:
             busy = sum(bool(replica.batcher.held) for replica in self.replicas)
             reading = autoscale.Reading(self.queue.oldest_wait(), busy)
             size = autoscaler.advise(self.size, len(self.running()), reading, self.settings)
+            if size > self.size and self._spare_workers:
+                size = min(size, self.size + self._spare_workers(self))
             if size > self.size or (size < self.size and self._may_shrink):
                 why = "requests are waiting" if size > self.size else "fewer will do"
                 self._log(logging.INFO, f"going from {self.size} to {size} workers, as {why}")
@@ -435,9 +445,14 @@ class Pool:
 
     # Retiring
 
-    async def retire(self, error: ModelbayError | None = None) -> None:
-        """Drain, then end the workers. Requests still left get `error`, or else move on to the next pool."""
-        timeout = self.settings.drain_timeout if self.serving else 0
+    async def retire(self, error: ModelbayError | None = None, *, drains_fully: bool = False) -> None:
+        """Drain, then end the workers. Requests still left get `error`, or else move on to the next pool.
+
+        With `drains_fully`, `drain_timeout` counts only from a call of `limit_drain`.
+        """
+        timeout: float | None = 0
+        if self.serving:
+            timeout = None if drains_fully else self.settings.drain_timeout
         self.state = PoolState.DRAINING
         self.queue.close(error)
         await self.queue.drain(timeout)
@@ -454,10 +469,13 @@ class Pool:
                 self._log(logging.ERROR, f"a sealed bundle's files were not removed: {error}")
         self.state = PoolState.CLOSED
 
+    def limit_drain(self) -> None:
+        self._loop.call_later(self.settings.drain_timeout, self.queue.end_remaining)
+
     # These block, so they run in a thread. They change nothing that the loop reads.
 
     def _check_device(self) -> None:
-        settings, manifest = self.settings, self._resolve().manifest
+        settings, manifest = self.settings, self.resolve().manifest
         catalog, launcher = self._dependencies.catalog, self._dependencies.launcher
         self._check_launch(manifest)
         is_here = launcher.is_local and not settings.environment
@@ -472,14 +490,14 @@ class Pool:
         self._dependencies.environments.check(self.settings, manifest)
 
     def _verify_and_open(self) -> StagedBundle:
-        registry, manifest = self._dependencies.registry, self._resolve().manifest
+        registry, manifest = self._dependencies.registry, self.resolve().manifest
         self._check_launch(manifest)
         registry.verify(manifest, self._verified_files)
         return self._open_bundle.enter_context(registry.contents(manifest))
 
     def _launch(self, index: int) -> tuple[Process, Assignment]:
         assert self._bundle
-        dependencies, version = self._dependencies, self._resolve()
+        dependencies, version = self._dependencies, self.resolve()
         if self.description:  # The pool has loaded before, so its files may have changed since.
             dependencies.registry.verify(version.manifest, self._verified_files)
         descriptor = self._shared_buffer.descriptor if self._shared_buffer else None
@@ -502,9 +520,6 @@ class Pool:
         if self._dependencies.launcher.is_local:
             return max(1, usable_cores() // self.settings.worker_range.maximum)
         return math.ceil(self.settings.cpus or 1)
-
-    def _resolve(self) -> Version:
-        return self._dependencies.registry.resolve(self.revision.model)
 
     def _log(self, level: int, message: str) -> None:
         log.log(level, "%s", message, extra={"backend": self.backend_id})

@@ -79,6 +79,16 @@ class Queue:
             return 0
         return time.monotonic() - max(self.opened_at, self._last_ended_at)
 
+    @property
+    def last_used_at(self) -> float:
+        return max(self.opened_at, self.last_client_at, self._last_ended_at)
+
+    @property
+    def has_early_requests(self) -> bool:
+        """Whether a request that came before the pool began to serve is still unanswered."""
+        oldest = next(iter(self._unfinished), None)
+        return oldest is not None and oldest.request.arrived <= self.opened_at
+
     def oldest_wait(self) -> float:
         """How long the client whose turn is next has waited. Waiting for the load does not count."""
         ticket = next(iter(self._lanes["client"]), None)
@@ -256,9 +266,9 @@ class Queue:
         if self._stream_error:
             self._end_all(self._stream_error, lambda _: True)
 
-    async def drain(self, timeout: float) -> None:
+    async def drain(self, timeout: float | None) -> None:
         """After `close`: give the requests this long to finish, then wait for the streams that stay."""
-        if self._unfinished and timeout:
+        if self._unfinished and timeout != 0:
             await wait_for_event(self._drained, timeout)
         self.end_remaining()
         if self._unfinished:

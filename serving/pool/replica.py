@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from backends.messages import Assignment, Description, Lock, Placed
 from serving.concurrency import run_blocking, spawn, wait_for_event
 from serving.launchers.base import Process
+from serving.launchers.memory import MemoryUse
 from serving.metrics import Meter
 from serving.pool.batcher import Batcher
 from serving.pool.channel import Channel, ProtocolError, UnreadError
@@ -80,6 +81,9 @@ class Replica:
         self._channel: Channel | None = None
         self._closed = asyncio.Event()
         self.task = spawn(self._supervise())
+
+    def memory(self) -> MemoryUse | None:
+        return self.process.memory() if self.process else None
 
     def close(self) -> None:
         """End the worker now."""

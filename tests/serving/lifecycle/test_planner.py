@@ -12,6 +12,7 @@ from serving.revisions import Plan, Revision
 from serving.schemas import State
 
 OLD, NEW, LAZY = Revision("m:1", "", {}), Revision("m:2", "", {}), Revision("m:1", "", {"lazy": True})
+IDLES = Revision("m:1", "", {"idle_timeout": 9})
 CANARY, PROBATION = Plan("canary", NEW, 5), Plan("probation", OLD, probation=9)
 FAILED = Operation("switch", (OLD, NEW), None, error=ModelbayError("load_failed", "no"))
 
@@ -36,6 +37,11 @@ def asked(kind, revision, plan=None, strategy="overlap"):
     return Operation(kind, (revision,), plan, strategy)
 
 
+def stored(revision, **more):
+    restore = asked("restore", revision)
+    return Situation(State.INITIALIZED, PoolView(revision, PoolState.PENDING), operation=restore, **more)
+
+
 @pytest.mark.parametrize(
     ("situation", "step"),
     [
@@ -48,6 +54,11 @@ def asked(kind, revision, plan=None, strategy="overlap"):
         (running(operation=asked("switch", OLD, CANARY)), Step.LOAD_BESIDE),
         (running(operation=FAILED), Step.FINISH),
         (running(idle_too_long=True), Step.SLEEP),
+        (running(LAZY, evicted=True), Step.SLEEP),
+        (running(LAZY, evicted=True, operation=asked("switch", NEW)), Step.LOAD_BESIDE),
+        (stored(IDLES), Step.LOAD_IN_PLACE),
+        (stored(IDLES, has_memory_budget=True), Step.START_ASLEEP),
+        (stored(OLD, has_memory_budget=True), Step.LOAD_IN_PLACE),
         (running(plan=CANARY, idle_too_long=True), Step.LOAD_OTHER),
         (in_canary(operation=asked("promote", NEW)), Step.SWAP_POOLS),
         (in_canary(operation=asked("rollback", OLD)), Step.KEEP_WORKERS),

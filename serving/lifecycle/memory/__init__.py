@@ -1,0 +1,1 @@
+"""The memory budget: which backends have workers, when not all of them fit."""

@@ -1,0 +1,111 @@
+"""How much memory one worker of a revision takes: as it was measured last time, or else as a guess."""
+
+import logging
+from collections.abc import Collection
+from concurrent.futures import Executor
+
+import msgspec
+
+from serving.pool.pool import Pool
+from storage.database import Database
+from storage.records import Manifest, canonical_hash
+
+_MIB = 1 << 20
+_BASE_OF_IMPL = {
+    "python": 64 * _MIB,
+    "onnx": 100 * _MIB,
+    "torch": 400 * _MIB,
+    "transformers": 600 * _MIB,
+    "gguf": 600 * _MIB,
+    "tensorflow": 500 * _MIB,
+}
+"""What a worker has without its model: Python, and the runtime's libraries."""
+_OTHER_BASE = 160 * _MIB
+_CHANGE_WORTH_STORING = 0.05
+
+log = logging.getLogger("modelbay")
+
+
+class Footprint(msgspec.Struct, frozen=True):
+    """One worker's resident bytes."""
+
+    loaded: int
+    """Once it has passed its examples."""
+    peak: int
+    """The most that it has had, in its load or since."""
+
+
+class Footprints:
+    """The measurements, which outlast the server. Owned by the budget, on the event loop.
+
+    Backends that run the same files in the same way share one. Writes go to `writer`'s thread.
+    """
+
+    def __init__(self, database: Database, writer: Executor, digests: Collection[str]) -> None:
+        """Forgets the versions that are not among `digests`."""
+        self._database = database
+        self._writer = writer
+        self._measured: dict[str, Footprint] = {}
+        for key, stored in database.all("footprints").items():
+            if key.partition(" ")[0] in digests:
+                self._measured[key] = msgspec.convert(stored, Footprint)
+            else:
+                writer.submit(self._store, key, None)
+        self._stored = dict(self._measured)
+
+    def measured(self, pool: Pool) -> Footprint | None:
+        return self._measured.get(_key(pool))
+
+    def estimate(self, pool: Pool, manifest: Manifest, running: Pool) -> Footprint:
+        """`running` is the same backend's active pool, which says more than a bundle's size does."""
+        if measured := self.measured(pool):
+            return measured
+        footprint = _guess(pool, manifest)
+        old, old_version = self.measured(running), running.version
+        if old and old_version and old_version.manifest.declared.impl == manifest.declared.impl:
+            old_guess = _guess(running, old_version.manifest)
+            footprint = Footprint(
+                max(old.loaded + footprint.loaded - old_guess.loaded, _base(manifest) // 2),
+                max(old.peak + footprint.peak - old_guess.peak, _base(manifest) // 2),
+            )
+        if limit := pool.settings.memory_limit:
+            footprint = Footprint(min(footprint.loaded, int(limit)), min(footprint.peak, int(limit)))
+        return footprint
+
+    def record(self, pool: Pool, footprint: Footprint) -> None:
+        key = _key(pool)
+        self._measured[key] = footprint
+        stored = self._stored.get(key)
+        if not stored or _differ(stored.loaded, footprint.loaded) or _differ(stored.peak, footprint.peak):
+            self._stored[key] = footprint
+            self._writer.submit(self._store, key, footprint)
+
+    def _store(self, key: str, footprint: Footprint | None) -> None:
+        try:
+            if footprint:
+                self._database.put("footprints", key, footprint)
+            else:
+                self._database.delete("footprints", key)
+        except OSError as error:  # It only costs the next start a guess.
+            log.warning("a worker's measured memory was not stored: %s", error)
+
+
+def _key(pool: Pool) -> str:
+    settings = pool.settings
+    way = canonical_hash([settings.options, settings.device, settings.environment])
+    return f"{pool.revision.digest} {way[:16]}"
+
+
+def _guess(pool: Pool, manifest: Manifest) -> Footprint:
+    base, size = _base(manifest), sum(file.size for file in manifest.files)
+    if pool.settings.device not in ("auto", "cpu"):  # The weights only pass through.
+        return Footprint(base, base + size)
+    return Footprint(base + size, base + size + size // 2)
+
+
+def _base(manifest: Manifest) -> int:
+    return _BASE_OF_IMPL.get(manifest.declared.impl.partition(".")[0], _OTHER_BASE)
+
+
+def _differ(old: int, new: int) -> bool:
+    return abs(new - old) > _CHANGE_WORTH_STORING * old
