@@ -27,7 +27,9 @@ log = logging.getLogger("modelbay")
 
 
 @contextmanager
-def staged(registry: Registry, catalog: Catalog, stream: Readable, filename: str) -> Iterator[StagedBundle]:
+def staged(
+    registry: Registry, catalog: Catalog, stream: Readable, filename: str, *, incremental: bool = False
+) -> Iterator[StagedBundle]:
     """Stage an upload with its runtime identified, and log the warnings about its files."""
     suggested = ImportDefaults()
 
@@ -47,7 +49,7 @@ def staged(registry: Registry, catalog: Catalog, stream: Readable, filename: str
             raise BundleError(f"the runtime could not read the bundle: {error!r}") from error
         return msgspec.structs.replace(declared, impl=impl, labels=declared.labels or labels)
 
-    with registry.staged(stream, filename, describe) as unpacked:
+    with registry.staged(stream, filename, describe, incremental=incremental) as unpacked:
         bundle = _with_defaults(unpacked, suggested)
         for warning in warnings_of(bundle):
             log.warning("%s: %s", bundle.name or "an upload", warning)

@@ -60,6 +60,13 @@ def header(path: str, size: int = 0, link_to: str = "", mode: int = 0o644) -> by
     return entry.tobuf(tarfile.PAX_FORMAT, "utf-8")
 
 
+def reference(path: str, sha256: str) -> bytes:
+    """A tar entry of our own type, which stands for the file that the server has with this hash."""
+    entry = tarfile.TarInfo(path)
+    entry.type, entry.linkname = b"H", sha256
+    return entry.tobuf(tarfile.PAX_FORMAT, "utf-8")
+
+
 def gzipped(chunks: Iterable[bytes]) -> Iterator[bytes]:
     compressor = zlib.compressobj(level=1, wbits=31)  # Weights hardly compress, so favour speed.
     yield from map(compressor.compress, chunks)

@@ -43,6 +43,7 @@ _CORRUPTION_ERRORS = (
     ValueError,
     NotImplementedError,
 )
+_REFERENCE = b"H"  # Our own type of tar entry. Its link name is the SHA-256 of a file that the server has.
 _HEADER_EXTENSIONS = {tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK}
 
 
@@ -193,6 +194,8 @@ def _untar(stream: Any, staging: Staging) -> None:
                 continue
             if entry.issym() or entry.islnk():
                 staging.add_link(path, entry.linkname, from_root=entry.islnk())
+            elif entry.type == _REFERENCE:
+                staging.add(path, staging.reuse(entry.linkname))
             elif entry.isreg() and (member := archive.extractfile(entry)):
                 staging.add(path, staging.write(member))
             else:

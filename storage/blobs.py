@@ -44,6 +44,9 @@ class Blobs:
     def adopt(self, good_copy: Path, file: File) -> None:
         """Create the blob for `file` from `good_copy`, unless an intact one exists."""
         blob = self._folder.blobs / file.sha256
+        with suppress(FileNotFoundError):
+            if good_copy.samefile(blob):
+                return
         if check_file(blob, file):
             self._replace(blob, good_copy)
 

@@ -21,6 +21,10 @@ class ModelNotFound(StorageError):
     code = "model_not_found"
 
 
+class FileNotStored(StorageError):
+    code = "not_found"
+
+
 class VersionConflict(StorageError):
     code = "version_conflict"
 

@@ -33,6 +33,7 @@ class StorageFolder:
         self.root = root
         self.models = root / "models"
         self.blobs = root / "blobs"
+        self.uploads = root / "uploads"
         self.database = root / "state.db"
         self.jobs = root / "jobs.db"
         self.evaluations = root / "evaluations"

@@ -19,6 +19,8 @@ from storage.database import Database
 from storage.distro import edited
 from storage.errors import Damaged, InUse, InvalidBundle, ModelNotFound, VersionConflict
 from storage.folder import StorageFolder
+from storage.incremental import IncrementalStaging
+from storage.known_files import KnownFiles
 from storage.names import checked_label, nearest
 from storage.records import Distro, Manifest, Version
 from storage.staging import Limits, Readable, Staging
@@ -43,6 +45,7 @@ class Registry:
         self._folder = folder
         self._database = database
         self._vault = vault
+        self.known_files = KnownFiles(folder, limits)
         self._store = VersionStore(folder)
         self._write_lock = threading.RLock()
         # Replaced on every change, never edited, so that readers need no lock. Oldest first.
@@ -112,12 +115,13 @@ class Registry:
                 self._store.release_unused()
 
     @contextmanager
-    def staged(self, stream: Readable, filename: str, describe: Describe) -> Iterator[StagedBundle]:
+    def staged(
+        self, stream: Readable, filename: str, describe: Describe, *, incremental: bool = False
+    ) -> Iterator[StagedBundle]:
         """Unpack and check an upload in a temporary folder, which lasts until the context exits."""
         try:
-            with self.workspace() as folder:
+            with self._staging(incremental) as staging:
                 upload = PeekableStream(stream)
-                staging = Staging(folder, self.limits)
                 if self._vault and age.is_encrypted(upload.head):
                     yield sealed.stage_sealed(upload, filename, staging, describe, self._vault)
                 else:
@@ -126,6 +130,21 @@ class Registry:
             with self._write_lock:
                 self._store.release_unused()
             raise
+
+    @contextmanager
+    def _staging(self, incremental: bool) -> Iterator[Staging]:
+        try:
+            with self.workspace() as folder:
+                if incremental:
+                    staging = IncrementalStaging(folder, self.limits, self.known_files)
+                    with staging.keeping_if_interrupted():
+                        yield staging
+                else:
+                    yield Staging(folder, self.limits)
+        finally:
+            if incremental:  # Its links have kept the blobs of any version that was deleted meanwhile.
+                with self._write_lock:
+                    self._store.release_unused()
 
     def add(
         self,

@@ -58,11 +58,14 @@ class Staging:
     def admit(self, entry: str, size: int) -> str | None:
         """Count an archive entry against the limits. Return its path, or None if it is skipped."""
         self._entries += 1
-        self._size += size
-        self.check_size(self._size)
+        self.count_bytes(size)
         self._check_count(self._entries // _ENTRIES_PER_FILE)
         path = safe_path(entry)
         return None if not path or is_junk(path) else path
+
+    def count_bytes(self, size: int) -> None:
+        self._size += size
+        self.check_size(self._size)
 
     def check_size(self, size: int) -> None:
         if size > self.limits.size:
@@ -86,6 +89,10 @@ class Staging:
             os.fsync(file.fileno())
         location.chmod(0o444)
         return Content(location, size, sha256.hexdigest())
+
+    def reuse(self, sha256: str) -> Content:
+        """Take a file that the server has, in place of one that was sent."""
+        raise InvalidBundle("the archive names a file by its hash; add ?incremental=true, or send the file")
 
     def add(self, path: str, content: Content) -> None:
         with content.location.open("rb") as file:

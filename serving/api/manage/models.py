@@ -44,6 +44,15 @@ class Pruned(Struct):
     kept: list[schemas.Version]
 
 
+class MissingFiles(Struct):
+    missing: list[str]
+
+
+class FileHashes(Record):
+    sha256: list[str]
+    """The SHA-256 of each file, in hex."""
+
+
 class ImportQuery(Record):
     name: str | None = None
     """Default: the bundle's own, else the file's."""
@@ -53,6 +62,12 @@ class ImportQuery(Record):
     """What a raw body's file is called."""
     metadata: str | None = None
     """A JSON object, which is merged into the version's metadata."""
+    digest: str | None = None
+    """Refuse the bundle unless it has this digest."""
+    incremental: bool = False
+    """Let tar entries of the type H name stored files by SHA-256, and keep what arrives if it is cut off."""
+    stored: str | None = None
+    """In place of a body: the SHA-256 of a model file that the server has."""
 
 
 class ExportQuery(Record):
@@ -98,22 +113,43 @@ def import_model(management: Management, query: ImportQuery) -> Reply[schemas.Ve
         checked_label(kind, label or "unset")  # Before the upload, which may be long.
     changes = version_metadata.from_json(query.metadata) if query.metadata else None
     with (
-        _upload(management) as (stream, filename, distro),
+        _upload(management, query.stored) as (stream, filename, distro),
         importer.staged(
-            management.registry, management.catalog, stream, query.filename or filename
+            management.registry,
+            management.catalog,
+            stream,
+            query.filename or filename,
+            incremental=query.incremental,
         ) as bundle,
     ):
         while flask.request.stream.read(1 << 20):  # An archive may end before its body, which may be cut off.
             pass
+        if query.digest and query.digest != bundle.digest:
+            message = f"the bundle has the digest {bundle.digest}, not {query.digest[:100]}; check its source"
+            raise ModelbayError("digest_mismatch", message, "digest")
         version, is_new = management.registry.add(bundle, query.name, query.version, distro, changes)
     management.describe_change(model=version.manifest.ref, digest=version.manifest.digest)
     return Reply(schemas.Version.of(version), 201 if is_new else 200)
 
 
+@routes("POST", "/api/v1/files/missing", is_transfer=True, access="deploy")
+def missing_files(management: Management, body: FileHashes) -> MissingFiles:
+    """Say which of these files an import has to send. The server has intact copies of the others."""
+    return MissingFiles(management.registry.known_files.missing(body.sha256))
+
+
 @contextmanager
-def _upload(management: Management) -> Iterator[tuple[Readable, str, Any]]:
+def _upload(management: Management, stored: str | None) -> Iterator[tuple[Readable, str, Any]]:
     """The uploaded file, its name, and the distro that came with it."""
     request = flask.request
+    if stored:
+        if request.stream.read(1):
+            raise ModelbayError(
+                "invalid_input", '"stored" takes the place of a body; send only one', "stored"
+            )
+        with management.registry.known_files.opened(stored) as file:
+            yield file, "", None
+        return
     if request.mimetype != "multipart/form-data":
         _, disposition = parse_options_header(request.headers.get("Content-Disposition"))
         yield request.stream, disposition.get("filename", ""), None
