@@ -13,7 +13,7 @@ install: .venv/.installed
 
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[cpu,openvino,tabular,mlflow,triton,torchserve,grpc,tracing,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[cpu,openvino,tabular,mlflow,triton,torchserve,grpc,remote,tracing,dev]'
 	touch $@
 
 .venv/.runtimes: .venv/.installed

@@ -1,7 +1,7 @@
 """Gather the server's settings: defaults < YAML file < MODELBAY_* variables < flags."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,16 @@ from settings.checking import SettingsError, unknown_key
 from settings.server import PATHS, ServerSettings
 
 _VARIABLES = {f"MODELBAY_{key.upper()}": key for key in ServerSettings.model_fields if key != "backends"}
-_READ_ELSEWHERE = {"MODELBAY_URL", "MODELBAY_CONFIG", "MODELBAY_CA_FILE"}
+_READ_ELSEWHERE = {
+    "MODELBAY_URL",
+    "MODELBAY_CONFIG",
+    "MODELBAY_CA_FILE",
+    "MODELBAY_TO_TOKEN",
+    "MODELBAY_TO_CA_FILE",
+}
 # Kubernetes sets these in every pod once a Service has a name that starts with "modelbay".
 _SERVICE_LINK = re.compile(r"\w*_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP)|PORT=(tcp|udp)://)")
+_NOT_A_PATH = re.compile(r"hf:|[A-Za-z][A-Za-z0-9+]*://")
 _TABLES = ("environments", "runtimes", "policy")
 _TEXT_KEYS = {
     "environment",
@@ -29,7 +36,7 @@ _TEXT_KEYS = {
 
 
 def load_settings(file: Path | None, environ: Mapping[str, str], flags: Mapping[str, Any]) -> ServerSettings:
-    given = _from_file(file) if file else {}
+    given = read_settings_file(file) if file else {}
     given |= _from_environment(environ)
     given |= {key: value for key, value in flags.items() if value is not None}
     return ServerSettings.parse(given)
@@ -81,16 +88,18 @@ def _parse_yaml(text: str | bytes, origin: object) -> Any:
         raise SettingsError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def _from_file(file: Path) -> dict[str, Any]:
+def read_settings_file(file: Path, more_keys: Collection[str] = ()) -> dict[str, Any]:
+    """The file's keys, with its paths resolved. It may have `more_keys` beside the server's settings."""
     try:
         content = _parse_yaml(file.read_bytes(), file) or {}
     except OSError as error:
         raise SettingsError(f"cannot read {file}: {error.strerror}") from None
     if not isinstance(content, dict):
         raise SettingsError(f"{file} must hold `key: value` lines")
+    valid = [*ServerSettings.model_fields, *more_keys]
     for key in content:
-        if key not in ServerSettings.model_fields:
-            raise SettingsError(f"{file}: {unknown_key(str(key), ServerSettings.model_fields)}")
+        if key not in valid:
+            raise SettingsError(f"{file}: {unknown_key(str(key), valid)}")
     for key in PATHS:
         _resolve_path(content, key, file)
     if isinstance(environments := content.get("environments"), dict):
@@ -99,11 +108,11 @@ def _from_file(file: Path) -> dict[str, Any]:
     if isinstance(content.get("backends"), list):
         for backend in content["backends"]:
             _resolve_path(backend, "source", file)
-    return {key: value for key, value in content.items() if value is not None}
+    return {key: value for key, value in content.items() if value is not None or key in more_keys}
 
 
 def _resolve_path(section: Any, key: str, file: Path) -> None:
     """Make a path relative to the file that names it, not to wherever the server was started."""
     path = section.get(key) if isinstance(section, dict) else None
-    if isinstance(path, str) and not path.startswith("hf:"):
+    if isinstance(path, str) and not _NOT_A_PATH.match(path):
         section[key] = str(file.absolute().parent / Path(path).expanduser())

@@ -32,7 +32,7 @@ from serving.revisions import Strategy
 Target = Annotated[
     str,
     typer.Argument(
-        help="name[:version] in the registry, or a SOURCE (path or hf:org/name) to import first.",
+        help="name[:version] in the registry, or a SOURCE (path, hf:org/name or URL) to import first.",
         autocompletion=completing.versions,
     ),
 ]

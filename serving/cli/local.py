@@ -12,7 +12,7 @@ from serving.cli.options import Command, JsonFlag, with_settings
 from serving.errors import ModelbayError
 from serving.memory_tuning import collecting_seldom
 
-SOURCE_HELP = "A folder, an archive, a model file or hf:org/name\\[/file]\\[@revision]."
+SOURCE_HELP = "A folder, an archive, a model file, hf:org/name\\[/file]\\[@revision], s3://... or https://..."
 
 Identity = Annotated[Path | None, typer.Option(help="File with the secret key that decrypts sealed bundles.")]
 

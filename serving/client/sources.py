@@ -1,15 +1,21 @@
-"""Turn a SOURCE (a folder, an archive, a model file or hf:org/name) into the bytes of an upload."""
+"""Turn a SOURCE (a folder, an archive, a model file, hf:org/name or a URL) into the bytes of an upload."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from backends.huggingface import trainer
 from backends.huggingface.folder import ADAPTER_CONFIG
 from backends.runtimes.onnx import graph
 from serving import packing
+from serving.client import upload_files, urls
+from serving.client.upload_files import UploadFile, read_errors, with_read_errors
 from serving.errors import ModelbayError
 
 # The server ignores these too. They can be large, so skipping them here saves sending them.
@@ -30,6 +36,8 @@ class Upload:
     """What the model is named after. A folder's ends in a slash."""
     size: int
     chunks: Iterator[bytes]
+    files: Callable[[], list[UploadFile]]
+    """Lists the same content file by file, to send only a part of it."""
 
 
 def is_source(text: str) -> bool:
@@ -40,7 +48,9 @@ def is_source(text: str) -> bool:
 def open_source(source: str, exclude: str | Iterable[str] = ()) -> Upload:
     """`exclude` has glob patterns for the files and folders to leave out of a folder or a repository."""
     patterns = [exclude] if isinstance(exclude, str) else [*exclude]
-    try:
+    with read_errors():
+        if urls.is_url(source):
+            return _open_url(source, patterns)
         if source.startswith("hf:"):
             from serving.client import hub
 
@@ -50,8 +60,26 @@ def open_source(source: str, exclude: str | Iterable[str] = ()) -> Upload:
             return _packed(f"{name}/", _with_base(_without(files, patterns), is_local=False))
         path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111 (links keep their names)
         return _open_folder(path, patterns) if path.is_dir() else _open_file(path, patterns)
-    except OSError as error:
-        raise _unreadable(error) from None
+
+
+def _open_url(url: str, exclude: Collection[str]) -> Upload:
+    """Download to a temporary folder, which lasts as long as the upload's chunks do."""
+
+    def choose(paths: Collection[str]) -> Collection[str]:
+        return _without({path: Path(path) for path in paths}, [*exclude, *_SKIPPED])
+
+    folder = Path(tempfile.mkdtemp(prefix="modelbay-"))
+    try:
+        found = urls.download(url, folder, choose)
+        if isinstance(found, Path):
+            upload = _open_file(found, exclude)
+        else:
+            upload = _packed(f"{urls.name_of(url)}/", _with_base(found, is_local=False))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(upload.chunks, shutil.rmtree, folder, ignore_errors=True)
+    return upload
 
 
 def _open_file(file: Path, exclude: Collection[str]) -> Upload:
@@ -60,7 +88,8 @@ def _open_file(file: Path, exclude: Collection[str]) -> Upload:
     beside = {name: file.parent / name for name in graph.external_files(file)}
     if data := {name: path for name, path in beside.items() if path.is_file()}:
         return _packed(file.name, {"model.onnx": file} | data)
-    return Upload(file.name, packing.size_of(file), _with_read_errors(packing.chunks_of(file)))
+    chunks = with_read_errors(packing.chunks_of(file))
+    return Upload(file.name, packing.size_of(file), chunks, partial(upload_files.of_file, file))
 
 
 def _open_folder(folder: Path, exclude: Collection[str]) -> Upload:
@@ -137,20 +166,5 @@ def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
 
 
 def _packed(filename: str, files: packing.Entries) -> Upload:
-    return Upload(filename, packing.tar_size(files), _with_read_errors(packing.tar(files)))
-
-
-def _with_read_errors(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    try:
-        yield from filter(None, chunks)
-    except OSError as error:
-        raise _unreadable(error) from None
-
-
-def _unreadable(error: OSError) -> ModelbayError:
-    hint = (
-        "; a model on the Hugging Face Hub is written hf:org/name"
-        if isinstance(error, FileNotFoundError)
-        else ""
-    )
-    return ModelbayError("invalid_input", f"cannot read {error.filename}: {error.strerror}{hint}")
+    chunks = with_read_errors(packing.tar(files))
+    return Upload(filename, packing.tar_size(files), chunks, partial(upload_files.of_entries, files))
