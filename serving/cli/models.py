@@ -11,6 +11,7 @@ from backends.huggingface import trainer
 from serving.cli import completing, output
 from serving.cli.local import SOURCE_HELP
 from serving.cli.options import Command, Reason, Remote, parse_pairs, parse_value, with_remote
+from serving.client import urls
 from serving.errors import ModelbayError
 
 _MAX_SUMMARY_LENGTH = 100
@@ -57,7 +58,7 @@ def upload(
     """Import a SOURCE with a progress bar. Return the version, and whether it is new."""
     metadata = parse_metadata(meta)
     known = [*map(output.ref, remote.client.models())]
-    with output.bar(f"Importing {source}", in_bytes=True) as update:
+    with output.bar(f"Importing {urls.shown(source)}", in_bytes=True) as update:
         found = remote.client.import_model(
             source,
             name=name,
@@ -73,7 +74,7 @@ def upload(
             f"WARNING: the model is named {found['name']}, after its folder; give `--name`, so that later "
             "checkpoints become versions of one model"
         )
-    if source.lower().endswith(".age") and not found["sealed"]:
+    if urls.shown(source).lower().endswith(".age") and not found["sealed"]:
         output.note(f"WARNING: the server keeps {output.ref(found)} unsealed; delete it, and import again")
     return found, output.ref(found) not in known
 
@@ -127,6 +128,32 @@ def export(
         )
     sealed = ", sealed" if encrypt_to or found["sealed"] else ""
     remote.show(found | {"file": str(file)}, f"Exported {output.ref(found)} to {file}{sealed}")
+
+
+@with_remote
+def copy(
+    remote: Remote,
+    model: Model,
+    to: Annotated[str, typer.Option(metavar="URL", help="The server to copy it to.")],
+    to_token: Annotated[
+        str | None,
+        typer.Option(envvar="MODELBAY_TO_TOKEN", help="That server's token. --token is never sent."),
+    ] = None,
+    to_ca_file: Annotated[
+        Path | None,
+        typer.Option(envvar="MODELBAY_TO_CA_FILE", help="PEM file of certificates to trust for that server."),
+    ] = None,
+    reason: Reason = None,
+) -> None:
+    """Copy a version to another server, with its digest, distro and metadata."""
+    with output.bar(f"Copying {model}", in_bytes=True) as update:
+        found = remote.client.copy_model(
+            model, to, token=to_token, ca_file=to_ca_file, progress=update, reason=reason
+        )
+    output.warn(found["warnings"])
+    ref = output.ref(found)
+    outcome = f"Copied {ref} to {to}" if found["copied"] else f"{ref} is already on {to}"
+    remote.show(found, f"{outcome} ({found['digest'][:19]})")
 
 
 @with_remote
@@ -306,6 +333,7 @@ def plugins(remote: Remote) -> None:
 COMMANDS: dict[str, Command] = {
     "import": import_,
     "export": export,
+    "copy": copy,
     "models": models,
     "verify": verify,
     "rm": rm,

@@ -5,10 +5,13 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+from serving.client import uploading
+from serving.client.copying import Copy
 from serving.client.sources import open_source
 from serving.client.transport import Connection, Json, Progress, encode, with_progress
 from serving.datasets.rows import encode_row
@@ -40,6 +43,7 @@ class Client:
         Without a `timeout`, only the server's apply. `ca_file` holds the certificates to trust for HTTPS.
         """
         self._server = Connection(url, token, timeout, ca_file)
+        self._timeout = timeout
         self.url = self._server.url
         self._call = self._server.call
 
@@ -70,23 +74,43 @@ class Client:
         progress: Progress | None = None,
         reason: str | None = None,
     ) -> Json:
-        """Upload a folder, an archive, a model file or `hf:org/name[/file][@revision]`.
+        """Upload a folder, an archive, a model file, `hf:org/name[/file][@revision]`, or an s3 or https URL.
 
-        An adapter is sent with its base model. `exclude` has glob patterns of files and folders to leave out.
-        `metadata` is merged into the version's.
+        Only the files that the server lacks are sent. An adapter is sent with its base model. `exclude` has
+        glob patterns of files and folders to leave out. `metadata` is merged into the version's.
         """
         upload = open_source(os.fspath(source), exclude)
         filename = upload.filename.encode(errors="replace").decode()
         query = _without_none(name=name, version=version, filename=filename, reason=reason)
         if metadata:
             query["metadata"] = encode(metadata).decode()
-        return self._call(
-            "POST",
-            "/api/v1/models",
-            params=query,
-            headers={"Content-Type": "application/octet-stream", "Content-Length": str(upload.size)},
-            content=with_progress(upload.chunks, upload.size, progress),
-        )
+        return uploading.send(self._server, upload, query, progress)
+
+    def missing_files(self, hashes: Iterable[str]) -> list[str]:
+        """List those of these SHA-256 hashes for which the server has no intact file."""
+        return uploading.missing_files(self._server, hashes)
+
+    def copy_model(
+        self,
+        model: str,
+        to: str,
+        *,
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        progress: Progress | None = None,
+        reason: str | None = None,
+    ) -> Json:
+        """Copy a version to the server at the URL `to`, with its name, digest, distro and metadata.
+
+        `token` and `ca_file` are that server's. They default to MODELBAY_TO_TOKEN and MODELBAY_TO_CA_FILE,
+        never to this client's. Returns the version there; `copied` is false if it was there already.
+        """
+        if not to.strip():
+            raise ModelbayError("invalid_input", "the destination is empty; give its URL")
+        version = self.model(model)
+        path = api_path("models", version["name"], version["version"])
+        with closing(Connection(to, token, self._timeout, ca_file, "MODELBAY_TO")) as destination:
+            return Copy(self._server, destination, version, path, reason).run(progress)
 
     def export_model(
         self,
@@ -444,6 +468,10 @@ class Client:
         """Delete the jobs that match. `deleted` says how many there were."""
         query = _without_none(backend=backend, status=status, reason=reason)
         return self._call("DELETE", api_path("jobs"), params=query)
+
+    def caller(self) -> Json:
+        """Get the `name`, `role` and `backends` of the key that this client uses."""
+        return self._call("GET", api_path("caller"))
 
     def list_keys(self) -> list[Json]:
         """List the named keys, without their tokens."""

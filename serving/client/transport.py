@@ -22,7 +22,10 @@ Progress = Callable[[int, int | None], None]
 
 
 class Connection:
-    """A pool of HTTP connections to one server. A `Client` owns it; any thread may use it."""
+    """A pool of HTTP connections to one server. A `Client` owns it; any thread may use it.
+
+    What is not given comes from the environment variables whose names start with `prefix`.
+    """
 
     def __init__(
         self,
@@ -30,9 +33,11 @@ class Connection:
         token: str | None,
         timeout: float | None,
         ca_file: str | os.PathLike[str] | None,
+        prefix: str = "MODELBAY",
     ) -> None:
         url = url or os.environ.get("MODELBAY_URL") or _DEFAULT_URL
-        token = (token or os.environ.get("MODELBAY_TOKEN") or "").strip()
+        token = (token or os.environ.get(f"{prefix}_TOKEN") or "").strip()
+        self._ca_flag = "--ca-file" if prefix == "MODELBAY" else "--to-ca-file"
         self.url = url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}"
         with self._translating_errors():
             self._http = httpx.Client(
@@ -40,7 +45,7 @@ class Connection:
                 headers={"Authorization": f"Bearer {token}"} if token else {},
                 timeout=httpx.Timeout(timeout, connect=timeout or 10),
                 # Off for plain HTTP: loading the default certificates takes longer than most commands do.
-                verify=self.url.lower().startswith("https:") and (ssl_context(ca_file) or True),
+                verify=self.url.lower().startswith("https:") and (ssl_context(ca_file, prefix) or True),
                 limits=httpx.Limits(max_connections=None),
                 # A proxy in the environment is meant for the internet, not for this machine.
                 trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "localhost", "::1"),
@@ -78,13 +83,13 @@ class Connection:
             yield
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             cause = str(error) or type(error).__name__
-            hint = _hint(error, self.url)
+            hint = _hint(error, self.url, self._ca_flag)
             raise ModelbayError("connection_failed", f"no answer from {self.url} ({cause}){hint}") from error
 
 
-def ssl_context(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | None:
+def ssl_context(ca_file: str | os.PathLike[str] | None, prefix: str = "MODELBAY") -> ssl.SSLContext | None:
     """Return a context that trusts `ca_file` or MODELBAY_CA_FILE, or None if neither is set."""
-    if not (file := ca_file or os.environ.get("MODELBAY_CA_FILE")):
+    if not (file := ca_file or os.environ.get(f"{prefix}_CA_FILE")):
         return None
     try:
         return ssl.create_default_context(cafile=Path(file).expanduser())
@@ -93,9 +98,9 @@ def ssl_context(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | None
         raise ModelbayError("invalid_input", f"cannot use {file} as a CA file: {cause}") from None
 
 
-def _hint(error: Exception, url: str) -> str:
+def _hint(error: Exception, url: str, ca_flag: str) -> str:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return "; use a name that its certificate has, and give --ca-file if that is privately signed"
+        return f"; use a name that its certificate has, and give {ca_flag} if that is privately signed"
     if "[SSL" in str(error):
         return "; if it has no TLS, write http://"
     is_cut_off = isinstance(error, httpx.RemoteProtocolError | httpx.ReadError)  # As a TLS server does.
