@@ -292,6 +292,8 @@ class Backend(Struct):
     sample: int
     """How many recent requests a switch would replay."""
     progress: Progress | None
+    given_settings: dict[str, Any] = {}
+    """Those of `settings` that were spelt out. The others are defaults, the server's or the version's own."""
 
 
 class Key(Struct):
