@@ -34,6 +34,7 @@ def status_of(
         workers=workers_of(controller),
         last_error=controller.last_error,
         settings=settings_of(active).model_dump(),
+        given_settings=active.settings,
         task=model.task if model else None,
         inputs=model.inputs if model else [],
         outputs=model.outputs if model else [],
