@@ -1,5 +1,7 @@
 """The metrics for tokens, trials, rollouts and denials."""
 
+import http.client
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,6 +79,20 @@ def test_the_copies_of_a_replay_and_a_shadow_are_not_counted_as_tokens(server, f
     assert (tokens(server, version="2"), first_tokens(server, version="2")) == ([0, 0, 0], 0)
     assert scraped(server, "trial_share", mode="shadow", version="2") == 0
     assert scraped(server, "trial_agreement") == 1
+
+
+def test_a_probe_for_a_client_that_has_left_is_not_counted_as_tokens(server, folder, name, tmp_path):
+    server.client.start("b", server.add(folder(talker.bundle()), name))
+    server.client.switch("b", server.add(folder(talker.bundle("b")), name), canary=100)
+    client = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    body = json.dumps({"model": "b", "prompt": f"{tmp_path}/gate one"})
+    client.request("POST", "/v1/completions", body, {"authorization": "Bearer admin"})
+    wait_until(lambda: scraped(server, "batch_size_count", version="2"))
+    client.close()
+    wait_until(lambda: scraped(server, "requests_total", code="cancelled"))
+    (tmp_path / "gate").touch()
+    wait_until(lambda: scraped(server, "requests_total", code="ok", version="2"))
+    assert (tokens(server), first_tokens(server)) == ([0, 0, 0], 0)
 
 
 def test_a_trial_is_shown_while_it_lasts_and_each_rollout_counts_once(server, puppet, tmp_path):
