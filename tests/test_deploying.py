@@ -196,7 +196,7 @@ def test_only_the_cuda_image_has_a_c_compiler(tmp_path, extras, packages):
     variables = {"PATH": str(tmp_path)}
     if re.search(r"(?m)^ARG EXTRAS$", stage):  # A stage sees only the arguments that it declares.
         variables["EXTRAS"] = extras or re.search(r"(?m)^ARG EXTRAS=(.*)", top)[1]
-    for name in ("apt-get", "rm", "useradd"):
+    for name in ("apt-get", "chmod", "rm", "useradd"):
         (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@"\n')
         (tmp_path / name).chmod(0o755)
     script = "\n".join(re.findall(r"(?m)^RUN (.*)", stage))
