@@ -90,15 +90,18 @@ def job(
     delete: Annotated[
         bool, typer.Option("--delete", help="After printing, cancel the job or delete its result.")
     ] = False,
+    owner: Annotated[
+        str | None, typer.Option(metavar="KEY", help="For an admin: whose job, if several keys have this id.")
+    ] = None,
 ) -> None:
     """Print a job's output, or its status while it has none."""
-    found = remote.client.job(id, wait=wait)
+    found = remote.client.job(id, wait=wait, owner=owner)
     if remote.json or found["status"] == "done":
         output.as_json(found if remote.json else found.get("outputs", found.get("output")))
     elif found["status"] != "failed":
         output.say(f"{id} {'was' if delete else 'is'} {found['status']}")
     if delete:
-        remote.client.delete_job(id)
+        remote.client.delete_job(id, owner=owner)
     if error := found.get("error"):
         raise ModelbayError(error["code"], error["message"])
 

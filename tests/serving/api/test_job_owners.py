@@ -91,7 +91,12 @@ def test_each_key_has_ids_of_its_own(team, by):
     assert by["ann"].submit("a", "ann", job="same")["status"] == "done"
     with refused("job_conflict", "(ann, bob)", "owner"):
         by["admin"].delete_job("same")
-    assert team.http.delete("/api/v1/jobs/same?owner=bob").json()["output"]["echo"] == "bob"
+    assert (
+        json.loads(team.cli("job", "same", "--owner", "bob", "--delete", MODELBAY_TOKEN="root").stdout)[
+            "echo"
+        ]
+        == "bob"
+    )
     assert team.http.get("/api/v1/jobs/same%2Fann").status_code == 404
     by["admin"].submit("a", "admin", job="same")
     assert by["admin"].job("same", wait=True)["output"]["echo"] == "admin"
