@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.scraping import scraped
 from tests.servers import is_gone, refused, run, wait_until
 
 
@@ -20,7 +21,7 @@ def test_sigkill_leaves_no_process_and_a_restart_serves_the_last_switch(launch, 
     server.client.switch("b", server.add(puppet(mark=2, child=True)), timeout=77)
     with ThreadPoolExecutor() as pool:
         pool.submit(server.output, "b", "spin")  # It holds the GIL, so no Python code can end that worker.
-        wait_until(lambda: 'batch_size_count{backend="b"' in server.http.get("/metrics").text)
+        wait_until(lambda: scraped(server, "batch_size_count", backend="b"))
         family = server.family()
         assert len(family) == 5
         server.process.kill()
@@ -69,7 +70,7 @@ def test_a_signal_to_every_process_still_lets_requests_finish(launch, puppet):
     server.client.start("b", server.add(puppet(delay=1)))
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(server.output, "b", "last")
-        wait_until(lambda: 'batch_size_count{backend="b"' in server.http.get("/metrics").text)
+        wait_until(lambda: scraped(server, "batch_size_count", backend="b"))
         for pid in server.family():  # As systemd does.
             psutil.Process(pid).terminate()
     assert answer.result()["echo"] == "last"
