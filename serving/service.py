@@ -101,8 +101,7 @@ class Service:
     def _open_memory_budget(self) -> MemoryBudget | None:
         if not self.settings.memory_budget:
             return None
-        digests = {version.manifest.digest for version in self.registry.versions()}
-        footprints = Footprints(self.database, self._journal_writer, digests)
+        footprints = Footprints(self.database, self._journal_writer, self.registry)
         return MemoryBudget(int(self.settings.memory_budget), footprints)
 
     def _open_stores(self, ids: Collection[str]) -> Stores:

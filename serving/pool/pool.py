@@ -136,10 +136,6 @@ class Pool:
         """With its distro as it is now. None once it has been deleted."""
         return self._dependencies.registry.get(self.revision.model)
 
-    def resolve(self) -> Version:
-        """Like `version`, but raises if it has been deleted. Any thread may call this."""
-        return self._dependencies.registry.resolve(self.revision.model)
-
     def running(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.state == "Running" and not replica.leaving]
 
@@ -475,7 +471,7 @@ class Pool:
     # These block, so they run in a thread. They change nothing that the loop reads.
 
     def _check_device(self) -> None:
-        settings, manifest = self.settings, self.resolve().manifest
+        settings, manifest = self.settings, self._resolve().manifest
         catalog, launcher = self._dependencies.catalog, self._dependencies.launcher
         self._check_launch(manifest)
         is_here = launcher.is_local and not settings.environment
@@ -490,14 +486,14 @@ class Pool:
         self._dependencies.environments.check(self.settings, manifest)
 
     def _verify_and_open(self) -> StagedBundle:
-        registry, manifest = self._dependencies.registry, self.resolve().manifest
+        registry, manifest = self._dependencies.registry, self._resolve().manifest
         self._check_launch(manifest)
         registry.verify(manifest, self._verified_files)
         return self._open_bundle.enter_context(registry.contents(manifest))
 
     def _launch(self, index: int) -> tuple[Process, Assignment]:
         assert self._bundle
-        dependencies, version = self._dependencies, self.resolve()
+        dependencies, version = self._dependencies, self._resolve()
         if self.description:  # The pool has loaded before, so its files may have changed since.
             dependencies.registry.verify(version.manifest, self._verified_files)
         descriptor = self._shared_buffer.descriptor if self._shared_buffer else None
@@ -520,6 +516,9 @@ class Pool:
         if self._dependencies.launcher.is_local:
             return max(1, usable_cores() // self.settings.worker_range.maximum)
         return math.ceil(self.settings.cpus or 1)
+
+    def _resolve(self) -> Version:
+        return self._dependencies.registry.resolve(self.revision.model)
 
     def _log(self, level: int, message: str) -> None:
         log.log(level, "%s", message, extra={"backend": self.backend_id})

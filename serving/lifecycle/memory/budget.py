@@ -20,6 +20,7 @@ from serving.lifecycle.memory.admission import (
 from serving.lifecycle.memory.footprints import Footprint, Footprints
 from serving.lifecycle.memory.reservation import Reservation
 from serving.pool.pool import Pool, PoolState
+from serving.revisions import History
 
 _REVIEW_INTERVAL = 0.5
 _REVIEW_INTERVAL_WHEN_SHORT = 0.05
@@ -30,6 +31,7 @@ _SECONDS_BEFORE_INTERRUPTING = 1.0  # How long a load waits for an idle backend 
 class Tenant(Protocol):
     """What the budget sees of a backend's controller."""
 
+    history: History
     active: Pool
     is_evicted: bool
     """Whether it has been told to sleep, and has not begun to."""
@@ -129,7 +131,7 @@ class MemoryBudget:
         assert reservation
         size = reservation.measure()
         assert reservation.footprint
-        self._footprints.record(pool, reservation.footprint)
+        self._footprints.record(pool.revision, reservation.footprint)
         self.review_soon()
         if not is_owed:
             holdings = [holding for holding in self._measure() if holding.backend != pool.backend_id]
@@ -160,7 +162,7 @@ class MemoryBudget:
     # Claims
 
     def _claim(self, tenant: Tenant, pool: Pool, workers: int, *, replaces: bool) -> _Claim:
-        footprint = self._footprints.estimate(pool, pool.resolve().manifest, tenant.active)
+        footprint = self._footprints.estimate(pool.revision, tenant.history[-1])
         need = Need(
             pool.backend_id,
             required=pool.settings.worker_range.initial * footprint.loaded,
@@ -236,7 +238,8 @@ class MemoryBudget:
             raise self._refusal(pool, need, decision.obstacles)
 
     def _refusal(self, pool: Pool, need: Need, obstacles: tuple[Holding, ...]) -> refusals.NoRoom:
-        return refusals.refusal(self.limit, need, obstacles, is_guess=not self._footprints.measured(pool))
+        is_guess = not self._footprints.measured(pool.revision)
+        return refusals.refusal(self.limit, need, obstacles, is_guess=is_guess)
 
     # Who holds what
 
@@ -252,7 +255,7 @@ class MemoryBudget:
                 before = reservation.footprint
                 reservation.update()
                 if reservation.footprint and reservation.footprint is not before:
-                    self._footprints.record(reservation.pool, reservation.footprint)
+                    self._footprints.record(reservation.pool.revision, reservation.footprint)
                 if reservation.pool.state is PoolState.CLOSED:
                     account.reservations.remove(reservation)
             if not account.tenant.is_changing or (

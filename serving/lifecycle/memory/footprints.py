@@ -1,14 +1,15 @@
 """How much memory one worker of a revision takes: as it was measured last time, or else as a guess."""
 
 import logging
-from collections.abc import Collection
 from concurrent.futures import Executor
 
 import msgspec
 
-from serving.pool.pool import Pool
+from serving.pool.pool import settings_of
+from serving.revisions import Revision
 from storage.database import Database
 from storage.records import Manifest, canonical_hash
+from storage.registry import Registry
 
 _MIB = 1 << 20
 _BASE_OF_IMPL = {
@@ -41,11 +42,13 @@ class Footprints:
     Backends that run the same files in the same way share one. Writes go to `writer`'s thread.
     """
 
-    def __init__(self, database: Database, writer: Executor, digests: Collection[str]) -> None:
-        """Forgets the versions that are not among `digests`."""
+    def __init__(self, database: Database, writer: Executor, registry: Registry) -> None:
+        """Forgets the versions that have been deleted."""
+        self._registry = registry
         self._database = database
         self._writer = writer
         self._measured: dict[str, Footprint] = {}
+        digests = {version.manifest.digest for version in registry.versions()}
         for key, stored in database.all("footprints").items():
             if key.partition(" ")[0] in digests:
                 self._measured[key] = msgspec.convert(stored, Footprint)
@@ -53,27 +56,28 @@ class Footprints:
                 writer.submit(self._store, key, None)
         self._stored = dict(self._measured)
 
-    def measured(self, pool: Pool) -> Footprint | None:
-        return self._measured.get(_key(pool))
+    def measured(self, revision: Revision) -> Footprint | None:
+        return self._measured.get(_key(revision))
 
-    def estimate(self, pool: Pool, manifest: Manifest, running: Pool) -> Footprint:
-        """`running` is the same backend's active pool, which says more than a bundle's size does."""
-        if measured := self.measured(pool):
+    def estimate(self, revision: Revision, active: Revision) -> Footprint:
+        """What the same backend's `active` revision has measured says more than a bundle's size alone."""
+        if measured := self.measured(revision):
             return measured
-        footprint = _guess(pool, manifest)
-        old, old_version = self.measured(running), running.version
+        manifest = self._registry.resolve(revision.model).manifest
+        footprint = _guess(revision, manifest)
+        old, old_version = self.measured(active), self._registry.get(active.model)
         if old and old_version and old_version.manifest.declared.impl == manifest.declared.impl:
-            old_guess = _guess(running, old_version.manifest)
+            old_guess = _guess(active, old_version.manifest)
             footprint = Footprint(
                 max(old.loaded + footprint.loaded - old_guess.loaded, _base(manifest) // 2),
                 max(old.peak + footprint.peak - old_guess.peak, _base(manifest) // 2),
             )
-        if limit := pool.settings.memory_limit:
+        if limit := settings_of(revision).memory_limit:
             footprint = Footprint(min(footprint.loaded, int(limit)), min(footprint.peak, int(limit)))
         return footprint
 
-    def record(self, pool: Pool, footprint: Footprint) -> None:
-        key = _key(pool)
+    def record(self, revision: Revision, footprint: Footprint) -> None:
+        key = _key(revision)
         self._measured[key] = footprint
         stored = self._stored.get(key)
         if not stored or _differ(stored.loaded, footprint.loaded) or _differ(stored.peak, footprint.peak):
@@ -90,15 +94,15 @@ class Footprints:
             log.warning("a worker's measured memory was not stored: %s", error)
 
 
-def _key(pool: Pool) -> str:
-    settings = pool.settings
+def _key(revision: Revision) -> str:
+    settings = settings_of(revision)
     way = canonical_hash([settings.options, settings.device, settings.environment])
-    return f"{pool.revision.digest} {way[:16]}"
+    return f"{revision.digest} {way[:16]}"
 
 
-def _guess(pool: Pool, manifest: Manifest) -> Footprint:
+def _guess(revision: Revision, manifest: Manifest) -> Footprint:
     base, size = _base(manifest), sum(file.size for file in manifest.files)
-    if pool.settings.device not in ("auto", "cpu"):  # The weights only pass through.
+    if settings_of(revision).device not in ("auto", "cpu"):  # The weights only pass through.
         return Footprint(base, base + size)
     return Footprint(base + size, base + size + size // 2)
 
