@@ -89,9 +89,9 @@ class Worker:
 class Embedded:
     """A service on a loop in another thread. Whatever belongs to that loop is reached through `call`."""
 
-    def open(self, folder):
+    def open(self, folder, **settings):
         self._opened = ExitStack()
-        self.management = self._opened.enter_context(embedded(ServerSettings(storage=folder)))
+        self.management = self._opened.enter_context(embedded(ServerSettings(storage=folder, **settings)))
         self.service = self.management._service
 
     def close(self):
@@ -143,7 +143,8 @@ class Embedded:
 class ThreadedServer(Embedded):
     """Holds every version in KINDS. A stream goes on for as long as its id is in `open_streams`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **settings):
+        self._settings = settings
         self.folder, self.workers, self.open_streams = folder, [], set()
         self.faults = {}
         """What a version does from now on, by its label: "hang", or "unloadable"."""
@@ -156,7 +157,7 @@ class ThreadedServer(Embedded):
                 registry.add(bundle, "m", kind)
 
     def open(self):
-        super().open(self.folder)
+        super().open(self.folder, **self._settings)
         self.service._dependencies.launcher.launch = self._launch
         self.call(start_up, self.service, [], {})
 
