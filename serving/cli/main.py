@@ -24,6 +24,7 @@ from serving.cli import (
     safeguards,
     status,
 )
+from serving.cli.apply import command as apply
 from serving.cli.init import scaffold
 from serving.errors import ModelbayError
 
@@ -48,7 +49,7 @@ def build() -> typer.Typer:
     panels = {
         "On this machine": [local, scaffold],
         "Models": [models],
-        "Backends": [backends, safeguards, status, predicting, jobs, batch, bench],
+        "Backends": [backends, apply, safeguards, status, predicting, jobs, batch, bench],
         "Teams": [keys, audit],
         "Backups": [backup],
     }

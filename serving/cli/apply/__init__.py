@@ -1,0 +1,1 @@
+"""`modelbay apply`: make running servers match a file."""

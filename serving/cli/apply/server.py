@@ -1,0 +1,160 @@
+"""One server's part in an apply: read its state, and run its plan."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from serving.callers import Caller
+from serving.cli import output, reports
+from serving.cli.apply.plan import Plan, ServerState, Step, given_settings, obstacle
+from serving.cli.apply.targets import Target
+from serving.client.client import Client
+from serving.errors import ModelbayError
+
+Json = dict[str, Any]
+
+_READ_TIMEOUT = 30.0
+
+
+class Server:
+    """It holds the state that was read, the plan made from that, and how far the plan has got.
+
+    The command owns it, on the main thread.
+    """
+
+    def __init__(self, url: str, token: str | None, ca_file: Path | None, reason: str | None) -> None:
+        self.url = url
+        self.state: ServerState | None = None
+        """None if it could not be read."""
+        self.plan = Plan()
+        self.outcomes: list[str] = []
+        """Of the steps that were begun: done, failed or interrupted."""
+        self._client = Client(url, token, ca_file=ca_file)
+        self._reader = Client(url, token, ca_file=ca_file, timeout=_READ_TIMEOUT)
+        self._reason = reason
+        self._imported: dict[Target, str] = {}
+
+    def close(self) -> None:
+        self._client.close()
+        self._reader.close()
+
+    def read(self) -> None:
+        """Fill in `state`, or else note the problem in the plan."""
+        try:
+            health = self._reader.health()
+            if not health["ready"]:
+                raise ModelbayError("not_ready", f"the server is {health['status']}; apply once it is ready")
+            self.state = ServerState(self.statuses(), self._reader.models(), self._caller())
+        except ModelbayError as error:
+            self.plan.problems.append(error.message)
+
+    def statuses(self) -> dict[str, Json]:
+        return {status["id"]: status for status in self._reader.backends()}
+
+    def run(self, announce: Callable[["Server", Step], None]) -> None:
+        """Take the steps in order. The first failure ends it."""
+        touched = set()
+        for step in self.plan.steps:
+            announce(self, step)
+            self.outcomes.append("interrupted")
+            try:
+                if step.backend not in touched and step.action not in ("import", "start", "wait"):
+                    self._refuse_if_changed(step)
+                self._take(step)
+            except ModelbayError as error:
+                self.outcomes[-1] = "failed"
+                raise ModelbayError(
+                    error.code, f"{self.url}: {step.action} {step.backend}: {error}"
+                ) from None
+            self.outcomes[-1] = "done"
+            if step.action not in ("import", "policy"):
+                touched.add(step.backend)
+
+    def _caller(self) -> Caller | None:
+        try:
+            found = self._reader.caller()
+        except ModelbayError as error:
+            if error.code == "not_found":  # An older server.
+                return None
+            raise
+        return Caller(found["name"], found["role"], found["backends"])
+
+    def _refuse_if_changed(self, step: Step) -> None:
+        """A probation may have put hours between the plan and this step."""
+        assert self.state
+        planned, now = self.state.backends[step.backend], self._reader.backend(step.backend)
+        cause = obstacle(now) if step.action not in ("policy", "stop") else None
+        if output.ref(now["model"]) != output.ref(planned["model"]) or given_settings(now) != given_settings(
+            planned
+        ):
+            cause = "it has changed since the difference was shown; apply again"
+        if cause:
+            raise ModelbayError("version_conflict", cause)
+
+    def _take(self, step: Step) -> None:
+        client, id, reason = self._client, step.backend, self._reason
+        match step:
+            case Step(action="import", target=Target() as target):
+                self._import(target)
+            case Step(action="start", target=Target() as target):
+                client.start(id, self._ref(target), digest=target.digest, reason=reason, **step.changes)
+            case Step(action="switch", target=Target() as target):
+                self._switch(step, target)
+            case Step(action="change"):
+                status = client.set(id, strategy=step.strategy, reason=reason, **step.changes)
+                if "options" in step.changes and status["policy"]["probation"]:
+                    self._await_verdict(status, output.ref(status["model"]))
+            case Step(action="wait", target=Target() as target):
+                client.await_verdict(id, self._ref(target))
+            case Step(action="restart"):
+                client.restart(id, reason=reason)
+            case Step(action="policy"):
+                client.set_policy(id, reason=reason, **step.changes)
+            case Step(action="stop"):
+                client.stop(id, reason=reason)
+
+    def _import(self, target: Target) -> None:
+        assert target.source
+        source = target.source
+        with output.bar(f"Importing {source.shown}", in_bytes=True) as update:
+            version = self._client.import_model(
+                source.location, name=source.name, progress=update, reason=self._reason
+            )
+        output.warn(version.get("warnings", ()))
+        if version["digest"] != target.digest:
+            message = (
+                f"{source.shown} was stored as {output.ref(version)} with the digest {version['digest']}, "
+                f"not {target.digest}. It has changed meanwhile, or the server's plugins differ from ours"
+            )
+            raise ModelbayError("digest_mismatch", message)
+        self._imported[target] = output.ref(version)
+
+    def _switch(self, step: Step, target: Target) -> None:
+        model = self._ref(target)
+        try:
+            status = self._client.switch(
+                step.backend,
+                model,
+                strategy=step.strategy or "overlap",
+                digest=target.digest,
+                reason=self._reason,
+                **step.changes,
+            )
+        except ModelbayError as error:
+            if error.code in ("replay_refused", "evaluation_refused"):
+                with suppress(ModelbayError):
+                    reports.print_brief(self._reader.backend(step.backend)["rollout"])
+            raise
+        reports.print_brief(status["rollout"] | {"trial": None})
+        if status["policy"]["probation"]:
+            self._await_verdict(status, model)
+
+    def _await_verdict(self, status: Json, model: str) -> None:
+        """Ask even if the probation is over: it may have ended in a rollback before the server replied."""
+        if status["rollout"]["status"] == "probation":
+            output.note(f"Waiting for the probation of {model}, {status['policy']['probation']:g} s")
+        self._client.await_verdict(status["id"], model)
+
+    def _ref(self, target: Target) -> str:
+        return target.ref or self._imported[target]
