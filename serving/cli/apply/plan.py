@@ -14,6 +14,7 @@ Json = dict[str, Any]
 Action = Literal["import", "start", "switch", "change", "restart", "wait", "policy", "stop"]
 
 _ADMIN_ACTIONS = {"policy": "setting the policy of", "stop": "stopping"}
+_OLDER_DEFAULTS = {"max_queue": 4096}  # Those that differ on a server that has no `given_settings`.
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def given_settings(status: Json, wanted: Collection[str] = ()) -> Json:
     """The settings that were spelt out. An older server shows only those in force, so they are guessed."""
     if "given_settings" in status:
         return dict(status["given_settings"])
-    defaults = BackendSettings().model_dump()
+    defaults = BackendSettings().model_dump() | _OLDER_DEFAULTS
     return {
         key: value for key, value in status["settings"].items() if key in wanted or value != defaults.get(key)
     }
@@ -181,7 +182,7 @@ def _backend_steps(
     """Bring one backend to its version, settings and policy. Its aliases go from `held` to `aliases`."""
     id = backend.id
     settings = backend.given() | {"aliases": aliases or None}
-    policy = _policy_steps(backend, status["policy"] if status else {})
+    policy = _policy_steps(backend, (status or {}).get("policy", {}))
     if not status:
         changes = {key: value for key, value in settings.items() if value is not None}
         return [Step("start", id, target, changes), *policy]

@@ -103,7 +103,7 @@ class Server:
                 self._switch(step, target)
             case Step(action="change"):
                 status = client.set(id, strategy=step.strategy, reason=reason, **step.changes)
-                if "options" in step.changes and status["policy"]["probation"]:
+                if "options" in step.changes and _probation(status):
                     self._await_verdict(status, output.ref(status["model"]))
             case Step(action="wait", target=Target() as target):
                 client.await_verdict(id, self._ref(target))
@@ -147,14 +147,19 @@ class Server:
                     reports.print_brief(self._reader.backend(step.backend)["rollout"])
             raise
         reports.print_brief(status["rollout"] | {"trial": None})
-        if status["policy"]["probation"]:
+        if _probation(status):
             self._await_verdict(status, model)
 
     def _await_verdict(self, status: Json, model: str) -> None:
         """Ask even if the probation is over: it may have ended in a rollback before the server replied."""
         if status["rollout"]["status"] == "probation":
-            output.note(f"Waiting for the probation of {model}, {status['policy']['probation']:g} s")
+            output.note(f"Waiting for the probation of {model}, {_probation(status):g} s")
         self._client.await_verdict(status["id"], model)
 
     def _ref(self, target: Target) -> str:
         return target.ref or self._imported[target]
+
+
+def _probation(status: Json) -> float:
+    """The seconds that the backend's policy asks for. An older server has no policies."""
+    return float(status.get("policy", {}).get("probation", 0))

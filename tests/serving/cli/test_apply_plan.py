@@ -76,8 +76,8 @@ def test_a_versions_own_default_is_no_difference():
 
 
 def test_an_older_servers_settings_are_compared_with_the_defaults():
-    running = status("b", threads=2, timeout=9)
-    del running["given_settings"]
+    running = status("b", threads=2, timeout=9, max_queue=4096)
+    del running["given_settings"], running["policy"]
     assert steps({"b": {"workers": 1, "timeout": 9}}, [running]) == [("change", "b", {"threads": None})]
 
 
