@@ -36,14 +36,19 @@ def parse_metadata(texts: list[str] | None) -> dict[str, Any]:
     """Parse KEY=VALUE arguments as model.yaml's `metadata` is read. Objects, lists and quotes are JSON."""
     if not texts:
         return {}
-    from storage import version_metadata
+    from storage import errors, version_metadata
 
     def read(text: str) -> Any:
         if text.startswith(("{", "[", '"')):
             return parse_value(text)
         return text if text in ("", "~") else version_metadata.as_value(text)
 
-    return version_metadata.with_commit_as_text(parse_pairs(texts, read))
+    changes = version_metadata.with_commit_as_text(parse_pairs(texts, read))
+    try:
+        version_metadata.merged({}, changes)  # A mistake should not wait for a download.
+    except errors.InvalidValue as error:
+        raise ModelbayError(error.code, str(error)) from None
+    return changes
 
 
 def upload(

@@ -5,6 +5,7 @@ import pytest
 from serving.cli.models import parse_metadata
 from storage.errors import InvalidBundle, InvalidValue
 from tests import bundles
+from tests.servers import refused
 
 WEIGHTS = {"weights": "1"}
 
@@ -63,6 +64,8 @@ def test_a_wrong_edit_changes_nothing(store):
     assert store.registry.resolve("m") == before
     with pytest.raises(InvalidBundle, match='"metadata" must be a table'):
         store.add(with_yaml("metadata: a7"))
+    with refused("invalid_input", "4,096"):
+        parse_metadata(["a=" + "x" * 100_000])
 
 
 @pytest.mark.parametrize("with_distro", [True, False])
