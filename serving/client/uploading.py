@@ -18,11 +18,11 @@ def missing_files(server: Connection, hashes: Iterable[str]) -> list[str]:
 
 
 def missing_files_if_known(server: Connection, hashes: Iterable[str]) -> list[str] | None:
-    """None if the server cannot say."""
+    """None if the server cannot say, or a proxy has answered in its place."""
     try:
         return missing_files(server, hashes)
     except ModelbayError as error:
-        if error.status not in _CANNOT_SAY:
+        if error.status not in _CANNOT_SAY and error.code != "unexpected_response":
             raise
         return None
 
