@@ -11,6 +11,7 @@ from serving.client import uploading
 from tests import bundles
 from tests.released_server import released_command
 from tests.servers import Server, refused, run, wait_until
+from tests.test_deploying import certify
 
 pytestmark = pytest.mark.slow
 
@@ -228,6 +229,17 @@ def test_a_copy_never_sends_the_sources_token_or_overwrites(staging, production,
     assert production.client.model(name) == theirs
     with refused("invalid_input", "give its URL"):
         staging.client.copy_model(name, "")
+
+
+def test_the_destination_has_its_own_certificates(staging, launch, puppet, name, tmp_path, monkeypatch):
+    certificate, key = certify(tmp_path / "tls")
+    secure = launch("--tls-certificate", certificate, "--tls-key", key, MODELBAY_CA_FILE=str(certificate))
+    staging.client.import_model(puppet())
+    monkeypatch.setenv("MODELBAY_CA_FILE", str(certificate))
+    with refused("connection_failed", "--to-ca-file"):
+        staging.client.copy_model(name, secure.url)
+    monkeypatch.setenv("MODELBAY_TO_CA_FILE", str(certificate))
+    assert staging.client.copy_model(name, secure.url)["copied"]
 
 
 def test_a_sealed_version_is_copied_as_it_is_now(staging, production, identity, model, name, tmp_path):
