@@ -60,9 +60,14 @@ class Footprints:
         return self._measured.get(_key(revision))
 
     def estimate(self, revision: Revision, active: Revision) -> Footprint:
-        """What the same backend's `active` revision has measured says more than a bundle's size alone."""
-        if measured := self.measured(revision):
-            return measured
+        """`active` is the revision that the same backend has now."""
+        footprint = self.measured(revision) or self._guess_from(active, revision)
+        if limit := settings_of(revision).memory_limit:
+            return Footprint(min(footprint.loaded, int(limit)), min(footprint.peak, int(limit)))
+        return footprint
+
+    def _guess_from(self, active: Revision, revision: Revision) -> Footprint:
+        """What the active revision has measured, if it has, corrected for the difference in size."""
         manifest = self._registry.resolve(revision.model).manifest
         footprint = _guess(revision, manifest)
         old, old_version = self.measured(active), self._registry.get(active.model)
@@ -72,8 +77,6 @@ class Footprints:
                 max(old.loaded + footprint.loaded - old_guess.loaded, _base(manifest) // 2),
                 max(old.peak + footprint.peak - old_guess.peak, _base(manifest) // 2),
             )
-        if limit := settings_of(revision).memory_limit:
-            footprint = Footprint(min(footprint.loaded, int(limit)), min(footprint.peak, int(limit)))
         return footprint
 
     def record(self, revision: Revision, footprint: Footprint) -> None:
