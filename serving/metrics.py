@@ -114,7 +114,7 @@ class Metrics(Collector):
     """All of a server's series. Owned by the service, on the event loop."""
 
     def __init__(
-        self, backends: Callable[[], list[schemas.Backend]], keys: Callable[[], list[schemas.Key]] = list
+        self, backends: Callable[[], list[schemas.Backend]], keys: Callable[[], list[schemas.Key]]
     ) -> None:
         self._backends = backends
         self._keys = keys

@@ -1,6 +1,7 @@
 """OpenTelemetry spans, made once a request has ended. Only a server with `traces_endpoint` imports this."""
 
 import asyncio
+import functools
 import importlib.metadata
 import logging
 import re
@@ -26,7 +27,6 @@ _Attributes = dict[str, str | int | float]
 _FLUSH_SECONDS = 2.0
 _SECONDS_BETWEEN_WARNINGS = 60
 _MAX_TEXT_LENGTH = 300
-_PATH_PARAMETER = re.compile(r"<(?:\w+:)?(\w+)>")
 _TOKEN_ATTRIBUTES = {
     "input_tokens": "gen_ai.usage.input_tokens",
     "output_tokens": "gen_ai.usage.output_tokens",
@@ -58,9 +58,13 @@ class Tracer:
             raise ModelbayError("invalid_input", message) from None
         self._tracer = self._provider.get_tracer("modelbay")
         self._propagator = TraceContextTextMapPropagator()
+        self._clock_offset = 0
 
     def record_http(self, http: HttpRequest, route: Route) -> None:
-        template = http.settings.path_prefix + _PATH_PARAMETER.sub(r"{\1}", route.path)
+        template = http.settings.path_prefix + _template(route.path)
+        span = self._start(http, f"{http.method} {template}")
+        if not span.is_recording():
+            return
         attributes: _Attributes = {
             "http.request.method": http.method,
             "http.route": template,
@@ -71,15 +75,16 @@ class Tracer:
         if http.has_responded or not is_cancelled:
             attributes["http.response.status_code"] = http.status
         broke_off = http.error_code is not None and http.status < 400 and not is_cancelled
-        self._record(
-            http, f"{http.method} {template}", attributes, has_failed=http.status >= 500 or broke_off
-        )
+        self._end(span, http, attributes, has_failed=http.status >= 500 or broke_off)
 
     def record_grpc(self, http: HttpRequest, status: str) -> None:
         """For a unary call, or for one message of a stream. `status` is the name of a gRPC status."""
         method = http.path.removeprefix("/")
+        span = self._start(http, method)
+        if not span.is_recording():
+            return
         attributes: _Attributes = {"rpc.system.name": "grpc", "rpc.method": method, "rpc.status_code": status}
-        self._record(http, method, attributes, has_failed=status in _GRPC_SERVER_FAULTS)
+        self._end(span, http, attributes, has_failed=status in _GRPC_SERVER_FAULTS)
 
     async def close(self) -> None:
         """Send the spans that are left. It gives up on a collector that is down or slow."""
@@ -88,22 +93,21 @@ class Tracer:
         except TimeoutError:
             log.warning("the last spans are dropped, as the collector took over %g s", _FLUSH_SECONDS)
 
-    def _record(self, http: HttpRequest, name: str, attributes: _Attributes, *, has_failed: bool) -> None:
-        now = time.time_ns()
-        clock_offset = now - time.monotonic_ns()
-
-        def timestamp(moment: float) -> int:
-            return int(moment * 1e9) + clock_offset
-
+    def _start(self, http: HttpRequest, name: str) -> Span:
         context = None
         if parent := http.header(b"traceparent"):
             headers = {"traceparent": parent, "tracestate": http.header(b"tracestate") or ""}
             context = self._propagator.extract(headers)
-        span = self._tracer.start_span(name, context, SpanKind.SERVER, start_time=timestamp(http.started))
-        if not span.is_recording():
-            return
+        # The wall clock may be set while the server runs. Read once a request, it keeps the spans in order.
+        self._clock_offset = time.time_ns() - time.monotonic_ns()
+        return self._tracer.start_span(
+            name, context, SpanKind.SERVER, start_time=self._timestamp(http.started)
+        )
 
-        span.set_attributes(attributes | _request_attributes(http))
+    def _end(self, span: Span, http: HttpRequest, attributes: _Attributes, *, has_failed: bool) -> None:
+        ended_at = time.monotonic()
+        span.set_attributes(attributes)
+        span.set_attributes(_request_attributes(http))
         if has_failed:
             _mark_failed(span, http.error_code or str(http.status))
         context = set_span_in_context(span)
@@ -112,12 +116,21 @@ class Tracer:
             stages = list(_stages(run))
             for position, (stage, start, end) in enumerate(stages, start=1):
                 child = self._tracer.start_span(
-                    stage, context, attributes=labels, start_time=timestamp(start)
+                    stage, context, attributes=labels, start_time=self._timestamp(start)
                 )
                 if position == len(stages) and run.error_code not in (None, "cancelled"):
                     _mark_failed(child, str(run.error_code))
-                child.end(timestamp(end))
-        span.end(now)
+                child.end(self._timestamp(end))
+        span.end(self._timestamp(ended_at))
+
+    def _timestamp(self, moment: float) -> int:
+        return int(moment * 1e9) + self._clock_offset
+
+
+@functools.cache
+def _template(route_path: str) -> str:
+    """With each parameter as {name}."""
+    return re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", route_path)
 
 
 def _stages(run: Run) -> Iterator[tuple[str, float, float]]:

@@ -20,6 +20,7 @@ PARENT = "b7ad6b7169203331"
 PREDICT = "/api/v1/backends/echo/predict"
 STAGES = ["queue", "preprocess", "inference", "postprocess"]
 ECHO = """
+    import pathlib, time
     from modelbay import InputError
 
     class Model:
@@ -27,6 +28,10 @@ ECHO = """
             pass
 
         def predict(self, items, contexts):
+            if gate := contexts[0].parameters.get("gate"):
+                pathlib.Path(f"{gate}.reached").touch()
+                while not pathlib.Path(gate).exists():
+                    time.sleep(0.01)
             if "fail" in str(items):
                 raise RuntimeError(f"failed on {items}")
             if "refuse" in str(items):
@@ -243,6 +248,25 @@ def test_grpc_has_a_span_for_each_call_and_each_message_of_a_stream(own, collect
         ("ModelStreamInfer", "OK", False, STAGES),
         ("ModelStreamInfer", "INTERNAL", True, STAGES[::2]),
     ]
+
+
+@pytest.mark.slow
+def test_a_grpc_call_that_is_cancelled_has_its_span(own, trace, tmp_path):
+    headers = trace.headers | {"authorization": own.http.headers["authorization"]}
+    with triton.InferenceServerClient(own.grpc_address) as client:
+        gate = {"gate": str(tmp_path / "gate")}
+        call = client.async_infer(
+            "echo", tensors(x=np.ones(1)), lambda result, error: None, headers=headers, parameters=gate
+        )
+        wait_until((tmp_path / "gate.reached").exists)
+        call.cancel()
+        span, stages = trace.request()
+    (tmp_path / "gate").touch()
+    assert (span.attributes["rpc.status_code"], span.has_failed, names(stages)) == (
+        "CANCELLED",
+        False,
+        STAGES[::2],
+    )
 
 
 @pytest.mark.slow
