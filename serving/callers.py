@@ -11,6 +11,13 @@ from settings.keys import Role
 _RANKS = {role: rank for rank, role in enumerate(typing.get_args(Role))}
 
 
+class OutOfScope(ModelbayError):
+    def __init__(self, caller: "Caller", problem: str, backend_id: str | None = None) -> None:
+        scope = ", ".join(caller.patterns or ())
+        super().__init__("forbidden", f'the key "{caller.name}" is for the backends {scope}, and {problem}')
+        self.backend_id = backend_id
+
+
 class Caller:
     """It never changes, so any thread may use it."""
 
@@ -37,17 +44,13 @@ class Caller:
 
     def require_backend(self, backend_id: str) -> None:
         if not self.sees(backend_id):
-            raise self._out_of_scope(f"{backend_id[:200]!r} is not among them")
+            raise OutOfScope(self, f"{backend_id[:200]!r} is not among them", backend_id)
 
     def require_whole_server(self, needed_for: str) -> None:
         """For what concerns every backend, such as the keys or the stored versions."""
         self.require_role("admin", needed_for)
         if self.patterns is not None:
-            raise self._out_of_scope(f"{needed_for} needs a key without that limit")
-
-    def _out_of_scope(self, problem: str) -> ModelbayError:
-        scope = ", ".join(self.patterns or ())
-        return ModelbayError("forbidden", f'the key "{self.name}" is for the backends {scope}, and {problem}')
+            raise OutOfScope(self, f"{needed_for} needs a key without that limit")
 
 
 SERVER = Caller("server", "admin")

@@ -46,7 +46,7 @@ class AuditEntry(msgspec.Struct, frozen=True, kw_only=True):
 class AuditFilter(msgspec.Struct, frozen=True):
     before: int | None = None
     target: str | None = None
-    """It also matches an entry's model, by name or by name:version."""
+    """It also matches an entry's backend, and its model by name or by name:version."""
     actor: str | None = None
     reader: str | None = None
     patterns: Sequence[str] = ()
@@ -85,7 +85,7 @@ class AuditStore(Sqlite):
             conditions.append("id < ?")
             values.append(wanted.before)
         if wanted.target:
-            conditions.append("? IN (target, model, substr(model, 1, instr(model, ':') - 1))")
+            conditions.append("? IN (target, backend, model, substr(model, 1, instr(model, ':') - 1))")
             values.append(wanted.target)
         if wanted.actor:
             conditions.append("actor = ?")

@@ -121,11 +121,11 @@ async def list_jobs(service: Service, http: HttpRequest, query: JobPageQuery) ->
     return JobPage([_listed(job) for job in page], page[-1].number if len(found) > query.limit else None)
 
 
-@routes("DELETE", _JOBS, access="predict", action="clear_jobs")
+@routes("DELETE", _JOBS, access="predict", action="clear_jobs", audited_from="admin")
 async def clear_jobs(service: Service, http: HttpRequest, query: JobsQuery) -> Cleared:
     """Cancel or drop every job that matches. Only an admin's request reaches other keys' jobs."""
-    assert http.change
-    http.change.describe(backend=query.backend)
+    if http.change:
+        http.change.describe(backend=query.backend)
     _refuse_empty_id(http)
     _refuse_ignored_filters(http)
     wanted = jobs.JobFilter(backend=query.backend, status=query.status)

@@ -21,6 +21,7 @@ from typing import Any, Generic, Literal, TypeVar
 from werkzeug.routing import Map, Rule
 
 from settings.checking import Record
+from settings.keys import Role
 
 Access = Literal["open", "predict", "metrics", "read", "deploy", "admin", "server"]
 """The lowest role that may use a route. `metrics` is `read` unless they are public. `server` is `admin`
@@ -45,6 +46,8 @@ class Route:
     access: Access = "server"
     action: str | None = None
     """What the audit trail calls it. Such a route also takes a `reason`."""
+    audited_from: Role = "predict"
+    """Below this role, a caller changes only what is its own, and only its denials are entered."""
     statuses: tuple[int, ...] = (200,)
     is_transfer: bool = False
     """Whether it reads or writes whole bundles. Only so many of those run at once."""

@@ -1,12 +1,25 @@
 """Keep the server's tokens from its workers, which run as the same user."""
 
 import ctypes
+import logging
 import os
 import sys
 
 from serving.launchers.process import SECRET_VARIABLES
+from settings.server import ServerSettings
 
 _PR_SET_DUMPABLE = 4
+
+log = logging.getLogger("modelbay")
+
+
+def warn_of_token_in_file(settings: ServerSettings) -> None:
+    """Call before `hide_tokens`. There is no flag for the token, so it is from its variable or the file."""
+    if settings.token and not os.environ.get("MODELBAY_TOKEN", "").strip():
+        log.warning(
+            "the admin token is in the settings file, where any model's code can read it; "
+            "replace it there by token_sha256, the hash that `printf %s TOKEN | sha256sum` prints"
+        )
 
 
 def hide_tokens() -> None:
