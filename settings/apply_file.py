@@ -43,6 +43,10 @@ class WantedBackend(Declaration):
         return policy
 
 
+def normalized_url(given: str) -> str:
+    return (given if "://" in given else f"http://{given}").strip().rstrip("/")
+
+
 class ServerAddress(Record):
     url: str
     token_variable: str | None = None
@@ -58,7 +62,7 @@ class ServerAddress(Record):
     @field_validator("url")
     @classmethod
     def _normalize(cls, given: str) -> str:
-        url = (given if "://" in given else f"http://{given}").strip().rstrip("/")
+        url = normalized_url(given)
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("give a server's address, such as https://models.example.com")
@@ -70,8 +74,10 @@ class ServerAddress(Record):
     @classmethod
     def _check_variable(cls, name: str | None) -> str | None:
         """Capitals only, so that a token put here by mistake is refused without being printed."""
-        if name is not None and not (name.isidentifier() and name.isupper()):
-            raise ValueError("give a variable's name in capitals and without $, such as PROD_TOKEN")
+        if name is not None and not re.fullmatch(r"[A-Z][A-Z0-9_]*_TOKEN", name):
+            raise ValueError(
+                "give a variable's name in capitals, without $ and ending in _TOKEN, such as PROD_TOKEN"
+            )
         return name
 
 

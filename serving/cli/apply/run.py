@@ -1,6 +1,5 @@
 """An apply from end to end: read everything, show every plan, and only then change one server at a time."""
 
-import os
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -13,7 +12,7 @@ from serving.cli.apply import report
 from serving.cli.apply.plan import disagreements, plan_server
 from serving.cli.apply.server import Server
 from serving.cli.apply.sources import inspect_sources
-from serving.client.client import Client
+from serving.cli.apply.tokens import default_url, token_for
 from serving.errors import ModelbayError
 from settings.apply_file import ServerAddress, WantedBackend, read_apply_file
 from settings.checking import SettingsError
@@ -35,10 +34,10 @@ def apply_file(
     with ExitStack() as stack:
         try:
             wanted, addresses = _read_file(file, urls)
-            servers = [
-                stack.enter_context(closing(Server(address.url, _token(address, token), ca_file, reason)))
-                for address in addresses
-            ]
+            servers = []
+            for address in addresses:
+                own_token = token_for(address, token, is_on_command_line=bool(urls))
+                servers.append(stack.enter_context(closing(Server(address.url, own_token, ca_file, reason))))
             problems = _make_plans(servers, wanted, prune=prune)
         except ModelbayError as refusal:
             return _conclude([], "refused", refusal, as_json=as_json)
@@ -74,23 +73,12 @@ def _addresses(urls: Sequence[str], listed: Sequence[ServerAddress]) -> list[Ser
     """--url goes before the file's list, but keeps the token's variable that the list has for it."""
     if not urls and listed:
         return list(listed)
-    if not urls:
-        with Client() as default:
-            urls = [default.url]
     try:
-        given = {address.url: address for address in map(ServerAddress.parse, urls)}
+        given = {address.url: address for address in map(ServerAddress.parse, urls or [default_url()])}
     except SettingsError as error:
         raise SettingsError(f"--{error}") from None
     by_url = {address.url: address for address in listed}
     return [by_url.get(url, address) for url, address in given.items()]
-
-
-def _token(address: ServerAddress, default: str | None) -> str | None:
-    if not address.token_variable:
-        return default
-    if token := os.environ.get(address.token_variable, "").strip():
-        return token
-    raise ModelbayError("invalid_input", f"set {address.token_variable} to the token of {address.url}")
 
 
 def _make_plans(servers: Sequence[Server], wanted: Sequence[WantedBackend], *, prune: bool) -> list[str]:

@@ -18,9 +18,10 @@ def shared(tmp_path_factory):
     servers, variables = [], {}
     try:
         for number in range(2):
-            token = variables[f"ADMIN_{number}"] = f"root{number}"
+            token = variables[f"ADMIN_{number}_TOKEN"] = f"root{number}"
             servers.append(Server(tmp_path_factory.mktemp("apply"), MODELBAY_TOKEN=token))
-            variables[f"DEPLOY_{number}"] = servers[-1].client.add_key("ci", "deploy")["token"]
+            variables[f"DEPLOY_{number}_TOKEN"] = servers[-1].client.add_key("ci", "deploy")["token"]
+            variables[f"ADMIN_{number}_URL"] = variables[f"DEPLOY_{number}_URL"] = servers[-1].url
         yield servers, variables
     finally:
         for server in servers:
@@ -40,7 +41,9 @@ def clients(shared):
 @pytest.fixture
 def write(clients, tmp_path):
     def write(backends, key="DEPLOY"):
-        servers = [{"url": client.url, "token_variable": f"{key}_{n}"} for n, client in enumerate(clients)]
+        servers = [
+            {"url": client.url, "token_variable": f"{key}_{n}_TOKEN"} for n, client in enumerate(clients)
+        ]
         (tmp_path / "models.yaml").write_text(json.dumps({"servers": servers, "backends": backends}))
         return tmp_path / "models.yaml"
 
@@ -131,7 +134,7 @@ def test_a_problem_on_any_server_changes_none(shared, clients, apply, write, pup
     assert 'stopping "b" needs the role admin' in apply(wanted, "--prune").stderr
     pinned = {"id": "c", "source": str(puppet(mark=3)), "digest": "sha256:" + "0" * 64}
     assert "not the pinned" in json.loads(apply([pinned], "--json").stdout)["error"]["message"]
-    assert "set DEPLOY_0 to the token" in run("apply", write(wanted), MODELBAY_TOKEN="root0").stderr
+    assert "set DEPLOY_0_TOKEN to the token" in run("apply", write(wanted), MODELBAY_TOKEN="root0").stderr
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         down = f"127.0.0.1:{silent.getsockname()[1]}"
