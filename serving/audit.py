@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Executor
@@ -12,15 +13,18 @@ from msgspec.structs import replace
 
 from serving.callers import Caller
 from serving.errors import ModelbayError
+from serving.keys import TOKEN_PREFIX
 from serving.rate_limit import RateLimit
 from serving.schemas import Report, now
 from storage.audit import AuditEntry, AuditFilter, AuditStore
 
-_MAX_REQUEST_BYTES = 16 << 10
+_MAX_ARGUMENT_BYTES = 16 << 10
 _MAX_MESSAGE_LENGTH = 4000
 _MAX_NAME_LENGTH = 300
 _DENIALS_A_SECOND = 1
 _DENIALS_AT_ONCE = 100
+_SECRET = re.compile(f"{TOKEN_PREFIX}[0-9a-f]{{32,}}|AGE-SECRET-KEY-[0-9A-Z-]+".encode())
+"""A key's token, or the identity that opens sealed models."""
 
 log = logging.getLogger("modelbay")
 
@@ -66,6 +70,7 @@ class AuditTrail:
         return entry
 
     def _store_or_log(self, entry: AuditEntry) -> None:
+        entry = _without_secrets(entry)
         try:
             self._store.put(entry)
         except OSError as error:  # A full disk must not stop a rollback, or the prune that frees it.
@@ -87,8 +92,8 @@ class Change:
         details: dict[str, Any] = dict(texts)
         for key in details.keys() & {"target", "backend", "model"}:
             details[key] = details[key] and details[key][:_MAX_NAME_LENGTH]
-        if request and len(msgspec.json.encode(request)) <= _MAX_REQUEST_BYTES:
-            details["request"] = dict(request)
+        if request:
+            details["request"] = {key: _unless_large(value) for key, value in request.items()}
         entry = replace(self._entry, **details)
         if "target" not in details and (details.get("backend") or details.get("model")):
             entry = replace(entry, target=entry.backend or entry.model or "")
@@ -108,6 +113,15 @@ class Change:
             report=report and msgspec.to_builtins(report),
         )
         self._entry = self._trail.write(entry)
+
+
+def _unless_large(value: Any) -> Any:
+    return value if len(msgspec.json.encode(value)) <= _MAX_ARGUMENT_BYTES else "[too large]"
+
+
+def _without_secrets(entry: AuditEntry) -> AuditEntry:
+    """One that is pasted in the wrong place would be kept for good, where every reader can see it."""
+    return msgspec.json.decode(_SECRET.sub(b"[secret]", msgspec.json.encode(entry)), type=AuditEntry)
 
 
 def outcome_of(error: ModelbayError) -> str:

@@ -17,7 +17,7 @@ from settings.keys import KeySettings
 from settings.server import ServerSettings
 from storage.database import Database
 
-_TOKEN_PREFIX = "mbk_"  # So that a scanner can recognise a leaked one.
+TOKEN_PREFIX = "mbk_"  # So that a scanner can recognise a leaked one.
 _MAX_KEYS = 10_000
 
 
@@ -85,7 +85,7 @@ class Keys:
                 raise ModelbayError("key_exists", message, "name")
             if len(self._stored) >= _MAX_KEYS:
                 raise ModelbayError("too_large", f"a server has at most {_MAX_KEYS:,} keys; revoke some")
-            token = _TOKEN_PREFIX + secrets.token_hex(32)
+            token = TOKEN_PREFIX + secrets.token_hex(32)
             key = schemas.Key(name, settings.role, settings.backends, settings.rate, schemas.now())
             stored = _StoredKey(key, _hash(token.encode()).hex())
             await run_blocking(self._database.put, "keys", name, stored)
@@ -95,13 +95,18 @@ class Keys:
     async def revoke(self, name: str) -> schemas.Key:
         async with self._write_lock:
             if name not in self._stored:
-                raise ModelbayError(
-                    "not_found", f"there is no key {name[:200]!r}; `modelbay keys` lists them"
-                )
+                raise self._not_found(name)
             await run_blocking(self._database.delete, "keys", name)
             stored = self._stored.pop(name)
             del self._by_hash[bytes.fromhex(stored.sha256)]
         return stored.key
+
+    def _not_found(self, name: str) -> ModelbayError:
+        credential = self.find(name.encode())
+        if credential and credential.caller.name in self._stored:
+            message = f'that is a token, not a name; its key is "{credential.caller.name}", so revoke that'
+            return ModelbayError("not_found", message)
+        return ModelbayError("not_found", f"there is no key {name[:200]!r}; `modelbay keys` lists them")
 
     def _accept(self, stored: _StoredKey) -> None:
         key = stored.key

@@ -72,6 +72,9 @@ def replace_evaluation(management: Management, id: str, query: MetricQuery) -> s
         upload.seek(0)
         rows = read_rows(upload, max_row_bytes=settings.max_body_size, max_depth=settings.max_json_depth)
         stored = sets.store_rows(store, rows, metric, settings.max_bundle_size)
+    management.describe_change(
+        request={"metric": stored.metric, "rows": stored.rows, "digest": stored.digest}
+    )
     try:
         management.change_set(id, stored)
     except Exception:

@@ -90,7 +90,7 @@ def test_a_backends_whole_story_outlives_it(own, puppet, name):
     admin.switch("story", f"{name}:2", force=True, reason="approved")
     ci.rollback("story", reason="complaints")
     with refused("forbidden"):
-        ci.stop("story")
+        ci.stop("story", reason="unused")
     with refused("unauthorized"):
         Client(own.url, "guess").stop("story")
     admin.stop("story", reason="retired")
@@ -106,7 +106,7 @@ def test_a_backends_whole_story_outlives_it(own, puppet, name):
         ("ci", "change", "refused", None),
         ("admin", "switch", "succeeded", "approved"),
         ("ci", "rollback", "succeeded", "complaints"),
-        ("ci", "stop", "denied", None),
+        ("ci", "stop", "denied", "unused"),
         ("anonymous", "stop", "denied", None),
         ("admin", "stop", "succeeded", "retired"),
     ]
@@ -177,6 +177,49 @@ def test_a_reason_stays_text_and_has_a_limit(own):
     for faulty in ("x" * 1001, 7, ["a"]):
         reply = own.http.post("/api/v1/backends/texts/restart", json={"reason": faulty}, headers=ADMIN)
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, "reason")
+
+
+@pytest.mark.slow
+def test_a_secret_in_the_wrong_place_is_not_kept(own):
+    token = own.client.add_key("leaked", "predict")["token"]
+    with refused("not_found", 'its key is "leaked"'):
+        own.client.revoke_key(token)
+    own.client.revoke_key("leaked", reason=f"{token} was in a log")
+    identity = "AGE-SECRET-KEY-1" + "Q" * 58
+    own.http.get("/api/v1/models/none/1/export", params={"encrypt_to": identity}, headers=ADMIN)
+    assert brief(own.client.audit(limit=3), "target", "reason", "request") == [
+        ("[secret]", None, None),
+        ("leaked", "[secret] was in a log", None),
+        ("none:1", None, {"encrypt_to": "[secret]"}),
+    ]
+
+
+@pytest.mark.slow
+def test_a_large_argument_does_not_hide_the_others(own):
+    with refused("backend_not_found"):
+        own.client.switch("padded", "m", force=True, options={"prompt": "x" * 20_000})
+    request = own.client.audit("padded")[0]["request"]
+    assert (request["force"], request["options"]) == (True, "[too large]")
+
+
+@pytest.mark.slow
+def test_a_request_outside_a_keys_scope_is_found_by_the_backend_that_it_named(own):
+    token = own.client.add_key("stray", "predict", backends="elsewhere")["token"]
+    body = {"model": "private", "input": "a"}
+    own.http.post("/v1/embeddings", json=body, headers={"authorization": f"Bearer {token}"})
+    assert brief(own.client.audit("private"), "actor", "action", "target", "outcome") == [
+        ("stray", "access", "POST /v1/embeddings", "denied")
+    ]
+
+
+@pytest.mark.slow
+def test_the_entry_of_an_evaluation_set_says_which_set_it_was(own, puppet, name):
+    own.client.start(name, own.add(puppet()))
+    row = {"input": 1, "expected": 1}
+    stored = own.http.put(f"/api/v1/backends/{name}/evaluation", json=row, headers=ADMIN).json()
+    request = own.client.audit(name, limit=1)[0]["request"]
+    assert request == {"metric": "accuracy", "rows": 1, "digest": stored["digest"]}
+    own.client.stop(name)
 
 
 @pytest.mark.slow
