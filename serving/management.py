@@ -19,6 +19,7 @@ from serving.lifecycle.operations import Operation
 from serving.pool.request import Answer, Request
 from serving.revisions import Strategy
 from serving.service import Service
+from settings.backend import BackendSettings
 from settings.guards import Guards
 from settings.keys import KeySettings
 from settings.policy import PolicyChanges
@@ -254,6 +255,8 @@ class Management:
         backend = self._backend(id)
         if force:
             self.caller.require_role("admin", "force")
+        if "sample_size" in changes and _sample_size(changes) < backend.settings.sample_size:
+            self.caller.require_role("admin", "a lower sample_size, which leaves the guards less to replay,")
         for alias in {*(changes.get("aliases") or ())} - backend.names():
             self.caller.require_backend(alias)
         return backend
@@ -263,6 +266,11 @@ class Management:
         if wait:
             await operation.wait()
         return backend.status()
+
+
+def _sample_size(changes: Mapping[str, Any]) -> int:
+    """What it will be. Null brings the default back."""
+    return BackendSettings.parse({"sample_size": changes["sample_size"]}).sample_size
 
 
 @contextmanager

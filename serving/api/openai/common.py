@@ -227,6 +227,7 @@ async def read_served_model(service: Service, http: HttpRequest, model: str) -> 
     for served in (await list_served_models(service, http)).data:
         if served.id == model:
             return served
+    http.caller.require_backend(model)
     raise ModelbayError(
         "model_not_found", f"there is no model {model[:200]!r}; /v1/models lists them", "model"
     )

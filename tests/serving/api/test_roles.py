@@ -182,7 +182,7 @@ def test_a_limited_key_reaches_no_other_backend_by_any_route_or_alias(shared, na
             content = {"data": {"model": name}, "files": {"file": ("a.wav", b"RIFF")}}
         elif route.path.endswith("/switch"):
             content = {"json": {"model": "puppet"}}
-        elif not re.search("<(id|name)>", route.path):
+        elif not re.search("<(id|name|path:model)>", route.path):
             continue
         key = f"{route.method} {route.path}"
         replies[key] = ask(shared, "admin-ours", key, name, **content)
@@ -232,6 +232,8 @@ def test_a_limited_key_uses_its_own_backends_by_id_and_alias(shared):
         (f"POST {BACKEND}/switch", {"model": "puppet", "force": True, "dry_run": True}, "force needs admin"),
         (f"POST {BACKEND}/promote", {"force": True}, "force needs admin"),
         (f"PATCH {BACKEND}", {"options": {"mark": 1}, "force": True}, "force needs admin"),
+        (f"PATCH {BACKEND}", {"sample_size": 0}, "a lower sample_size"),
+        (f"POST {BACKEND}/switch", {"model": "puppet", "sample_size": 31}, "a lower sample_size"),
         (f"PATCH {BACKEND}", {"aliases": ["nickname", "elsewhere"]}, "'elsewhere' is not among them"),
         ("POST /api/v1/backends", {"id": "elsewhere", "model": "puppet"}, "'elsewhere' is not among them"),
         ("POST /api/v1/backends", {"model": "puppet"}, "'puppet' is not among them"),
@@ -242,6 +244,14 @@ def test_a_limited_key_uses_its_own_backends_by_id_and_alias(shared):
 def test_a_deploy_key_cannot_get_round_the_guards_or_its_scope(shared, route, body, words):
     reply = ask(shared, "deploy-ours", route, "ours-1", json=body)
     assert (reply.status_code, words in reply.json()["error"]["message"]) == (403, True), reply.text
+
+
+def test_a_deploy_key_may_raise_sample_size_but_not_reset_it_to_less(shared):
+    def status(caller, size):
+        return ask(shared, caller, f"PATCH {BACKEND}", "ours-1", json={"sample_size": size}).status_code
+
+    assert [status("deploy-ours", size) for size in (None, 64, 64, None)] == [200, 200, 200, 403]
+    assert status("admin-ours", None) == 200
 
 
 def test_a_deploy_key_may_keep_an_alias_that_an_admin_gave(shared):
