@@ -204,7 +204,7 @@ def test_each_alert_fires_on_its_own_fault_and_on_no_other(prometheus, tmp_path)
         return {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
 
     assert FAULTS.keys() == RULES.keys()
-    read_by_rules = "|".join(["up", *re.findall(r"modelbay_\w+", "".join(RULES.values()))])
+    read_by_rules = "|".join(["up", *re.findall(r"modelbay_\w+", " ".join(RULES.values()))])
     as_it_is = series(f'{{__name__=~"{read_by_rules}"}}')
     cases = [case({}, []), *(case(changes, [name]) for name, changes in FAULTS.items())]
     tests = tmp_path / "tests.json"
