@@ -182,8 +182,7 @@ async def _parse_records(http: HttpRequest, route: Route) -> dict[str, Any]:
 async def _parse_change(http: HttpRequest, route: Route) -> dict[str, Any]:
     """The same for a route that the audit trail tells of, which keeps what was asked even if it is wrong."""
     query = _given_query(http)
-    body = await bodies.read_object(http) if route.body_type else {}
-    auditing.take_reason(http, query, body)
+    body = await auditing.read_change(http, route, query)
     records = {}
     if route.query_type:
         records["query"] = route.query_type.parse(query)
