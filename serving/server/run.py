@@ -42,12 +42,13 @@ log = logging.getLogger("modelbay")
 
 def serve(settings: ServerSettings, sources: Sequence[str], source_settings: dict[str, Any]) -> NoReturn:
     """Serve until a signal comes, then drain and end the process. Raises if the server cannot start."""
-    if settings.admin_token_hash:
-        secrets.hide_tokens()
     tls_context = tls.context_for(settings)
     with _listen(settings.host, settings.port, "--port") as listener:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
         logs.configure(settings.log_format, settings.log_level, background=True)
+        secrets.warn_of_token_in_file(settings)
+        if settings.admin_token_hash:
+            secrets.hide_tokens()
         try:
             uvloop.run(_run(settings, sources, source_settings, listener, tls_context))
         finally:
