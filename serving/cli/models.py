@@ -40,7 +40,11 @@ def parse_metadata(texts: list[str] | None) -> dict[str, Any]:
 
     def read(text: str) -> Any:
         if text.startswith(("{", "[", '"')):
-            return parse_value(text)
+            value = parse_value(text)
+            if text.startswith("{") and not isinstance(value, dict):  # A shell has taken its quotes.
+                message = f"""{text[:100]!r} is not JSON; quote it for the shell: 'scores={{"f1": 0.9}}'"""
+                raise ModelbayError("invalid_input", message)
+            return value
         return text if text in ("", "~") else version_metadata.as_value(text)
 
     changes = version_metadata.with_commit_as_text(parse_pairs(texts, read))

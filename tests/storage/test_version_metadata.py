@@ -68,6 +68,12 @@ def test_a_wrong_edit_changes_nothing(store):
         parse_metadata(["a=" + "x" * 100_000])
 
 
+def test_an_object_that_lost_its_quotes_is_not_kept_as_text():
+    with refused("invalid_input", "quote it for the shell"):
+        parse_metadata(["scores={f1:0.9}"])
+    assert parse_metadata(["note=[draft] two", 'form="{a}"']) == {"note": "[draft] two", "form": "{a}"}
+
+
 @pytest.mark.parametrize("with_distro", [True, False])
 def test_an_export_keeps_it_exactly(store, with_distro):
     bare = exported(store, store.add(WEIGHTS), with_distro)["model.yaml"]

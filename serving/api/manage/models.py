@@ -124,8 +124,9 @@ def import_model(management: Management, query: ImportQuery) -> Reply[schemas.Ve
     ):
         while flask.request.stream.read(1 << 20):  # An archive may end before its body, which may be cut off.
             pass
-        if query.digest and query.digest != bundle.digest:
-            message = f"the bundle has the digest {bundle.digest}, not {query.digest[:100]}; check its source"
+        digest = query.digest or ""
+        if "digest" in flask.request.args and digest != bundle.digest:  # An empty one must not pass.
+            message = f"the bundle has the digest {bundle.digest}, not {digest[:100]!r}; check its source"
             raise ModelbayError("digest_mismatch", message, "digest")
         version, is_new = management.registry.add(bundle, query.name, query.version, distro, changes)
     management.describe_change(model=version.manifest.ref, digest=version.manifest.digest)
