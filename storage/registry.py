@@ -216,12 +216,14 @@ class Registry:
             return self._publish(manifest, distro, new_metadata)
 
     def problems(self, manifest: Manifest) -> list[str]:
-        """Hash all of a version's files, and describe version fault found."""
+        """Hash all of a version's files, and describe each fault found."""
         return self._store.problems(manifest, {})
 
     def verify(self, manifest: Manifest, verified: dict[str, Stamp] | None = None) -> None:
         """Raise if a version is damaged. Pass the same `verified` again to skip unchanged files."""
         if problems := self._store.problems(manifest, {} if verified is None else verified):
+            if not self.get(manifest.ref):
+                raise ModelNotFound(f"{manifest.ref} has just been deleted; import it again if it is needed")
             raise Damaged(
                 f"{manifest.ref} is damaged: {'; '.join(problems[:10])}. Import a good copy to repair it"
             )

@@ -7,7 +7,7 @@ import pytest
 
 from serving import packing
 from storage import known_files
-from storage.errors import FileNotStored, InvalidBundle, InvalidValue, TooLarge
+from storage.errors import FileNotStored, InvalidBundle, InvalidValue, ModelNotFound, TooLarge
 from tests.servers import wait_until
 
 WEIGHTS = b"w" * 400_000
@@ -66,6 +66,13 @@ def test_a_delete_in_the_middle_loses_nothing_and_leaks_nothing(store):
     with staged(store, io.BytesIO(archive({"a": WEIGHTS}, {"code": b"2"}))):
         delete(store, "m:2")
     assert store.files() == []
+
+
+def test_a_version_that_is_deleted_while_it_is_verified_is_not_called_damaged(store):
+    version = add(store, {}, {"a": WEIGHTS})
+    delete(store, "m:1")
+    with pytest.raises(ModelNotFound, match="just been deleted"):
+        store.registry.verify(version.manifest)
 
 
 def test_a_damaged_file_counts_as_missing(store):
