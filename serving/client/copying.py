@@ -1,6 +1,8 @@
 """Copy a version from one server to another, by way of a temporary file on this machine."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from serving.client import uploading
@@ -24,19 +26,30 @@ class Copy:
 
     def run(self, progress: Progress | None) -> Json:
         """Return the destination's version. `copied` says whether it was sent."""
-        existing = self._find_existing()
-        if existing and self._is_intact():
-            return self._described(self._with_metadata(existing, is_new=False), copied=False)
+        with self._naming_destination():
+            existing = self._find_existing()
+            if existing and not self._needs_repair(existing):
+                return self._described(self._with_metadata(existing, is_new=False), copied=False)
+            query = self._import_query()  # Before the download: it also shows that the token may import.
         with tempfile.TemporaryDirectory(prefix="modelbay-") as folder:
             file = self._source.download(f"{self._path}/export", {}, Path(folder, "export"), progress)
-            arrived = self._import(file, progress)
-        if arrived["digest"] != self._version["digest"]:
-            raise ModelbayError(
-                "digest_mismatch",
-                f"{self._ref} arrived with the digest {arrived['digest']}, not {self._version['digest']}; "
-                f"delete it from {self._destination.url}, and copy it again",
-            )
-        return self._described(self._with_metadata(arrived, is_new=not existing), copied=True)
+            with self._naming_destination():
+                arrived = self._import(file, query, progress)
+                self._check_digest(arrived)
+                return self._described(self._with_metadata(arrived, is_new=not existing), copied=True)
+
+    @contextmanager
+    def _naming_destination(self) -> Iterator[None]:
+        """A server's own errors do not say which of the two it is."""
+        url = self._destination.url
+        try:
+            yield
+        except ModelbayError as error:
+            if error.code == "unauthorized":
+                message = f"{url} needs a valid token; give --to-token or MODELBAY_TO_TOKEN"
+            else:
+                message = error.message if url in error.message else f"{url}: {error.message}"
+            raise ModelbayError(error.code, message, error.param, error.status) from None
 
     def _find_existing(self) -> Json | None:
         try:
@@ -44,9 +57,6 @@ class Copy:
         except ModelbayError as error:
             if error.code == "model_not_found":
                 return None
-            if error.code == "unauthorized":
-                message = f"{self._destination.url} needs a valid token; give --to-token or MODELBAY_TO_TOKEN"
-                raise ModelbayError(error.code, message) from None
             raise
         if existing["digest"] != self._version["digest"]:
             raise ModelbayError(
@@ -57,19 +67,28 @@ class Copy:
             )
         return existing
 
-    def _is_intact(self) -> bool:
+    def _needs_repair(self, existing: Json) -> bool:
         try:
             self._destination.call("POST", f"{self._path}/verify")
         except ModelbayError as error:
             if error.code != "digest_mismatch":
                 raise
-            return False
-        return True
+            if existing["sealed"] != self._version["sealed"]:
+                raise ModelbayError(
+                    error.code,
+                    f"{self._ref} is damaged on {self._destination.url}, and a sealed and a plain version "
+                    "cannot repair each other; delete it there, and copy again",
+                ) from None
+            return True
+        return False
 
-    def _import(self, file: Path, progress: Progress | None) -> Json:
+    def _import_query(self) -> Json:
         query = {key: self._version[key] for key in ("name", "version")}
         if uploading.missing_files_if_known(self._destination, ()) is not None:  # An older one takes neither.
             query |= {"digest": self._version["digest"], **self._reason}
+        return query
+
+    def _import(self, file: Path, query: Json, progress: Progress | None) -> Json:
         if not self._version["sealed"]:
             return uploading.send(self._destination, open_source(str(file)), query, progress)
         # A sealed file has the distro of the day when it was sealed.
@@ -78,12 +97,23 @@ class Copy:
             parts = {"file": stream, "distro": distro}
             return self._destination.call("POST", "/api/v1/models", params=query, files=parts)
 
+    def _check_digest(self, arrived: Json) -> None:
+        """An older server has not checked it."""
+        if arrived["digest"] != self._version["digest"]:
+            raise ModelbayError(
+                "digest_mismatch",
+                f"{self._ref} arrived with the digest {arrived['digest']}, not {self._version['digest']}; "
+                f"delete it from {self._destination.url}, and copy it again",
+            )
+
     def _with_metadata(self, there: Json, *, is_new: bool) -> Json:
         """Keys that were added at the destination stay. Those that only a sealed file still has do not."""
         if "metadata" not in there:
             return there
         wanted = self._version.get("metadata", {})
-        changes = {key: value for key, value in wanted.items() if there["metadata"].get(key) != value}
+        changes = {  # Compared as JSON, since Python takes true for 1.
+            key: value for key, value in wanted.items() if encode(there["metadata"].get(key)) != encode(value)
+        }
         if is_new:
             changes |= dict.fromkeys(there["metadata"].keys() - wanted.keys())
         if not changes:

@@ -1,11 +1,13 @@
 """The files in an upload, each of which can be read by itself, and more than once."""
 
+import hashlib
 import tarfile
-from collections.abc import Callable, Iterator
+import unicodedata
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from serving import packing
 from serving.errors import ModelbayError
@@ -15,6 +17,8 @@ _CHUNK = 1 << 20
 
 @dataclass(frozen=True)
 class UploadFile:
+    """One file of an upload. Each call of `chunks` reads it anew."""
+
     path: str
     """Empty for a file that is the whole upload."""
     size: int
@@ -28,7 +32,28 @@ class UploadFile:
                 break
             yield chunk
         if size != self.size:
-            raise unreadable(OSError(0, "it changed while it was being read", self.path or "the source"))
+            raise self._changed()
+
+    def sha256(self) -> str:
+        hashed = hashlib.sha256()
+        for chunk in self.read():
+            hashed.update(chunk)
+        return hashed.hexdigest()
+
+    def read_unchanged(self, sha256: str) -> Iterator[bytes]:
+        """Hold the last chunk back until the hash is known to match, so that no server gets a torn file."""
+        hashed = hashlib.sha256()
+        held = b""
+        for chunk in self.read():
+            yield held
+            hashed.update(chunk)
+            held = chunk
+        if hashed.hexdigest() != sha256:
+            raise self._changed()
+        yield held
+
+    def _changed(self) -> ModelbayError:
+        return _unreadable(OSError(0, "it changed while it was being read", self.path or "the source"))
 
 
 def of_entries(entries: packing.Entries) -> list[UploadFile]:
@@ -50,7 +75,7 @@ def of_file(file: Path) -> list[UploadFile]:
 
 
 def _plain_members(file: Path) -> list[tarfile.TarInfo]:
-    """Empty unless it is a whole, uncompressed tar file of regular files, each with a name of its own."""
+    """Empty unless it is a whole, uncompressed tar file of regular files."""
     with file.open("rb") as stream:
         if stream.read(tarfile.BLOCKSIZE)[257:262] != b"ustar":
             return []
@@ -64,8 +89,13 @@ def _plain_members(file: Path) -> list[tarfile.TarInfo]:
         if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes damage for the end.
             return []
     are_regular = all(member.name and member.isreg() and not member.issparse() for member in members)
-    are_distinct = len({Path(member.name) for member in members}) == len(members)
-    return members if are_regular and are_distinct else []
+    return members if are_regular else []
+
+
+def have_distinct_paths(files: Collection[UploadFile]) -> bool:
+    """As the server reads them. Of two files with one path the later wins, so their order matters."""
+    paths = {PurePosixPath(unicodedata.normalize("NFC", file.path.replace("\\", "/"))) for file in files}
+    return len(paths) == len(files)
 
 
 def _read_range(file: Path, offset: int, size: int) -> Iterator[bytes]:
@@ -86,10 +116,10 @@ def read_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise unreadable(error) from None
+        raise _unreadable(error) from None
 
 
-def unreadable(error: OSError) -> ModelbayError:
+def _unreadable(error: OSError) -> ModelbayError:
     hint = ""
     if isinstance(error, FileNotFoundError):
         hint = "; a model on the Hugging Face Hub is written hf:org/name"

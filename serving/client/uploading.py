@@ -1,12 +1,11 @@
 """Send an upload, without the files that the server has already."""
 
-import hashlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from serving import packing
 from serving.client.sources import Upload
 from serving.client.transport import Connection, Json, Progress, with_progress
-from serving.client.upload_files import UploadFile
+from serving.client.upload_files import UploadFile, have_distinct_paths
 from serving.errors import ModelbayError
 
 _MIN_INCREMENTAL_BYTES = 1 << 20  # Below this, asking takes longer than sending.
@@ -34,9 +33,8 @@ def send(server: Connection, upload: Upload, query: Json, progress: Progress | N
             if version := _send_missing(server, upload, query, progress):
                 return version
         except ModelbayError as error:
-            if (
-                error.code != "not_found"
-            ):  # Otherwise a file was deleted after the server said that it had it.
+            was_deleted_meanwhile = error.code == "not_found"
+            if not was_deleted_meanwhile:
                 raise
     return _post(server, query, upload.chunks, upload.size, progress)
 
@@ -44,12 +42,16 @@ def send(server: Connection, upload: Upload, query: Json, progress: Progress | N
 def _send_missing(server: Connection, upload: Upload, query: Json, progress: Progress | None) -> Json | None:
     """Return None, with nothing sent, if only the whole upload will do."""
     files = upload.files()
-    hashes = [_sha256(file) for file in files]
+    if not have_distinct_paths(files):
+        return None
+    hashes = [file.sha256() for file in files]
     missing = missing_files_if_known(server, hashes)
     if missing is None:
         return None
     if not files[0].path:
-        return None if missing else _post(server, query | {"stored": hashes[0]}, [], 0, progress)
+        if missing:
+            return _post(server, query, files[0].read_unchanged(hashes[0]), files[0].size, progress)
+        return _post(server, query | {"stored": hashes[0]}, [], 0, progress)
     size, chunks = _tar(files, hashes, set(missing))
     return _post(server, query | {"incremental": True}, chunks, size, progress)
 
@@ -63,28 +65,21 @@ def _tar(
         for file, sha256 in zip(files, hashes, strict=True)
         if sha256 not in missing
     )
-    sent = [file for file, sha256 in zip(files, hashes, strict=True) if sha256 in missing]
+    sent = [(file, sha256) for file, sha256 in zip(files, hashes, strict=True) if sha256 in missing]
 
     def chunks() -> Iterator[bytes]:
         yield references
-        for file in sent:
-            yield from packing.member(file.path, file.size, file.read())
+        for file, sha256 in sent:
+            yield from packing.member(file.path, file.size, file.read_unchanged(sha256))
         yield packing.END_OF_TAR
 
-    size = len(references) + sum(packing.member_size(file.path, file.size) for file in sent)
-    return size + len(packing.END_OF_TAR), filter(None, chunks())
-
-
-def _sha256(file: UploadFile) -> str:
-    sha256 = hashlib.sha256()
-    for chunk in file.read():
-        sha256.update(chunk)
-    return sha256.hexdigest()
+    size = len(references) + sum(packing.member_size(file.path, file.size) for file, _ in sent)
+    return size + len(packing.END_OF_TAR), chunks()
 
 
 def _post(
     server: Connection, query: Json, chunks: Iterable[bytes], size: int, progress: Progress | None
 ) -> Json:
     headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
-    content = with_progress(chunks, size, progress)
+    content = with_progress(filter(None, chunks), size, progress)
     return server.call("POST", "/api/v1/models", params=query, headers=headers, content=content)

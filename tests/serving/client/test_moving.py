@@ -120,6 +120,32 @@ def test_a_delete_just_after_the_question_loses_nothing(staging, model, name, mo
     assert staging.client.verify(name)["ok"]
 
 
+@pytest.mark.parametrize("is_lone", [False, True])
+def test_a_file_that_is_rewritten_while_it_is_sent_is_refused(staging, model, name, is_lone):
+    graph = bundles.onnx_model()
+    graph.doc_string = f"{name}{'old' * SIZE}"
+    (file := model / "0.onnx").write_bytes(graph.SerializeToString())
+
+    def rewrite(done, _):
+        if SIZE / 4 < done < SIZE:
+            with file.open("r+b") as same_size:
+                same_size.write(file.read_bytes().replace(b"old", b"new"))
+
+    with refused("invalid_input", "changed while it was being read"):
+        staging.client.import_model(file if is_lone else model, name=name, progress=rewrite)
+    wait_until(lambda: staging.client.audit()[0]["outcome"] != "in_progress")
+    with refused("model_not_found"):
+        staging.client.model(name)
+
+
+def test_two_spellings_of_one_path_give_the_digest_of_a_whole_upload(staging, name, tmp_path):
+    stored = os.urandom(SIZE)
+    staging.upload(bundles.tar({"handler.py": bundles.PUPPET, "w": stored}), name=name)
+    archive = bundles.tar({"handler.py": bundles.PUPPET, "a/b": b"earlier", "a\\b": stored})
+    (tmp_path / "m.tar").write_bytes(archive)
+    assert send(staging, tmp_path / "m.tar", name=name)[0] == staging.upload(archive, name=name)
+
+
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_an_interrupted_upload_resumes_by_file(launch, model, is_killed):
     server = launch()
@@ -178,8 +204,9 @@ def test_a_deploy_key_edits_metadata_but_by_no_way_the_distro(production, model,
 
 
 def test_a_bundle_with_another_digest_is_not_stored(staging, name):
-    with refused("digest_mismatch", "sha256:0"):
-        staging.upload(bundles.tar({"handler.py": bundles.PUPPET}), name=name, digest="sha256:0")
+    for digest in ("sha256:0", ""):
+        with refused("digest_mismatch", repr(digest)):
+            staging.upload(bundles.tar({"handler.py": bundles.PUPPET}), name=name, digest=digest)
     with refused("model_not_found"):
         staging.client.model(name)
 
@@ -231,6 +258,21 @@ def test_a_copy_never_sends_the_sources_token_or_overwrites(staging, production,
         staging.client.copy_model(name, "")
 
 
+def test_a_destination_that_refuses_is_named_before_the_download(staging, production, puppet, name):
+    staging.client.import_model(puppet())
+    with refused("forbidden", production.url):
+        staging.client.copy_model(
+            name, production.url, token=production.client.add_key(name, "read")["token"]
+        )
+    assert [entry["action"] for entry in staging.client.audit(name)] == ["import"]
+
+
+def test_a_copy_tells_true_from_one(staging, production, puppet, name):
+    staging.client.import_model(source := puppet(), metadata={"passed": True})
+    production.client.import_model(source, metadata={"passed": 1})
+    assert staging.client.copy_model(name, production.url, token=TOKEN)["metadata"]["passed"] is True
+
+
 def test_the_destination_has_its_own_certificates(staging, launch, puppet, name, tmp_path, monkeypatch):
     certificate, key = certify(tmp_path / "tls")
     secure = launch("--tls-certificate", certificate, "--tls-key", key, MODELBAY_CA_FILE=str(certificate))
@@ -255,6 +297,15 @@ def test_a_sealed_version_is_copied_as_it_is_now(staging, production, identity, 
     secret = (model / "a.bin").read_bytes()[:64]
     for storage in (staging.storage, production.storage):
         assert [path for path in storage.rglob("*") if path.is_file() and secret in path.read_bytes()] == []
+
+
+def test_a_copy_that_cannot_repair_says_so(staging, production, identity, puppet, name, tmp_path):
+    staging.client.import_model(puppet())
+    file = staging.client.export_model(name, tmp_path / "m.age", encrypt_to=str(identity.to_public()))
+    sealed = production.client.import_model(file)
+    (production.storage / "models" / sealed["implhash"] / "1/sealed.age").unlink()
+    with refused("digest_mismatch", "delete it there"):
+        staging.client.copy_model(name, production.url, token=TOKEN)
 
 
 def test_the_last_release_takes_uploads_exports_and_copies(staging, launch, model, name, tmp_path):
