@@ -79,12 +79,12 @@ class Client:
         Only the files that the server lacks are sent. An adapter is sent with its base model. `exclude` has
         glob patterns of files and folders to leave out. `metadata` is merged into the version's.
         """
-        upload = open_source(os.fspath(source), exclude)
-        filename = upload.filename.encode(errors="replace").decode()
-        query = _without_none(name=name, version=version, filename=filename, reason=reason)
+        query = _without_none(name=name, version=version, reason=reason)
         if metadata:
             query["metadata"] = encode(metadata).decode()
-        return uploading.send(self._server, upload, query, progress)
+        with closing(open_source(os.fspath(source), exclude)) as upload:
+            query["filename"] = upload.filename.encode(errors="replace").decode()
+            return uploading.send(self._server, upload, query, progress)
 
     def missing_files(self, hashes: Iterable[str]) -> list[str]:
         """List those of these SHA-256 hashes for which the server has no intact file."""

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -38,6 +38,8 @@ class Upload:
     chunks: Iterator[bytes]
     files: Callable[[], list[UploadFile]]
     """Lists the same content file by file, to send only a part of it."""
+    close: Callable[[], object] = lambda: None
+    """Deletes what was downloaded for it."""
 
 
 def is_source(text: str) -> bool:
@@ -63,7 +65,7 @@ def open_source(source: str, exclude: str | Iterable[str] = ()) -> Upload:
 
 
 def _open_url(url: str, exclude: Collection[str]) -> Upload:
-    """Download to a temporary folder, which lasts as long as the upload's chunks do."""
+    """Download to a temporary folder, which lasts until the upload is closed or its chunks are collected."""
 
     def choose(paths: Collection[str]) -> Collection[str]:
         return _without({path: Path(path) for path in paths}, [*exclude, *_SKIPPED])
@@ -78,8 +80,7 @@ def _open_url(url: str, exclude: Collection[str]) -> Upload:
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    weakref.finalize(upload.chunks, shutil.rmtree, folder, ignore_errors=True)
-    return upload
+    return replace(upload, close=weakref.finalize(upload.chunks, shutil.rmtree, folder, ignore_errors=True))
 
 
 def _open_file(file: Path, exclude: Collection[str]) -> Upload:

@@ -24,13 +24,16 @@ _HOST = re.compile(r"([\w.-]+|\[[\w:.]+\])(:[0-9]{1,5})?")
 _TIMEOUT_SECONDS = 60
 _CHUNK = 1 << 20
 _NOT_FOUND = "there is nothing at that address; check it"
+_CUT_SHORT = "the download was cut short; try again"
 _CAUSES = {
     "NoSuchBucket": "there is no such bucket; check its name, and AWS_ENDPOINT_URL",
     "ProfileNotFound": "there is no such AWS profile; check AWS_PROFILE",
     "SSLError": "TLS failed; for a private CA, set REQUESTS_CA_BUNDLE, or AWS_CA_BUNDLE for S3",
     "ConnectionError": "there is no connection; check the host",
     "EndpointConnectionError": "there is no connection; check the network, and AWS_ENDPOINT_URL",
-    "ProtocolError": "the download was cut short; try again",
+    "InvalidSchema": "it redirects to an address that is not https://; download it first",
+    "ProtocolError": _CUT_SHORT,
+    "ChunkedEncodingError": _CUT_SHORT,
 }
 
 
@@ -45,30 +48,41 @@ def shown(source: str) -> str:
         return source
     scheme, authority, path = found.groups()
     host = authority.rpartition("@")[2]
-    if not (_BUCKET if scheme.lower() == "s3" else _HOST).fullmatch(host):
+    if not (_BUCKET if _is_s3(source) else _HOST).fullmatch(host):
         return f"{scheme}://..."  # A password with a slash in it ends the host too soon.
+    if _is_s3(source) and path:  # A key may have a #.
+        path = source[found.start(3) :].partition("?")[0]
     return f"{scheme}://{host}{path}"
 
 
 def name_of(url: str) -> str:
     """What the model is named after."""
-    return unquote(shown(url).rstrip("/").rpartition("/")[2])
+    name = shown(url).rstrip("/").rpartition("/")[2]
+    return name if _is_s3(url) else unquote(name)
 
 
 def download(url: str, folder: Path, choose: Choose) -> Path | dict[str, Path]:
     """Download into `folder`. Return the one file that `url` names, or else the files under it."""
-    scheme = url.partition("://")[0].lower()
-    if scheme not in ("s3", "https"):
+    if not url.lower().startswith(("s3://", "https://")):
         raise _refused(url, "only s3:// and https:// addresses are read; download it first")
-    if not all(map(importlib.util.find_spec, ("smart_open", "boto3" if scheme == "s3" else "requests"))):
+    if not all(map(importlib.util.find_spec, ("smart_open", "boto3" if _is_s3(url) else "requests"))):
         raise _refused(url, "that needs the extra `remote`; run `pip install 'modelbay[remote]'`")
     with _translating_errors(url):
-        if scheme == "s3":
-            return _download_s3(url, folder, choose)
-        from smart_open import http
+        return _download_s3(url, folder, choose) if _is_s3(url) else _download_https(url, folder)
 
-        logging.getLogger("urllib3.connection").addFilter(_quotes_no_url)
-        return _save(http.open(url, "rb", timeout=_TIMEOUT_SECONDS), _lone_file(url, folder))
+
+def _is_s3(url: str) -> bool:
+    return url.lower().startswith("s3://")
+
+
+def _download_https(url: str, folder: Path) -> Path:
+    import requests
+    from smart_open import http
+
+    logging.getLogger("urllib3.connection").addFilter(_quotes_no_url)
+    with requests.Session() as session:
+        del session.adapters["http://"]  # A model is code, so no redirect may take it off TLS.
+        return _save(http.open(url, "rb", session=session, timeout=_TIMEOUT_SECONDS), _lone_file(url, folder))
 
 
 def _download_s3(url: str, folder: Path, choose: Choose) -> Path | dict[str, Path]:
@@ -80,18 +94,20 @@ def _download_s3(url: str, folder: Path, choose: Choose) -> Path | dict[str, Pat
             url, "write s3://BUCKET/KEY with no query, and give credentials as the AWS CLI takes them"
         )
     client = _s3_client()
+    cause_if_empty = _NOT_FOUND
     if key and not key.endswith("/"):
         try:
             return _save(s3.open(bucket, key, "rb", client=client), _lone_file(url, folder))
         except OSError as error:
             if _status(error) not in (403, 404):  # S3 gives 403 to those who may list only some prefixes.
                 raise
+            cause_if_empty = _cause(error)
         key += "/"
     pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
     keys = (found["Key"] for page in pages for found in page.get("Contents", ()))
     paths = [found.removeprefix(key) for found in keys if not found.endswith("/")]  # Those stand for folders.
     if not paths:
-        raise _not_downloaded(url, _NOT_FOUND)
+        raise _not_downloaded(url, cause_if_empty)
     wanted = choose(paths)
     for path in wanted:
         if {"", ".", ".."} & {*path.split("/")} or "\0" in path:

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from modelbay import ModelbayError
 from serving.client import urls
 from serving.client.sources import open_source
 from tests import bundles
@@ -29,6 +30,7 @@ FILES = {"handler.py": bundles.PUPPET.encode(), "data/é 1.txt": b"1", "empty": 
         (f"https://me:{SECRET}@host/a@2", "https://host/a@2"),
         (f"https://me:{SECRET}/rest@host/m", "https://..."),
         (f"s3://KEY:12/{SECRET}@bucket/m", "s3://..."),
+        (f"s3://bucket/run#4/m.onnx?{SECRET}", "s3://bucket/run#4/m.onnx"),
         ("folder/what?", "folder/what?"),
     ],
 )
@@ -84,6 +86,12 @@ class Files(http.server.BaseHTTPRequestHandler):
             return self.send_error(403, self.path)
         if "missing" in url.path:
             return self.send_error(404)
+        if "moved" in url.path:
+            scheme = "http" if "plain" in url.path else "https"
+            self.send_response(302)
+            self.send_header("Location", f"{scheme}://{self.headers['Host']}/m.tar?{url.query}")
+            self.send_header("Content-Length", "0")
+            return self.end_headers()
         self.send_response(200)
         self.send_header("Content-Length", str(len(content) + ("cut" in url.path)))
         self.end_headers()
@@ -129,14 +137,27 @@ def test_a_prefix_an_object_and_a_link_import_as_the_folder_does(server, s3, lin
     ]
     assert [version["name"] for version in found] == ["pets", "pets", "cats", "big-dogs"]
     assert {version["digest"] for version in found} == {digest}
+    with pytest.raises(ModelbayError) as kept:  # Its traceback holds the upload, as in a notebook.
+        server.client.import_model("s3://models/team/pets", name="not a name")
+    assert kept.value.code == "invalid_input"
     assert [*downloads.iterdir()] == []
 
 
 @pytest.mark.slow
-def test_a_public_object_needs_no_credentials(s3, monkeypatch):
+def test_a_source_is_named_by_its_whole_key_and_may_redirect(s3, link):
+    s3.put_object(Bucket="models", Key="run#4/top%20.joblib", Body=b"x")
+    assert open_source("s3://models/run#4/top%20.joblib").filename == "top%20.joblib"
+    assert b"".join(open_source(link("moved.tar")).chunks) == bundles.tar(FILES)
+
+
+@pytest.mark.slow
+def test_only_a_public_object_needs_no_credentials(s3, monkeypatch):
+    s3.put_object(Bucket="models", Key="private.tar", Body=b"x", ACL="private")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     assert open_source("s3://models/team/cats.tar.gz").filename == "cats.tar.gz"
+    with refused("model_not_found", "access is denied"):
+        open_source("s3://models/private.tar")
 
 
 @pytest.mark.slow
@@ -156,6 +177,7 @@ def test_failures_name_their_cause_and_no_secret(s3, link, downloads, monkeypatc
     check("s3://models/clashes", "cannot write")
     check(f"s3://dummy:{SECRET}@models/team/pets", "credentials as the AWS CLI")
     check(link("missing.tar"), "nothing at that address")
+    check(link("moved-to-plain.tar"), "redirects to an address that is not https://")
     check(link("cut.tar"), "cut short")
     check(link("m.tar") + "&expired", "access is denied")
     check(link("m.tar").replace("//", f"//me:{SECRET}@") + "&expired", "access is denied")
