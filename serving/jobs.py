@@ -77,7 +77,6 @@ class Jobs:
         self._store = store
         self._max_size = max_size
         self._backends = backends
-        self._find_backend = backends.get
         self._thread = ThreadPoolExecutor(1, "jobs")
         self._lock = asyncio.Condition()
         self._runs: dict[int, _Run] = {}
@@ -112,7 +111,7 @@ class Jobs:
 
         async with self._lock:
             await self._wait_for_results(has_no_runs)
-            if not self._find_backend(backend_id):
+            if not self._backends.get(backend_id):
                 await self._in_store(self._store.fail_queued, backend_id, _failure(_stopped(backend_id)))
 
     async def submit(self, backend: Backend, id: str | None, request: Request, caller: Caller) -> StoredJob:
@@ -120,13 +119,13 @@ class Jobs:
         return await _uninterrupted(self._submit(backend, id or uuid.uuid4().hex, request, caller))
 
     async def get(self, id: str, caller: Caller, owner: str | None = None) -> StoredJob:
-        """The caller's job with this id. An admin who has none, or who names an `owner`, gets another's."""
+        """The caller's job with this id. An admin gets another key's by naming its `owner`."""
         wanted = JobFilter(id=id, owner=owner, patterns=caller.patterns)
         namesakes = await self._in_store(self._store.find, wanted)
         if any(job.expires < time.time() for job in namesakes):
             await _uninterrupted(self._expire())
             namesakes = await self._in_store(self._store.find, wanted)
-        chosen = _choose(namesakes, caller)
+        chosen = _choose(namesakes, caller, names_owner=owner is not None)
         job = await self._in_store(self._store.get, chosen.number) if chosen else None
         if not job:
             message = f"there is no job {id[:200]!r}; it may have been deleted, or have expired"
@@ -155,7 +154,7 @@ class Jobs:
         content = await compute(request.size, msgspec.msgpack.encode, stored)
         await self._expire()
         async with self._lock:  # So that `fail_queued` sees every job that passes this check.
-            if self._find_backend(backend.id) is not backend:
+            if self._backends.get(backend.id) is not backend:
                 raise _stopped(backend.id)
             job = await self._in_store(
                 self._store.add, id, backend.id, content, len(self._backends), caller.name, _namespace(caller)
@@ -175,7 +174,7 @@ class Jobs:
         return {number for number, run in self._runs.items() if run.started}
 
     def _add_runners(self, backend_id: str) -> None:
-        backend = self._find_backend(backend_id)
+        backend = self._backends.get(backend_id)
         while self._runners[backend_id] < (backend.worker_count if backend else 1):
             self._runners[backend_id] += 1
             spawn(self._run_jobs(backend_id))
@@ -198,7 +197,7 @@ class Jobs:
         """Begin the backend's next job. If there is none, the runner that asked is counted out."""
         async with self._lock:
             # Under the lock, or it could be a later backend with the same id.
-            backend = self._find_backend(backend_id)
+            backend = self._backends.get(backend_id)
             job = None
             if not self._closing.is_set():
                 job = await self._in_store(self._store.next, backend_id, list(self._runs))
@@ -332,18 +331,22 @@ def _namespace(caller: Caller) -> str:
     return "" if caller.name in _SHARING_CALLERS else caller.name
 
 
-def _choose(namesakes: list[StoredJob], caller: Caller) -> StoredJob | None:
-    """Of the jobs that have one id, the one that the caller means and may read."""
+def _choose(namesakes: list[StoredJob], caller: Caller, *, names_owner: bool) -> StoredJob | None:
+    """Of the jobs that have one id, the one that the caller means and may read.
+
+    An admin must name another's job's owner, or a repeated delete of its own would take a namesake.
+    """
     for job in namesakes:
         if job.namespace == _namespace(caller):
             return job
     if not namesakes or not caller.has_role("admin"):
         return None
-    if len(namesakes) > 1:
-        owners = ", ".join(sorted(job.owner for job in namesakes if job.owner))
-        message = f'several keys have a job "{namesakes[0].id}" ({owners}); name one as the owner'
-        raise ModelbayError("job_conflict", message, "owner")
-    return namesakes[0]
+    for job in namesakes:
+        if names_owner or not job.owner:
+            return job
+    owners = ", ".join(sorted(str(job.owner) for job in namesakes))
+    message = f"you have no job {namesakes[0].id!r}; for another key's ({owners}), name it as the owner"
+    raise ModelbayError("not_found", message)
 
 
 def _restricted(wanted: JobFilter, caller: Caller, *, only_own: bool) -> JobFilter:

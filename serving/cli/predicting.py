@@ -91,7 +91,8 @@ def job(
         bool, typer.Option("--delete", help="After printing, cancel the job or delete its result.")
     ] = False,
     owner: Annotated[
-        str | None, typer.Option(metavar="KEY", help="For an admin: whose job, if several keys have this id.")
+        str | None,
+        typer.Option(metavar="KEY", help="For an admin: the key that made the job, if it is another."),
     ] = None,
 ) -> None:
     """Print a job's output, or its status while it has none."""

@@ -77,10 +77,12 @@ def test_only_its_key_and_an_admin_in_scope_can_read_or_delete_a_job(by):
         for attempt in (by[name].job, by[name].delete_job):
             with refused("not_found", "there is no job 'secret'"):
                 attempt("secret")
+            with refused("not_found", "there is no job 'secret'"):
+                attempt("secret", owner="ann")
         assert by[name].clear_jobs() == {"deleted": 0}
-    assert by["ann"].job("secret", wait=True) == by["admin"].job("secret")
+    assert by["ann"].job("secret", wait=True) == by["admin"].job("secret", owner="ann")
     by["ann"].submit("a", 2, job="in-scope")
-    assert by["boss"].job("in-scope", wait=True)["output"]["echo"] == 2
+    assert by["boss"].job("in-scope", wait=True, owner="ann")["output"]["echo"] == 2
     assert by["boss"].clear_jobs() == {"deleted": 1}
 
 
@@ -89,7 +91,7 @@ def test_each_key_has_ids_of_its_own(team, by):
         by[name].submit("a", name, job="same")
     assert [by[name].job("same", wait=True)["output"]["echo"] for name in ("ann", "bob")] == ["ann", "bob"]
     assert by["ann"].submit("a", "ann", job="same")["status"] == "done"
-    with refused("job_conflict", "(ann, bob)", "owner"):
+    with refused("not_found", "(ann, bob)", "owner"):
         by["admin"].delete_job("same")
     assert (
         json.loads(team.cli("job", "same", "--owner", "bob", "--delete", MODELBAY_TOKEN="root").stdout)[
@@ -101,6 +103,16 @@ def test_each_key_has_ids_of_its_own(team, by):
     by["admin"].submit("a", "admin", job="same")
     assert by["admin"].job("same", wait=True)["output"]["echo"] == "admin"
     assert team.http.get("/api/v1/jobs/same?owner=ann", headers={"Authorization": "Bearer plain"}).is_error
+
+
+def test_an_admins_repeated_delete_does_not_take_another_keys_job(by):
+    for name in ("admin", "ann"):
+        by[name].submit("a", name, job="nightly")
+    by["admin"].delete_job("nightly")
+    for attempt in (by["admin"].job, by["admin"].delete_job):
+        with refused("not_found", "(ann)"):
+            attempt("nightly")
+    assert by["ann"].job("nightly", wait=True)["output"]["echo"] == "ann"
 
 
 def test_the_two_tokens_share_jobs_by_id_but_the_predict_token_cannot_discover_the_admins(by):
