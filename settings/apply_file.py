@@ -19,7 +19,7 @@ class WantedBackend(Declaration):
 
     digest: str | None = None
     """Refuse other content."""
-    strategy: Literal["overlap", "replace"] | None = None
+    strategy: Literal["overlap", "replace"] = "overlap"
     """How a switch or a change brings in new workers."""
     policy: Policy = Field(default_factory=Policy)
     """The keys to set. The others stay as they are."""

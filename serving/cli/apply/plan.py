@@ -7,6 +7,7 @@ from typing import Any, Literal
 from serving.callers import Caller
 from serving.cli.apply.targets import Source, Target, Unresolved, find_target
 from serving.cli.output import ref
+from serving.revisions import Strategy
 from settings.apply_file import WantedBackend
 from settings.backend import BackendSettings
 
@@ -38,7 +39,8 @@ class Step:
     """Settings, or keys of the policy. None brings a default back."""
     before: Json = field(default_factory=dict)
     """The values that `changes` replaces."""
-    strategy: Literal["overlap", "replace"] | None = None
+    strategy: Strategy | None = None
+    """None for a step that replaces no workers."""
 
 
 @dataclass
@@ -105,6 +107,7 @@ def plan_server(
     plan.steps += [Step("stop", id) for id in to_stop if id in held]
 
     _check_backends(plan, server, sources)
+    plan.problems += _strategy_conflicts(plan.steps, wanted, server)
     if server.caller:
         plan.problems += _missing_rights(plan.steps, wanted, server.caller)
     return plan
@@ -204,7 +207,8 @@ def _backend_steps(
     else:
         steps = []
     # The file's policy judges its switch. But a backend that has never run cannot be given one.
-    return steps + policy if is_failed else policy + steps
+    has_run = not is_failed or status["previous"] or status.get("evaluation")
+    return policy + steps if has_run else steps + policy
 
 
 def _policy_steps(backend: WantedBackend, present: Json) -> list[Step]:
@@ -232,6 +236,23 @@ def _check_backends(plan: Plan, server: ServerState, sources: Mapping[str, Sourc
                 f"{id}: {target.ref} keeps its threshold and mapping, which are not the source's; "
                 "see `modelbay distro`"
             )
+
+
+def _strategy_conflicts(
+    steps: Sequence[Step], wanted: Sequence[WantedBackend], server: ServerState
+) -> list[str]:
+    """The server would refuse these too, but only after the steps before them."""
+    policies = {backend.id: backend.policy.model_dump(exclude_unset=True) for backend in wanted}
+    problems = []
+    for step in steps:
+        if step.strategy == "replace" and (step.action == "switch" or "options" in step.changes):
+            policy = server.backends[step.backend].get("policy", {}) | policies[step.backend]
+            if policy.get("probation"):
+                problems.append(
+                    f"{step.backend}: its policy's probation runs both versions at once, which the strategy "
+                    "replace does not; use overlap, or set probation to 0"
+                )
+    return problems
 
 
 def _missing_rights(steps: Sequence[Step], wanted: Sequence[WantedBackend], caller: Caller) -> list[str]:

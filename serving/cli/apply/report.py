@@ -34,9 +34,11 @@ def describe_step(server: Server, step: Step) -> str:
     target = step.target
     model = ""
     if target and target.source:
-        model = f"{target.source.name or 'the import'}:{target.source.version or '(new)'}"
+        source = target.source
+        model = f"{source.name}:{source.version or '(new)'}" if source.name else source.shown
         if step.action == "import":
-            return f"import  {target.source.shown} as {model}, {target.digest}"
+            stored_as = f" as {model}" if source.name else ""
+            return f"import  {source.shown}{stored_as}, {target.digest}"
     elif target:
         model = str(target.ref)
     details = {
@@ -46,11 +48,12 @@ def describe_step(server: Server, step: Step) -> str:
         "wait": f": {model} is on probation",
         "stop": f": {active}",
     }
-    return f"{step.action:<7} {step.backend}{details.get(step.action, '')}"
+    strategy = " (strategy: replace)" if step.strategy == "replace" else ""
+    return f"{step.action:<7} {step.backend}{details.get(step.action, '')}{strategy}"
 
 
 def summary(server: Server, *, has_run: bool) -> Json:
-    """A server's part of the result. Once a step `has_run` on any server, each is read again."""
+    """A server's part of the result. Once the apply `has_run` its plans, or a part, each is read again."""
     plan = server.plan
     statuses = server.state.backends if server.state else None
     if has_run:
@@ -94,6 +97,7 @@ def _step(step: Step, outcome: str) -> Json:
         "source": target and target.source and target.source.shown,
         "digest": target and target.digest,
         "changes": {key: {"from": step.before.get(key), "to": value} for key, value in step.changes.items()},
+        "strategy": step.strategy,
         "outcome": outcome,
     }
 

@@ -9,7 +9,7 @@ import typer
 
 from serving.cli import offline, output
 from serving.cli.apply import report
-from serving.cli.apply.plan import disagreements, plan_server
+from serving.cli.apply.plan import disagreements
 from serving.cli.apply.server import Server
 from serving.cli.apply.sources import inspect_sources
 from serving.cli.apply.tokens import default_url, token_for
@@ -89,8 +89,8 @@ def _make_plans(servers: Sequence[Server], wanted: Sequence[WantedBackend], *, p
     if states:
         stored = [{version["digest"] for version in state.versions} for state in states.values()]
         sources = inspect_sources(wanted, set.intersection(*stored))
-        for server, state in states.items():
-            server.plan = plan_server(wanted, sources, state, prune=prune)
+        for server in states:
+            server.make_plan(wanted, sources, prune=prune)
     servers[-1].plan.problems += disagreements({server.url: server.plan.targets for server in servers})
     return [f"{server.url}: {problem}" for server in servers for problem in server.plan.problems]
 
@@ -109,7 +109,7 @@ def _run_plans(servers: Sequence[Server], say: Callable[[str], None]) -> tuple[s
 
 
 def _conclude(servers: Sequence[Server], outcome: str, error: ModelbayError | None, *, as_json: bool) -> None:
-    has_run = any(server.outcomes for server in servers)
+    has_run = bool(servers) and outcome in ("applied", "failed", "interrupted")
     summaries = [report.summary(server, has_run=has_run) for server in servers]
     if as_json:
         described = error and {"code": error.code, "message": error.message}

@@ -1,20 +1,22 @@
 """One server's part in an apply: read its state, and run its plan."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from serving.callers import Caller
 from serving.cli import output, reports
-from serving.cli.apply.plan import Plan, ServerState, Step, given_settings, obstacle
-from serving.cli.apply.targets import Target
+from serving.cli.apply.plan import Plan, ServerState, Step, given_settings, obstacle, plan_server
+from serving.cli.apply.targets import Source, Target
 from serving.client.client import Client
 from serving.errors import ModelbayError
+from settings.apply_file import WantedBackend
 
 Json = dict[str, Any]
 
 _READ_TIMEOUT = 30.0
+_CHANGED = "it has changed since the difference was shown; apply again"
 
 
 class Server:
@@ -34,6 +36,8 @@ class Server:
         self._reader = Client(url, token, ca_file=ca_file, timeout=_READ_TIMEOUT)
         self._reason = reason
         self._imported: dict[Target, str] = {}
+        self._expected: dict[str, Json] = {}
+        """Each backend's status, as it was read or as our last step left it."""
 
     def close(self) -> None:
         self._client.close()
@@ -48,18 +52,36 @@ class Server:
             self.state = ServerState(self.statuses(), self._reader.models(), self._caller())
         except ModelbayError as error:
             self.plan.problems.append(error.message)
+        except (KeyError, TypeError):
+            self.plan.problems.append("its answer is not a modelbay server's; check the address")
+
+    def make_plan(
+        self, wanted: Sequence[WantedBackend], sources: Mapping[str, Source], *, prune: bool
+    ) -> None:
+        assert self.state
+        self.plan = plan_server(wanted, sources, self.state, prune=prune)
+        self._expected = dict(self.state.backends)
+        if self.state.caller:
+            return
+        if self._reason and self.plan.steps:
+            self.plan.problems.append(
+                "this server is too old to take --reason; upgrade it, or leave that out"
+            )
+        if any(step.action == "policy" for step in self.plan.steps):
+            self.plan.problems.append(
+                "this server is too old to have a `policy`; upgrade it, or leave that out"
+            )
 
     def statuses(self) -> dict[str, Json]:
         return {status["id"]: status for status in self._reader.backends()}
 
     def run(self, announce: Callable[["Server", Step], None]) -> None:
-        """Take the steps in order. The first failure ends it."""
-        touched = set()
+        """Take the steps in order, and then check that the server matches. The first failure ends it."""
         for step in self.plan.steps:
             announce(self, step)
             self.outcomes.append("interrupted")
             try:
-                if step.backend not in touched and step.action not in ("import", "start", "wait"):
+                if step.action not in ("import", "start", "wait"):
                     self._refuse_if_changed(step)
                 self._take(step)
             except ModelbayError as error:
@@ -68,8 +90,7 @@ class Server:
                     error.code, f"{self.url}: {step.action} {step.backend}: {error}"
                 ) from None
             self.outcomes[-1] = "done"
-            if step.action not in ("import", "policy"):
-                touched.add(step.backend)
+        self._check_outcome()
 
     def _caller(self) -> Caller | None:
         try:
@@ -82,35 +103,44 @@ class Server:
 
     def _refuse_if_changed(self, step: Step) -> None:
         """A probation may have put hours between the plan and this step."""
-        assert self.state
-        planned, now = self.state.backends[step.backend], self._reader.backend(step.backend)
-        cause = obstacle(now) if step.action not in ("policy", "stop") else None
-        if output.ref(now["model"]) != output.ref(planned["model"]) or given_settings(now) != given_settings(
-            planned
-        ):
-            cause = "it has changed since the difference was shown; apply again"
-        if cause:
+        now = self._reader.backend(step.backend)
+        if _configuration(now) != _configuration(self._expected[step.backend]):
+            raise ModelbayError("version_conflict", _CHANGED)
+        if step.action not in ("policy", "stop") and (cause := obstacle(now)):
             raise ModelbayError("version_conflict", cause)
 
+    def _check_outcome(self) -> None:
+        """Also for the backends that needed no step. The next server must not follow one that is amiss."""
+        statuses = self.statuses()
+        for id in self.plan.targets:
+            now = statuses.get(id)
+            if not now or _configuration(now) != _configuration(self._expected[id]):
+                raise ModelbayError("version_conflict", f"{self.url}: {id}: {_CHANGED}")
+            if now["state"] == "Error":
+                raise ModelbayError("not_ready", f"{self.url}: {id}: it is in Error: {now['last_error']}")
+
     def _take(self, step: Step) -> None:
-        client, id, reason = self._client, step.backend, self._reason
+        client, id, reason, expected = self._client, step.backend, self._reason, self._expected
         match step:
             case Step(action="import", target=Target() as target):
                 self._import(target)
             case Step(action="start", target=Target() as target):
-                client.start(id, self._ref(target), digest=target.digest, reason=reason, **step.changes)
+                expected[id] = client.start(
+                    id, self._ref(target), digest=target.digest, reason=reason, **step.changes
+                )
             case Step(action="switch", target=Target() as target):
-                self._switch(step, target)
+                expected[id] = self._switch(step, target)
+                self._await_probation(expected[id], self._ref(target))
             case Step(action="change"):
-                status = client.set(id, strategy=step.strategy, reason=reason, **step.changes)
-                if "options" in step.changes and _probation(status):
-                    self._await_verdict(status, output.ref(status["model"]))
+                expected[id] = client.set(id, strategy=step.strategy, reason=reason, **step.changes)
+                if "options" in step.changes:
+                    self._await_probation(expected[id], output.ref(expected[id]["model"]))
             case Step(action="wait", target=Target() as target):
                 client.await_verdict(id, self._ref(target))
             case Step(action="restart"):
                 client.restart(id, reason=reason)
             case Step(action="policy"):
-                client.set_policy(id, reason=reason, **step.changes)
+                expected[id] = expected[id] | {"policy": client.set_policy(id, reason=reason, **step.changes)}
             case Step(action="stop"):
                 client.stop(id, reason=reason)
 
@@ -130,12 +160,11 @@ class Server:
             raise ModelbayError("digest_mismatch", message)
         self._imported[target] = output.ref(version)
 
-    def _switch(self, step: Step, target: Target) -> None:
-        model = self._ref(target)
+    def _switch(self, step: Step, target: Target) -> Json:
         try:
             status = self._client.switch(
                 step.backend,
-                model,
+                self._ref(target),
                 strategy=step.strategy or "overlap",
                 digest=target.digest,
                 reason=self._reason,
@@ -147,19 +176,21 @@ class Server:
                     reports.print_brief(self._reader.backend(step.backend)["rollout"])
             raise
         reports.print_brief(status["rollout"] | {"trial": None})
-        if _probation(status):
-            self._await_verdict(status, model)
+        return status
 
-    def _await_verdict(self, status: Json, model: str) -> None:
+    def _await_probation(self, status: Json, model: str) -> None:
         """Ask even if the probation is over: it may have ended in a rollback before the server replied."""
+        seconds = status.get("policy", {}).get("probation", 0)  # An older server has no policies.
         if status["rollout"]["status"] == "probation":
-            output.note(f"Waiting for the probation of {model}, {_probation(status):g} s")
+            output.note(f"Waiting for the probation of {model}, {seconds:g} s")
+        elif not seconds:
+            return
         self._client.await_verdict(status["id"], model)
 
     def _ref(self, target: Target) -> str:
         return target.ref or self._imported[target]
 
 
-def _probation(status: Json) -> float:
-    """The seconds that the backend's policy asks for. An older server has no policies."""
-    return float(status.get("policy", {}).get("probation", 0))
+def _configuration(status: Json) -> tuple[str, Json, Json | None]:
+    """All that the file can say of a backend."""
+    return output.ref(status["model"]), given_settings(status), status.get("policy")

@@ -54,7 +54,7 @@ def find_target(
     if backend.id in sources:
         return _of_source(sources[backend.id], versions, active)
     name, colon, label = str(backend.model).partition(":")
-    for source in reversed([*sources.values()]):  # Another declaration may be about to import it.
+    for source in reversed(dict.fromkeys(sources.values())):  # Another declaration may be about to import it.
         if (
             source.name == name
             and (not colon or source.version == label)

@@ -106,7 +106,8 @@ def test_a_deploy_key_brings_servers_to_the_file_and_a_second_run_changes_nothin
     again = apply(wanted)
     assert (again.returncode, again.stdout.count("nothing differs"), trails(clients)) == (0, 2, before)
 
-    changed = apply([{"id": "b", "source": puppet(mark=2).name, "timeout": 9}])
+    changed = apply([{"id": "b", "source": puppet(mark=2).name, "timeout": 9, "strategy": "replace"}])
+    assert f"switch  b: {name}:1 -> {name}:(new) (strategy: replace)" in changed.stdout
     assert changed.stdout.count("max_queue: 5 -> default") == 2
     assert [client.predict("b", 1)["output"]["mark"] for client in clients] == [2, 2]
     assert [client.backend("b")["given_settings"] for client in clients] == [{"timeout": 9}] * 2
@@ -188,6 +189,21 @@ def test_a_change_that_someone_makes_meanwhile_is_not_overwritten(clients, begin
     ]
     assert "has changed since" in result["error"]["message"]
     assert versions(clients) == ["2", "1"]
+
+
+@pytest.mark.parametrize("alias", [[], ["x"]], ids=["with no step left", "with an alias to take"])
+def test_a_change_during_a_probation_stops_the_apply_on_that_server(clients, begin, puppet, name, alias):
+    start_everywhere(clients, puppet(), lazy=True)
+    start_everywhere(clients, puppet(), "c", lazy=True, aliases=alias)
+    clients[0].set_policy("b", probation=600)
+    common = {"model": f"{name}:1", "lazy": True}
+    process = begin([{"id": "b", "options": {"mark": 2}, "aliases": alias, **common}, {"id": "c", **common}])
+    wait_until(lambda: clients[0].backend("b")["rollout"]["status"] == "probation")
+    clients[0].set("b", max_queue=7)
+    clients[0].promote("b", force=True)
+    result = json.loads(process.communicate()[0])
+    assert (result["outcome"], result["error"]["code"]) == ("failed", "version_conflict")
+    assert {outcome for _, outcome in outcomes(result)[1]} == {"not_run"}
 
 
 def test_a_settings_file_mends_the_backends_that_its_server_could_not_start(launch, puppet, name, tmp_path):

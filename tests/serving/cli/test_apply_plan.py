@@ -30,6 +30,7 @@ def status(id, model=ONE, state="Running", rollout="none", candidate=None, **giv
         "ready": state == "Running",
         "model": model,
         "candidate": candidate,
+        "previous": None,
         "rollout": {"status": rollout, "reason": "m:2 (switch)"},
         "settings": BackendSettings.parse(given).model_dump(),
         "given_settings": given,
@@ -155,6 +156,30 @@ def test_the_policy_is_set_before_the_switch_that_it_judges():
     assert steps({"b": keys}, [status("b")]) == [("policy", "b", {"probation": 5}), ("switch", "b", {})]
 
 
+def test_the_policy_judges_the_repair_of_a_backend_that_has_run():
+    wanted, failed = {"b": {"model": "m:2", "policy": {"min_score": 0.9}}}, status("b", state="Error")
+    assert [step[0] for step in steps(wanted, [failed | {"evaluation": {"rows": 5}}])] == ["policy", "switch"]
+    assert [step[0] for step in steps(wanted, [failed])] == ["switch", "policy"]
+
+
+def test_a_change_does_not_inherit_the_strategy_of_an_earlier_switch():
+    assert [step.strategy for step in plan({"b": {"workers": 2}}, [status("b")]).steps] == ["overlap"]
+
+
+def test_the_strategy_replace_and_a_probation_are_a_problem_together():
+    keys, guarded = {"model": "m:2", "strategy": "replace"}, status("b") | {"policy": {"probation": 5}}
+    assert "use overlap" in plan({"b": keys | {"policy": {"probation": 5}}}, [status("b")]).problems[0]
+    assert "use overlap" in plan({"b": keys}, [guarded]).problems[0]
+    assert plan({"b": keys | {"policy": {"probation": 0}}}, [guarded]).problems == []
+    assert plan({"b": {"workers": 2, "strategy": "replace"}}, [guarded]).problems == []
+
+
+def test_a_bare_name_means_the_source_that_is_imported_last():
+    first, last = Source("x", digest("c"), "m"), Source("y", digest("d"), "m")
+    wanted = {"x": {"source": "x"}, "y": {"source": "y"}, "z": {"source": "x"}, "bare": {"model": "m"}}
+    assert plan(wanted, sources={"x": first, "y": last, "z": first}).targets["bare"].digest == last.digest
+
+
 def test_a_backend_in_error_is_loaded_again_and_a_probation_is_waited_for():
     running = [status("x", state="Error"), status("y", None, "Error"), status("z", rollout="probation")]
     assert [step[0] for step in steps({"x": {}, "y": {}, "z": {}}, running)] == ["restart", "switch", "wait"]
@@ -214,6 +239,7 @@ BACKEND = "backends: [{id: b, model: m}]\n"
         (BACKEND + "servers: ['']", "give a server's address"),
         (BACKEND + "servers: [{url: a, token: secret}]", "keep the token out"),
         (BACKEND + "servers: [{url: a, token_variable: mbk_secret}]", "in capitals"),
+        (BACKEND + "servers: [{url: a, token_variable: HOME}]", "ending in _TOKEN"),
         (BACKEND + "servers: ['https://me:secret@a']", "keep passwords out"),
     ],
 )
