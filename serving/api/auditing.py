@@ -55,14 +55,6 @@ def _known(given: Mapping[str, Any], record: type[Record] | None) -> dict[str, A
     return {key: value for key, value in given.items() if record and key in record.model_fields}
 
 
-def take_reason(http: HttpRequest, query: dict[str, Any], body: dict[str, Any]) -> None:
-    """Move the reason out of what was given, into the entry, and note the rest."""
-    assert http.change
-    in_query, in_body = query.pop("reason", None), body.pop("reason", None)
-    reason = Reason.parse({"reason": in_query if in_body is None else in_body}).reason
-    http.change.describe(reason=reason or None, request=query | body)
-
-
 async def begin(http: HttpRequest, trail: AuditTrail) -> None:
     """Return once the entry is on disk."""
     if http.change:

@@ -195,6 +195,38 @@ def test_a_secret_in_the_wrong_place_is_not_kept(own):
 
 
 @pytest.mark.slow
+def test_only_arguments_that_the_route_takes_are_kept(own):
+    body = {"name": "chosen", "role": "read", "token": "my-password"}
+    own.http.post("/api/v1/keys", json=body, params={"access_token": "my-password"}, headers=ADMIN)
+    assert brief(own.client.audit(limit=1), "outcome", "request") == [
+        ("refused", {"name": "chosen", "role": "read"})
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [(b'{"reason": "she left", "more": 1}', "she left"), (b"not JSON", None), (b"[]", None)],
+)
+def test_a_route_that_needs_no_body_takes_a_reason_from_one_and_ignores_the_rest(own, body, reason):
+    own.client.add_key("leaver", "read")
+    assert own.http.request("DELETE", "/api/v1/keys/leaver", content=body, headers=ADMIN).status_code == 200
+    assert brief(own.client.audit(limit=1), "reason", "request") == [(reason, None)]
+
+
+@pytest.mark.slow
+def test_a_key_that_clears_its_own_jobs_adds_nothing_to_the_trail_but_denials(own):
+    token = own.client.add_key("tidy", "predict", backends="mine")["token"]
+    with Client(own.url, token) as client:
+        assert client.clear_jobs(reason="done with them") == {"deleted": 0}
+        with refused("invalid_input"):
+            client.clear_jobs(status="stale")
+        with refused("forbidden"):
+            client.clear_jobs(backend="theirs")
+    assert brief(own.client.audit(actor="tidy")) == [("tidy", "access", "denied")]
+
+
+@pytest.mark.slow
 def test_a_large_argument_does_not_hide_the_others(own):
     with refused("backend_not_found"):
         own.client.switch("padded", "m", force=True, options={"prompt": "x" * 20_000})

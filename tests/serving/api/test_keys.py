@@ -157,6 +157,15 @@ def test_keys_outlast_a_kill_and_only_their_hashes_are_stored(launch):
         server.client.add_key("useless", "read")
 
 
+@pytest.mark.slow
+def test_an_admin_token_in_the_settings_file_gets_a_warning(own, launch, tmp_path):
+    (tmp_path / "settings.yaml").write_text(f"token: {ADMIN}")
+    server = launch("--config", tmp_path / "settings.yaml")
+    assert "token_sha256" in server.log
+    assert ADMIN not in server.log
+    assert "token_sha256" not in own.log
+
+
 SNOOP = """
     import os
     from pathlib import Path
