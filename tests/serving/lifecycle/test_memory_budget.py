@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from modelbay import Client
+from modelbay import Client, ModelbayError
 from settings.checking import SettingsError
 from settings.loading import load_settings
 from tests import bundles
@@ -79,6 +80,19 @@ def series(server, name):
 
 def evictions(server):
     return {sample.labels["backend"]: sample.value for sample in series(server, "modelbay_evictions_total")}
+
+
+def has_figures(message, *expected):
+    """Whether its amounts of MiB are about these."""
+    return [int(figure) for figure in re.findall(r"(\d+) MiB", message)] == pytest.approx(expected, rel=0.1)
+
+
+@contextmanager
+def no_room(words, *figures):
+    with pytest.raises(ModelbayError, match=words) as caught:
+        yield
+    assert caught.value.code == "load_failed"
+    assert has_figures(caught.value.message, *figures), caught.value.message
 
 
 @contextmanager
@@ -174,8 +188,7 @@ def test_a_load_that_cannot_fit_is_refused_and_nobody_sleeps_for_it(server, heav
     server.client.start("a", model, workers=2)
     server.client.start("b", model, idle_timeout=600)
     pids = server.pids("b")
-    words = ("needs 20", "memory_budget is 350 MiB", "1 backend that may not sleep holds 20", "lazy")
-    with refused("load_failed", *words):
+    with no_room("memory_budget is 350 MiB, and 1 backend that may not sleep holds .* lazy", 200, 350, 200):
         server.client.start("c", model, workers=2)
     with refused("load_failed", "an estimated 384 MiB", "the whole memory_budget", "memory_limit"):
         server.client.start("c", server.add(heavy(mark=2)), workers=6)
@@ -187,7 +200,7 @@ def test_the_real_figure_counts_after_the_load(server, heavy):
     server.client.start("a", server.add(heavy()), idle_timeout=600)
     server.client.start("b", server.add(heavy(280)))
     wait_until(lambda: awake(server) == "b")
-    with refused("load_failed", "needs 15", "holds 28"):
+    with no_room("may not sleep", 150, 350, 280):
         server.client.start("c", server.add(heavy(150)), memory_limit="200MiB")
     assert awake(server) == "b"
 
@@ -211,7 +224,7 @@ def test_a_wake_without_room_is_refused_until_there_is_some(server, heavy):
         with refused("not_ready", "no memory to wake it", "modelbay status b"):
             server.output("b", 0)
     status = server.client.backend("b")
-    assert "1 backend that may not sleep holds 30" in status["last_error"]
+    assert has_figures(status["last_error"], 100, 350, 300), status["last_error"]
     assert "hog" not in status["last_error"]
     assert server.states("b") == ["Initialized", "Cleaned", "Cleaned"]
     server.client.stop("hog")
@@ -242,7 +255,7 @@ def test_a_wait_for_room_can_time_out_or_be_stopped(server, heavy, tmp_path):
     gate = tmp_path / "gate"
     model = server.add(heavy(gate=str(gate)))
     server.client.start("a", model, workers=3, wait=False)
-    wait_until(lambda: used(server) > 3 * UNIT * MIB * 0.98)
+    wait_until(lambda: used(server) > 2.8 * UNIT * MIB)
     with refused("load_failed", "after 0.2 s", "try again later"):
         server.client.start("b", model, load_timeout=0.2)
     server.client.start("c", model, lazy=True, timeout=0.2)
@@ -269,12 +282,12 @@ def test_a_switch_needs_room_for_both_versions_unless_it_replaces(server, heavy)
             lambda: server.client.switch("b", new, canary=10),
             lambda: server.client.restart("b"),
         ):
-            with refused("load_failed", "its running version holds 20", "--strategy replace"):
+            with no_room("its running version holds .* --strategy replace", 200, 350, 200):
                 attempt()
         assert "memory_budget" in server.cli("compare", "b", new).stdout
         with watched(server) as readings:
             server.client.switch("b", new, strategy="replace")
-        with refused("load_failed", "needs 40", "the whole memory_budget"):
+        with no_room("the whole memory_budget", 400, 350):
             server.client.switch("b", server.add(heavy(400)), strategy="replace")
         assert server.output("b", 0)["mark"] == 2
     assert failures(results) == []
@@ -329,6 +342,7 @@ def test_a_server_comes_up_with_more_backends_than_fit(launch, heavy):
     assert awake(second) == "d"
     too_large = second.client.backend("e")
     assert too_large["state"] == "Error"
-    assert "needs 30" in too_large["last_error"]  # As the first server measured it.
+    assert has_figures(too_large["last_error"], 300, 250), too_large["last_error"]
+    assert "estimated" not in too_large["last_error"]  # The first server has measured it.
     assert [second.output(id, id)["echo"] for id in "abcd"] == [*"abcd"]
     assert awake(second) == "cd"
