@@ -11,9 +11,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from serving.callers import Caller
+from serving.callers import TOKEN_PREFIX, Caller
 from serving.errors import ModelbayError
-from serving.keys import TOKEN_PREFIX
 from serving.rate_limit import RateLimit
 from serving.schemas import Report, now
 from storage.audit import AuditEntry, AuditFilter, AuditStore

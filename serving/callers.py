@@ -8,6 +8,7 @@ from fnmatch import translate
 from serving.errors import ModelbayError
 from settings.keys import Role
 
+TOKEN_PREFIX = "mbk_"  # So that a scanner can recognise a leaked one.
 _RANKS = {role: rank for rank, role in enumerate(typing.get_args(Role))}
 
 

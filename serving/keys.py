@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from serving import schemas
-from serving.callers import Caller
+from serving.callers import TOKEN_PREFIX, Caller
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.rate_limit import RateLimit
@@ -17,7 +17,6 @@ from settings.keys import KeySettings
 from settings.server import ServerSettings
 from storage.database import Database
 
-TOKEN_PREFIX = "mbk_"  # So that a scanner can recognise a leaked one.
 _MAX_KEYS = 10_000
 
 
