@@ -521,7 +521,7 @@ class Client:
                 return found
 
     def _poll(self, read: Callable[[], Json], is_final: Callable[[Json], bool]) -> Json:
-        """Call `read` until `is_final`. After the first response, keep trying through a server restart."""
+        """Call `read` until `is_final`. After the first response, outlast a key's rate and a restart."""
         found = read()
         last_answer = time.monotonic()
         pause = 0.02
@@ -532,6 +532,8 @@ class Client:
                 found = read()
                 last_answer = time.monotonic()
             except ModelbayError as error:
+                if error.code == "rate_limited":
+                    continue
                 is_down = error.status in (None, 502, 503)
                 if not is_down or time.monotonic() - last_answer > _MAX_RESTART_SECONDS:
                     raise

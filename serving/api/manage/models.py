@@ -109,6 +109,7 @@ def list_models(management: Management) -> Versions:
 )
 def import_model(management: Management, query: ImportQuery) -> Reply[schemas.Version]:
     """Import an archive or a model file. 200 means that it was already there."""
+    management.describe_change(model=query.name)
     for kind, label in (("name", query.name), ("version", query.version)):
         checked_label(kind, label or "unset")  # Before the upload, which may be long.
     changes = version_metadata.from_json(query.metadata) if query.metadata else None

@@ -203,10 +203,18 @@ def test_a_deploy_key_edits_metadata_but_by_no_way_the_distro(production, model,
     assert (reply.status_code, reply.json()["disthash"]) == (200, before["disthash"])
 
 
+def test_a_key_with_a_low_rate_can_wait_for_its_job(production, puppet, name):
+    production.client.start(name, production.add(puppet(delay=0.5)))
+    with Client(production.url, production.client.add_key(name, "predict", rate=2)["token"]) as slow:
+        assert slow.job(slow.submit(name, 7)["id"], wait=True)["status"] == "done"
+    production.client.stop(name)
+
+
 def test_a_bundle_with_another_digest_is_not_stored(staging, name):
     for digest in ("sha256:0", ""):
         with refused("digest_mismatch", repr(digest)):
             staging.upload(bundles.tar({"handler.py": bundles.PUPPET}), name=name, digest=digest)
+    assert [entry["action"] for entry in staging.client.audit(name)] == ["import", "import"]
     with refused("model_not_found"):
         staging.client.model(name)
 
