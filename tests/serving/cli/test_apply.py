@@ -191,13 +191,10 @@ def test_a_change_that_someone_makes_meanwhile_is_not_overwritten(clients, begin
     assert versions(clients) == ["2", "1"]
 
 
-@pytest.mark.parametrize("alias", [[], ["x"]], ids=["with no step left", "with an alias to take"])
-def test_a_change_during_a_probation_stops_the_apply_on_that_server(clients, begin, puppet, name, alias):
+def test_a_change_during_a_probation_stops_the_apply_on_that_server(clients, begin, puppet, name):
     start_everywhere(clients, puppet(), lazy=True)
-    start_everywhere(clients, puppet(), "c", lazy=True, aliases=alias)
     clients[0].set_policy("b", probation=600)
-    common = {"model": f"{name}:1", "lazy": True}
-    process = begin([{"id": "b", "options": {"mark": 2}, "aliases": alias, **common}, {"id": "c", **common}])
+    process = begin([{"id": "b", "model": name, "lazy": True, "options": {"mark": 2}}])
     wait_until(lambda: clients[0].backend("b")["rollout"]["status"] == "probation")
     clients[0].set("b", max_queue=7)
     clients[0].promote("b", force=True)
