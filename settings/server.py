@@ -40,7 +40,7 @@ class Declaration(BackendSettings):
     id: BackendId
     model: str | None = None
     """The model to serve, as name[:version] in the registry."""
-    source: str | None = None
+    source: str | None = Field(default=None, pattern=r"^[^\x00]*$")
     """A folder, archive, model file, hf:org/name, or s3:// or https:// URL to import."""
 
     @model_validator(mode="after")
