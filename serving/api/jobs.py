@@ -134,13 +134,13 @@ async def clear_jobs(service: Service, http: HttpRequest, query: JobsQuery) -> C
 
 @routes("GET", _JOB, access="predict", described={"gives": _GIVES})
 async def read_job(service: Service, http: HttpRequest, job: str) -> Response:
-    """A job, with its result once it has one. An admin may add `?owner=` to choose among keys' jobs."""
+    """A job, with its result once it has one. An admin adds `?owner=` for another key's job."""
     return await _response(http, await service.jobs.get(job, http.caller, http.query().get("owner")))
 
 
 @routes("DELETE", _JOB, access="predict", described={"gives": _GIVES})
 async def delete_job(service: Service, http: HttpRequest, job: str) -> Response:
-    """Cancel a job, or drop its result. An admin may add `?owner=` to choose among keys' jobs."""
+    """Cancel a job, or drop its result. An admin adds `?owner=` for another key's job."""
     stored = await service.jobs.get(job, http.caller, http.query().get("owner"))
     response = await _response(http, stored)  # First, as there may be no room for it.
     await service.jobs.delete(stored)
