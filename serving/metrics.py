@@ -35,7 +35,7 @@ _USUAL_CODES = (
 )
 _TOKEN_KINDS = {"prompt": "input_tokens", "completion": "output_tokens", "cached": "cached_tokens"}
 """Each label's key in an outcome's `usage`."""
-_DENIAL_CODES = ("unauthorized", "forbidden", "rate_limited")
+DENIAL_CODES = ("unauthorized", "forbidden", "rate_limited")
 _DENIALS_WITHOUT_A_KEY = (("anonymous", "unauthorized"), ("anonymous", "forbidden"), ("predict", "forbidden"))
 _MAX_PENDING = 256
 
@@ -123,6 +123,7 @@ class Metrics(Collector):
         """By the backend's id."""
         self._denials: Counter[tuple[str, str]] = Counter()
         """By the key's name and the error's code."""
+        self._shed_requests = 0
         self._registry = registry = prometheus.CollectorRegistry()
         registry.register(self)
         prometheus.ProcessCollector(namespace="modelbay", registry=registry)
@@ -138,10 +139,12 @@ class Metrics(Collector):
     def rollout_ended(self, backend: str, outcome: RolloutOutcome) -> None:
         self._rollouts.setdefault(backend, Counter())[outcome] += 1
 
-    def count_if_denied(self, key: str, code: str) -> None:
-        """Call for each request that has failed, with its caller's name."""
-        if code in _DENIAL_CODES:
-            self._denials[key, code] += 1
+    def denied(self, key: str, code: str) -> None:
+        self._denials[key, code] += 1
+
+    def shed(self) -> None:
+        """A request got `queue_full` from a limit of the whole server."""
+        self._shed_requests += 1
 
     def drop(self, **labels: str) -> None:
         """Forget the series of a stopped backend or a deleted version."""
@@ -158,10 +161,12 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         backends = self._backends()
         yield from _state_series(backends)
-        yield from _meter_series(self._meters)
+        yield from _meter_series(self._meters, backends)
         yield from _trial_series(backends)
         yield self._rollout_series(backends)
         yield self._denial_series()
+        meaning = "Requests that got queue_full from a limit of the whole server, such as max_requests."
+        yield CounterMetricFamily("modelbay_shed_requests", meaning, self._shed_requests)
 
     def _rollout_series(self, backends: list[schemas.Backend]) -> Metric:
         family = CounterMetricFamily(
@@ -219,7 +224,11 @@ def _gauge(name: str, meaning: str, *more_labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"modelbay_{name}", meaning, labels=(*_LABELS, *more_labels))
 
 
-def _meter_series(meters: Mapping[tuple[str, str, str], Meter]) -> list[Metric]:
+def _meter_series(
+    meters: Mapping[tuple[str, str, str], Meter], backends: list[schemas.Backend]
+) -> list[Metric]:
+    """Only a version with workers shows its empty histograms. Those of sleepers would be most of a scrape."""
+    loaded = {(backend.id, *worker.model.split(":")) for backend in backends for worker in backend.workers}
     requests = _counter("requests", "Predict requests, by error code or ok.", "code")
     restarts = _counter("worker_restarts", "Workers that died or hung, and were replaced.")
     tokens = _counter("tokens", "Tokens of answered requests and jobs, by kind.", "kind")
@@ -235,6 +244,8 @@ def _meter_series(meters: Mapping[tuple[str, str, str], Meter]) -> list[Metric]:
         for kind, count in meter.tokens.items():
             tokens.add_metric((*labels, kind), count)
         for family, histogram in zip(families, meter.histograms, strict=True):
+            if not histogram.counts[inf] and labels not in loaded:
+                continue
             buckets = [(floatToGoString(bound), count) for bound, count in histogram.counts.items()]  # type: ignore[no-untyped-call]
             family.add_metric(labels, buckets, histogram.total)
     return [requests, restarts, tokens, *families]

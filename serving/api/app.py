@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from serving.api import auditing, auth, bodies, health, invocations, jobs, openapi, predict, request_log
+from serving.api import (
+    auditing,
+    auth,
+    bodies,
+    health,
+    invocations,
+    jobs,
+    openapi,
+    predict,
+    request_log,
+    request_metrics,
+)
 from serving.api.admission import Limiter
 from serving.api.manage import audit, backends, backup, console, keys, models, safeguards
 from serving.api.manage.bridge import FlaskBridge
@@ -205,7 +216,7 @@ def _description(path_prefix: str) -> dict[str, Any]:
 
 
 def _error_response(service: Service, http: HttpRequest, route: Route | None, cause: Exception) -> Response:
-    """Log and audit an error, and word it as the route's protocol does."""
+    """Log, count and audit an error, and word it as the route's protocol does."""
     if isinstance(cause, MethodNotAllowed) and http.method == "OPTIONS":
         return Response(200, [_allow_header(cause)], [])
 
@@ -228,7 +239,7 @@ def _error_response(service: Service, http: HttpRequest, route: Route | None, ca
         response.headers.append(_allow_header(cause))
 
     http.error_code = error.code
-    service.metrics.count_if_denied(http.caller.name, error.code)
+    request_metrics.failed(http, service.metrics, error)
     request_log.failed(http, status, error, is_change=http.change is not None)
     auditing.failed(http, service.audit, error)
     return response

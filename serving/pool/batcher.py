@@ -344,7 +344,8 @@ class Batcher:
             if ticket and not (ticket.first_token_at or ticket.ended):
                 ticket.note_first_token()
                 request = ticket.request
-                if request.purpose == "client" and not request.is_copy:
+                if request.purpose == "client" and not (request.is_copy or request.has_first_token):
+                    request.has_first_token = True
                     self._meter.first_token(ticket.first_token_at - request.arrived)
 
     def _count_batch(self, size: int) -> None:

@@ -109,6 +109,8 @@ class Request(Struct):
     """Whether a worker has taken one of its items."""
     streaming: bool = False
     """Whether a piece has been made for the caller, after which the request cannot start again."""
+    has_first_token: bool = False
+    """Whether the metrics have its first token, which another pool may make again."""
     progressed_at: float = 0.0
     """When a worker last reported progress on it. Its timeout runs from then, in a later pool too."""
     lost_time: float = 0.0

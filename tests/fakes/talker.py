@@ -3,12 +3,16 @@
 from tests import bundles
 
 # Each word of the prompt is a step. A path is waited for, and "break" fails. Any other word is said again.
+# A bundle may have a file "break-WORD", and then fails on that word too.
 PLUGIN = """
     import pathlib, time
     from modelbay import Runtime, Step, StreamingRunner, hookimpl
 
     class Talker(StreamingRunner):
         task = "text-generation"
+
+        def __init__(self, folder):
+            self.folder = folder
 
         def prepare(self, item, context):
             words = item["prompt"].split()
@@ -21,7 +25,7 @@ PLUGIN = """
 
         def say(self, item, context):
             word, piece = item["left"][0], None
-            if word == "break":
+            if word == "break" or (self.folder / f"break-{word}").exists():
                 return RuntimeError("it broke")
             if not word.startswith("/"):
                 piece = {"text": word}
@@ -35,7 +39,7 @@ PLUGIN = """
         name = "talks"
 
         def load(self, bundle, context):
-            return Talker()
+            return Talker(bundle.path)
 
     @hookimpl
     def modelbay_runtimes():

@@ -95,6 +95,49 @@ def test_a_probe_for_a_client_that_has_left_is_not_counted_as_tokens(server, fol
     assert (tokens(server), first_tokens(server)) == ([0, 0, 0], 0)
 
 
+def test_a_first_token_counts_once_if_the_old_version_steps_in(server, folder, name):
+    server.client.start("b", server.add(folder(talker.bundle()), name))
+    server.client.switch("b", server.add(folder(talker.bundle("break-two")), name), canary=100)
+    assert complete(server, "one two").json()["choices"][0]["text"] == "onetwo"
+    assert scraped(server, "requests_total", code="model_error", version="2") == 1
+    assert (tokens(server), first_tokens(server)) == ([2, 4, 1], 1)
+
+
+def test_a_backend_that_has_not_loaded_has_counters_but_no_histograms(server, puppet):
+    server.client.start("b", server.add(puppet()), lazy=True)
+    assert (scraped(server, "requests_total"), scraped(server, "request_duration_seconds_count")) == (0, None)
+    assert scraped(server, "backend_state", state="Running") == 0  # ModelbayFirstTokenSlow relies on this.
+    server.output("b", "x")
+    assert scraped(server, "request_duration_seconds_count") == 1
+
+
+def test_a_request_over_max_requests_is_shed_and_one_over_max_queue_is_not(launch, puppet, tmp_path):
+    own = launch(MODELBAY_MAX_REQUESTS="3")
+    own.client.start("b", own.add(puppet()), max_queue=1)
+
+    def refusals():
+        return scraped(own, "requests_total", code="queue_full"), scraped(own, "shed_requests_total")
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(own.output, "b", {"wait": str(tmp_path / "gate")})
+            wait_until((tmp_path / "gate.reached").exists)
+            pool.submit(own.output, "b", "waits")
+            wait_until(lambda: scraped(own, "queue_items"))
+            with refused("queue_full"):
+                own.output("b", "x")
+            assert refusals() == (1, 0)
+
+            own.client.set("b", max_queue=9)
+            pool.submit(own.output, "b", "waits")
+            wait_until(lambda: scraped(own, "queue_items") == 2)
+            with refused("queue_full"):
+                own.output("b", "x")
+            assert refusals() == (1, 1)
+        finally:
+            (tmp_path / "gate").touch()
+
+
 def test_a_trial_is_shown_while_it_lasts_and_each_rollout_counts_once(server, puppet, tmp_path):
     def rollouts():
         outcomes = ("succeeded", "refused", "failed", "rolled_back")

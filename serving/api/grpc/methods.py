@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from grpc import StatusCode
 
-from serving.api import auditing, request_log
+from serving.api import auditing, request_log, request_metrics
 from serving.api.grpc.call import Call, Message
 from serving.api.request import HttpRequest
 from serving.api.routing import Access
@@ -81,7 +81,7 @@ def log_failure(http: HttpRequest, service: Service, cause: Exception) -> Modelb
     error = translate(cause)
     request_log.failed(http, error.status or 500, error, is_change=http.change is not None)
     auditing.failed(http, service.audit, error)
-    service.metrics.count_if_denied(http.caller.name, error.code)
+    request_metrics.failed(http, service.metrics, error)
     http.status = status_of(error)
     http.error_code = error.code
     return error
