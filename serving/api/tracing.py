@@ -165,14 +165,20 @@ def _request_attributes(http: HttpRequest) -> _Attributes:
     if not http.runs:
         return attributes
 
-    run = http.runs[-1]
+    run = _decisive_run(http.runs, http.error_code)
     attributes |= _model_attributes(run)
     attributes["modelbay.items"] = run.items
     if run.batch_size:
         attributes["modelbay.batch_size"] = run.batch_size
     if run.first_token_at:
-        attributes["modelbay.time_to_first_token"] = run.first_token_at - run.arrived
+        attributes["modelbay.time_to_first_token"] = run.first_token_at - http.runs[0].arrived
     return attributes | {name: run.usage[key] for key, name in _TOKEN_ATTRIBUTES.items() if key in run.usage}
+
+
+def _decisive_run(runs: list[Run], error_code: str | None) -> Run:
+    """The one whose result the caller got. In a trial that is the last answer, or the first such failure."""
+    candidates = runs if error_code else reversed(runs)
+    return next((run for run in candidates if run.error_code == error_code), runs[-1])
 
 
 def _model_attributes(run: Run) -> _Attributes:
@@ -205,7 +211,9 @@ class _OccasionalWarnings(logging.Handler):
         self._limit = RateLimit(1 / _SECONDS_BETWEEN_WARNINGS, burst=2)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._limit.take():
+        if record.name == "opentelemetry.util.re":  # Its message quotes the header, with the credentials.
+            log.warning("tracing: an entry of OTEL_EXPORTER_OTLP_HEADERS is ignored; write it as name=value")
+        elif self._limit.take():
             log.warning("tracing: %s", record.getMessage())
 
 

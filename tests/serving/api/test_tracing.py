@@ -287,6 +287,11 @@ def test_a_wake_has_a_span_and_a_fallback_shows_both_versions(own, collector, pu
         *((name, "1", False) for name in STAGES),
     ]
     assert len(woken.spans()) == 6  # The replay of that request has added none.
+
+    both_fail = Trace(collector)
+    own.http.post("/api/v1/backends/b/predict", json={"input": "poison"}, headers=both_fail.headers)
+    span, _ = both_fail.request()
+    assert (span.has_failed, span.attributes["modelbay.version"]) == (True, "2")
     own.client.stop("b")
 
 
@@ -322,6 +327,7 @@ def test_the_standard_variables_hold_and_spans_are_sent_at_shutdown(launch):
             *("--path-prefix", "/models"),
             MODELBAY_TRACES_ENDPOINT=f"{collector.url}/v1/traces",
             OTEL_SERVICE_NAME="ranker",
+            OTEL_EXPORTER_OTLP_HEADERS="Authorization: Bearer private",
             OTEL_TRACES_SAMPLER="parentbased_always_off",
             OTEL_BSP_SCHEDULE_DELAY="3600000",
             no_proxy="*",
@@ -332,6 +338,8 @@ def test_the_standard_variables_hold_and_spans_are_sent_at_shutdown(launch):
         assert collector.spans == []
         assert server.stop() == 0
         [span] = collector.spans
+    assert "OTEL_EXPORTER_OTLP_HEADERS is ignored" in server.log
+    assert "private" not in server.log
     assert (span.name, span.trace, span.resource["service.name"]) == (
         "POST /models/invocations",
         trace.id,
