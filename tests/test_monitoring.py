@@ -23,18 +23,20 @@ MONITORING = DEPLOY / "monitoring"
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 GROUPS = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]
 RULES = {rule["alert"]: rule["expr"] for group in GROUPS for rule in group["rules"]}
-VARIABLES = {"$__rate_interval": "5m", "$instance": ".*", "$backend": "(b|talker)"}
+# As Grafana fills them in for "All", and for several choices.
+VARIABLES = {"$__rate_interval": "5m", "$instance": ".*", "$backend": r"(a\\.b|b|talker)"}
 
+LONG_WAITS = {'modelbay_queue_duration_seconds_bucket{le=~"30.0|60.0|120.0|.Inf"}': "0+600x30"}
+LATE_TOKENS = {'modelbay_time_to_first_token_seconds_bucket{le=~"30.0|60.0|120.0|.Inf"}': "0+600x30"}
 # For each alert: values for half an hour, minute by minute, of the real series that each selector finds.
 FAULTS = {
     "ModelbayDown": {"up": "0x30"},
     "ModelbayBackendNotReady": {"modelbay_backend_ready": "0x30"},
     "ModelbayRequestsFail": {'modelbay_requests_total{backend="talker", code="model_error"}': "0+60x30"},
     "ModelbayQueueFull": {'modelbay_requests_total{backend="talker", code="queue_full"}': "0+60x30"},
-    "ModelbayQueueSlow": {'modelbay_queue_duration_seconds_bucket{le=~"30.0|60.0|120.0|.Inf"}': "0+600x30"},
-    "ModelbayFirstTokenSlow": {
-        'modelbay_time_to_first_token_seconds_bucket{le=~"30.0|60.0|120.0|.Inf"}': "0+600x30"
-    },
+    "ModelbayShedsRequests": {"modelbay_shed_requests_total": "0+60x30"},
+    "ModelbayQueueSlow": LONG_WAITS | {"modelbay_queue_items": "5x30"},
+    "ModelbayFirstTokenSlow": LATE_TOKENS,
     "ModelbayWorkersRestart": {'modelbay_worker_restarts_total{backend="talker"}': "0x20 1 2 3x10"},
     "ModelbayRequestsDenied": {'modelbay_denied_requests_total{code="unauthorized"}': "0+120x30"},
     "ModelbayTrialFails": {"modelbay_trial_failures_total": "1x30"},
@@ -48,6 +50,16 @@ FAULTS = {
     "ModelbayJobsWait": {"modelbay_jobs_oldest_queued_seconds": "3600+60x30"},
     "ModelbayJobsFail": {'modelbay_jobs_finished_total{status="failed"}': "0+10x30"},
     "ModelbayJobStoreFills": {"modelbay_job_store_used_ratio": "0.9x30"},
+}
+NOT_FAULTS = {
+    "only jobs wait": LONG_WAITS | {"modelbay_queue_items": "0x30"},
+    "each request wakes it": LATE_TOKENS | {'modelbay_backend_state{state="Running"}': "0 1 1 " * 11},
+    "one job has failed": {
+        'modelbay_jobs_finished_total{status="failed"}': "0x19 1x11",
+        'modelbay_jobs_finished_total{status="done"}': "0x30",
+    },
+    "a burst was shed": {"modelbay_shed_requests_total": "0x26 500x4"},
+    "the server has restarted": {'{__name__=~"modelbay_(rollouts|worker_restarts)_total"}': "9x25 0x5"},
 }
 BUSY_BUT_WELL = {
     'modelbay_requests_total{backend="talker", code="ok"}': "0+600x30",
@@ -168,6 +180,16 @@ def test_every_query_of_the_dashboard_gives_data(prometheus):
     assert (len(choices.pop("instance")), choices) == (1, {"backend": {"b", "talker"}})
 
 
+def test_the_panels_fit_the_grid_and_do_not_overlap():
+    cells = [
+        (x, y)
+        for place in (panel["gridPos"] for panel in DASHBOARD["panels"])
+        for x in range(place["x"], place["x"] + place["w"])
+        for y in range(place["y"], place["y"] + place["h"])
+    ]
+    assert (len(set(cells)), max(cells)[0]) == (len(cells), 23)
+
+
 def test_every_series_of_the_rules_exists_and_none_fires_on_a_healthy_server(prometheus):
     for expression in RULES.values():
         prometheus.query(expression)
@@ -206,7 +228,8 @@ def test_each_alert_fires_on_its_own_fault_and_on_no_other(prometheus, tmp_path)
     assert FAULTS.keys() == RULES.keys()
     read_by_rules = "|".join(["up", *re.findall(r"modelbay_\w+", " ".join(RULES.values()))])
     as_it_is = series(f'{{__name__=~"{read_by_rules}"}}')
-    cases = [case({}, []), *(case(changes, [name]) for name, changes in FAULTS.items())]
+    cases = [case(changes, []) for changes in ({}, *NOT_FAULTS.values())]
+    cases += [case(changes, [name]) for name, changes in FAULTS.items()]
     tests = tmp_path / "tests.json"
     tests.write_text(json.dumps({"rule_files": [str(MONITORING / "alerts.yaml")], "tests": cases}))
     ended = subprocess.run([program("promtool"), "test", "rules", tests], capture_output=True, text=True)

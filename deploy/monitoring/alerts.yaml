@@ -38,9 +38,19 @@ groups:
           summary: "{{ $labels.backend }} on {{ $labels.instance }} turns away {{ $value | humanizePercentage }} of its requests"
           description: Give it more `workers`, or limit the `rate` of its callers' keys.
 
+      - alert: ModelbayShedsRequests
+        expr: rate(modelbay_shed_requests_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} turns away {{ $value | humanize }} requests a second"
+          description: It is at `max_requests` or `max_queue_size`, or its job store is full. The callers' errors say which.
+
       - alert: ModelbayQueueSlow
+        # Jobs and batches wait by design, and are not among the queue's items.
         expr: |
           histogram_quantile(0.95, sum by (instance, backend, le) (rate(modelbay_queue_duration_seconds_bucket[5m]))) > 1
+            and max by (instance, backend) (max_over_time(modelbay_queue_items[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -48,8 +58,10 @@ groups:
           description: Give it more `workers`. The waits of jobs and batches count too.
 
       - alert: ModelbayFirstTokenSlow
+        # The first token after a sleep includes the load.
         expr: |
           histogram_quantile(0.95, sum by (instance, backend, le) (rate(modelbay_time_to_first_token_seconds_bucket[5m]))) > 5
+            and min by (instance, backend) (min_over_time(modelbay_backend_state{state="Running"}[5m])) == 1
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -125,6 +137,7 @@ groups:
         expr: |
           sum by (instance, backend) (increase(modelbay_jobs_finished_total{status="failed"}[15m]))
             / sum by (instance, backend) (increase(modelbay_jobs_finished_total[15m])) > 0.1
+            and sum by (instance, backend) (increase(modelbay_jobs_finished_total{status="failed"}[15m])) >= 3
         for: 5m
         labels: {severity: warning}
         annotations:
