@@ -1,5 +1,6 @@
 """Gather the server's settings: defaults < YAML file < MODELBAY_* variables < flags."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -115,4 +116,5 @@ def _resolve_path(section: Any, key: str, file: Path) -> None:
     """Make a path relative to the file that names it, not to wherever the server was started."""
     path = section.get(key) if isinstance(section, dict) else None
     if isinstance(path, str) and not _NOT_A_PATH.match(path):
-        section[key] = str(file.absolute().parent / Path(path).expanduser())
+        expanded = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for an unknown user)
+        section[key] = str(file.absolute().parent / expanded)

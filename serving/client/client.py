@@ -447,7 +447,7 @@ class Client:
     def job(self, job: str, *, wait: bool = False, owner: str | None = None) -> Json:
         """Get a job's status, and its result if it has one. With `wait`, block until it is done or failed.
 
-        An admin names the `owner` if several keys have a job with this id.
+        An admin names the `owner` of another key's job.
         """
         read = functools.partial(self._call, "GET", api_path("jobs", job), params=_without_none(owner=owner))
         return self._poll(read, lambda found: found["status"] in ("done", "failed")) if wait else read()

@@ -119,3 +119,8 @@ def test_a_path_prefix_cannot_hide_a_route_or_leave_the_host(load):
     for prefix in (*starts, "/openapi.json", "/a//b", "/..", "http://host/a", "/a b", "/a\r\nb"):
         with pytest.raises(SettingsError, match="path_prefix"):
             load(path_prefix=prefix)
+
+
+def test_a_source_under_an_unknown_users_home_stays_a_path(tmp_path):
+    (file := tmp_path / "settings.yaml").write_text("backends: [{id: a, source: ~nosuchuser/a}]")
+    assert load_settings(file, {}, {}).backends[0].source == str(tmp_path / "~nosuchuser/a")
