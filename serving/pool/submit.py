@@ -28,6 +28,9 @@ async def submit(pool: Pool, request: Request) -> Result:
         return error.with_traceback(None)  # Its frames would hold the request until a collection.
     if not ticket:
         return None
+    if ticket.error:  # The queue is closed.
+        _record_failure(pool, request, None, ticket.error)
+        return ticket.error
 
     try:
         if request.on_pieces:

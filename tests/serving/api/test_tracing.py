@@ -296,6 +296,18 @@ def test_a_wake_has_a_span_and_a_fallback_shows_both_versions(own, collector, pu
 
 
 @pytest.mark.slow
+def test_only_the_request_that_waited_for_a_failed_load_has_its_span(own, collector, puppet):
+    own.client.start("b", own.add(puppet(fail="no")), lazy=True)
+    for stage in ("load", "queue"):
+        trace = Trace(collector)
+        own.http.post("/api/v1/backends/b/predict", json={"input": 1}, headers=trace.headers)
+        span, stages = trace.request()
+        assert (span.attributes["modelbay.error_code"], names(stages)) == ("not_ready", [stage])
+        wait_until(lambda: own.client.backend("b")["state"] == "Error")
+    own.client.stop("b")
+
+
+@pytest.mark.slow
 def test_only_sampled_predictions_are_traced_and_a_malformed_parent_is_ignored(own, collector, trace):
     unsampled, last = Trace(collector, flags="00"), Trace(collector)
     own.http.post(PREDICT, json={"input": 1}, headers=unsampled.headers).raise_for_status()
