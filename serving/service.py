@@ -1,8 +1,8 @@
 """All that a server is, apart from HTTP: a registry, plugins, backends, jobs, keys and an audit trail."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -142,11 +142,13 @@ class Service:
         self.database.close()
         self._folder.close()
 
-    def staged(self, source: str) -> AbstractContextManager[StagedBundle]:
-        """Unpack and check a folder, a file or a Hub name. This blocks."""
-        upload = open_source(source)
-        stream = importer.ChunkReader(upload.chunks)
-        return importer.staged(self.registry, self.catalog, stream, upload.filename)
+    @contextmanager
+    def staged(self, source: str) -> Iterator[StagedBundle]:
+        """Unpack and check a folder, a file, a Hub name or a URL. This blocks."""
+        with closing(open_source(source)) as upload:
+            stream = importer.ChunkReader(upload.chunks)
+            with importer.staged(self.registry, self.catalog, stream, upload.filename) as bundle:
+                yield bundle
 
     def unlist_if_unused(self, manifest: Manifest, unlist: Callable[[], None]) -> str | None:
         """The part of deleting a version that must happen on the loop. Returns why it is in use, if it is."""
