@@ -27,6 +27,12 @@ def test_every_answer_is_as_described_and_none_is_a_fault_of_the_servers(launch,
         if isinstance(case.body, dict) and "model" in case.body:
             case.body["model"] = "b" if case.path.startswith("/v1") else "m:2"
 
+    def check(case):
+        reply = case.call(base_url=server.url)
+        statuses.add(reply.status_code)
+        assert b"internal_error" not in reply.content
+        case.validate_response(reply, checks=CONFORMANCE)
+
     for operation in (each.ok() for each in schema.get_all_operations()):
         server.add(puppet({"labels": ["a", "b"], "version": 1}, mark=1), "m")
         server.add(puppet({"labels": ["a", "b"], "version": 2}, mark=2), "m")
@@ -48,11 +54,12 @@ def test_every_answer_is_as_described_and_none_is_a_fault_of_the_servers(launch,
             for key in COSTLY if isinstance(case.body, dict) else ():
                 if isinstance(case.body.get(key), int | float | str):
                     del case.body[key]
-            reply = case.call(base_url=server.url)
-            statuses.add(reply.status_code)
-            assert b"internal_error" not in reply.content
-            case.validate_response(reply, checks=CONFORMANCE)
+            check(case)
 
+        if operation.label == "POST /api/v1/backends/{id}/jobs":  # Chance alone seldom makes a valid one.
+            check(
+                operation.Case(path_parameters={"id": "b"}, body={"input": 1}, media_type="application/json")
+            )
         probe()
         for backend in server.client.backends():
             server.client.stop(backend["id"])
