@@ -118,7 +118,7 @@ class Controller:
     def is_changing(self) -> bool:
         return bool(self._operations)
 
-    def lasting_pools(self) -> list[Pool]:
+    def current_pools(self) -> list[Pool]:
         """The active one, and a trial's other one."""
         return [self.active, self.trial.other] if self.trial else [self.active]
 
@@ -434,9 +434,9 @@ class Controller:
         try:
             await self._make_active(pool, kind)
             if self._budget and self._on_demand and self.state is State.CLEANED:
-                self._budget.raise_if_hopeless(self, pool)  # Or each refused request would make two events.
+                self._budget.raise_if_cannot_fit(self, pool)  # Or each refused request would make two events.
             self._enter(State.LOADING, intent, kind)
-            await self._load(pool, workers_before=0, is_owed=self._has_kept_room())
+            await self._load(pool, workers_before=0, overcommit=self._has_kept_room())
         except Exception as cause:
             error = translate(cause)
             if operation and isinstance(error, NoRoom) and not operation.error:
@@ -567,14 +567,14 @@ class Controller:
         self._tries_left = 1
         return old
 
-    async def _load(self, pool: Pool, workers_before: int, *, is_owed: bool = False) -> None:
+    async def _load(self, pool: Pool, workers_before: int, *, overcommit: bool = False) -> None:
         """Every load goes through here, and so through the memory budget. Set `_loading` first."""
         size = pool.starting_size(workers_before)
         if not self._budget:
             await pool.load(size)
             return
-        await pool.load(await self._budget.reserve(self, pool, size, is_owed=is_owed))
-        self._budget.accept(pool, is_owed=is_owed)
+        await pool.load(await self._budget.reserve(self, pool, size, overcommit=overcommit))
+        self._budget.accept(pool, overcommit=overcommit)
 
     async def _reserve_in_place(self, pool: Pool, workers_before: int) -> None:
         """Make sure of room for a pool before the running one is unloaded for it."""
@@ -613,7 +613,7 @@ class Controller:
                 goes_back = operation.committed or (
                     self._has_kept_room() and operation.history == self.history
                 )
-                await self._load(pool, workers_before, is_owed=goes_back)
+                await self._load(pool, workers_before, overcommit=goes_back)
             await self._run_checks(operation, pool)
         finally:
             self._loading = None
@@ -691,7 +691,7 @@ class Controller:
     async def _hand_over(self, active: Pool, kind: str) -> None:
         """Serve from this pool. Of the others, keep the one that the plan needs, and drain the rest."""
         # The active one comes first: the old version has to be there until that has drained.
-        spare = [pool for pool in self.lasting_pools() if pool is not active]
+        spare = [pool for pool in self.current_pools() if pool is not active]
         kept = None
         if self.plan:
             suitable = [pool for pool in spare if _serves(pool, self.plan.other)]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 
-class Standing(Enum):
+class AllocationState(Enum):
     """Whether and when memory can be had back."""
 
-    FIXED = auto()
+    PINNED = auto()
     """Its backend may not sleep."""
     CHANGING = auto()
     """Not before an operation has ended, which may take hours."""
@@ -18,20 +18,25 @@ class Standing(Enum):
     IDLE = auto()
     DRAINING = auto()
     """Its backend is falling asleep, and has requests to finish."""
-    LEAVING = auto()
+    UNLOADING = auto()
     """Its workers are ending."""
 
 
-_TAKEN_IN_ORDER = (Standing.LEAVING, Standing.IDLE, Standing.DRAINING, Standing.BUSY)
+_EVICTION_ORDER = (
+    AllocationState.UNLOADING,
+    AllocationState.IDLE,
+    AllocationState.DRAINING,
+    AllocationState.BUSY,
+)
 
 
 @dataclass(frozen=True)
-class Holding:
+class Allocation:
     """Bytes that a backend has, or has reserved."""
 
     backend: str
     size: int
-    standing: Standing
+    state: AllocationState
     last_used: float = 0
 
 
@@ -52,7 +57,7 @@ class Verdict(Enum):
     ADMIT = auto()
     WAIT = auto()
     """Room is on its way. Later loads wait behind this one, or small ones could starve a large one."""
-    STAND_ASIDE = auto()
+    DEFER = auto()
     """It depends on how an operation ends. Later loads need not wait for that."""
     REFUSE = auto()
 
@@ -62,54 +67,62 @@ class Decision:
     verdict: Verdict
     size: int = 0
     """The bytes that it is given, or waits for."""
-    obstacles: tuple[Holding, ...] = ()
+    obstacles: tuple[Allocation, ...] = ()
     """What a refusal is due to."""
 
 
-def decide(limit: int, need: Need, holdings: Sequence[Holding], waiting: Collection[str] = ()) -> Decision:
+def decide(
+    limit: int, need: Need, allocations: Sequence[Allocation], waiting: Collection[str] = ()
+) -> Decision:
     """`waiting` names the backends whose loads wait for room."""
-    holds_memory = any(holding.backend == need.backend for holding in holdings)
-    holdings = competing(need, holdings)
+    holds_memory = any(allocation.backend == need.backend for allocation in allocations)
+    allocations = competing(need, allocations)
 
-    def is_obstacle(holding: Holding) -> bool:
-        if holding.standing is Standing.FIXED or holding.backend == need.backend:
+    def is_obstacle(allocation: Allocation) -> bool:
+        if allocation.state is AllocationState.PINNED or allocation.backend == need.backend:
             return True
         # Two loads that each waited for the other's memory would wait for ever.
-        return holds_memory and holding.backend in waiting
+        return holds_memory and allocation.backend in waiting
 
-    obstacles = tuple(filter(is_obstacle, holdings))
+    obstacles = tuple(filter(is_obstacle, allocations))
     if need.required > limit - total(obstacles):
         return Decision(Verdict.REFUSE, obstacles=obstacles)
     kept = total(
-        holding for holding in holdings if is_obstacle(holding) or holding.standing is Standing.CHANGING
+        allocation
+        for allocation in allocations
+        if is_obstacle(allocation) or allocation.state is AllocationState.CHANGING
     )
     if need.required > limit - kept:
-        return Decision(Verdict.STAND_ASIDE)
+        return Decision(Verdict.DEFER)
     size = min(need.wanted, limit - kept)
-    return Decision(Verdict.ADMIT if size <= limit - total(holdings) else Verdict.WAIT, size)
+    return Decision(Verdict.ADMIT if size <= limit - total(allocations) else Verdict.WAIT, size)
 
 
-def competing(need: Need, holdings: Sequence[Holding]) -> list[Holding]:
+def competing(need: Need, allocations: Sequence[Allocation]) -> list[Allocation]:
     """Those that the load has to fit beside."""
-    return [holding for holding in holdings if not (need.replaces and holding.backend == need.backend)]
+    return [
+        allocation for allocation in allocations if not (need.replaces and allocation.backend == need.backend)
+    ]
 
 
-def choose_victims(shortfall: int, holdings: Sequence[Holding], *, may_interrupt: bool) -> list[str]:
+def choose_victims(shortfall: int, allocations: Sequence[Allocation], *, may_preempt: bool) -> list[str]:
     """The backends to put to sleep, to free this many bytes or as many as can be had now.
 
-    The least recently used go first, and busy ones only with `may_interrupt`.
+    The least recently used go first, and busy ones only with `may_preempt`.
     """
-    sources = [holding for holding in holdings if holding.standing in _TAKEN_IN_ORDER]
-    sources.sort(key=lambda holding: (_TAKEN_IN_ORDER.index(holding.standing), holding.last_used))
+    sources = [allocation for allocation in allocations if allocation.state in _EVICTION_ORDER]
+    sources.sort(key=lambda allocation: (_EVICTION_ORDER.index(allocation.state), allocation.last_used))
     victims = []
-    for holding in sources:
+    for allocation in sources:
         if shortfall <= 0:
             break
-        shortfall -= holding.size
-        if holding.standing is Standing.IDLE or (holding.standing is Standing.BUSY and may_interrupt):
-            victims.append(holding.backend)
+        shortfall -= allocation.size
+        if allocation.state is AllocationState.IDLE or (
+            allocation.state is AllocationState.BUSY and may_preempt
+        ):
+            victims.append(allocation.backend)
     return victims
 
 
-def total(holdings: Iterable[Holding]) -> int:
-    return sum(holding.size for holding in holdings)
+def total(allocations: Iterable[Allocation]) -> int:
+    return sum(allocation.size for allocation in allocations)

@@ -6,7 +6,7 @@ They give figures, but name no other backend: whoever reads one may have a key f
 from collections.abc import Sequence
 
 from serving.errors import ModelbayError
-from serving.lifecycle.memory.admission import Holding, Need, Standing, total
+from serving.lifecycle.memory.admission import Allocation, AllocationState, Need, total
 
 _WAYS_OUT = "stop a backend, make one lazy so that it may sleep, or raise memory_budget"
 
@@ -22,13 +22,13 @@ class NoRoomInTime(NoRoom):
     """It might have had room later."""
 
 
-def refusal(limit: int, need: Need, obstacles: Sequence[Holding], *, is_guess: bool) -> NoRoom:
+def refusal(limit: int, need: Need, obstacles: Sequence[Allocation], *, is_guess: bool) -> NoRoom:
     message = f"it needs {'an estimated ' if is_guess else ''}{mib(need.required)}, "
     if need.required > limit:
         message += f"more than the whole memory_budget of {mib(limit)}; raise that, or use fewer workers"
     else:
         message += f"but memory_budget is {mib(limit)}, and {_describe(need, obstacles)}. "
-        others = [holding for holding in obstacles if holding.backend != need.backend]
+        others = [allocation for allocation in obstacles if allocation.backend != need.backend]
         if need.required <= limit - total(others):
             message += f"Unload the running version first, with --strategy replace; or {_WAYS_OUT}"
         else:
@@ -58,18 +58,18 @@ def mib(size: int) -> str:
     return f"{size / (1 << 20):,.0f} MiB"
 
 
-def _describe(need: Need, obstacles: Sequence[Holding]) -> str:
-    own = [holding for holding in obstacles if holding.backend == need.backend]
-    others = [holding for holding in obstacles if holding.backend != need.backend]
-    fixed = [holding for holding in others if holding.standing is Standing.FIXED]
-    waiting = [holding for holding in others if holding.standing is not Standing.FIXED]
+def _describe(need: Need, obstacles: Sequence[Allocation]) -> str:
+    own = [allocation for allocation in obstacles if allocation.backend == need.backend]
+    others = [allocation for allocation in obstacles if allocation.backend != need.backend]
+    pinned = [allocation for allocation in others if allocation.state is AllocationState.PINNED]
+    waiting = [allocation for allocation in others if allocation.state is not AllocationState.PINNED]
     parts = []
     if own:
         parts.append(f"its running version holds {mib(total(own))}")
-    for holdings, kind in ((fixed, "that may not sleep"), (waiting, "in the middle of a change")):
-        count = len({holding.backend for holding in holdings})
+    for allocations, kind in ((pinned, "that may not sleep"), (waiting, "in the middle of a change")):
+        count = len({allocation.backend for allocation in allocations})
         if count == 1:
-            parts.append(f"1 backend {kind} holds {mib(total(holdings))}")
+            parts.append(f"1 backend {kind} holds {mib(total(allocations))}")
         elif count:
-            parts.append(f"{count} backends {kind} hold {mib(total(holdings))}")
+            parts.append(f"{count} backends {kind} hold {mib(total(allocations))}")
     return " and ".join(parts)
