@@ -16,6 +16,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from serving import schemas
+from serving.callers import Caller
+from serving.concurrency import compute
 from serving.schemas import State
 
 RolloutOutcome = Literal["succeeded", "refused", "failed", "rolled_back"]
@@ -38,6 +40,7 @@ _TOKEN_KINDS = {"prompt": "input_tokens", "completion": "output_tokens", "cached
 DENIAL_CODES = ("unauthorized", "forbidden", "rate_limited")
 _DENIALS_WITHOUT_A_KEY = (("anonymous", "unauthorized"), ("anonymous", "forbidden"), ("predict", "forbidden"))
 _MAX_PENDING = 256
+_BYTES_PER_SAMPLE = 100
 
 
 class _Histogram:
@@ -154,9 +157,11 @@ class Metrics(Collector):
         if "backend" in labels:
             self._rollouts.pop(labels["backend"], None)
 
-    def render(self, is_visible: Callable[[str], bool]) -> bytes:
-        """Prometheus' text, with the series of only those backends whose ids pass."""
-        return prometheus.generate_latest(_Visible(self._registry, is_visible))
+    async def render(self, caller: Caller) -> bytes:
+        """Prometheus' text. It takes longer than reading the values, so a long one is made in a thread."""
+        families = list(self._registry.collect())
+        size = _BYTES_PER_SAMPLE * sum(len(family.samples) for family in families)
+        return await compute(size, prometheus.generate_latest, _Scrape(families, caller))
 
     def collect(self) -> Iterator[Metric]:
         backends = self._backends()
@@ -198,22 +203,22 @@ class Metrics(Collector):
         return family
 
 
-class _Visible(Collector):
-    """The series that one caller may see."""
+class _Scrape(Collector):
+    """The values of one moment, for one caller. Nothing else refers to them, so any thread may take it."""
 
-    def __init__(self, everything: Collector, is_visible: Callable[[str], bool]) -> None:
-        self._everything = everything
-        self._is_visible = is_visible
+    def __init__(self, families: list[Metric], caller: Caller) -> None:
+        self._families = families
+        self._caller = caller
 
     def collect(self) -> Iterator[Metric]:
-        for family in self._everything.collect():
+        for family in self._families:
             family.samples = [sample for sample in family.samples if self._may_see(sample.labels)]
             yield family
 
     def _may_see(self, labels: Mapping[str, str]) -> bool:
         if "key" in labels:
-            return self._is_visible("")  # Only a caller who sees every backend passes for the empty id.
-        return "backend" not in labels or self._is_visible(labels["backend"])
+            return self._caller.patterns is None
+        return "backend" not in labels or self._caller.sees(labels["backend"])
 
 
 def _counter(name: str, meaning: str, *more_labels: str) -> CounterMetricFamily:

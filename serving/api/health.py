@@ -107,7 +107,7 @@ async def health(service: Service, http: HttpRequest) -> Health:
 async def metrics(service: Service, http: HttpRequest) -> Response:
     """Prometheus metrics."""
     content_type = b"text/plain; version=0.0.4; charset=utf-8"
-    return Response(200, [(b"content-type", content_type)], [service.metrics.render(http.caller.sees)])
+    return Response(200, [(b"content-type", content_type)], [await service.metrics.render(http.caller)])
 
 
 @routes("GET", "/api/v1/plugins", access="read")
