@@ -30,6 +30,7 @@ def declaring(tmp_path, model):
 @pytest.mark.parametrize(
     ("method", "path"), [("DELETE", "/api/v1/backends/b"), ("POST", "/v2/repository/models/b/unload")]
 )
+@pytest.mark.slow
 def test_the_next_backend_with_the_id_does_not_answer_them(server, puppet, tmp_path, method, path):
     first, second = server.add(puppet(mark=1)), server.add(puppet(mark=2))
     server.client.start("b", first, drain_timeout=0)

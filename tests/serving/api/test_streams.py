@@ -159,6 +159,7 @@ def test_a_python_model_can_serve_a_route_whose_task_it_declares(server, folder,
 
 
 @pytest.mark.parametrize("operation", ["stop", "rollback"])
+@pytest.mark.slow
 def test_an_old_versions_stream_holds_up_neither_stop_nor_rollback(
     server, ticker, complete, tmp_path, operation
 ):
@@ -171,6 +172,7 @@ def test_an_old_versions_stream_holds_up_neither_stop_nor_rollback(
         list(stream)
 
 
+@pytest.mark.slow
 def test_requests_run_again_together_and_one_that_keeps_crashing_fails_alone(
     server, ticker, complete, tmp_path
 ):

@@ -95,6 +95,7 @@ def test_errors_are_one_line_with_a_failing_status(server, folder, tmp_path):
             assert cause in result.stderr
 
 
+@pytest.mark.slow
 def test_check_needs_no_server(puppet):
     good = run("check", EXAMPLES / "word-count")
     assert (good.returncode, good.stdout) == (0, "word-count loads (python, custom, cpu); 1 example passed\n")
@@ -103,6 +104,7 @@ def test_check_needs_no_server(puppet):
     assert "example 1 gave the wrong output" in bad.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress(server, puppet):
     watching, terminal = pty.openpty()
     command = [COMMAND, "start", "b", puppet({"examples": [{"input": 1}]}, delay=1), "--url", server.url]

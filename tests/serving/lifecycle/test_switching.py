@@ -62,6 +62,7 @@ def test_each_strategy_takes_its_path(server, puppet, strategy, path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_version_is_refused_while_the_old_one_answers(server, puppet, strategy, options, cause):
     server.client.start("b", server.add(puppet(mark="good")))
     bad = server.add(puppet(**options))

@@ -44,6 +44,7 @@ def in_one_batch(server, tmp_path, items):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_killing_a_worker_under_load_loses_no_request(server, puppet, workers):
     server.client.start("b", server.add(puppet(delay=0.02)), workers=workers)
     with traffic(server, "b") as results:
