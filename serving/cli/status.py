@@ -31,20 +31,27 @@ def status(
     statuses = remote.client.backends()
     for backend in statuses:
         output.warn(f"{backend['id']}: {warning}" for warning in load_warnings(backend["facts"]))
+    return remote.show({"backends": statuses}, lambda: _print_list(statuses, remote.client.health()))
+
+
+def _print_list(statuses: list[dict[str, Any]], health: dict[str, Any]) -> None:
+    columns = ["ID", "STATE", "MODEL", "WORKERS", "DEVICE", "QUEUE"]
     rows = [
-        (
+        [
             backend["id"],
             backend["state"],
             output.ref(backend["model"]),
             len(backend["workers"]),
             backend["device"] or "-",
             backend["queue"],
-            _describe_memory(backend["workers"]) or "-",
-        )
+        ]
         for backend in statuses
     ]
-    columns = ("ID", "STATE", "MODEL", "WORKERS", "DEVICE", "QUEUE", "MEMORY")
-    return remote.show({"backends": statuses}, lambda: output.table(columns, rows))
+    if health.get("memory"):  # Only with a budget, as scripts take QUEUE for the last column.
+        columns.append("MEMORY")
+        for row, backend in zip(rows, statuses, strict=True):
+            row.append(_describe_memory(backend["workers"]) or "-")
+    output.table(columns, rows)
 
 
 def _print_details(backend: dict[str, Any], events: list[dict[str, Any]]) -> None:
