@@ -14,6 +14,7 @@ from serving.lifecycle import router
 from serving.lifecycle.controller import Controller
 from serving.lifecycle.journal import Journal, Stored
 from serving.lifecycle.memory.budget import MemoryBudget
+from serving.lifecycle.memory.refusals import cannot_wake
 from serving.lifecycle.operations import Kind, Operation
 from serving.lifecycle.safeguards import Safeguards
 from serving.lifecycle.status import status_of, workers_of
@@ -176,6 +177,8 @@ class Backend:
     async def learn_description(self) -> Description:
         await self.learn_task()
         if not self._controller.description:
+            if self._controller.was_refused_wake:
+                raise cannot_wake(self.id)
             raise ModelbayError("not_ready", f'the backend "{self.id}" ({self.state}) has not loaded')
         return self._controller.description
 

@@ -66,6 +66,8 @@ class Controller:
         self.is_evicted = False
         """Whether the memory budget has told it to sleep, and it has not begun to."""
         self.evictions = 0
+        self.was_refused_wake = False
+        """Whether the last event says that there is no room to wake it."""
         self.safeguards = safeguards
         self.worker_log = WorkerLog(backend_id)
         self.commit_lock = asyncio.Lock()
@@ -85,8 +87,6 @@ class Controller:
         self._loading: Pool | None = None
         self._is_loading_active = False
         self._draining_fully: Pool | None = None
-        self._was_refused_wake = False
-        """Whether the last event says that there is no room to wake it."""
         self._changed = asyncio.Event()
         self._settled = asyncio.Event()
         # See `Situation`.
@@ -555,9 +555,9 @@ class Controller:
         old = self._replace_by_sleeping_pool()
         self.last_error = f"{old.revision.model} cannot wake: {refusal}"
         await self._retire(old, None if isinstance(refusal, NoRoomInTime) else cannot_wake(self._backend_id))
-        if not self._was_refused_wake:
+        if not self.was_refused_wake:
             self._enter(State.CLEANED, self.last_error, "sleep")
-            self._was_refused_wake = True
+            self.was_refused_wake = True
 
     def _replace_by_sleeping_pool(self) -> Pool:
         """The new pool holds requests, and is loaded when one comes. Returns the old one."""
@@ -754,7 +754,7 @@ class Controller:
 
     def _enter(self, state: State, reason: str, kind: str) -> None:
         self.state = advance(self.state, state)
-        self.is_evicted = self._was_refused_wake = False
+        self.is_evicted = self.was_refused_wake = False
         if state is State.RUNNING:
             self._on_demand = False
         self._journal.record(state, reason, kind)
