@@ -89,6 +89,13 @@ class Queue:
         oldest = next(iter(self._unfinished), None)
         return oldest is not None and oldest.request.arrived <= self.opened_at
 
+    def oldest_age(self) -> float:
+        """How long the oldest request has waited or run. Waiting for the load does not count."""
+        oldest = next(iter(self._unfinished), None)
+        if not (oldest and self.opened_at):
+            return 0
+        return time.monotonic() - max(oldest.request.arrived, self.opened_at)
+
     def oldest_wait(self) -> float:
         """How long the client whose turn is next has waited. Waiting for the load does not count."""
         ticket = next(iter(self._lanes["client"]), None)

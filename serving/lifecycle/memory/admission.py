@@ -13,7 +13,7 @@ class AllocationState(Enum):
     CHANGING = auto()
     """Not before an operation has ended, which may take hours."""
     WAKING = auto()
-    """Once its backend has answered the requests that woke it."""
+    """Once its backend has answered the requests that woke it, and is idle or has had its time slice."""
     BUSY = auto()
     IDLE = auto()
     DRAINING = auto()
@@ -38,6 +38,8 @@ class Allocation:
     size: int
     state: AllocationState
     last_used: float = 0
+    has_long_request: bool = False
+    """Such as an open stream, which may go on for any time."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Verdict(Enum):
     """Room is on its way. Later loads wait behind this one, or small ones could starve a large one."""
     DEFER = auto()
     """It depends on how an operation ends. Later loads need not wait for that."""
+    DRAIN = auto()
+    """It depends on long requests. Later loads need not wait for those either."""
     REFUSE = auto()
 
 
@@ -69,6 +73,8 @@ class Decision:
     """The bytes that it is given, or waits for."""
     obstacles: tuple[Allocation, ...] = ()
     """What a refusal is due to."""
+    victims: tuple[str, ...] = ()
+    """The backends with long requests that must sleep for it."""
 
 
 def decide(
@@ -87,14 +93,21 @@ def decide(
     obstacles = tuple(filter(is_obstacle, allocations))
     if need.required > limit - total(obstacles):
         return Decision(Verdict.REFUSE, obstacles=obstacles)
-    kept = total(
+    kept = [
         allocation
         for allocation in allocations
         if is_obstacle(allocation) or allocation.state is AllocationState.CHANGING
-    )
-    if need.required > limit - kept:
+    ]
+    if need.required > limit - total(kept):
         return Decision(Verdict.DEFER)
-    size = min(need.wanted, limit - kept)
+    slow = [
+        allocation for allocation in allocations if allocation.has_long_request and allocation not in kept
+    ]
+    available = limit - total(kept) - total(slow)
+    if need.required > available:
+        victims = choose_victims(need.required - available, slow, may_preempt=True)
+        return Decision(Verdict.DRAIN, victims=tuple(victims))
+    size = min(need.wanted, available)
     return Decision(Verdict.ADMIT if size <= limit - total(allocations) else Verdict.WAIT, size)
 
 
@@ -108,10 +121,10 @@ def competing(need: Need, allocations: Sequence[Allocation]) -> list[Allocation]
 def choose_victims(shortfall: int, allocations: Sequence[Allocation], *, may_preempt: bool) -> list[str]:
     """The backends to put to sleep, to free this many bytes or as many as can be had now.
 
-    The least recently used go first, and busy ones only with `may_preempt`.
+    The least recently used go first, and busy ones only with `may_preempt`. Any with a long request go last.
     """
     sources = [allocation for allocation in allocations if allocation.state in _EVICTION_ORDER]
-    sources.sort(key=lambda allocation: (_EVICTION_ORDER.index(allocation.state), allocation.last_used))
+    sources.sort(key=lambda each: (each.has_long_request, _EVICTION_ORDER.index(each.state), each.last_used))
     victims = []
     for allocation in sources:
         if shortfall <= 0:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -26,6 +27,8 @@ _REVIEW_INTERVAL = 0.5
 _REVIEW_INTERVAL_WHEN_SHORT = 0.05
 _MIN_IDLE_SECONDS = 0.1  # The gap between one client's requests is not idleness.
 _SECONDS_BEFORE_PREEMPTING = 1.0  # How long a load waits for an idle backend before it takes a busy one.
+_MAX_TIME_SLICE = 5.0
+_LONG_REQUEST_SECONDS = 5.0
 
 
 class ControllerView(Protocol):
@@ -70,6 +73,8 @@ class _PendingLoad:
     is_wake: bool
     decided: asyncio.Future[Reservation]
     began: float = field(default_factory=time.monotonic)
+    victims: set[str] = field(default_factory=set)
+    """Those with long requests that sleep for it. If they could pass it, they would take the room back."""
 
     @property
     def timeout(self) -> float:
@@ -123,7 +128,7 @@ class MemoryBudget:
         if overcommit:
             return self._admit(load, load.need.required).workers
         self._pending.append(load)
-        self._review()
+        self.review_soon()
         return (await load.decided).workers
 
     def raise_if_cannot_fit(self, controller: ControllerView, pool: Pool) -> None:
@@ -192,14 +197,16 @@ class MemoryBudget:
         self._next_review = self._loop.call_later(_REVIEW_INTERVAL, self._review)
         allocations = self._measure()
         shortfall = None
+        waiting = {load.pool.backend_id for load in self._pending}
+        held_back: set[str] = set()
         for load in list(self._pending):
-            waiting = {other.pool.backend_id for other in self._pending}
             decision = decide(self.limit, load.need, allocations, waiting)
+            is_next = shortfall is None and load.pool.backend_id not in held_back
             if load.pool.fault:  # It was called off.
                 self._reject(load, ModelbayError("load_failed", load.pool.fault))
             elif decision.verdict is Verdict.REFUSE:
                 self._reject(load, self._refusal(load.pool, load.need, decision.obstacles))
-            elif decision.verdict is Verdict.ADMIT and shortfall is None:
+            elif decision.verdict is Verdict.ADMIT and is_next:
                 self._pending.remove(load)
                 self._short_since = None
                 load.decided.set_result(self._admit(load, decision.size))
@@ -207,8 +214,17 @@ class MemoryBudget:
             elif load.has_expired:
                 error = refusals.timed_out(self.limit, load.need, total(allocations), load.timeout)
                 self._reject(load, error)
-            elif decision.verdict is Verdict.WAIT and shortfall is None:
+            elif decision.verdict is Verdict.WAIT and is_next:
                 shortfall = decision.size + total(competing(load.need, allocations)) - self.limit
+            elif decision.verdict is Verdict.DRAIN and is_next:
+                load.victims.update(decision.victims)
+                self._evict(decision.victims)
+                allocations = self._allocations()
+
+            if load.decided.done():
+                waiting.discard(load.pool.backend_id)
+            elif decision.verdict is not Verdict.DEFER:  # That may be for an operation of one of them.
+                held_back |= load.victims
         self._free(max(shortfall or 0, total(allocations) - self.limit), allocations)
 
         if self._pending or self._short_since is not None:
@@ -241,7 +257,10 @@ class MemoryBudget:
         now = time.monotonic()
         self._short_since = self._short_since or now
         may_preempt = now - self._short_since >= _SECONDS_BEFORE_PREEMPTING
-        for backend_id in choose_victims(shortfall, allocations, may_preempt=may_preempt):
+        self._evict(choose_victims(shortfall, allocations, may_preempt=may_preempt))
+
+    def _evict(self, backend_ids: Iterable[str]) -> None:
+        for backend_id in backend_ids:
             self._usages[backend_id].controller.evict()
 
     def _raise_if_refused(self, pool: Pool, need: Need, allocations: list[Allocation]) -> None:
@@ -287,8 +306,9 @@ class MemoryBudget:
                 size = max([usage.kept, *(reservation.size for reservation in usage.reservations)])
             pinned = 0 if controller.may_sleep else _pinned_size(usage)
             allocations.append(Allocation(backend_id, pinned, AllocationState.PINNED))
+            last_used = controller.active.queue.last_used_at
             allocations.append(
-                Allocation(backend_id, size - pinned, _state_of(usage), controller.active.queue.last_used_at)
+                Allocation(backend_id, size - pinned, _state_of(usage), last_used, _has_long_request(usage))
             )
         return [allocation for allocation in allocations if allocation.size > 0]
 
@@ -311,12 +331,18 @@ def _state_of(usage: _BackendUsage) -> AllocationState:
         return AllocationState.CHANGING
     pools = [reservation.pool for reservation in usage.reservations]
     if controller.is_evicted or active not in pools or active.fault:
-        return (
-            AllocationState.DRAINING
-            if any(pool.queue.request_count for pool in pools)
-            else AllocationState.UNLOADING
-        )
-    has_just_opened = time.monotonic() - active.queue.opened_at < _MIN_IDLE_SECONDS
-    if not active.serving or has_just_opened or active.queue.has_early_requests:
+        has_requests = any(pool.queue.request_count for pool in pools)
+        return AllocationState.DRAINING if has_requests else AllocationState.UNLOADING
+    if not active.serving or active.queue.has_early_requests:
         return AllocationState.WAKING
-    return AllocationState.IDLE if active.queue.idle_seconds >= _MIN_IDLE_SECONDS else AllocationState.BUSY
+    if active.queue.idle_seconds >= _MIN_IDLE_SECONDS:
+        return AllocationState.IDLE
+    # It serves for as long as it took to load. Or two busy backends would answer one request for each load.
+    load_seconds = active.queue.opened_at - usage.reservations[pools.index(active)].made_at
+    time_slice = min(max(load_seconds, _MIN_IDLE_SECONDS), _MAX_TIME_SLICE)
+    is_in_slice = time.monotonic() - active.queue.opened_at < time_slice
+    return AllocationState.WAKING if is_in_slice else AllocationState.BUSY
+
+
+def _has_long_request(usage: _BackendUsage) -> bool:
+    return any(each.pool.queue.oldest_age() >= _LONG_REQUEST_SECONDS for each in usage.reservations)

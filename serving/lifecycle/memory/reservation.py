@@ -1,5 +1,7 @@
 """What one pool counts for in the budget."""
 
+import time
+
 from serving.lifecycle.memory.footprints import Footprint
 from serving.pool.pool import Pool, PoolState
 
@@ -9,6 +11,7 @@ class Reservation:
 
     def __init__(self, pool: Pool, workers: int, size: int) -> None:
         self.pool = pool
+        self.made_at = time.monotonic()
         self.workers = workers
         """How many it may start with."""
         self.size = size

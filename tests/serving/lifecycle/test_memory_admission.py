@@ -12,7 +12,7 @@ from serving.lifecycle.memory.admission import (
 )
 
 PINNED, CHANGING, WAKING, BUSY, IDLE, DRAINING, UNLOADING = AllocationState
-ADMIT, WAIT, DEFER, REFUSE = Verdict
+ADMIT, WAIT, DEFER, DRAIN, REFUSE = Verdict
 
 
 def held(**allocations):
@@ -49,6 +49,25 @@ def test_a_load_in_a_budget_of_ten(need, allocations, verdict, size):
     assert (decision.verdict, decision.size) == (verdict, size)
 
 
+def streaming(id, size, state=BUSY):
+    return Allocation(id, size, state, last_used=-1, has_long_request=True)
+
+
+@pytest.mark.parametrize(
+    ("need", "allocations", "verdict", "size", "victims"),
+    [
+        (Need("new", 4, 4), [streaming("s", 4), *held(a=(4, WAKING))], WAIT, 4, ""),
+        (Need("new", 2, 8), [streaming("s", 6)], ADMIT, 4, ""),
+        (Need("new", 7, 7), [streaming("s", 4), *held(a=(4, IDLE))], DRAIN, 0, "s"),
+        (Need("new", 5, 5), [streaming("s", 4), streaming("t", 4, DRAINING)], DRAIN, 0, ""),
+        (Need("new", 7, 7), [streaming("s", 4), *held(a=(4, CHANGING))], DEFER, 0, ""),
+    ],
+)
+def test_a_load_waits_for_a_long_request_only_if_it_must(need, allocations, verdict, size, victims):
+    decision = decide(10, need, allocations)
+    assert (decision.verdict, decision.size, decision.victims) == (verdict, size, (*victims,))
+
+
 def test_two_switches_never_wait_for_each_other():
     allocations = held(a=(4, CHANGING), b=(4, CHANGING))
     assert decide(10, Need("a", 4, 4), allocations, waiting={"a", "b"}).verdict is REFUSE
@@ -67,6 +86,8 @@ def test_two_switches_never_wait_for_each_other():
         (2, held(a=(2, IDLE), b=(2, UNLOADING)), "", ""),
         (2, held(a=(2, BUSY), b=(2, DRAINING)), "", ""),
         (2, held(a=(2, DRAINING), b=(2, IDLE)), "b", "b"),
+        (2, [streaming("s", 2), *held(a=(2, BUSY))], "", "a"),
+        (2, [streaming("s", 2, DRAINING), *held(a=(2, BUSY))], "", "a"),
         (9, held(a=(2, PINNED), b=(2, CHANGING), c=(2, WAKING)), "", ""),
     ],
 )

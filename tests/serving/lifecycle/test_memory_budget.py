@@ -17,6 +17,7 @@ from modelbay import Client, ModelbayError
 from settings.checking import SettingsError
 from settings.loading import load_settings
 from tests import bundles
+from tests.fakes import talker
 from tests.servers import Server, failures, more, refused, traffic, wait_until
 
 MIB = 1 << 20
@@ -34,6 +35,7 @@ def ballast(mib):
 class Model(Puppet):
     def __init__(self, context):
         self.ballast = [ballast(context.options["mib"])]
+        time.sleep(context.options.get("load_delay", 0))
         super().__init__(context)
 
     def obey(self, item):
@@ -47,7 +49,8 @@ class Model(Puppet):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """It has room for three usual workers."""
-    running = Server(tmp_path_factory.mktemp("server"), MODELBAY_MEMORY_BUDGET="350MiB")
+    plugins = talker.install(tmp_path_factory.mktemp("plugins"))
+    running = Server(tmp_path_factory.mktemp("server"), MODELBAY_MEMORY_BUDGET="350MiB", PYTHONPATH=plugins)
     yield running
     try:
         wait_until(lambda: used(running) == 0)
@@ -162,6 +165,7 @@ def test_status_and_metrics_show_each_workers_memory_without_a_budget(launch, he
     assert [sample.labels["worker"] for sample in gauges] == ["0", "1"]
     assert gauges[0].labels.keys() == {"backend", "model", "version", "worker"}
     assert " MiB + " in server.cli("status", "b").stdout
+    assert [line.split()[-1] for line in server.cli("status").stdout.splitlines()] == ["QUEUE", "0"]
     assert server.http.get("/health").json()["memory"] is None
     assert series(server, "modelbay_memory_budget_bytes") == []
 
@@ -178,6 +182,8 @@ def test_the_least_recently_used_sleeps(server, heavy):
     server.client.start("e", model)
     assert awake(server) == "ade"
     assert evictions(server) == {"a": 0, "b": 1, "c": 1, "d": 0, "e": 0}
+    last_column = [line.split()[-1] for line in server.cli("status").stdout.splitlines()]
+    assert last_column == ["MEMORY", "MiB", "-", "-", "MiB", "MiB"]
     assert series(server, "modelbay_memory_budget_bytes")[0].value == 350 * MIB
     assert series(server, "modelbay_memory_used_bytes")[0].value == pytest.approx(3 * UNIT * MIB, rel=0.05)
 
@@ -223,6 +229,8 @@ def test_a_wake_without_room_is_refused_until_there_is_some(server, heavy):
     for _ in range(5):
         with refused("not_ready", "no memory to wake it", "modelbay status b"):
             server.output("b", 0)
+    with refused("not_ready", "no memory to wake it"):
+        server.client.inputs("b")
     status = server.client.backend("b")
     assert has_figures(status["last_error"], 100, 350, 300), status["last_error"]
     assert "hog" not in status["last_error"]
@@ -248,6 +256,42 @@ def test_a_busy_backend_finishes_its_requests_before_it_sleeps(server, heavy, tm
         answers = [each.result()["echo"] for each in (held, waking, late)]
     assert answers == [{"wait": str(gate)}, "wake", "late"]
     assert notes.read_text().splitlines() == list(map(str, answers))
+
+
+@pytest.mark.slow
+def test_an_open_stream_is_finished_and_holds_up_only_the_loads_that_need_its_room(
+    server, heavy, folder, name, tmp_path
+):
+    gate = tmp_path / "gate"
+    talks = server.add(folder(talker.bundle()), f"{name}-talks")
+    server.client.start("s", talks, idle_timeout=600, memory_limit="80MiB")
+    server.client.start("b", server.add(heavy()), lazy=True, timeout=30)
+    large = server.add(heavy(60))
+    body = {"model": "s", "prompt": f"one {gate} two", "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as reply, ThreadPoolExecutor() as pool:
+        lines = reply.iter_lines()
+        assert '"one"' in next(lines)
+        try:
+            server.client.start("large", large, workers=5, wait=False)
+            wait_until(lambda: server.client.backend("s")["state"] == "Cleaning")
+            late = pool.submit(server.output, "s", {"prompt": "late"})
+            assert server.output("b", 1)["echo"] == 1
+            assert server.states("large") == ["Initialized", "Loading"]
+            server.client.stop("large")
+        finally:
+            gate.touch()
+        assert '"two"' in "".join(lines)
+        assert late.result() == {"text": "late"}
+
+
+@pytest.mark.slow
+def test_a_busy_backend_serves_for_as_long_as_it_took_to_load(server, heavy):
+    server.client.start("a", server.add(heavy(300, load_delay=1.2, delay=0.05)), lazy=True)
+    server.client.start("b", server.add(heavy()), lazy=True)
+    jobs = [server.client.submit("a", number) for number in range(8)]
+    wait_until(lambda: used(server) > 290 * MIB)
+    server.output("b", 0)
+    assert [server.client.job(job["id"])["status"] for job in jobs] == ["done"] * 8
 
 
 @pytest.mark.slow
