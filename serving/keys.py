@@ -1,4 +1,4 @@
-"""The tokens that a server accepts: its named keys, and the two in its settings. Only hashes are kept."""
+"""The tokens that a server accepts: its named keys, and the two in its settings. Only hashes are stored."""
 
 import asyncio
 import hashlib
@@ -44,10 +44,6 @@ class Credential:
     caller: Caller
     limit: RateLimit | None = None
 
-    def count_request(self) -> None:
-        if self.limit and not self.limit.take():
-            raise RateLimited(self.caller.name, self.limit)
-
 
 class Keys:
     """Owned by the service, on the event loop. A change is stored before it is in force."""
@@ -57,6 +53,8 @@ class Keys:
         self._write_lock = asyncio.Lock()
         self._stored: dict[str, _StoredKey] = {}
         self._by_hash: dict[bytes, Credential] = {}
+        self._by_header: dict[bytes, Credential] = {}
+        """A cache in memory of the tokens in use, as hashing at each request would slow a quick model."""
         for stored in database.all("keys").values():
             self._accept(msgspec.convert(stored, _StoredKey))
         if settings.predict_token:
@@ -66,9 +64,20 @@ class Keys:
         if settings.admin_token_hash:
             self._by_hash[settings.admin_token_hash] = Credential(Caller("admin", "admin"))
 
-    def find(self, token: bytes) -> Credential | None:
-        """The time that this takes can only tell of hashes, which do not lead to a token."""
-        return self._by_hash.get(_hash(token))
+    def authenticate(self, authorization: bytes) -> Credential:
+        """Takes the header's value. The time that this takes tells only of hashes, which lead to no token."""
+        if credential := self._by_header.get(authorization):
+            return credential
+        scheme, _, offered = authorization.strip().partition(b" ")
+        token = offered.strip() if scheme.lower() == b"bearer" else b""
+        if not (credential := self._by_hash.get(_hash(token))):
+            problem = "the token is wrong, or has been revoked" if token else "a token is needed"
+            message = f"{problem}; send `Authorization: Bearer TOKEN`, or set MODELBAY_TOKEN"
+            raise ModelbayError("unauthorized", message)
+        # One spelling for each token bounds the cache. An admin's token is not kept, even in memory.
+        if authorization == b"Bearer " + token and not credential.caller.has_role("admin"):
+            self._by_header[authorization] = credential
+        return credential
 
     def all(self) -> list[schemas.Key]:
         return [stored.key for _, stored in sorted(self._stored.items())]
@@ -98,10 +107,11 @@ class Keys:
             await run_blocking(self._database.delete, "keys", name)
             stored = self._stored.pop(name)
             del self._by_hash[bytes.fromhex(stored.sha256)]
+            self._by_header.clear()
         return stored.key
 
     def _not_found(self, name: str) -> ModelbayError:
-        credential = self.find(name.encode())
+        credential = self._by_hash.get(_hash(name.encode()))
         if credential and credential.caller.name in self._stored:
             message = f'that is a token, not a name; its key is "{credential.caller.name}", so revoke that'
             return ModelbayError("not_found", message)

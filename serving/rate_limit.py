@@ -16,11 +16,14 @@ class RateLimit:
     def take(self) -> bool:
         """Whether one more may pass now. If so, it is counted."""
         now = time.monotonic()
-        self._allowance = min(self._burst, self._allowance + (now - self._updated) * self.rate)
+        allowance = self._allowance + (now - self._updated) * self.rate
+        if allowance > self._burst:
+            allowance = self._burst
         self._updated = now
-        if self._allowance < 1:
+        if allowance < 1:
+            self._allowance = allowance
             return False
-        self._allowance -= 1
+        self._allowance = allowance - 1
         return True
 
     @property

@@ -7,7 +7,7 @@ from serving.api.request import HttpRequest
 from serving.api.routing import Access
 from serving.callers import ANONYMOUS
 from serving.errors import ModelbayError
-from serving.keys import Credential, Keys
+from serving.keys import Keys, RateLimited
 from settings.server import is_loopback
 
 
@@ -21,25 +21,14 @@ def check_caller(http: HttpRequest, keys: Keys, access: Access, *, is_counted: b
     if access == "open" or (access == "metrics" and settings.public_metrics):
         http.caller = ANONYMOUS
         return
-    credential = _credential(http, keys)
+    credential = keys.authenticate(http.headers.get(b"authorization", b""))
     http.caller = caller = credential.caller
     if access == "server":
         caller.require_whole_server("this route")
     elif access != "predict":
         caller.require_role("read" if access == "metrics" else access, "this route")
-    if is_counted:
-        credential.count_request()
-
-
-def _credential(http: HttpRequest, keys: Keys) -> Credential:
-    scheme, _, offered = http.headers.get(b"authorization", b"").strip().partition(b" ")
-    token = offered.strip() if scheme.lower() == b"bearer" else b""
-    if credential := keys.find(token):
-        return credential
-    problem = "the token is wrong, or has been revoked" if token else "a token is needed"
-    raise ModelbayError(
-        "unauthorized", f"{problem}; send `Authorization: Bearer TOKEN`, or set MODELBAY_TOKEN"
-    )
+    if credential.limit and is_counted and not credential.limit.take():
+        raise RateLimited(caller.name, credential.limit)
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,10 +1,12 @@
 """Named keys: making and revoking them, their rates, and where tokens must not be found."""
 
+import asyncio
 import hashlib
 import json
 import os
 import queue
 import sys
+from contextlib import closing
 
 import grpc
 import pytest
@@ -12,9 +14,12 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from modelbay import Client
 from serving import rate_limit
+from serving.errors import ModelbayError
+from serving.keys import Keys
 from settings.checking import SettingsError
 from settings.keys import KeySettings
 from settings.server import ServerSettings
+from storage.database import Database
 from tests import bundles
 from tests.servers import COMMAND, Server, refused, wait_until
 
@@ -75,6 +80,19 @@ def test_a_faulty_key_is_refused(given, words):
 def test_a_faulty_hash_of_the_admin_token_is_refused(given, words):
     with pytest.raises(SettingsError, match=words):
         ServerSettings.parse(given)
+
+
+def test_a_key_in_use_stops_working_when_revoked_and_no_admin_token_is_remembered(tmp_path):
+    with closing(Database(tmp_path / "state.db")) as database:
+        keys = Keys(database, ServerSettings.parse({"token_sha256": hashlib.sha256(b"root").hexdigest()}))
+        key = asyncio.run(keys.add(KeySettings.parse({"name": "app", "role": "predict"})))
+        header = f"Bearer {key.token}".encode()
+        offered = [header, header, b"bearer  " + key.token.encode(), b"Bearer root"]
+        assert [keys.authenticate(each).caller.name for each in offered] == ["app", "app", "app", "admin"]
+        assert list(keys._by_header) == [header]
+        asyncio.run(keys.revoke("app"))
+        with pytest.raises(ModelbayError, match="revoked"):
+            keys.authenticate(header)
 
 
 @pytest.mark.slow
