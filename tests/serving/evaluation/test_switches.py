@@ -130,7 +130,10 @@ def test_compare_reports_and_changes_nothing(parity):
     assert (done.returncode, f"{worse} would be refused" in done.stdout) == (1, True)
     assert ["odd", "100", "1.000", "0.950"] in rows
     assert ["1", "odd", "1.000", "even", "1.000"] in [row[1:] for row in rows]
-    assert parity.status | {"batch_sizes": 0} == before | {"batch_sizes": 0}
+    after = parity.status
+    for status in (before, after):  # The active version has worked for the comparison.
+        del status["batch_sizes"], status["workers"][0]["memory"]
+    assert after == before
     assert parity.client.events("b")[-1]["report"]["replay"]["differences"] == []
 
     done = parity.server.cli("compare", "b", parity.add(wrong_below=1), "--json")
