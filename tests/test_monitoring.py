@@ -143,6 +143,8 @@ def prometheus(own, tmp_path_factory):
         wait_until(running.has_scraped)
         wait_until(lambda: running.query('modelbay_rollouts_total{backend="b"}'))
         own.client.switch("b", version(2))
+        # A rate needs a scrape from before what it counts.
+        wait_until(lambda: running.query('modelbay_requests_total{backend="b", version="2"}'))
         own.output("talker", {"prompt": "one two"})
         own.client.job(own.client.submit("b", "a job")["id"], wait=True)
         with refused("invalid_input"):
