@@ -38,8 +38,7 @@ def test_a_days_work(server, puppet, name, tmp_path):
     )
     assert json.loads(out("predict", "b", "some [bold]text")) == {"echo": "some [bold]text", "mark": 2}
     assert json.loads(out("predict", "b", "-", "--json", input='{"input": [1]}'))["output"]["echo"] == [1]
-    *row, memory, unit = out("status").splitlines()[1].split()
-    assert (row, int(memory) > 0, unit) == (["b", "Running", f"{name}:2", "1", "cpu", "0"], True, "MiB")
+    assert out("status").splitlines()[1].split() == ["b", "Running", f"{name}:2", "1", "cpu", "0"]
     assert out("rollback", "b") == out("restart", "b") == f"b is running {name}:1\n"
     settings = json.loads(out("set", "b", "--option", "mark=x", "--max-queue", "default", "--json"))[
         "settings"
