@@ -9,8 +9,6 @@ from serving.errors import ModelbayError
 from settings.keys import Role
 
 TOKEN_PREFIX = "mbk_"  # So that a scanner can recognise a leaked one.
-_MAX_CACHED_IDS = 64
-_MAX_ID_LENGTH = 128
 _RANKS = {role: rank for rank, role in enumerate(typing.get_args(Role))}
 
 
@@ -22,9 +20,9 @@ class OutOfScope(ModelbayError):
 
 
 class Caller:
-    """What it may do never changes, so any thread may use it."""
+    """It never changes, so any thread may use it."""
 
-    __slots__ = ("_allowed_ids", "_scope", "name", "patterns", "role")
+    __slots__ = ("_scope", "name", "patterns", "role")
 
     def __init__(self, name: str, role: Role, patterns: Sequence[str] | None = None) -> None:
         self.name = name
@@ -32,8 +30,6 @@ class Caller:
         self.patterns = patterns
         """Of the backend ids that it is limited to. None means all."""
         self._scope = None if patterns is None else re.compile("|".join(map(translate, patterns)) or "(?!)")
-        self._allowed_ids: set[str] = set()
-        """A cache for `require_backend`, which every request calls."""
 
     def has_role(self, role: Role) -> bool:
         """Whether it has this role, or a higher one."""
@@ -48,12 +44,8 @@ class Caller:
             raise ModelbayError("forbidden", message)
 
     def require_backend(self, backend_id: str) -> None:
-        if self._scope is None or backend_id in self._allowed_ids:
-            return
         if not self.sees(backend_id):
             raise OutOfScope(self, f"{backend_id[:200]!r} is not among them", backend_id)
-        if len(self._allowed_ids) < _MAX_CACHED_IDS and len(backend_id) <= _MAX_ID_LENGTH:
-            self._allowed_ids.add(backend_id)
 
     def require_whole_server(self, needed_for: str) -> None:
         """For what concerns every backend, such as the keys or the stored versions."""
