@@ -16,14 +16,11 @@ class RateLimit:
     def take(self) -> bool:
         """Whether one more may pass now. If so, it is counted."""
         now = time.monotonic()
-        allowance = self._allowance + (now - self._updated) * self.rate
-        if allowance > self._burst:
-            allowance = self._burst
+        self._allowance = min(self._burst, self._allowance + (now - self._updated) * self.rate)
         self._updated = now
-        if allowance < 1:
-            self._allowance = allowance
+        if self._allowance < 1:
             return False
-        self._allowance = allowance - 1
+        self._allowance -= 1
         return True
 
     @property
