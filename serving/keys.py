@@ -44,6 +44,10 @@ class Credential:
     caller: Caller
     limit: RateLimit | None = None
 
+    def count_request(self) -> None:
+        if self.limit and not self.limit.take():
+            raise RateLimited(self.caller.name, self.limit)
+
 
 class Keys:
     """Owned by the service, on the event loop. A change is stored before it is in force."""
@@ -65,7 +69,7 @@ class Keys:
             self._by_hash[settings.admin_token_hash] = Credential(Caller("admin", "admin"))
 
     def authenticate(self, authorization: bytes) -> Credential:
-        """Takes the header's value. The time that this takes tells only of hashes, which lead to no token."""
+        """Check an `Authorization` header. Lookups are by hash, so timing reveals nothing of a token."""
         if credential := self._by_header.get(authorization):
             return credential
         scheme, _, offered = authorization.strip().partition(b" ")
@@ -74,7 +78,7 @@ class Keys:
             problem = "the token is wrong, or has been revoked" if token else "a token is needed"
             message = f"{problem}; send `Authorization: Bearer TOKEN`, or set MODELBAY_TOKEN"
             raise ModelbayError("unauthorized", message)
-        # One spelling for each token bounds the cache. An admin's token is not kept, even in memory.
+        # Only the canonical header is cached, so a key has one entry. Admin tokens are never cached.
         if authorization == b"Bearer " + token and not credential.caller.has_role("admin"):
             self._by_header[authorization] = credential
         return credential

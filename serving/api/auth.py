@@ -7,7 +7,7 @@ from serving.api.request import HttpRequest
 from serving.api.routing import Access
 from serving.callers import ANONYMOUS
 from serving.errors import ModelbayError
-from serving.keys import Keys, RateLimited
+from serving.keys import Keys
 from settings.server import is_loopback
 
 
@@ -27,8 +27,8 @@ def check_caller(http: HttpRequest, keys: Keys, access: Access, *, is_counted: b
         caller.require_whole_server("this route")
     elif access != "predict":
         caller.require_role("read" if access == "metrics" else access, "this route")
-    if credential.limit and is_counted and not credential.limit.take():
-        raise RateLimited(caller.name, credential.limit)
+    if is_counted:
+        credential.count_request()
 
 
 @functools.lru_cache(maxsize=16)
