@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, aclosing
+from contextlib import AsyncExitStack, ExitStack, aclosing
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -12,7 +12,7 @@ import msgspec
 
 from backends.messages import Item
 from backends.plugins.metric import Metric
-from serving.concurrency import run_blocking
+from serving.concurrency import run_blocking, spawn
 from serving.datasets.rows import Row, decode_row
 from serving.evaluation.sets import LabelledSet
 from serving.pool.pool import Pool
@@ -116,8 +116,12 @@ class EvaluationRun:
         pool = self._pool
         results: list[Result] = []
         requests = [request_for(row) for row in rows]
-        async with aclosing(submit_copies(pool, requests, math.inf, self._version)) as pending:
-            async for result in pending:
+        async with AsyncExitStack() as held:
+            # A row can kill several workers before it has a result.
+            too_many_deaths = spawn(pool.deaths.wait_for_total(self._deaths_before + self._max_deaths))
+            held.callback(too_many_deaths.cancel)
+            pending = submit_copies(pool, requests, math.inf, self._version, until=too_many_deaths)
+            async for result in await held.enter_async_context(aclosing(pending)):
                 if pool.queue.closed:
                     raise CannotAnswer(pool.fault or "its workers were ended")
                 self.deaths = pool.deaths.total - self._deaths_before

@@ -22,12 +22,19 @@ class Deaths:
         self.last_cause = ""
         self.on_unexplained: Callable[[str], None] | None = None
         """Is given the cause."""
+        self._changed = asyncio.Event()
 
     def record(self, cause: str, held: Iterable[Ticket]) -> None:
         """Call once the tickets have been put back in the queue, or failed."""
         self.total += 1
         self.last_cause = cause
+        self._changed.set()
         spawn(self._explain(cause, set(held)))
+
+    async def wait_for_total(self, total: int) -> None:
+        while self.total < total:
+            self._changed.clear()
+            await self._changed.wait()
 
     async def _explain(self, cause: str, held: set[Ticket]) -> None:
         if held:

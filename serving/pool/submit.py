@@ -1,5 +1,6 @@
 """Put requests to one pool, and wait for what becomes of them."""
 
+import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Sequence
@@ -59,15 +60,25 @@ async def submit(pool: Pool, request: Request) -> Result:
 
 
 async def submit_copies(
-    pool: Pool, requests: Sequence[Request], timeout: float | None = None, version: Version | None = None
+    pool: Pool,
+    requests: Sequence[Request],
+    timeout: float | None = None,
+    version: Version | None = None,
+    until: asyncio.Future[None] | None = None,
 ) -> AsyncGenerator[Result, None]:
-    """Queue the server's own requests together, and give their results in order. Closing withdraws them."""
+    """Queue the server's own requests together, and give their results in order. Closing withdraws them.
+
+    Once `until` is done, nothing more is waited for: a request that has not ended is withdrawn.
+    """
     tickets: list[Ticket | None] = [None] * len(requests)
     with suppress(ModelbayError):  # The version is gone from the disk.
         tickets = [pool.put(request, timeout or pool.settings.timeout, version) for request in requests]
     try:
         for ticket in tickets:
             if ticket:
+                if until and not ticket.ended:
+                    await asyncio.wait([ticket.changed, until], return_when=asyncio.FIRST_COMPLETED)
+                    pool.queue.end(ticket, _CANCELLED)
                 await ticket.changed
                 yield await _checked(ticket.request, ticket.result(pool.queue.opened_at))
             else:

@@ -72,6 +72,16 @@ def test_a_version_whose_workers_die_in_the_evaluation_is_refused(parity):
 
 
 @slow
+def test_an_evaluation_stops_at_the_death_that_reaches_the_limit(parity, tmp_path):
+    """A fatal row kills two workers before it has a result, so the third death falls between results."""
+    parity.start(rows=20, policy={"max_failures": 3}, settings={"sample_size": 0, "max_batch_size": 1})
+    notes = tmp_path / "notes"
+    with refused("evaluation_refused", "its workers died 3 times by line 14 of the set"):
+        parity.client.switch("b", parity.add(dies_on=[*range(12, 20)], notes=str(notes)))
+    assert [row for row in notes.read_text().split() if int(row) >= 12] == ["12", "12", "13"]
+
+
+@slow
 def test_labels_are_compared_before_the_mapping_and_unknown_ones_are_refused(parity, name):
     parity.start()
     parity.client.set_distro(f"{name}:1", mapping=["gerade", "ungerade"])
