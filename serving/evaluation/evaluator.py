@@ -6,9 +6,10 @@ from pathlib import Path
 from serving import schemas
 from serving.concurrency import run_blocking
 from serving.evaluation import report
-from serving.evaluation.answers import CannotAnswer, EvaluationRun, read_answers
+from serving.evaluation.answers import CannotAnswer, EvaluationRun, read_answers, request_for
 from serving.evaluation.sets import LabelledSet, unknown_labels
 from serving.pool.pool import Pool
+from serving.pool.request import Request
 from settings.policy import Policy
 
 _MAX_ACTIVE_DEATHS = 20  # Its clients wait for each new worker.
@@ -33,6 +34,8 @@ class Evaluator:
         self.progress: schemas.Progress | None = None
         self.baseline: Baseline | None = None
         self._policy = policy
+        self._active_answers: Path | None = None
+        """Also where they are too poor for a baseline."""
         self._why_no_baseline: str | None = None
         self._is_active_broken = False
         """Whether there is no baseline because the active version does not work, set or no set."""
@@ -59,6 +62,7 @@ class Evaluator:
             self._why_no_baseline = f"{active.revision.model} could not be scored, as {error}"
             self._is_active_broken = not active.serving
             return
+        self._active_answers = answers
         if 2 * baseline.transient_faults > self.labelled.stored.rows:
             self._why_no_baseline = (
                 f"{active.revision.model} fails {baseline.transient_faults:,} of the set's rows"
@@ -66,6 +70,13 @@ class Evaluator:
             self._is_active_broken = True
         else:
             self.baseline = baseline
+
+    async def safe_requests(self, active: Pool, max_rows: int) -> list[Request]:
+        """Those of the set's first rows that are known not to kill the active version's workers."""
+        await self.score_active(active)
+        if not self._active_answers:
+            return []
+        return await run_blocking(_safe_requests, self.labelled, self._active_answers, max_rows)
 
     async def judge(self, candidate: Pool, *, needs_baseline: bool) -> schemas.Evaluation:
         """Unless it `needs_baseline`, a broken active version does not keep another from taking its place."""
@@ -109,6 +120,11 @@ class Evaluator:
             return await run.run(max_deaths, show), run.deaths
         finally:
             self.progress = None
+
+
+def _safe_requests(labelled: LabelledSet, answers: Path, max_rows: int) -> list[Request]:
+    rows = zip(labelled.first_rows(max_rows), read_answers(answers), strict=False)
+    return [request_for(row) for row, answered in rows if answered.fault != "fatal"]
 
 
 def _read_baseline(answers: Path) -> Baseline:

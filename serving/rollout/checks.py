@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 from backends.messages import Description
 from serving import schemas
-from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
-from serving.evaluation.answers import request_for
 from serving.evaluation.evaluator import Evaluator
 from serving.evaluation.sets import LabelledSet
 from serving.load_warnings import load_warnings
@@ -230,10 +228,9 @@ class Checks:
 
     async def _requests_to_time(self) -> Sequence[Request]:
         assert self._replay
+        assert self._old
         if self._evaluator and not self._replay.has_recent_requests:
-            return list(
-                map(request_for, await run_blocking(self._evaluator.labelled.first_rows, _ROWS_TO_TIME))
-            )
+            return await self._evaluator.safe_requests(self._old, _ROWS_TO_TIME) or self._replay.requests()
         return self._replay.requests()
 
     def _cannot_check(self, key: str, reason: str) -> None:

@@ -3,7 +3,9 @@
 import itertools
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -11,6 +13,8 @@ from serving.pool.pool import Pool
 from serving.pool.request import Answer, Request
 from serving.pool.submit import submit_copies
 from serving.schemas import PairedTiming
+
+T = TypeVar("T")
 
 Pair = tuple[float, float]
 """The seconds that the old version's worker took for an input, and the new one's."""
@@ -48,11 +52,8 @@ class Stopwatch:
 
     async def time_all(self, requests: Sequence[Request], *, is_quick: bool) -> list[Pair]:
         """A quick timing is enough for a warning, but not for a verdict."""
-        pairs = []
-        for request, counts in _schedule(requests, _MAX_QUICK_INPUTS if is_quick else _MAX_INPUTS):
-            if (pair := await self.time(request)) and counts:
-                pairs.append(pair)
-        return pairs
+        pairs = await _repeat(self.time, requests, _MAX_QUICK_INPUTS if is_quick else _MAX_INPUTS)
+        return [pair for pair in pairs if pair]
 
     async def time(self, request: Request) -> Pair | None:
         """None if either version fails it."""
@@ -74,22 +75,26 @@ class Stopwatch:
 
 async def time_alone(pool: Pool, requests: Sequence[Request]) -> list[float | None]:
     """For versions that are never loaded together. Both get the same inputs, in the same order."""
-    seconds = []
-    for request, counts in _schedule(requests, _MAX_INPUTS):
-        taken = await _seconds_for(pool, request)
-        if counts:
-            seconds.append(taken)
-    return seconds
+    return await _repeat(partial(_seconds_for, pool), requests, _MAX_INPUTS)
 
 
-def _schedule(requests: Sequence[Request], max_inputs: int) -> Iterator[tuple[Request, bool]]:
-    """Each request to run, and whether its time counts."""
+async def _repeat(
+    measure: Callable[[Request], Awaitable[T | None]], requests: Sequence[Request], max_inputs: int
+) -> list[T | None]:
+    """The result of each run that counts. A request that has failed is not run again: it may kill workers."""
+    results: list[T | None] = []
+    failed: set[int] = set()
     deadline = time.monotonic() + _SECONDS
-    for number, request in enumerate(itertools.islice(itertools.cycle(requests), max_inputs)):
+    for number, (index, request) in zip(range(max_inputs), itertools.cycle(enumerate(requests))):
         if number >= _MIN_INPUTS and time.monotonic() > deadline:
-            return
+            break
         for run in range(_RUNS_PER_INPUT):
-            yield request, run > 0
+            result = None if index in failed else await measure(request)
+            if result is None:
+                failed.add(index)
+            if run > 0:
+                results.append(result)
+    return results
 
 
 async def _seconds_for(pool: Pool, request: Request) -> float | None:

@@ -263,6 +263,26 @@ def test_a_row_that_kills_the_active_version_does_so_in_one_evaluation_only(pari
 
 
 @slow
+@pytest.mark.parametrize("strategy", ["overlap", "replace"])
+def test_timing_leaves_out_a_row_that_kills_the_active_version(parity, tmp_path, strategy):
+    notes = tmp_path / "notes"
+    parity.start(rows=20, dies_on=[1], notes=str(notes), policy={"max_latency_ratio": 100})
+    timing = parity.client.switch("b", parity.add(), strategy=strategy)["rollout"]["replay"]["timing"]
+    assert timing["requests"] > 0
+    assert notes.read_text().split().count("1") == 2
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["overlap", "replace"])
+def test_timing_tries_a_row_that_the_candidate_fails_only_once(parity, tmp_path, strategy):
+    notes = tmp_path / "notes"
+    parity.start(rows=2, policy={"max_latency_ratio": 100}, settings={"max_batch_size": 1})
+    with refused("evaluation_refused", "is 0.5"):
+        parity.client.switch("b", parity.add(fails=[1], notes=str(notes)), strategy=strategy)
+    assert notes.read_text().split().count("1") == 2  # Once to time it, and once to score it.
+
+
+@slow
 def test_an_active_version_that_cannot_get_through_the_set_does_not_open_the_gate(parity):
     parity.start(rows=30, dies_on=[*range(5, 30)], settings={"sample_size": 0})
     with refused("evaluation_refused", "max_score_drop cannot be checked", "died 20 times"):
