@@ -161,7 +161,8 @@ def copy(
         )
     output.warn(found["warnings"])
     ref = output.ref(found)
-    outcome = f"Copied {ref} to {to}" if found["copied"] else f"{ref} is already on {to}"
+    there = urls.without_password(to)
+    outcome = f"Copied {ref} to {there}" if found["copied"] else f"{ref} is already on {there}"
     remote.show(found, f"{outcome} ({found['digest'][:19]})")
 
 

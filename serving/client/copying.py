@@ -41,7 +41,7 @@ class Copy:
     @contextmanager
     def _naming_destination(self) -> Iterator[None]:
         """A server's own errors do not say which of the two it is."""
-        url = self._destination.url
+        url = self._destination.shown_url
         try:
             yield
         except ModelbayError as error:
@@ -61,9 +61,9 @@ class Copy:
         if existing["digest"] != self._version["digest"]:
             raise ModelbayError(
                 "version_conflict",
-                f"{self._destination.url} has {self._ref} with other content ({existing['digest'][:19]}, "
-                f"not {self._version['digest'][:19]}); delete that, or export this and import it as another "
-                "version",
+                f"{self._destination.shown_url} has {self._ref} with other content "
+                f"({existing['digest'][:19]}, not {self._version['digest'][:19]}); "
+                "delete that, or export this and import it as another version",
             )
         return existing
 
@@ -76,8 +76,8 @@ class Copy:
             if existing["sealed"] != self._version["sealed"]:
                 raise ModelbayError(
                     error.code,
-                    f"{self._ref} is damaged on {self._destination.url}, and a sealed and a plain version "
-                    "cannot repair each other; delete it there, and copy again",
+                    f"{self._ref} is damaged on {self._destination.shown_url}, and a sealed and a plain "
+                    "version cannot repair each other; delete it there, and copy again",
                 ) from None
             return True
         return False
@@ -103,7 +103,7 @@ class Copy:
             raise ModelbayError(
                 "digest_mismatch",
                 f"{self._ref} arrived with the digest {arrived['digest']}, not {self._version['digest']}; "
-                f"delete it from {self._destination.url}, and copy it again",
+                f"delete it from {self._destination.shown_url}, and copy it again",
             )
 
     def _with_metadata(self, there: Json, *, is_new: bool) -> Json:
@@ -121,7 +121,7 @@ class Copy:
         return self._destination.call("PATCH", self._path, body={"metadata": changes}, params=self._reason)
 
     def _described(self, there: Json, *, copied: bool) -> Json:
-        url = self._destination.url
+        url = self._destination.shown_url
         warnings = list(there.get("warnings", ()))
         if there["disthash"] != self._version["disthash"]:
             warnings.append(

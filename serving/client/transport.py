@@ -12,6 +12,7 @@ from typing import Any
 import httpx
 
 from serving.client.atomic_file import replacing
+from serving.client.urls import without_password
 from serving.errors import ModelbayError
 
 _DEFAULT_URL = "http://127.0.0.1:8080"
@@ -39,6 +40,7 @@ class Connection:
         token = (token or os.environ.get(f"{prefix}_TOKEN") or "").strip()
         self._ca_flag = "--ca-file" if prefix == "MODELBAY" else "--to-ca-file"
         self.url = url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}"
+        self.shown_url = without_password(self.url)
         with self._translating_errors():
             self._http = httpx.Client(
                 base_url=self.url,
@@ -84,7 +86,8 @@ class Connection:
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             cause = str(error) or type(error).__name__
             hint = _hint(error, self.url, self._ca_flag)
-            raise ModelbayError("connection_failed", f"no answer from {self.url} ({cause}){hint}") from error
+            message = f"no answer from {self.shown_url} ({cause}){hint}"
+            raise ModelbayError("connection_failed", message) from error
 
 
 def ssl_context(ca_file: str | os.PathLike[str] | None, prefix: str = "MODELBAY") -> ssl.SSLContext | None:
@@ -124,9 +127,8 @@ def _check(reply: httpx.Response, *, json_wanted: bool = False) -> Json:
 
 
 def _unexpected(reply: httpx.Response) -> ModelbayError:
-    message = (
-        f"{reply.url} answered {reply.status_code} {reply.reason_phrase}, which is not a modelbay response"
-    )
+    url = reply.url.copy_with(userinfo=b"")
+    message = f"{url} answered {reply.status_code} {reply.reason_phrase}, which is not a modelbay response"
     return ModelbayError("unexpected_response", message, None, reply.status_code)
 
 

@@ -55,6 +55,13 @@ def shown(source: str) -> str:
     return f"{scheme}://{host}{path}"
 
 
+def without_password(address: str) -> str:
+    """A server's address as it may be printed. One without a user stays as it was typed, typos and all."""
+    if "@" not in address:
+        return address
+    return shown(address if is_url(address) else f"http://{address}")
+
+
 def name_of(url: str) -> str:
     """What the model is named after."""
     name = shown(url).rstrip("/").rpartition("/")[2]

@@ -1,7 +1,9 @@
 """Incremental uploads, metadata and copies, between real servers."""
 
+import http.server
 import os
 import tarfile
+import threading
 
 import pyrage
 import pytest
@@ -10,7 +12,7 @@ from modelbay import Client, ModelbayError
 from serving.client import uploading
 from tests import bundles
 from tests.released_server import released_command
-from tests.servers import Server, refused, run, wait_until
+from tests.servers import Server, free_port, refused, run, wait_until
 from tests.test_deploying import certify
 
 pytestmark = pytest.mark.slow
@@ -273,6 +275,33 @@ def test_a_destination_that_refuses_is_named_before_the_download(staging, produc
             name, production.url, token=production.client.add_key(name, "read")["token"]
         )
     assert [entry["action"] for entry in staging.client.audit(name)] == ["import"]
+
+
+@pytest.fixture
+def stranger():
+    """The address of a web server that is not modelbay."""
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_password_in_an_address_is_never_printed(staging, production, stranger, launch, puppet, name):
+    def with_password(url):
+        return url.replace("//", "//me:proxy-password@")
+
+    staging.client.import_model(puppet())
+    unguarded, nobody = launch().url, f"http://127.0.0.1:{free_port()}"
+    for arguments, expected in [
+        (["copy", name, "--to", with_password(unguarded)], f"Copied {name}:1 to {unguarded} "),
+        (["copy", name, "--to", with_password(production.url)], f"{production.url} needs a valid token"),
+        (["copy", name, "--to", with_password(nobody).removeprefix("http://")], f"no answer from {nobody} "),
+        (["models", "--url", with_password(nobody)], f"no answer from {nobody} "),
+        (["models", "--url", with_password(stranger)], f"{stranger}/api/v1/models answered 501"),
+    ]:
+        result = staging.cli(*arguments)
+        printed = result.stdout + result.stderr
+        assert (expected in printed, "proxy-password" in printed) == (True, False), printed
 
 
 def test_a_copy_tells_true_from_one(staging, production, puppet, name):
