@@ -112,7 +112,9 @@ class Checks:
             await self._replay.prepare(old, old_model)
         if unloads_old and old.serving:
             if self._rules.limits.max_latency_ratio:
-                self._old_seconds = await timing.time_alone(old, await self._requests_to_time())
+                self._old_seconds = await timing.time_alone(
+                    old, await self._requests_to_time(), self._max_deaths
+                )
             if self._evaluator:
                 await self._evaluator.score_active(old)
                 self._refuse_long_outage(self._evaluator, old)
@@ -149,6 +151,10 @@ class Checks:
         return bool(limits.max_latency_ratio or limits.min_agreement or limits.require_evidence)
 
     @property
+    def _max_deaths(self) -> int:
+        return self._rules.limits.max_failures
+
+    @property
     def _goes_on(self) -> bool:
         is_refused = self._refusal or (self.evaluation and self.evaluation.status == "refused")
         return self._is_dry_run or not is_refused
@@ -179,12 +185,14 @@ class Checks:
         may_be_slow = rough is None or self._found.seems_slow
         pairs = []
         if self._old_seconds is not None:
-            new_seconds = await timing.time_alone(candidate, await self._requests_to_time())
+            new_seconds = await timing.time_alone(candidate, await self._requests_to_time(), self._max_deaths)
             both = zip(self._old_seconds, new_seconds, strict=False)
             pairs = [(old, new) for old, new in both if old is not None and new is not None]
         elif (is_wanted or may_be_slow) and self._old.serving and self._old is not candidate:
             stopwatch = timing.Stopwatch(self._old, candidate)
-            pairs = await stopwatch.time_all(await self._requests_to_time(), is_quick=not is_wanted)
+            pairs = await stopwatch.time_all(
+                await self._requests_to_time(), self._max_deaths, is_quick=not is_wanted
+            )
         self._timing = timing.summary(pairs)
 
         if not self._timing:

@@ -50,9 +50,10 @@ class Stopwatch:
         self._is_new_first = False
         self._usual_seconds = 0.0
 
-    async def time_all(self, requests: Sequence[Request], *, is_quick: bool) -> list[Pair]:
+    async def time_all(self, requests: Sequence[Request], max_deaths: int, *, is_quick: bool) -> list[Pair]:
         """A quick timing is enough for a warning, but not for a verdict."""
-        pairs = await _repeat(self.time, requests, _MAX_QUICK_INPUTS if is_quick else _MAX_INPUTS)
+        max_inputs = _MAX_QUICK_INPUTS if is_quick else _MAX_INPUTS
+        pairs = await _repeat(self.time, [self._old, self._new], requests, max_inputs, max_deaths)
         return [pair for pair in pairs if pair]
 
     async def time(self, request: Request) -> Pair | None:
@@ -73,28 +74,39 @@ class Stopwatch:
         return old, new
 
 
-async def time_alone(pool: Pool, requests: Sequence[Request]) -> list[float | None]:
+async def time_alone(pool: Pool, requests: Sequence[Request], max_deaths: int) -> list[float | None]:
     """For versions that are never loaded together. Both get the same inputs, in the same order."""
-    return await _repeat(partial(_seconds_for, pool), requests, _MAX_INPUTS)
+    return await _repeat(partial(_seconds_for, pool), [pool], requests, _MAX_INPUTS, max_deaths)
 
 
 async def _repeat(
-    measure: Callable[[Request], Awaitable[T | None]], requests: Sequence[Request], max_inputs: int
+    measure: Callable[[Request], Awaitable[T | None]],
+    pools: Sequence[Pool],
+    requests: Sequence[Request],
+    max_inputs: int,
+    max_deaths: int,
 ) -> list[T | None]:
-    """The result of each run that counts. A request that has failed is not run again: it may kill workers."""
+    """The result of each run that counts. A request that has killed a worker is not run again."""
     results: list[T | None] = []
-    failed: set[int] = set()
+    deaths_by_input: dict[int, int] = {}
     deadline = time.monotonic() + _SECONDS
     for number, (index, request) in zip(range(max_inputs), itertools.cycle(enumerate(requests))):
         if number >= _MIN_INPUTS and time.monotonic() > deadline:
             break
+        if sum(deaths_by_input.values()) >= max_deaths:
+            break
         for run in range(_RUNS_PER_INPUT):
-            result = None if index in failed else await measure(request)
-            if result is None:
-                failed.add(index)
+            deaths_before = _deaths(pools)
+            result = None if index in deaths_by_input else await measure(request)
+            if result is None and (deaths := _deaths(pools) - deaths_before):
+                deaths_by_input[index] = deaths
             if run > 0:
                 results.append(result)
     return results
+
+
+def _deaths(pools: Sequence[Pool]) -> int:
+    return sum(pool.deaths.total for pool in pools)
 
 
 async def _seconds_for(pool: Pool, request: Request) -> float | None:

@@ -23,7 +23,7 @@ class Model:
         self.calls += 1
         if self.calls == options.get("dies_at") or number in options.get("dies_on", ()):
             os._exit(1)
-        if number in options.get("fails", ()):
+        if self.calls == options.get("fails_at") or number in options.get("fails", ()):
             raise RuntimeError("not this number")
         if "always" in options:
             return options["always"]

@@ -274,12 +274,31 @@ def test_timing_leaves_out_a_row_that_kills_the_active_version(parity, tmp_path,
 
 @slow
 @pytest.mark.parametrize("strategy", ["overlap", "replace"])
-def test_timing_tries_a_row_that_the_candidate_fails_only_once(parity, tmp_path, strategy):
+def test_timing_tries_a_row_that_kills_the_candidate_only_once(parity, tmp_path, strategy):
     notes = tmp_path / "notes"
     parity.start(rows=2, policy={"max_latency_ratio": 100}, settings={"max_batch_size": 1})
     with refused("evaluation_refused", "is 0.5"):
-        parity.client.switch("b", parity.add(fails=[1], notes=str(notes)), strategy=strategy)
-    assert notes.read_text().split().count("1") == 2  # Once to time it, and once to score it.
+        parity.client.switch("b", parity.add(dies_on=[1], notes=str(notes)), strategy=strategy)
+    assert notes.read_text().split().count("1") == 4  # Two workers to time it, and two to score it.
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["overlap", "replace"])
+def test_timing_stops_once_it_has_cost_max_failures_workers(parity, tmp_path, strategy):
+    notes = tmp_path / "notes"
+    policy = {"max_latency_ratio": 100, "max_failures": 2}
+    parity.start(rows=20, policy=policy, settings={"max_batch_size": 1})
+    with refused("evaluation_refused", "its workers died 2 times"):
+        parity.client.switch("b", parity.add(dies_on=[*range(20)], notes=str(notes)), strategy=strategy)
+    assert notes.read_text().split() == ["0"] * 4  # Two workers to time it, and two to score it.
+
+
+@slow
+def test_one_passing_error_does_not_let_a_slow_version_go_untimed(parity):
+    parity.start(policy={"max_latency_ratio": 2})
+    parity.ask([7])
+    with refused("replay_refused", "max_latency_ratio is 2"):
+        parity.client.switch("b", parity.add(delay=0.2, fails_at=2))  # The replay is its first call.
 
 
 @slow
