@@ -33,10 +33,10 @@ class Evaluator:
         self.labelled = labelled
         self.progress: schemas.Progress | None = None
         self.baseline: Baseline | None = None
+        self.why_no_baseline: str | None = None
         self._policy = policy
         self._active_answers: Path | None = None
-        """Also where they are too poor for a baseline."""
-        self._why_no_baseline: str | None = None
+        """The active version's answers, even if too many failed for a baseline."""
         self._is_active_broken = False
         """Whether there is no baseline because the active version does not work, set or no set."""
 
@@ -53,18 +53,18 @@ class Evaluator:
 
     async def score_active(self, active: Pool) -> None:
         """Only the first call does anything."""
-        if self.baseline or self._why_no_baseline:
+        if self.baseline or self.why_no_baseline:
             return
         try:
             answers, _ = await self._answers(active, _MAX_ACTIVE_DEATHS, is_active=True)
             baseline = await run_blocking(_read_baseline, answers)
         except CannotAnswer as error:
-            self._why_no_baseline = f"{active.revision.model} could not be scored, as {error}"
+            self.why_no_baseline = f"{active.revision.model} could not be scored, as {error}"
             self._is_active_broken = not active.serving
             return
         self._active_answers = answers
         if 2 * baseline.transient_faults > self.labelled.stored.rows:
-            self._why_no_baseline = (
+            self.why_no_baseline = (
                 f"{active.revision.model} fails {baseline.transient_faults:,} of the set's rows"
             )
             self._is_active_broken = True
@@ -72,7 +72,7 @@ class Evaluator:
             self.baseline = baseline
 
     async def safe_requests(self, active: Pool, max_rows: int) -> list[Request]:
-        """Those of the set's first rows that are known not to kill the active version's workers."""
+        """Score the active version, and return those of the set's first rows that it ran without a fault."""
         await self.score_active(active)
         if not self._active_answers:
             return []
@@ -83,7 +83,7 @@ class Evaluator:
         baseline = self.baseline
         if not baseline and (needs_baseline or not self._is_active_broken):
             return self.without_scores(
-                "refused", f"max_score_drop cannot be checked: {self._why_no_baseline}"
+                "refused", f"max_score_drop cannot be checked: {self.why_no_baseline}"
             )
         shared_deaths = _DEATHS_PER_FATAL_ROW * baseline.fatal_rows if baseline else 0
         try:
@@ -98,7 +98,7 @@ class Evaluator:
                 f"its workers died {deaths} time(s); the last: {candidate.deaths.last_cause}"
             )
         if not baseline:
-            evaluation.warnings.append(f"max_score_drop was not checked: {self._why_no_baseline}")
+            evaluation.warnings.append(f"max_score_drop was not checked: {self.why_no_baseline}")
         return evaluation
 
     async def _answers(self, pool: Pool, max_deaths: int, *, is_active: bool = False) -> tuple[Path, int]:
@@ -124,7 +124,7 @@ class Evaluator:
 
 def _safe_requests(labelled: LabelledSet, answers: Path, max_rows: int) -> list[Request]:
     rows = zip(labelled.first_rows(max_rows), read_answers(answers), strict=False)
-    return [request_for(row) for row, answered in rows if answered.fault != "fatal"]
+    return [request_for(row) for row, answered in rows if not answered.fault]
 
 
 def _read_baseline(answers: Path) -> Baseline:

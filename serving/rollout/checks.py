@@ -199,9 +199,10 @@ class Checks:
             if self._found.seems_slow:
                 self._warnings.append(f"it seems to take {rough:.3g} times as long as the old version")
             if limit and self._old is not candidate:
-                self._cannot_check(
-                    "max_latency_ratio", "there was no request that both versions could be timed on"
-                )
+                reason = "there was no request that both versions could be timed on"
+                if self._evaluator and self._evaluator.why_no_baseline:
+                    reason += f", and {self._evaluator.why_no_baseline}"
+                self._cannot_check("max_latency_ratio", reason)
         elif limit and self._timing.ratio > limit:
             self._refuse(f"{verdicts.slowdown(self._timing)}, and max_latency_ratio is {limit:g}")
         elif self._timing.ratio > verdicts.LARGE_SLOWDOWN:

@@ -309,6 +309,13 @@ def test_an_active_version_that_cannot_get_through_the_set_does_not_open_the_gat
 
 
 @slow
+def test_a_latency_limit_that_cannot_be_checked_names_the_active_versions_deaths(parity):
+    parity.start(rows=30, dies_on=[*range(5, 30)])
+    with refused("replay_refused", "max_latency_ratio cannot be checked", "died 20 times"):
+        parity.client.switch("b", parity.add(), max_latency_ratio=50)
+
+
+@slow
 def test_a_canary_that_goes_bad_while_its_promotion_is_scored_is_rolled_back(parity):
     parity.start(settings={"max_batch_size": 1})
     model = parity.add(delay=0.02, fails=[-1])
