@@ -82,9 +82,7 @@ class Evaluator:
         """Unless it `needs_baseline`, a broken active version does not keep another from taking its place."""
         baseline = self.baseline
         if not baseline and (needs_baseline or not self._is_active_broken):
-            return self.without_scores(
-                "refused", f"max_score_drop cannot be checked: {self.why_no_baseline}"
-            )
+            return self.without_scores("refused", f"max_score_drop cannot be checked: {self.why_no_baseline}")
         shared_deaths = _DEATHS_PER_FATAL_ROW * baseline.fatal_rows if baseline else 0
         try:
             answers, deaths = await self._answers(candidate, shared_deaths + self._policy.max_failures)
