@@ -85,6 +85,8 @@ class Connection:
             yield
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             cause = str(error) or type(error).__name__
+            if isinstance(error, httpx.InvalidURL) and "@" in self.url:  # Its text may quote the password.
+                cause = "it is not a valid URL; in a password, write / as %2F, ? as %3F and # as %23"
             hint = _hint(error, self.url, self._ca_flag)
             message = f"no answer from {self.shown_url} ({cause}){hint}"
             raise ModelbayError("connection_failed", message) from error
@@ -127,7 +129,7 @@ def _check(reply: httpx.Response, *, json_wanted: bool = False) -> Json:
 
 
 def _unexpected(reply: httpx.Response) -> ModelbayError:
-    url = reply.url.copy_with(userinfo=b"")
+    url = without_password(str(reply.url))
     message = f"{url} answered {reply.status_code} {reply.reason_phrase}, which is not a modelbay response"
     return ModelbayError("unexpected_response", message, None, reply.status_code)
 

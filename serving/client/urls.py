@@ -56,10 +56,8 @@ def shown(source: str) -> str:
 
 
 def without_password(address: str) -> str:
-    """A server's address as it may be printed. One without a user stays as it was typed, typos and all."""
-    if "@" not in address:
-        return address
-    return shown(address if is_url(address) else f"http://{address}")
+    """A server's address as it may be printed. All before its last @ is hidden, even if it does not parse."""
+    return re.sub(r"^(\w+://)?.*@", r"\1...@", address)
 
 
 def name_of(url: str) -> str:

@@ -287,21 +287,21 @@ def stranger():
 
 
 def test_a_password_in_an_address_is_never_printed(staging, production, stranger, launch, puppet, name):
-    def with_password(url):
-        return url.replace("//", "//me:proxy-password@")
-
     staging.client.import_model(puppet())
-    unguarded, nobody = launch().url, f"http://127.0.0.1:{free_port()}"
-    for arguments, expected in [
-        (["copy", name, "--to", with_password(unguarded)], f"Copied {name}:1 to {unguarded} "),
-        (["copy", name, "--to", with_password(production.url)], f"{production.url} needs a valid token"),
-        (["copy", name, "--to", with_password(nobody).removeprefix("http://")], f"no answer from {nobody} "),
-        (["models", "--url", with_password(nobody)], f"no answer from {nobody} "),
-        (["models", "--url", with_password(stranger)], f"{stranger}/api/v1/models answered 501"),
+    nobody = f"http://127.0.0.1:{free_port()}"
+    for arguments, url, password, expected in [
+        (["copy", name, "--to"], launch().url, "s3cr3t", f"Copied {name}:1 to "),
+        (["copy", name, "--to"], production.url, "s3cr3t", "needs a valid token"),
+        (["copy", name, "--to"], nobody, "s3cr3t", "no answer from"),
+        (["models", "--url"], nobody, "s3cr3t", "no answer from"),
+        (["models", "--url"], nobody, "s3cr3t/+=", "write / as %2F"),
+        (["models", "--url"], stranger, "s3cr3t", "answered 501"),
     ]:
-        result = staging.cli(*arguments)
+        result = staging.cli(*arguments, url.replace("//", f"//me:{password}@"))
         printed = result.stdout + result.stderr
-        assert (expected in printed, "proxy-password" in printed) == (True, False), printed
+        assert expected in printed
+        assert url.replace("//", "//...@") in printed
+        assert "s3cr3t" not in printed
 
 
 def test_a_copy_tells_true_from_one(staging, production, puppet, name):

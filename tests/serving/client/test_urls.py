@@ -38,6 +38,19 @@ def test_a_source_is_shown_without_its_secrets(source, expected):
     assert urls.shown(source) == expected
 
 
+@pytest.mark.parametrize(
+    ("address", "expected"),
+    [
+        (f"https://me:{SECRET}@host:8443/prefix", "https://...@host:8443/prefix"),
+        (f"http://me:123/{SECRET}@x@host", "http://...@host"),
+        (f"me:{SECRET}@host:8080", "...@host:8080"),
+        ("http://host:80x", "http://host:80x"),
+    ],
+)
+def test_a_servers_address_is_shown_without_its_password(address, expected):
+    assert urls.without_password(address) == expected
+
+
 def test_what_cannot_be_read_is_refused_before_any_request(monkeypatch):
     with refused("invalid_input", "cannot read http://127.0.0.1:1/m: only s3:// and https://"):
         open_source(f"http://127.0.0.1:1/m?{SECRET}")
