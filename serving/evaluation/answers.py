@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, aclosing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -116,12 +116,11 @@ class EvaluationRun:
         pool = self._pool
         results: list[Result] = []
         requests = [request_for(row) for row in rows]
-        async with AsyncExitStack() as held:
-            # A row can kill several workers before it has a result.
-            too_many_deaths = spawn(pool.deaths.wait_for_total(self._deaths_before + self._max_deaths))
-            held.callback(too_many_deaths.cancel)
-            pending = submit_copies(pool, requests, math.inf, self._version, until=too_many_deaths)
-            async for result in await held.enter_async_context(aclosing(pending)):
+        # A row can kill several workers before it has a result.
+        too_many_deaths = spawn(pool.deaths.wait_for_total(self._deaths_before + self._max_deaths))
+        pending = submit_copies(pool, requests, math.inf, self._version, until=too_many_deaths)
+        try:
+            async for result in pending:
                 if pool.queue.closed:
                     raise CannotAnswer(pool.fault or "its workers were ended")
                 self.deaths = pool.deaths.total - self._deaths_before
@@ -131,6 +130,9 @@ class EvaluationRun:
                         f"the last: {pool.deaths.last_cause}"
                     )
                 results.append(result)
+        finally:
+            too_many_deaths.cancel()
+            await pending.aclose()
         return results
 
 
