@@ -71,12 +71,12 @@ class Evaluator:
         else:
             self.baseline = baseline
 
-    async def safe_requests(self, active: Pool, max_rows: int) -> list[Request]:
+    async def requests_without_faults(self, active: Pool, max_rows: int) -> list[Request]:
         """Score the active version, and return those of the set's first rows that it ran without a fault."""
         await self.score_active(active)
         if not self._active_answers:
             return []
-        return await run_blocking(_safe_requests, self.labelled, self._active_answers, max_rows)
+        return await run_blocking(_requests_without_faults, self.labelled, self._active_answers, max_rows)
 
     async def judge(self, candidate: Pool, *, needs_baseline: bool) -> schemas.Evaluation:
         """Unless it `needs_baseline`, a broken active version does not keep another from taking its place."""
@@ -120,7 +120,7 @@ class Evaluator:
             self.progress = None
 
 
-def _safe_requests(labelled: LabelledSet, answers: Path, max_rows: int) -> list[Request]:
+def _requests_without_faults(labelled: LabelledSet, answers: Path, max_rows: int) -> list[Request]:
     rows = zip(labelled.first_rows(max_rows), read_answers(answers), strict=False)
     return [request_for(row) for row, answered in rows if not answered.fault]
 

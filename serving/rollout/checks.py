@@ -239,7 +239,8 @@ class Checks:
         assert self._replay
         assert self._old
         if self._evaluator and not self._replay.has_recent_requests:
-            return await self._evaluator.safe_requests(self._old, _ROWS_TO_TIME) or self._replay.requests()
+            from_set = await self._evaluator.requests_without_faults(self._old, _ROWS_TO_TIME)
+            return from_set or self._replay.requests()
         return self._replay.requests()
 
     def _cannot_check(self, key: str, reason: str) -> None:

@@ -53,7 +53,7 @@ class Stopwatch:
     async def time_all(self, requests: Sequence[Request], max_deaths: int, *, is_quick: bool) -> list[Pair]:
         """A quick timing is enough for a warning, but not for a verdict."""
         max_inputs = _MAX_QUICK_INPUTS if is_quick else _MAX_INPUTS
-        pairs = await _repeat(self.time, [self._old, self._new], requests, max_inputs, max_deaths)
+        pairs = await _measure_all(self.time, [self._old, self._new], requests, max_inputs, max_deaths)
         return [pair for pair in pairs if pair]
 
     async def time(self, request: Request) -> Pair | None:
@@ -76,17 +76,17 @@ class Stopwatch:
 
 async def time_alone(pool: Pool, requests: Sequence[Request], max_deaths: int) -> list[float | None]:
     """For versions that are never loaded together. Both get the same inputs, in the same order."""
-    return await _repeat(partial(_seconds_for, pool), [pool], requests, _MAX_INPUTS, max_deaths)
+    return await _measure_all(partial(_seconds_for, pool), [pool], requests, _MAX_INPUTS, max_deaths)
 
 
-async def _repeat(
+async def _measure_all(
     measure: Callable[[Request], Awaitable[T | None]],
     pools: Sequence[Pool],
     requests: Sequence[Request],
     max_inputs: int,
     max_deaths: int,
 ) -> list[T | None]:
-    """The result of each run that counts. A request that has killed a worker is not run again."""
+    """The result of each run but the warm-ups. A request that has killed a worker is not run again."""
     results: list[T | None] = []
     deaths_by_input: dict[int, int] = {}
     deadline = time.monotonic() + _SECONDS
@@ -96,16 +96,16 @@ async def _repeat(
         if sum(deaths_by_input.values()) >= max_deaths:
             break
         for run in range(_RUNS_PER_INPUT):
-            deaths_before = _deaths(pools)
+            deaths_before = _total_deaths(pools)
             result = None if index in deaths_by_input else await measure(request)
-            if result is None and (deaths := _deaths(pools) - deaths_before):
+            if result is None and (deaths := _total_deaths(pools) - deaths_before):
                 deaths_by_input[index] = deaths
             if run > 0:
                 results.append(result)
     return results
 
 
-def _deaths(pools: Sequence[Pool]) -> int:
+def _total_deaths(pools: Sequence[Pool]) -> int:
     return sum(pool.deaths.total for pool in pools)
 
 

@@ -278,7 +278,7 @@ def test_a_destination_that_refuses_is_named_before_the_download(staging, produc
 
 
 @pytest.fixture
-def stranger():
+def web_server():
     """The address of a web server that is not modelbay."""
     with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
         threading.Thread(target=server.serve_forever).start()
@@ -286,7 +286,7 @@ def stranger():
         server.shutdown()
 
 
-def test_a_password_in_an_address_is_never_printed(staging, production, stranger, launch, puppet, name):
+def test_a_password_in_an_address_is_never_printed(staging, production, web_server, launch, puppet, name):
     staging.client.import_model(puppet())
     nobody = f"http://127.0.0.1:{free_port()}"
     for arguments, url, password, expected in [
@@ -295,7 +295,7 @@ def test_a_password_in_an_address_is_never_printed(staging, production, stranger
         (["copy", name, "--to"], nobody, "s3cr3t", "no answer from"),
         (["models", "--url"], nobody, "s3cr3t", "no answer from"),
         (["models", "--url"], nobody, "s3cr3t/+=", "write / as %2F"),
-        (["models", "--url"], stranger, "s3cr3t", "answered 501"),
+        (["models", "--url"], web_server, "s3cr3t", "answered 501"),
     ]:
         result = staging.cli(*arguments, url.replace("//", f"//me:{password}@"))
         printed = result.stdout + result.stderr

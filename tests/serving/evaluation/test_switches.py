@@ -294,7 +294,7 @@ def test_timing_stops_once_it_has_cost_max_failures_workers(parity, tmp_path, st
 
 
 @slow
-def test_one_passing_error_does_not_let_a_slow_version_go_untimed(parity):
+def test_one_transient_error_does_not_let_a_slow_version_go_untimed(parity):
     parity.start(policy={"max_latency_ratio": 2})
     parity.ask([7])
     with refused("replay_refused", "max_latency_ratio is 2"):
