@@ -103,7 +103,8 @@ def test_a_wheel_serves_a_model_without_torch(wheel, launch, folder, tmp_path):
     (tmp_path / "double.onnx").write_bytes(bundles.onnx_model().SerializeToString())
     server = launch(tmp_path / "double.onnx", command=command)
     assert server.output("double", [[1, 2]]) == {"y": [[2, 4]]}
-    assert all(server.http.get(path).is_success for path in ("/", "/console/main.js", "/console/icon.svg"))
+    console = [path.relative_to(ROOT / "serving") for path in (ROOT / "serving/console").rglob("*.*")]
+    assert all(server.http.get(f"/{path}").is_success for path in ["", *console])
     server.client.start("embed", server.add("hf:Xenova/all-MiniLM-L6-v2"))
     assert_it_embeds(server)
     with refused("load_failed", "pip install 'modelbay[cpu]'"):

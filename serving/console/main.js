@@ -2,14 +2,14 @@
 //
 // A view is a function that gives `{title, node, refresh, every}`. `refresh` is called every `every` ms.
 
-import { get, path, token } from "./api.js";
-import { backendView } from "./backend.js";
-import { backendsView } from "./backends.js";
-import { h, replace } from "./dom.js";
-import { sample } from "./metrics.js";
-import { modelsView } from "./models.js";
-import { referenceView } from "./reference.js";
-import { card, field, form } from "./widgets.js";
+import { get, path, token } from "./common/api.js";
+import { backendView } from "./backends/backend.js";
+import { backendsView } from "./backends/backends.js";
+import { h, replace } from "./common/dom.js";
+import { sample } from "./backends/metrics.js";
+import { modelsView } from "./models/models.js";
+import { referenceView } from "./reference/reference.js";
+import { card, field, form } from "./common/widgets.js";
 
 const main = document.querySelector("main");
 const trouble = document.getElementById("trouble");

@@ -1,5 +1,6 @@
 """The console's files. They hold nothing secret: the page asks for the token, and calls the public API."""
 
+import functools
 from pathlib import Path
 
 import flask
@@ -28,13 +29,20 @@ def page(management: Management) -> flask.Response:
     return file(management, "index.html")
 
 
-@routes("GET", "/console/<name>", access="open")
+@routes("GET", "/console/<path:name>", access="open")
 def file(management: Management, name: str) -> flask.Response:
-    path = next((entry for entry in _FOLDER.iterdir() if entry.name == name), None)
-    if not path or path.suffix not in _MEDIA_TYPES:
+    path = _files().get(name)
+    if not path:
         raise ModelbayError("not_found", f"the console has no file {name[:200]!r}")
     headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
     response = flask.Response(path.read_bytes(), headers=headers, mimetype=_MEDIA_TYPES[path.suffix])
     response.add_etag()
     response.make_conditional(flask.request)
     return response
+
+
+@functools.cache
+def _files() -> dict[str, Path]:
+    """By their names in a URL. A name is only ever looked up, so it cannot lead out of the folder."""
+    found = (path for path in _FOLDER.rglob("*") if path.suffix in _MEDIA_TYPES)
+    return {path.relative_to(_FOLDER).as_posix(): path for path in found}

@@ -1,13 +1,13 @@
 // Every backend at a glance, or how to get the first.
 
-import { base, get, path, token } from "./api.js";
+import { base, get, path, token } from "../common/api.js";
 import { sparkline } from "./charts.js";
-import { h, patch } from "./dom.js";
-import { duration, number, quoted, ref } from "./format.js";
-import { importer } from "./importing.js";
+import { h, patch } from "../common/dom.js";
+import { duration, number, quoted, ref } from "../common/format.js";
+import { importer } from "../models/importing.js";
 import { history } from "./metrics.js";
-import { serve } from "./models.js";
-import { badge, card, command, table } from "./widgets.js";
+import { serve } from "../models/models.js";
+import { badge, card, command, table } from "../common/widgets.js";
 
 export function backendsView() {
   const [list, stored] = [h("div"), h("p")];

@@ -1,8 +1,8 @@
 // Draw an answer by its shape, so that a handler's answers are drawn as a built-in task's are.
 
-import { h } from "./dom.js";
-import { json, percent } from "./format.js";
-import { code } from "./widgets.js";
+import { h } from "../common/dom.js";
+import { json, percent } from "../common/format.js";
+import { code } from "../common/widgets.js";
 
 const LONGEST_SHOWN = 100_000;
 const MOST_BARS = 50;

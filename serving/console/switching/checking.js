@@ -1,9 +1,9 @@
 // Follow a dry run, or the scoring of a set, and call it off.
 
-import { call, path } from "./api.js";
-import { h } from "./dom.js";
-import { number } from "./format.js";
-import { button, card } from "./widgets.js";
+import { call, path } from "../common/api.js";
+import { h } from "../common/dom.js";
+import { number } from "../common/format.js";
+import { button, card } from "../common/widgets.js";
 
 /** Whether a dry run is under way, whoever began it, given that no change is. `rollout` never shows one. */
 export function isComparing({ progress }, events) {

@@ -1,6 +1,6 @@
 // Reads /metrics, and turns its counters into rates. The history begins when the page is opened.
 
-import { send } from "./api.js";
+import { send } from "../common/api.js";
 
 export const LONGEST = 10 * 60_000;
 

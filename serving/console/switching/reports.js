@@ -1,8 +1,8 @@
 // What a replay and a trial have found, and the parts that every report shares.
 
-import { h } from "./dom.js";
-import { duration, number, percent } from "./format.js";
-import { badge, card, facts, scrolling, sides, table, warning } from "./widgets.js";
+import { h } from "../common/dom.js";
+import { duration, number, percent } from "../common/format.js";
+import { badge, card, facts, scrolling, sides, table, warning } from "../common/widgets.js";
 
 export const VERSIONS = ["Old version", "New version"];
 

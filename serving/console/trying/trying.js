@@ -1,11 +1,30 @@
 // Send a backend one request, in the form that fits its task.
 
 import { asJson, drawn } from "./answers.js";
-import { curl, dataWords, get, LONGEST_INLINE, parseExactly, parseVerbatim, path, send } from "./api.js";
+import {
+  curl,
+  dataWords,
+  get,
+  LONGEST_INLINE,
+  parseExactly,
+  parseVerbatim,
+  path,
+  send,
+} from "../common/api.js";
 import { chat } from "./chat.js";
-import { h, replace } from "./dom.js";
-import { duration, json, ref, size } from "./format.js";
-import { card, choice, command, dropZone, field, filesInput, form, parsed, problem } from "./widgets.js";
+import { h, replace } from "../common/dom.js";
+import { duration, json, ref, size } from "../common/format.js";
+import {
+  card,
+  choice,
+  command,
+  dropZone,
+  field,
+  filesInput,
+  form,
+  parsed,
+  problem,
+} from "../common/widgets.js";
 
 const MEDIA_TASKS = ["image-classification", "object-detection", "detection", "automatic-speech-recognition"];
 const MEDIA_NAMES = { image: "Picture", audio: "Sound", video: "Video" };

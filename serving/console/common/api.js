@@ -3,7 +3,7 @@
 import { quoted } from "./format.js";
 
 export const LONGEST_INLINE = 4000;
-export const base = new URL("..", import.meta.url).href;
+export const base = new URL("../..", import.meta.url).href;
 export const path = (...parts) => `api/v1/${parts.map(encodeURIComponent).join("/")}`;
 
 // Several servers may share one host, under different prefixes.

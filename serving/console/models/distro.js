@@ -1,9 +1,9 @@
 // Edit a version's threshold and mapping.
 
-import { call, get, path } from "./api.js";
-import { h } from "./dom.js";
-import { ref } from "./format.js";
-import { ask, field, notify } from "./widgets.js";
+import { call, get, path } from "../common/api.js";
+import { h } from "../common/dom.js";
+import { ref } from "../common/format.js";
+import { ask, field, notify } from "../common/widgets.js";
 
 export async function editDistro(listed, refresh) {
   const url = path("models", listed.name, listed.version);

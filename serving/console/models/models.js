@@ -1,11 +1,11 @@
 // The registry: versions by name, and what can be done with each.
 
-import { base, call, get, path, send, token } from "./api.js";
+import { base, call, get, path, send, token } from "../common/api.js";
 import { editDistro } from "./distro.js";
-import { h, patch } from "./dom.js";
-import { ref, shortDigest, size, time } from "./format.js";
+import { h, patch } from "../common/dom.js";
+import { ref, shortDigest, size, time } from "../common/format.js";
 import { importer } from "./importing.js";
-import { ask, button, card, field, notify, table } from "./widgets.js";
+import { ask, button, card, field, notify, table } from "../common/widgets.js";
 
 const FEW = 5;
 const MOST_NAMES = 100;

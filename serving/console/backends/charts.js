@@ -1,7 +1,7 @@
 // Line charts of a backend's recent history.
 
-import { h } from "./dom.js";
-import { duration, number } from "./format.js";
+import { h } from "../common/dom.js";
+import { duration, number } from "../common/format.js";
 import { LONGEST } from "./metrics.js";
 
 const perSecond = (rate) => `${number(rate)}/s`;

@@ -1,10 +1,10 @@
 // Import what is dropped or chosen: an archive or a model file as it is, and anything else as one bundle.
 
-import { path, upload } from "./api.js";
-import { h, replace } from "./dom.js";
-import { ref, size } from "./format.js";
+import { path, upload } from "../common/api.js";
+import { h, replace } from "../common/dom.js";
+import { ref, size } from "../common/format.js";
 import { tar } from "./tar.js";
-import { button, dropZone, field, notify, problem } from "./widgets.js";
+import { button, dropZone, field, notify, problem } from "../common/widgets.js";
 
 // The server leaves litter out too. Skipping the large kinds here saves sending them.
 const SKIPPED = /(^|\/)(\.git|\.venv|__pycache__|\.(mypy|pytest|ruff)_cache)(\/|$)/;

@@ -1,9 +1,9 @@
 // Talk to a language model, or have one without a chat template continue a text. Both stream.
 
-import { curl, dataWords, events, send } from "./api.js";
+import { curl, dataWords, events, send } from "../common/api.js";
 import { chatSettings } from "./chat_settings.js";
-import { h, replace } from "./dom.js";
-import { button, card, command, field, filesInput, form } from "./widgets.js";
+import { h, replace } from "../common/dom.js";
+import { button, card, command, field, filesInput, form } from "../common/widgets.js";
 
 export function chat({ id, facts }, leaving) {
   const isChat = facts.chat !== false;

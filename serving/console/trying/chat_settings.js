@@ -1,7 +1,7 @@
 // The fields that shape a language model's answer: its length, a JSON schema, and tools.
 
-import { h } from "./dom.js";
-import { choice, field, parsed } from "./widgets.js";
+import { h } from "../common/dom.js";
+import { choice, field, parsed } from "../common/widgets.js";
 
 const SCHEMA = `{"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}`;
 const TOOLS = `[{"type": "function", "function": {"name": "weather", "parameters": ${SCHEMA}}}]`;

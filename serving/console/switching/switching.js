@@ -1,13 +1,13 @@
 // Begin a switch, follow it, and decide a trial.
 
-import { call, get, path } from "./api.js";
+import { call, get, path } from "../common/api.js";
 import { checkingCard, isComparing } from "./checking.js";
-import { h, patch } from "./dom.js";
+import { h, patch } from "../common/dom.js";
 import { evaluationReport } from "./evaluation.js";
-import { ref, time } from "./format.js";
+import { ref, time } from "../common/format.js";
 import { replayReport, trialReport } from "./reports.js";
 import { evidenceWarning, safeguardsCard } from "./safeguards.js";
-import { ask, badge, button, card, choice, field, form, problem } from "./widgets.js";
+import { ask, badge, button, card, choice, field, form, problem } from "../common/widgets.js";
 
 const RESTING = ["Running", "Error", "Exited"];
 

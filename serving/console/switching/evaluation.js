@@ -1,9 +1,9 @@
 // How two versions scored on a backend's labelled set.
 
-import { h } from "./dom.js";
-import { number, percent, score, signed } from "./format.js";
+import { h } from "../common/dom.js";
+import { number, percent, score, signed } from "../common/format.js";
 import { answerTable, reasonBeyond, VERSIONS } from "./reports.js";
-import { badge, card, facts, scrolling, sides, warning } from "./widgets.js";
+import { badge, card, facts, scrolling, sides, warning } from "../common/widgets.js";
 
 export function evaluationReport(evaluation, outcome) {
   const { status, reason, conclusive, warnings } = evaluation;

@@ -1,9 +1,9 @@
 // What a backend's workers have written, as it comes.
 
-import { get, path } from "./api.js";
-import { h, replace } from "./dom.js";
-import { time } from "./format.js";
-import { card } from "./widgets.js";
+import { get, path } from "../common/api.js";
+import { h, replace } from "../common/dom.js";
+import { time } from "../common/format.js";
+import { card } from "../common/widgets.js";
 
 const MOST_LINES = 2000;
 

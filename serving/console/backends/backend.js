@@ -1,14 +1,14 @@
 // One backend: its heading, and a tab under it.
 
-import { call, get, path } from "./api.js";
+import { call, get, path } from "../common/api.js";
 import { states } from "./backends.js";
-import { h, patch, replace } from "./dom.js";
-import { ref } from "./format.js";
+import { h, patch, replace } from "../common/dom.js";
+import { ref } from "../common/format.js";
 import { logsTab } from "./logs.js";
 import { overviewTab } from "./overview.js";
-import { switchTab } from "./switching.js";
-import { tryTab } from "./trying.js";
-import { ask, button, problem } from "./widgets.js";
+import { switchTab } from "../switching/switching.js";
+import { tryTab } from "../trying/trying.js";
+import { ask, button, problem } from "../common/widgets.js";
 
 // A tab gives `{node, update, showsEvents}`. `update` gets each new status, and the events if it shows them.
 const TABS = new Map([

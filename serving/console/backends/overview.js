@@ -1,10 +1,10 @@
 // What a backend runs, how it is doing, and what has happened to it.
 
 import { charts } from "./charts.js";
-import { h, patch } from "./dom.js";
-import { json, ref, shortDigest, time } from "./format.js";
+import { h, patch } from "../common/dom.js";
+import { json, ref, shortDigest, time } from "../common/format.js";
 import { history } from "./metrics.js";
-import { badge, button, card, code, facts, problem, table } from "./widgets.js";
+import { badge, button, card, code, facts, problem, table } from "../common/widgets.js";
 
 const FEW = 12;
 // The kinds of event that change which version answers.

@@ -1,8 +1,8 @@
 // The API reference, drawn from the OpenAPI description.
 
-import { base, get } from "./api.js";
-import { h, replace } from "./dom.js";
-import { card } from "./widgets.js";
+import { base, get } from "../common/api.js";
+import { h, replace } from "../common/dom.js";
+import { card } from "../common/widgets.js";
 
 export function referenceView() {
   const sections = h("div.stack");

@@ -1,8 +1,8 @@
 // What a backend will judge its next switch by: its policy, its labelled set and its recent requests.
 
-import { h } from "./dom.js";
-import { number, percent, quoted, score } from "./format.js";
-import { card, facts, warning } from "./widgets.js";
+import { h } from "../common/dom.js";
+import { number, percent, quoted, score } from "../common/format.js";
+import { card, facts, warning } from "../common/widgets.js";
 
 const setCommand = (id) => h("code", `modelbay evaluation ${quoted(id)} FILE`);
 
