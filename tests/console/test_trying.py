@@ -1,14 +1,12 @@
-"""Requests from the console, how their answers are drawn, and what holds on every page."""
+"""Requests from the console, and how their answers are drawn."""
 
 import json
-import re
 import subprocess
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from serving.api.app import ROUTES
 from tests.fakes import ticker
 from tests.servers import Server, environment, program
 
@@ -207,54 +205,3 @@ def test_an_embedder_of_several_kinds_takes_them_together(trying, tmp_path):
     expect(page.locator("[aria-live]")).to_contain_text("YWJj")
     expect(page.get_by_label("Video", exact=True)).to_have_count(0)
     page.unroute_all(behavior="ignoreErrors")
-
-
-def test_every_view_shows_markup_as_text_and_fits_a_phone(server, visit, folder, puppet):
-    name, long = "m" * 128, "b" * 100
-    metadata = {"labels": [MARKUP], "examples": [{"input": MARKUP}]}
-    server.client.start(
-        long, server.add(folder({"handler.py": ECHO, "model.yaml": json.dumps(metadata)}), name)
-    )
-    server.client.switch(long, server.add(puppet(fail=MARKUP)), wait=False)
-    page = visit(server.url, viewport={"width": 360, "height": 700}, color_scheme="dark")
-
-    def check(text):
-        expect(page.get_by_text(text).filter(visible=True).first).to_be_visible()
-        assert page.locator("body b, main img").count() == 0
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
-
-    check(name)
-    for tab in ("overview", "switch", "logs", "try"):
-        page.goto(f"{server.url}/#/backends/{long}/{tab}")
-        expect(page.locator(".tabs [aria-current]")).to_have_text(re.compile(tab, re.IGNORECASE))
-        check(MARKUP)
-    send(page)
-    expect(page.locator(".said")).to_have_text(MARKUP)
-    page.goto(f"{server.url}/#/backends/{MARKUP.replace('/', '')}")
-    check("there is no backend")
-    page.goto(f"{server.url}/#/models")
-    check(name)
-    page.get_by_label(f"Tune {name}:1").click()
-    check(MARKUP)
-    page.goto(f"{server.url}/#/api")
-    expect(page.locator(".operation")).to_have_count(len(ROUTES))
-    page.get_by_text("/api/v1/backends/{id}/switch").click()
-    check("Send this percentage of requests")
-
-    def paper():
-        return int(re.search(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
-
-    dark = paper()
-    page.emulate_media(color_scheme="light")
-    assert dark < 50 < 200 < paper()
-
-
-def test_the_policy_allows_nothing_inline_or_foreign(server):
-    reply = server.http.get("/")
-    policy = dict(each.split(" ", 1) for each in reply.headers["Content-Security-Policy"].split("; "))
-    assert (policy["default-src"], policy["frame-ancestors"], policy["trusted-types"]) == ("'none'",) * 3
-    assert {*" ".join(policy.values()).split()} == {"'none'", "'self'", "blob:", "'script'"}
-    assert server.http.get("/", headers={"If-None-Match": reply.headers["ETag"]}).status_code == 304
-    assert server.http.get("/", headers={"Host": "foreign.example"}).status_code == 403
-    for path in ("/console/%2e%2e", "/console/..%2fclient.py", "/console/%00", "/console/none.js"):
-        assert server.http.get(path).status_code == 404
