@@ -12,10 +12,10 @@ from serving.api import (
     auditing,
     auth,
     bodies,
+    failures,
     health,
     invocations,
     jobs,
-    openapi,
     predict,
     request_log,
     request_metrics,
@@ -212,7 +212,9 @@ def _openapi_json(management: Management) -> Any:
 
 @functools.cache
 def _description(path_prefix: str) -> dict[str, Any]:
-    return openapi.describe(ROUTES, path_prefix)
+    from serving.api.openapi import describe  # Only now, so that the server starts sooner.
+
+    return describe(ROUTES, path_prefix)
 
 
 def _error_response(service: Service, http: HttpRequest, route: Route | None, cause: Exception) -> Response:
@@ -221,8 +223,8 @@ def _error_response(service: Service, http: HttpRequest, route: Route | None, ca
         return Response(200, [_allow_header(cause)], [])
 
     error = _routing_error(http, cause) if isinstance(cause, HTTPException) else translate(cause)
-    form = openapi.failure_for(http.path)
-    if form is openapi.TorchServeFailure:
+    form = failures.failure_for(http.path)
+    if form is failures.TorchServeFailure:
         response = replies.error_response(error)
     else:
         status = route.invalid_status if route and error.status == 400 else error.status or 500

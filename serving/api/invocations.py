@@ -8,8 +8,8 @@ from backends.messages import Item
 from backends.tables.protocol import CSV_TYPE, INVOCATION, JSON_TYPE
 from serving import json_text
 from serving.api import bodies, response
+from serving.api.file_schemas import FILE
 from serving.api.manage.backends import BACKEND
-from serving.api.openapi import FILE
 from serving.api.predict import new_request
 from serving.api.request import HttpRequest
 from serving.api.response import Response

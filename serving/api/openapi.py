@@ -5,112 +5,25 @@ import importlib.metadata
 import inspect
 import re
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
 from serving.api.auditing import Reason
+from serving.api.failures import MLFLOW_PATHS, TORCHSERVE_PATHS, failure_for
 from serving.api.routing import Route
-from serving.errors import Error, ModelbayError
-from serving.pool.request import ModelRefusal
-
-FILE = {"type": "string", "format": "binary"}
 
 _REFERENCE = "#/components/schemas/{name}"
-_INVOCATIONS = re.compile(r"(/api/v1/backends/[^/]+)?/invocations/?$")
-_TORCHSERVE = re.compile(r"/(ping/?$|predictions(/|$))")
 _TAGS = {
-    "MLflow": _INVOCATIONS.pattern,
+    "MLflow": MLFLOW_PATHS.pattern,
     "Models": "/api/v1/models",
     "Predict": "/api/v1/(jobs|.*/(jobs|predict|batch|inputs))",
     "Backends": "/api/v1/backends",
     "Language models": "/(v1|copilot_internal)/",
     "Open Inference Protocol": "/v2",
-    "TorchServe": _TORCHSERVE.pattern,
-}
-_MLFLOW_CODES = {
-    401: "UNAUTHENTICATED",
-    403: "PERMISSION_DENIED",
-    404: "RESOURCE_DOES_NOT_EXIST",
-    429: "REQUEST_LIMIT_EXCEEDED",
-    503: "TEMPORARILY_UNAVAILABLE",
-    504: "DEADLINE_EXCEEDED",
-}
-# By our code: TorchServe's status and exception for the like. Any other error keeps its status.
-_TORCHSERVE_ERRORS = {
-    "invalid_input": (400, "BadRequestException"),
-    "unauthorized": (401, "InvalidKeyException"),
-    "forbidden": (403, "InvalidKeyException"),
-    "backend_not_found": (404, "ModelNotFoundException"),
-    "model_not_found": (404, "ModelVersionNotFoundException"),
-    "not_found": (404, "ResourceNotFoundException"),
-    "method_not_allowed": (405, "MethodNotAllowedException"),
-    "deadline_exceeded": (500, "InternalServerException"),
-    "model_error": (503, "InternalServerException"),
-    "not_ready": (503, "ServiceUnavailableException"),
-    "queue_full": (503, "ServiceUnavailableException"),
-    "out_of_memory": (507, "InternalServerException"),
+    "TorchServe": TORCHSERVE_PATHS.pattern,
 }
 _PATH_PARAMETER = re.compile(r"<(?:path:)?(\w+)>")
-
-
-class Failure(msgspec.Struct):
-    error: Error
-
-    @classmethod
-    def of(cls, error: ModelbayError) -> Self:
-        return cls(error.described())
-
-
-class PlainFailure(msgspec.Struct):
-    error: str
-
-    @classmethod
-    def of(cls, error: ModelbayError) -> Self:
-        return cls(error.described().message)
-
-
-class MlflowFailure(msgspec.Struct):
-    error_code: str
-    message: str
-
-    @classmethod
-    def of(cls, error: ModelbayError) -> Self:
-        status = error.status or 500
-        code = _MLFLOW_CODES.get(status, "BAD_REQUEST" if status < 500 else "INTERNAL_ERROR")
-        return cls(code, error.described().message)
-
-
-class TorchServeFailure(msgspec.Struct):
-    code: int
-    type: str
-    message: str
-
-    @classmethod
-    def of(cls, error: ModelbayError) -> Self:
-        status = error.status or 500
-        if isinstance(error, ModelRefusal):
-            return cls(status, "InternalServerException", error.described().message)
-        kind = "BadRequestException" if status < 500 else "InternalServerException"
-        return cls(*_TORCHSERVE_ERRORS.get(error.code, (status, kind)), error.described().message)
-
-
-def failure_for(path: str) -> type[Failure | PlainFailure | MlflowFailure | TorchServeFailure]:
-    """The Open Inference Protocol, MLflow and TorchServe have their own forms."""
-    if _TORCHSERVE.match(path):
-        return TorchServeFailure
-    if _INVOCATIONS.match(path):
-        return MlflowFailure
-    return PlainFailure if f"{path}/".startswith("/v2/") else Failure
-
-
-def form(json_part: str) -> dict[str, Any]:
-    """A multipart body with a file, and one optional part that holds JSON."""
-    return {
-        "type": "object",
-        "properties": {"file": FILE, json_part: {"type": "string"}},
-        "required": ["file"],
-    }
 
 
 def describe(routes: Iterable[Route], path_prefix: str) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from backends.messages import Item
 from serving import json_text
 from serving.api import bodies
+from serving.api.file_schemas import FILE, form
 from serving.api.manage.backends import BACKEND
-from serving.api.openapi import FILE, form
 from serving.api.request import HttpRequest
 from serving.api.response import JsonSplicer, Response, json_response
 from serving.api.routing import Routes

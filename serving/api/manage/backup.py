@@ -8,8 +8,8 @@ from pathlib import Path
 import flask
 
 from serving import packing
+from serving.api.file_schemas import FILE
 from serving.api.manage.bridge import download
-from serving.api.openapi import FILE
 from serving.api.routing import Routes
 from serving.management import Management
 from storage import backup, snapshot

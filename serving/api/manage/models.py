@@ -12,8 +12,8 @@ from werkzeug.http import parse_options_header
 
 from serving import importer, packing, schemas
 from serving.api import bodies
+from serving.api.file_schemas import FILE, form
 from serving.api.manage.bridge import download
-from serving.api.openapi import FILE, form
 from serving.api.routing import Reply, Routes
 from serving.errors import ModelbayError
 from serving.management import Management

@@ -5,8 +5,8 @@ import shutil
 import flask
 
 from serving import schemas
+from serving.api.file_schemas import FILE
 from serving.api.manage.backends import BACKEND
-from serving.api.openapi import FILE
 from serving.api.routing import Routes
 from serving.datasets.reading import read_rows
 from serving.errors import ModelbayError

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 from pydantic import Field, model_validator
 
 from serving.api import bodies
+from serving.api.file_schemas import FILE
 from serving.api.openai.common import Compatible
-from serving.api.openapi import FILE
 from serving.api.request import HttpRequest
 from serving.concurrency import compute
 from serving.errors import ModelbayError

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from serving.api.openapi import Failure
+from serving.api.failures import Failure
 from serving.api.request import HttpRequest
 from serving.translation import translate
 

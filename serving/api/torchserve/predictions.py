@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from backends.messages import Outcome, ReplyHead
 from serving.api import bodies
-from serving.api.openapi import FILE
+from serving.api.file_schemas import FILE
 from serving.api.predict import new_request
 from serving.api.request import HttpRequest
 from serving.api.response import Response

@@ -8,7 +8,7 @@ import msgspec
 
 from backends.messages import Outcome, ReplyHead
 from backends.runtimes.torchserve import protocol
-from serving.api.openapi import TorchServeFailure
+from serving.api.failures import TorchServeFailure
 from serving.api.response import JSON_TYPE, Headers, Response
 from serving.errors import ModelbayError
 from serving.pool.request import ModelRefusal

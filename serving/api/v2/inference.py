@@ -10,7 +10,7 @@ from msgspec import Struct
 from backends.messages import Description
 from backends.tensors.datatypes import DATATYPE_OF, INPUT, OUTPUT, triton_config_type
 from serving.api import health
-from serving.api.openapi import FILE
+from serving.api.file_schemas import FILE
 from serving.api.predict import read_parameters
 from serving.api.request import HttpRequest
 from serving.api.response import Response
