@@ -112,6 +112,7 @@ class Description(Struct, frozen=True):
     """Which of preprocess and postprocess the handler has. With one, callers see other inputs or outputs."""
     takes_turns: bool = False
     protocol_hints: ProtocolHints = ProtocolHints()
+    applies_distro: bool = False
 
 
 class Tensor(Struct, frozen=True, array_like=True):

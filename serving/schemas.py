@@ -294,6 +294,9 @@ class Backend(Struct):
     progress: Progress | None
     given_settings: dict[str, Any] = {}
     """Those of `settings` that were spelt out. The others are defaults, the server's or the version's own."""
+    applies_distro: bool | None = None
+    """Whether its runtime applies the threshold and the mapping. If not, only the bundle's own code can.
+    Null until it has loaded."""
 
 
 class Key(Struct):

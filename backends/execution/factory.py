@@ -115,6 +115,7 @@ def describe(pipeline: Pipeline, warning: str | None = None) -> Description:
         "most_at_once": runner.most_at_once,
         "hooks": pipeline.hooks,
         "takes_turns": isinstance(runner, StreamingRunner) and bool(runner.takes_turns),
+        "applies_distro": (runner._wrapped or runner)._applies_distro and "postprocess" not in pipeline.hooks,
     }
     try:
         description = msgspec.convert(

@@ -74,6 +74,8 @@ class Runner(ABC):
     most_at_once: int | None = None
     """The most items that it can hold, if that may be fewer than max_batch_size."""
 
+    _applies_distro: bool = False
+    """True if `finish` drops scores below their thresholds, and renames labels by the mapping."""
     _is_foreign: bool = False
     """True if it runs another server's model. A handler.py is then that model's own, and has no hooks. And
     `prepare` gets the undecoded `Item`, with its call in `context._call`."""

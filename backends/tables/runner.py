@@ -59,6 +59,7 @@ class TableRunner(Runner):
         self._order = None if order == sorted(order) else order
         self._index_of = {classes[position]: index for index, position in enumerate(order)}
         self.task = "classification"
+        self._applies_distro = True
         self.parameters = ("top_k", INVOCATION)
 
     def _tried_outputs(self) -> list[TensorSpec]:

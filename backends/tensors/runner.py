@@ -89,6 +89,7 @@ class TensorRunner(Runner):
         self.task = self._task(context)
         classifies = self.task == "classification" and not self._postprocessed
         self._scores = self._scores_output(context) if classifies else None
+        self._applies_distro = classifies
         self._refuse_unwritable_outputs()
         self.parameters = {"top_k"} if self.task == "classification" else ()
         declared = [

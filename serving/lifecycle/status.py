@@ -40,6 +40,7 @@ def status_of(
         outputs=model.outputs if model else [],
         queue=sum(pool.queue.waiting for pool in controller.pools()),
         facts=model.facts if model else {},
+        applies_distro=model.applies_distro if model else None,
         batch_sizes=pool.batch_sizes(),
         startup=pool.startup,
         policy=schemas.Policy(**safeguards.policy.model_dump()),

@@ -33,6 +33,7 @@ class PipelineRunner(Runner):
 
     def __init__(self, pipeline: Any, context: Context) -> None:
         self._pipeline = pipeline
+        self._applies_distro = self.has_labels
         self.model = pipeline.model
         self.batchable = self.batchable and context.options["batchable"] is not False
 

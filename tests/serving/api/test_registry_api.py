@@ -81,6 +81,24 @@ def test_a_running_backend_follows_its_distro_at_once(server, name):
         server.client.set_distro(name, treshold=0.5)
 
 
+@pytest.mark.parametrize(
+    ("files", "applies"),
+    [
+        (CLASSIFIER, True),
+        ({"model.onnx": MODEL}, False),
+        (CLASSIFIER | {"handler.py": "def postprocess(output, context): return output"}, False),
+        ({"handler.py": bundles.PUPPET, "model.yaml": "labels: [neg, pos]"}, False),
+    ],
+)
+def test_a_backend_says_whether_it_applies_the_distro(server, name, files, applies):
+    post(server, bundles.tar(files), name=name)
+    assert server.client.start("b", name, lazy=True)["applies_distro"] is None
+    before = server.output("b", [[0, 1]])
+    server.client.set_distro(name, threshold=0.5)
+    assert server.client.backend("b")["applies_distro"] is applies
+    assert (server.output("b", [[0, 1]]) != before) is applies
+
+
 def test_statuses_of_an_import(server, name):
     first = post(server, MODEL, name=name, version="a")
     assert (first.status_code, first.json()["impl"], first.json()["size"]) == (201, "onnx", len(MODEL))
