@@ -1,13 +1,29 @@
 """A backend's history: the revisions that it has run, the active one last. Stored as JSON in state.db."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import astuple
 
 Strategy = Literal["overlap", "replace"]
 
 _KEPT = 20
+
+
+def same_setting(key: str, first: Any, second: Any) -> bool:
+    """Options are compared as JSON: Python takes true, 1 and 1.0 for the same, but a model may not.
+
+    Every other setting has a type, so a timeout of 9 is one of 9.0.
+    """
+    if key == "options":
+        return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
+    return bool(first == second)
+
+
+def same_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(same_setting(key, first[key], second[key]) for key in first)
 
 
 class Revision(msgspec.Struct, frozen=True):
@@ -22,6 +38,11 @@ class Revision(msgspec.Struct, frozen=True):
     """False for a first revision that has not loaded yet. It is nothing to fall back on."""
     defaults: dict[str, Any] = {}
     """The settings that the version's own files suggest."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Revision):
+            return NotImplemented
+        return astuple(self) == astuple(other) and same_settings(self.settings, other.settings)
 
 
 History = tuple[Revision, ...]
@@ -65,7 +86,7 @@ def without_trial(history: History, plan: Plan) -> History:
 def extended(history: History, revision: Revision) -> History:
     """Asking for what is already active adds nothing, so a repeated switch does not cost the way back."""
     active = history[-1]
-    repeats = (active.model, active.settings) == (revision.model, revision.settings)
+    repeats = active.model == revision.model and same_settings(active.settings, revision.settings)
     earlier = history[:-1] if repeats or not active.ran else history
     return (*earlier, revision)[-_KEPT:]
 

@@ -178,7 +178,3 @@ class BackendSettings(Record):
     def builds_environment(self, named: Collection[str]) -> bool:
         """Whether it asks for the bundle's own environment. A server may have `named` another one so."""
         return self.environment == "bundle" and self.environment not in named
-
-    def same_workers(self, other: "BackendSettings") -> bool:
-        """Whether workers started under these settings can keep running under `other`."""
-        return all(getattr(self, key) == getattr(other, key) for key in WORKER_KEYS)

@@ -32,11 +32,11 @@ from serving.pool.replica import Replica, ReplicaContext
 from serving.pool.request import Request
 from serving.pool.ticket import Ticket
 from serving.pool.worker_log import WorkerLog
-from serving.revisions import Revision
+from serving.revisions import Revision, same_setting
 from serving.schemas import Startup
 from serving.worker import shared_buffer
 from serving.worker.shared_buffer import Lease, SharedBuffer
-from settings.backend import BackendSettings
+from settings.backend import WORKER_KEYS, BackendSettings
 from storage.blobs import Stamp
 from storage.bundle import StagedBundle
 from storage.records import Manifest, Version
@@ -168,7 +168,7 @@ class Pool:
 
     def would_answer_alike(self, version: Version, options: dict[str, Any]) -> bool:
         """Whether an answer from that version and distro, under those options, is this pool's answer too."""
-        return version is self.version and options == self.settings.options
+        return version is self.version and same_setting("options", options, self.settings.options)
 
     async def examples(self) -> list[Request]:
         """The bundle's examples as requests. Empty if it is sealed, to keep its content out of reports."""
@@ -540,4 +540,5 @@ def same_workers(first: Revision, second: Revision) -> bool:
     """Whether workers started for one revision can carry on as the other."""
     if first.model != second.model:
         return False
-    return settings_of(first).same_workers(settings_of(second))
+    old, new = settings_of(first), settings_of(second)
+    return all(same_setting(key, getattr(old, key), getattr(new, key)) for key in WORKER_KEYS)

@@ -13,7 +13,7 @@ from serving.audit import Change
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.lifecycle.journal import Stored
-from serving.revisions import Revision
+from serving.revisions import Revision, same_settings
 from serving.schemas import State
 from serving.service import Service
 from serving.translation import translate
@@ -52,22 +52,24 @@ async def apply(service: Service, id: str, model: str | StagedBundle, settings: 
     content = model if isinstance(model, str) else f"{model.name}:{model.version or ''}@{model.digest}"
     wanted = {"model": content, "settings": settings}
     applied = await run_blocking(service.database.get, "declarations", id)
+    has_same_model = bool(applied) and applied["model"] == content
+    is_applied = has_same_model and same_settings(applied["settings"], settings)
     # A key that the declaration no longer has goes back to its default.
     changes = dict.fromkeys(applied["settings"] if applied else ()) | settings
 
     if id in service.backends:
         await service.backends[id].settled()
-    if wanted != applied:
+    if not is_applied:
         service.refuse_taken_names(id, settings.get("aliases"))
     backend = service.backends.get(id)
 
-    if wanted == applied and not backend:
+    if is_applied and not backend:
         log.warning("not started, because it was stopped; `modelbay start` does", extra={"backend": id})
-    elif backend and applied and applied["model"] == content:  # New settings are no reason to undo a switch.
+    elif backend and has_same_model:  # New settings are no reason to undo a switch.
         if isinstance(model, StagedBundle) and model.digest == backend.revision.digest:
             # Importing a good copy repairs any damage.
             await run_blocking(service.registry.add, model, *backend.revision.model.split(":"))
-        if wanted != applied:
+        if not is_applied:
             backend.expect_declaration(wanted)
             backend.change(changes, None).report_to(_change(service, "change", id, changes))
         restore(service, id)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from serving.callers import Caller
 from serving.cli.apply.targets import Source, Target, Unresolved, find_target
 from serving.cli.output import ref
-from serving.revisions import Strategy
+from serving.revisions import Strategy, same_setting
 from settings.apply_file import WantedBackend
 from settings.backend import BackendSettings
 
@@ -191,7 +191,11 @@ def _backend_steps(
         return [Step("start", id, target, changes), *policy]
 
     before = given_settings(status, settings) | {"aliases": held or None}
-    changes = {key: settings.get(key) for key in before | settings if settings.get(key) != before.get(key)}
+    changes = {
+        key: settings.get(key)
+        for key in before | settings
+        if not same_setting(key, settings.get(key), before.get(key))
+    }
     if sorted(aliases) == sorted(held):
         changes.pop("aliases", None)
     before = {key: before.get(key) for key in changes}

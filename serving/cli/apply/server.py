@@ -11,6 +11,7 @@ from serving.cli.apply.plan import Plan, ServerState, Step, given_settings, obst
 from serving.cli.apply.targets import Source, Target
 from serving.client.client import Client
 from serving.errors import ModelbayError
+from serving.revisions import same_settings
 from settings.apply_file import WantedBackend
 
 Json = dict[str, Any]
@@ -104,7 +105,7 @@ class Server:
     def _refuse_if_changed(self, step: Step) -> None:
         """A probation may have put hours between the plan and this step."""
         now = self._reader.backend(step.backend)
-        if _configuration(now) != _configuration(self._expected[step.backend]):
+        if not _same_configuration(now, self._expected[step.backend]):
             raise ModelbayError("version_conflict", _CHANGED)
         if step.action not in ("policy", "stop") and (cause := obstacle(now)):
             raise ModelbayError("version_conflict", cause)
@@ -114,7 +115,7 @@ class Server:
         statuses = self.statuses()
         for id in self.plan.targets:
             now = statuses.get(id)
-            if not now or _configuration(now) != _configuration(self._expected[id]):
+            if not now or not _same_configuration(now, self._expected[id]):
                 raise ModelbayError("version_conflict", f"{self.url}: {id}: {_CHANGED}")
             if now["state"] == "Error":
                 raise ModelbayError("not_ready", f"{self.url}: {id}: it is in Error: {now['last_error']}")
@@ -191,6 +192,10 @@ class Server:
         return target.ref or self._imported[target]
 
 
-def _configuration(status: Json) -> tuple[str, Json, Json | None]:
-    """All that the file can say of a backend."""
-    return output.ref(status["model"]), given_settings(status), status.get("policy")
+def _same_configuration(first: Json, second: Json) -> bool:
+    """Whether two statuses agree in all that the file can say of a backend."""
+    return (
+        output.ref(first["model"]) == output.ref(second["model"])
+        and same_settings(given_settings(first), given_settings(second))
+        and first.get("policy") == second.get("policy")
+    )

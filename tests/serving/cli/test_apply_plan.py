@@ -76,6 +76,14 @@ def test_a_versions_own_default_is_no_difference():
     assert steps({"b": {}}, [running]) == []
 
 
+@pytest.mark.parametrize("value", [True, 1.0])
+def test_an_option_of_another_json_type_is_a_difference_and_the_order_of_keys_is_none(value):
+    running = [status("b", options={"a": [1], "b": 2})]
+    assert steps({"b": {"options": {"b": 2, "a": [1]}}}, running) == []
+    [(action, _, changes)] = steps({"b": {"options": {"a": [value], "b": 2}}}, running)
+    assert (action, type(changes["options"]["a"][0])) == ("change", type(value))
+
+
 def test_an_older_servers_settings_are_compared_with_the_defaults():
     running = status("b", threads=2, timeout=9, max_queue=4096)
     del running["given_settings"], running["policy"]

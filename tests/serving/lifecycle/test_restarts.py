@@ -150,6 +150,17 @@ def test_backends_declared_in_the_settings_file(launch, puppet, tmp_path):
     assert start(good | {"timeout": 9}).client.backends() == []
 
 
+@pytest.mark.slow
+def test_a_declared_option_of_another_json_type_is_applied(launch, puppet, tmp_path):
+    declared = {"id": "b", "source": puppet().name}
+    for mark in (1, True):
+        settings = {"backends": [declared | {"options": {"mark": mark}}]}
+        (tmp_path / "modelbay.yaml").write_text(json.dumps(settings))
+        server = launch("--config", tmp_path / "modelbay.yaml")
+        assert server.output("b", 0)["mark"] is mark
+        server.kill()
+
+
 def test_ready_waits_for_start_up_while_live_does_not(launch, puppet, tmp_path):
     server = launch(puppet(gate=str(tmp_path / "gate")), wait=False)
     assert server.http.get("/health/ready").status_code == 503

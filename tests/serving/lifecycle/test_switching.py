@@ -227,6 +227,18 @@ def test_settings_change_and_workers_restart_without_a_lost_request(server, pupp
     assert failures(results) == []
 
 
+@pytest.mark.slow
+def test_an_option_of_another_json_type_is_a_change_that_a_rollback_undoes(server, puppet):
+    server.client.start("b", model := server.add(puppet()), options={"mark": 1})
+    server.client.set("b", options={"mark": True})
+    assert server.output("b", 0)["mark"] is True
+    server.client.switch("b", model, options={"mark": 1.0}, probation=600)
+    assert repr(server.output("b", 0)["mark"]) == "1.0"
+    for expected in ("True", "1"):
+        server.client.rollback("b")
+        assert repr(server.output("b", 0)["mark"]) == expected
+
+
 def test_other_content_than_the_digest_names_is_refused(server, puppet, name):
     first, second = (server.client.import_model(puppet(mark=mark)) for mark in (1, 2))
     with refused("digest_mismatch", second["digest"]):
