@@ -45,7 +45,7 @@ class Copy:
         try:
             yield
         except ModelbayError as error:
-            if error.code == "unauthorized":
+            if error.code == "unauthorized" and not self._destination.withholds_token:
                 message = f"{url} needs a valid token; give --to-token or MODELBAY_TO_TOKEN"
             else:
                 message = error.message if url in error.message else f"{url}: {error.message}"

@@ -41,7 +41,13 @@ class Connection:
         self._ca_flag = "--ca-file" if prefix == "MODELBAY" else "--to-ca-file"
         self.url = url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}"
         self.shown_url = without_password(self.url)
+        if not (token.isascii() and token.isprintable()):  # httpx would quote it in its error.
+            message = "the token has a line break or another character that no token has; copy it again"
+            raise ModelbayError("connection_failed", message)
         with self._translating_errors():
+            address = httpx.URL(self.url)
+            self.withholds_token = bool(token and address.userinfo)
+            """Whether the URL's user and password take the one Authorization header, as for a proxy."""
             self._http = httpx.Client(
                 base_url=self.url,
                 headers={"Authorization": f"Bearer {token}"} if token else {},
@@ -50,7 +56,7 @@ class Connection:
                 verify=self.url.lower().startswith("https:") and (ssl_context(ca_file, prefix) or True),
                 limits=httpx.Limits(max_connections=None),
                 # A proxy in the environment is meant for the internet, not for this machine.
-                trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "localhost", "::1"),
+                trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),
             )
 
     def close(self) -> None:
@@ -83,13 +89,24 @@ class Connection:
     def _translating_errors(self) -> Iterator[None]:
         try:
             yield
+        except ModelbayError as error:
+            if error.status != 401 or not self.withholds_token:
+                raise
+            message = (
+                f"{self.shown_url} answered 401. The token was not sent, as the user and password in the "
+                "address take its place; leave them out"
+            )
+            raise ModelbayError(error.code, message, error.param, error.status) from None
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            cause = str(error) or type(error).__name__
-            if isinstance(error, httpx.InvalidURL) and "@" in self.url:  # Its text may quote the password.
+            if isinstance(error, httpx.InvalidURL) and "@" in self.url:
                 cause = "it is not a valid URL; in a password, write / as %2F, ? as %3F and # as %23"
-            hint = _hint(error, self.url, self._ca_flag)
-            message = f"no answer from {self.shown_url} ({cause}){hint}"
-            raise ModelbayError("connection_failed", message) from error
+                # Not chained, as its text may quote the password.
+                raise self._no_answer(cause) from None
+            cause = str(error) or type(error).__name__
+            raise self._no_answer(cause, _hint(error, self.url, self._ca_flag)) from error
+
+    def _no_answer(self, cause: str, hint: str = "") -> ModelbayError:
+        return ModelbayError("connection_failed", f"no answer from {self.shown_url} ({cause}){hint}")
 
 
 def ssl_context(ca_file: str | os.PathLike[str] | None, prefix: str = "MODELBAY") -> ssl.SSLContext | None:

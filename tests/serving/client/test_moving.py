@@ -4,6 +4,7 @@ import http.server
 import os
 import tarfile
 import threading
+import traceback
 
 import pyrage
 import pytest
@@ -302,6 +303,27 @@ def test_a_password_in_an_address_is_never_printed(staging, production, web_serv
         assert expected in printed
         assert url.replace("//", "//...@") in printed
         assert "s3cr3t" not in printed
+
+
+def test_a_refusal_says_that_a_password_in_the_address_took_the_tokens_place(
+    staging, production, puppet, name
+):
+    staging.client.import_model(puppet())
+    url = production.url.replace("//", "//me:s3cr3t@")
+    with Client(url, TOKEN) as client, refused("unauthorized", "The token was not sent", "//...@"):
+        client.models()
+    with refused("unauthorized", "The token was not sent"):
+        staging.client.copy_model(name, url, token=TOKEN)
+
+
+@pytest.mark.parametrize(
+    ("user", "token"),
+    [("me:s3cr3t/x@", None), ("me:s3cr3t#x@", None), ("", "s3cr3t\nx"), ("", "s3cr3t\u2026")],
+)
+def test_no_traceback_quotes_a_malformed_password_or_token(staging, user, token):
+    with pytest.raises(ModelbayError) as raised:
+        Client(staging.url.replace("//", f"//{user}"), token).models()
+    assert "s3cr3t" not in "".join(traceback.format_exception(raised.value))
 
 
 def test_a_copy_tells_true_from_one(staging, production, puppet, name):
