@@ -200,11 +200,17 @@ class Registry:
             self._store.place(manifest, bundle.tree, stored)
             return self._publish(manifest, initial, new_metadata), True
 
-    def edit(self, address: str, distro_changes: Any, metadata_changes: Any) -> Version:
+    def edit(
+        self, address: str, distro_changes: Any, metadata_changes: Any, if_disthash: str | None = None
+    ) -> Version:
         """Change the distro and the metadata, or neither if one is wrong. None clears the metadata."""
         with self._write_lock:
             version = self.resolve(address)
             manifest = version.manifest
+            if if_disthash not in (None, version.disthash):
+                raise VersionConflict(
+                    f"the distro of {manifest.ref} has been changed since it was read; read it again"
+                )
             distro = edited(version.distro, distro_changes, manifest.declared.labels)
             new_metadata = {}
             if metadata_changes is not None:

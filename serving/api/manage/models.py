@@ -90,6 +90,8 @@ class DistroChanges(Record):
     """A list with one name per label, or an object by label. Null clears it."""
     metadata: JsonValue = None
     """An object whose keys replace the version's. Null removes a key, or all if it stands for the object."""
+    if_disthash: str | None = None
+    """Edit only while the version has this disthash, so that nobody's tuning is overwritten unseen."""
 
 
 @routes("GET", "/api/v1/models", access="read")
@@ -205,12 +207,13 @@ def read_model(management: Management, model: str, version: str) -> schemas.Vers
 
 @routes("PATCH", _VERSION, access="deploy", action="edit")
 def edit_distro(management: Management, model: str, version: str, body: DistroChanges) -> schemas.Version:
-    """Edit the metadata or, as an admin, the threshold or the mapping. Running backends follow at once."""
+    """Edit the metadata or, as an admin, the distro, which holds from the next request on."""
     distro = {key: getattr(body, key) for key in ("threshold", "mapping") if key in body.model_fields_set}
     if distro:  # No guard judges it, and any backend may run this version.
         management.caller.require_whole_server("a change of the threshold or the mapping")
     changes = body.metadata if "metadata" in body.model_fields_set else {}
-    return schemas.Version.of(management.registry.edit(f"{model}:{version}", distro, changes))
+    edited = management.registry.edit(f"{model}:{version}", distro, changes, body.if_disthash)
+    return schemas.Version.of(edited)
 
 
 @routes("DELETE", _VERSION, action="delete")

@@ -99,6 +99,15 @@ def test_a_backend_says_whether_it_applies_the_distro(server, name, files, appli
     assert (server.output("b", [[0, 1]]) != before) is applies
 
 
+def test_an_edit_of_a_distro_that_has_changed_since_it_was_read_can_be_refused(server, name):
+    read = post(server, bundles.tar(CLASSIFIER), name=name).json()["disthash"]
+    server.client.set_distro(name, threshold=0.5, if_disthash=read)
+    with refused("version_conflict", "has been changed since it was read"):
+        server.client.set_distro(name, threshold=0.9, metadata={"run": 1}, if_disthash=read)
+    version = server.client.model(name)
+    assert (version["threshold"], version["metadata"]) == ([0.5, 0.5], {})
+
+
 def test_statuses_of_an_import(server, name):
     first = post(server, MODEL, name=name, version="a")
     assert (first.status_code, first.json()["impl"], first.json()["size"]) == (201, "onnx", len(MODEL))
