@@ -258,6 +258,8 @@ class Rollout(Struct, frozen=True):
     trial: Trial | None = None
     kind: str | None = None
     evaluation: Evaluation | None = None
+    started: str | None = None
+    """When it was asked for. Its events are those from then on."""
 
 
 class Startup(Struct):
@@ -297,6 +299,8 @@ class Backend(Struct):
     applies_distro: bool | None = None
     """Whether its runtime applies the threshold and the mapping. If not, only the bundle's own code can.
     Null until it has loaded."""
+    last_restart: Rollout | None = None
+    """How the last restart of its workers went, if there was one since the server started."""
 
 
 class Key(Struct):

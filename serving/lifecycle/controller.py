@@ -22,7 +22,7 @@ from serving.pool.pool import Dependencies, Pool, PoolState, same_workers, setti
 from serving.pool.worker_log import WorkerLog
 from serving.revisions import Revision
 from serving.rollout.trial import Trial
-from serving.schemas import Report, Rollout, State
+from serving.schemas import Report, Rollout, State, now
 from serving.translation import translate
 
 _TRIES_TO_GO_BACK = 2  # An outage hangs on the old version loading again.
@@ -57,6 +57,7 @@ class Controller:
         self.history = stored.history
         self.plan = stored.plan
         self.rollout = stored.rollout
+        self.last_restart: Rollout | None = None
         self.trial: Trial | None = None
         """The plan's pools. Without them, the plan waits for its other version to be loaded."""
         self.description: Description | None = None
@@ -396,6 +397,8 @@ class Controller:
         operation = self._operations.popleft()
         if operation.kind in ROLLOUT_KINDS:
             self.rollout = operation.rollout()
+        elif operation.kind == "restart":
+            self.last_restart = operation.rollout()
         if outcome := operation.rollout_outcome:
             self._dependencies.metrics.rollout_ended(self._backend_id, outcome)
         operation.done.set()
@@ -475,7 +478,7 @@ class Controller:
             if not self._operations:  # Else it was only cancelled, and the plan stays.
                 self.last_error = reason
                 self.plan = None
-                self.rollout = Rollout("failed", reason)
+                self.rollout = Rollout("failed", reason, started=now())
                 self._dependencies.metrics.rollout_ended(self._backend_id, "failed")
                 self._journal.automatic_change("end_trial", reason).end()
                 await self._store_with_retries()

@@ -10,7 +10,7 @@ from serving.errors import ModelbayError
 from serving.metrics import RolloutOutcome
 from serving.revisions import History, Plan, Revision, Strategy
 from serving.rollout.checks import Checks
-from serving.schemas import Report, Rollout
+from serving.schemas import Report, Rollout, now
 from serving.translation import translate
 
 Kind = Literal["start", "restore", "switch", "compare", "promote", "rollback", "change", "restart", "stop"]
@@ -41,6 +41,7 @@ class Operation:
     """For one that ends a trial: what the switch and the trial found."""
     trial_is_optional: bool = False
     """Whether only the policy wants its probation, which must not stop a broken version's replacement."""
+    started: str = field(default_factory=now)
     done: asyncio.Event = field(default_factory=asyncio.Event)
     _change: Change | None = None
     _checking: asyncio.Task[None] | None = None
@@ -105,7 +106,9 @@ class Operation:
             status = "rolled_back" if self.kind == "rollback" else "succeeded"
         report = self.report()
         reason = str(self.error or self.summary)
-        return Rollout(status, reason, report.replay, kind=self.kind, evaluation=report.evaluation)
+        return Rollout(
+            status, reason, report.replay, kind=self.kind, evaluation=report.evaluation, started=self.started
+        )
 
     def report_to(self, change: Change | None) -> None:
         """Have this entry of the audit trail tell of it. Call before it runs."""

@@ -29,6 +29,7 @@ def status_of(
         candidate=version_of(candidate),
         previous=version_of(previous),
         rollout=_rollout(controller),
+        last_restart=_last_restart(controller),
         device=", ".join(dict.fromkeys(place.device for place in places)) or None,
         device_reason="; ".join(dict.fromkeys(place.reason for place in places)) or None,
         workers=workers_of(controller),
@@ -66,6 +67,15 @@ def _workers(pool: Pool) -> list[schemas.Worker]:
                 schemas.Worker(process.pid, replica.state, pool.revision.model, device, process.node, memory)
             )
     return workers
+
+
+def _last_restart(controller: Controller) -> schemas.Rollout | None:
+    operation = controller.operation
+    if not operation or operation.kind != "restart":
+        return controller.last_restart
+    if operation.error:
+        return operation.rollout()
+    return replace(operation.rollout(), status="in_progress")
 
 
 def _rollout(controller: Controller) -> schemas.Rollout:

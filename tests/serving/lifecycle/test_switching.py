@@ -337,3 +337,25 @@ def test_a_rollback_that_cannot_bring_the_old_version_back_fails(server, puppet,
     with refused("load_failed", "SIGSEGV"):
         server.client.rollback("b")
     assert server.client.backend("b")["state"] == "Error"
+
+
+def test_a_restart_has_its_own_outcome_and_leaves_the_last_rollout_alone(server, puppet, tmp_path):
+    gate, fuse = tmp_path / "gate", tmp_path / "fuse"
+    gate.touch()
+    server.client.start("b", server.add(puppet()))
+    switched = server.client.switch("b", server.add(puppet(gate=str(gate), fuse=str(fuse))))
+    assert switched["last_restart"] is None
+    gate.unlink()
+    assert server.client.restart("b", wait=False)["last_restart"]["status"] == "in_progress"
+    fuse.touch()
+    gate.touch()
+    wait_until(lambda: server.client.backend("b")["last_restart"]["status"] == "failed")
+    wait_until(lambda: not server.client.backend("b")["candidate"])
+    fuse.unlink()
+    restarted = server.client.restart("b")
+    assert (restarted["last_restart"]["status"], restarted["rollout"]) == ("succeeded", switched["rollout"])
+    since = [
+        each for each in server.client.events("b") if each["time"] >= restarted["last_restart"]["started"]
+    ]
+    assert [each["kind"] for each in since[-5:]] == ["restart"] * 5
+    assert switched["rollout"]["started"] < restarted["last_restart"]["started"]
