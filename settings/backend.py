@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from settings.checking import Record, SettingsError
+from settings.checking import Record, SettingsError, in_words
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -27,7 +27,21 @@ def _refuse_boolean(value: Any) -> Any:
     return value
 
 
-BackendId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
+BackendId = Annotated[
+    str,
+    Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"),
+    in_words(
+        "use up to 128 letters, digits, dots, dashes and underscores, starting with a letter or a digit"
+    ),
+]
+_Name = Annotated[
+    str, Field(pattern=r"^[!-~]{1,200}$"), in_words("use 1 to 200 ASCII characters, but no space")
+]
+_Device = Annotated[
+    str,
+    Field(pattern=r"^[a-z][a-z0-9_-]*(:[0-9]{1,4})?$"),
+    in_words("give a device in lower case, such as auto, cpu or cuda:0"),
+]
 Amount = Annotated[float, Field(ge=0, le=1e15), BeforeValidator(_refuse_boolean)]
 
 WORKER_KEYS = (
@@ -67,9 +81,9 @@ class BackendSettings(Record):
     """CPUs that each worker reserves on a cluster. Default: threads, or 1."""
     gpus: Amount | None = None
     """GPUs that each worker reserves on a cluster. Default: 1 if device is cuda or rocm, else 0."""
-    resources: dict[Annotated[str, Field(pattern=r"^[!-~]{1,200}$")], Amount] = Field(default_factory=dict)
+    resources: dict[_Name, Amount] = Field(default_factory=dict)
     """Custom Ray resources that each worker reserves on a cluster."""
-    device: str = Field(default="auto", pattern=r"^[a-z][a-z0-9_-]*(:[0-9]{1,4})?$")
+    device: _Device = "auto"
     """Device to run on: auto, cpu, cuda, rocm or another device plugin's name, with an optional :INDEX."""
     memory_limit: ByteSize | None = None
     """Memory limit per worker, in bytes or as 8GiB. It limits GPU memory, or resident memory on the CPU."""
@@ -98,9 +112,7 @@ class BackendSettings(Record):
     """Seconds that outgoing workers get to finish their requests."""
     sample_size: int = Field(default=32, ge=0, le=1024)
     """Number of recent requests kept to replay on a new version. Use 0 for private data or side effects."""
-    aliases: list[Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]] = Field(
-        default_factory=list, max_length=100
-    )
+    aliases: list[_Name] = Field(default_factory=list, max_length=100)
     """Other names that select this backend as `model` on the /v1 routes."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """Runtime options. They override those in the bundle."""

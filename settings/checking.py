@@ -4,7 +4,14 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 
 class SettingsError(ValueError):
@@ -21,6 +28,20 @@ def unknown_key(key: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(key, names, n=1):
         return f'unknown key "{key}"; did you mean "{nearest[0]}"?'
     return f'unknown key "{key}"; the valid keys are: {", ".join(names) or "none"}'
+
+
+def in_words(rule: str) -> WrapValidator:
+    """Put after a string's pattern, so that an error gives this rule and not the regular expression."""
+
+    def validate(given: Any, validate_pattern: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate_pattern(given)
+        except ValidationError as error:
+            if error.errors()[0]["type"] == "string_pattern_mismatch":
+                raise ValueError(rule) from None
+            raise
+
+    return WrapValidator(validate)
 
 
 class Record(BaseModel):

@@ -5,13 +5,17 @@ from typing import Annotated, Literal
 from pydantic import Field, StrictFloat, field_validator
 
 from settings.backend import BackendId
-from settings.checking import Record
+from settings.checking import Record, in_words
 
 Role = Literal["predict", "read", "deploy", "admin"]
 """Each may do all that those before it may."""
 
 _BUILT_IN_ACTORS = ("admin", "predict", "anonymous", "server", "declaration")
-_Pattern = Annotated[str, Field(pattern=r"^[A-Za-z0-9._*?-]{1,128}$")]
+_Pattern = Annotated[
+    str,
+    Field(pattern=r"^[A-Za-z0-9._*?-]{1,128}$"),
+    in_words("give a backend's id, in which * stands for any characters and ? for one"),
+]
 
 
 class KeySettings(Record):

@@ -11,10 +11,11 @@ import platformdirs
 from pydantic import ByteSize, Field, JsonValue, field_validator, model_validator
 
 from settings.backend import BackendId, BackendSettings
-from settings.checking import Record
+from settings.checking import Record, in_words
 from settings.policy import Policy
 
-Token = Annotated[str, Field(pattern=r"^[!-~]+$")]
+Token = Annotated[str, Field(pattern=r"^[!-~]+$"), in_words("use ASCII characters, but no space")]
+_Source = Annotated[str, Field(pattern=r"^[^\x00]*$"), in_words("it holds a NUL character; remove that")]
 Size = Annotated[ByteSize, Field(gt=0)]
 
 PATHS = ("storage", "identity", "memory_folder", "tls_certificate", "tls_key")
@@ -40,7 +41,7 @@ class Declaration(BackendSettings):
     id: BackendId
     model: str | None = None
     """The model to serve, as name[:version] in the registry."""
-    source: str | None = Field(default=None, pattern=r"^[^\x00]*$")
+    source: _Source | None = None
     """A folder, archive, model file, hf:org/name, or s3:// or https:// URL to import."""
 
     @model_validator(mode="after")
