@@ -16,7 +16,7 @@ from settings.server import ServerSettings
 from tests.servers import COMMAND, environment, free_port, wait_until
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").glob("*.md")]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```\n", re.MULTILINE | re.DOTALL)
 PATH = f"{Path(COMMAND).parent}:{os.environ['PATH']}"
 
@@ -38,7 +38,7 @@ def test_every_link_leads_somewhere_and_the_readme_to_every_page():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append((page.name, path, anchor))
     assert broken == []
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in prose(PAGES[0])] == []
 
 
 def test_every_setting_and_command_is_in_its_table():
