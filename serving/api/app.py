@@ -212,7 +212,7 @@ def _openapi_json(management: Management) -> Any:
 
 @functools.cache
 def _description(path_prefix: str) -> dict[str, Any]:
-    from serving.api.openapi import describe  # Only now, so that the server starts sooner.
+    from serving.api.openapi.document import describe  # Only now, so that the server starts sooner.
 
     return describe(ROUTES, path_prefix)
 

@@ -39,6 +39,7 @@ _TOKEN_SECONDS = 24 * 3600
 
 class StreamOptions(Record):
     include_usage: bool | None = None
+    """End with a chunk that has the token counts."""
     include_obfuscation: Literal[False, True] | None = None
     """Ignored."""
 
@@ -46,23 +47,36 @@ class StreamOptions(Record):
 class _Generate(Compatible):
     # The model checks ranges: a handler may give a meaning to values that transformers' models refuse.
     max_tokens: WholeNumber | None = None
+    """Default: 16 for a completion, and the backend's option `max_tokens` for chat."""
     max_completion_tokens: WholeNumber | None = None
+    """Takes the place of `max_tokens`."""
     min_tokens: WholeNumber | None = None
+    """Before this many, no end token or stop string ends the text."""
     ignore_eos: bool | None = None
+    """Go on past end tokens."""
     temperature: float | None = None
+    """0 is greedy. The sampling's defaults are the model's own."""
     top_p: float | None = None
+    """Sample from the likeliest tokens whose probabilities add up to this."""
     top_k: int | None = None
+    """Sample from this many of the likeliest tokens."""
     min_p: float | None = None
+    """Leave out tokens that are less likely than this share of the likeliest."""
     seed: int | None = None
+    """The same seed gives the same text."""
     stop: str | list[str] | None = None
+    """Strings that end the text, and are left out of it."""
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
+    """What to add to a token's logit, by its id."""
     response_format: dict[str, Any] | None = None
     """Its `type` is text, json_object, or json_schema with `json_schema.schema`."""
     n: int = Field(default=1, ge=1, le=128)
+    """How many choices to make for each prompt."""
     stream: bool = False
+    """Answer with server-sent events, as the text is made."""
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     def parameters(self) -> dict[str, Any]:
@@ -82,8 +96,11 @@ class Complete(_Generate):
     prompt: str | list[Any] = Field(default="", union_mode="left_to_right")
     """A text or its token ids, or a list of those."""
     suffix: str = ""
+    """The text after the gap, for a model that fills in the middle."""
     echo: bool = False
+    """Begin the text with the prompt."""
     logprobs: WholeNumber | None = None
+    """Give each token's log probability, with this many alternatives."""
 
 
 class Chat(_Generate):
@@ -102,12 +119,15 @@ class Chat(_Generate):
 
     messages: list[dict[str, Any]] = Field(fail_fast=True)
     logprobs: bool = False
+    """Give each token's log probability."""
     top_logprobs: int = 0
+    """How many alternatives to give for each token."""
     tools: list[dict[str, Any]] = Field(default=[], fail_fast=True)
-    """Each is {"type": "function", "function": {"name", "description", "parameters", "strict"}}."""
+    """The functions that the model may call."""
     tool_choice: str | dict[str, Any] | None = None
     """auto, none, required, one function, or allowed_tools."""
     parallel_tool_calls: bool | None = None
+    """False ends the answer after one call."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the model's chat template, such as enable_thinking."""
 

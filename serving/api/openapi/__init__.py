@@ -1,0 +1,1 @@
+"""The OpenAPI description. None of it is imported until /openapi.json is asked for."""
