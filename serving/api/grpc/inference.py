@@ -15,7 +15,7 @@ from serving.api.grpc.methods import Method, UnaryHandler, unary
 from serving.api.grpc.streams import InferenceStream
 from serving.api.request import HttpRequest
 from serving.api.routing import Access
-from serving.api.v2 import inference, repository, running
+from serving.api.v2 import metadata, repository, running
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.management import Management
@@ -66,25 +66,25 @@ class InferenceService:
         return service_pb2.ServerReadyResponse(ready=self._service.ready)
 
     async def _server_metadata(self, http: HttpRequest, request: Message) -> Message:
-        metadata = await run_blocking(inference.server_metadata, self._management(http))
-        return service_pb2.ServerMetadataResponse(**msgspec.to_builtins(metadata))
+        server = await run_blocking(metadata.of_server)
+        return service_pb2.ServerMetadataResponse(**msgspec.to_builtins(server))
 
     async def _model_ready(self, http: HttpRequest, request: Message) -> Message:
         """As in Triton, an unknown model is just not ready."""
         try:
-            await inference.model_ready(self._service, http, request.name, request.version or None)
+            backend = self._service.find_backend(request.name, http.caller, request.version or None)
         except ModelbayError as error:
             if error.code == "forbidden":
                 raise
             return service_pb2.ModelReadyResponse(ready=False)
-        return service_pb2.ModelReadyResponse(ready=True)
+        return service_pb2.ModelReadyResponse(ready=backend.ready)
 
     async def _model_metadata(self, http: HttpRequest, request: Message) -> Message:
-        metadata = await inference.model_metadata(self._service, http, request.name, request.version or None)
-        return service_pb2.ModelMetadataResponse(**msgspec.to_builtins(metadata))
+        model = await metadata.of_model(self._service, http, request.name, request.version or None)
+        return service_pb2.ModelMetadataResponse(**msgspec.to_builtins(model))
 
     async def _model_config(self, http: HttpRequest, request: Message) -> Message:
-        config = await inference.model_config(self._service, http, request.name, request.version or None)
+        config = await metadata.config_of_model(self._service, http, request.name, request.version or None)
         response = service_pb2.ModelConfigResponse()
         return json_format.ParseDict(
             {"config": msgspec.to_builtins(config)}, response, ignore_unknown_fields=True
