@@ -40,6 +40,8 @@ class GrpcApp:
         method = self._methods.get(http.path, _UNKNOWN)
         if self._tracer is not None and http.path == MODEL_INFER:
             trace_task(self._tracer, http)
+        timeout = http.headers.get(b"grpc-timeout")
+        deadline = call.cancel_at_deadline(timeout) if timeout else None
         try:
             if method.action:
                 auditing.open_change(http, self._service.audit, method.action, {})
@@ -56,6 +58,8 @@ class GrpcApp:
                 request_log.answered(http, 200, is_change=bool(method.action))
         finally:
             http.release()
+            if deadline:
+                deadline.cancel()
 
 
 async def _refuse(call: Call, http: HttpRequest) -> None:

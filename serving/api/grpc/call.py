@@ -1,6 +1,7 @@
 """One gRPC call on an HTTP/2 stream: its messages in, its messages out, and its status."""
 
 import asyncio
+import re
 from typing import Any
 from urllib.parse import quote
 
@@ -20,6 +21,9 @@ Message = Any
 _PREFIX_BYTES = 5  # Whether the message is compressed, and its length.
 _HEAD = HeaderMap([("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")])
 _OK = HeaderMap([("grpc-status", "0")])
+_TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
+_UNIT_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_DEADLINE_GRACE = 0.25  # So that the client's own timer comes first, and it reports DEADLINE_EXCEEDED.
 _MAX_DETAIL_BYTES = 2000  # Clients take 8 KiB of trailers, and percent-encoding may triple the text.
 
 
@@ -43,6 +47,14 @@ class Call(Stream):
     def new_request(self) -> HttpRequest:
         path = self._stream.head.path or ""
         return HttpRequest("gRPC", path, b"", self._headers, self, self._settings, self._limiter)
+
+    def cancel_at_deadline(self, timeout: bytes) -> asyncio.TimerHandle | None:
+        """Apply a `grpc-timeout`. A client resets its own call by then, but not if it hangs or is cut off."""
+        found = _TIMEOUT.fullmatch(timeout)
+        if not found:
+            return None
+        seconds = int(found[1]) * _UNIT_SECONDS[found[2]] + _DEADLINE_GRACE
+        return asyncio.get_running_loop().call_later(seconds, self._stream.task.cancel)
 
     # Messages in
 

@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from httpunk import _httpunk as h2
+from httpunk.http import HeaderMap
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -389,6 +391,26 @@ def test_a_cancelled_call_leaves_the_queue(own, channel, folder, name):
         wait_until(lambda left=left: queued() == left, 20)
     running.cancel()
     own.client.stop(name)
+
+
+def test_a_call_is_reset_at_its_deadline_though_its_client_does_nothing(own):
+    """grpcio would cancel the call itself, so this client is a bare HTTP/2 connection."""
+    sizes = ("initial_window_size", "connection_window", "max_frame_size", "max_header_list_size")
+    state = h2.H2Streams("client", max_send_buf_size=1 << 16, **dict.fromkeys(sizes, 1 << 16))
+    state.begin()
+    state.try_claim_slot()
+    headers = HeaderMap([("content-type", "application/grpc"), ("grpc-timeout", "10m")])
+    path, address = "/grpc.health.v1.Health/Watch", own.grpc_address
+    id = state.open_stream("POST", path, headers, False, False, object(), scheme="http", authority=address)
+    state.send_data(id, bytes(5), 0, True)  # An empty message. A watch never ends by itself.
+    host, port = address.split(":")
+    with socket.create_connection((host, int(port)), timeout=60) as connection:
+        connection.sendall(state.take_pending()[0])
+        frames = (
+            frame for data in iter(lambda: connection.recv(1 << 16), b"") for frame in state.receive(data)
+        )
+        reset = next(frame for frame in frames if isinstance(frame, h2.H2FrameRstStream))
+    assert (reset.stream_id, reset.error_code) == (id, h2.H2Reason.CANCEL)
 
 
 def test_health_needs_no_token(channel):
