@@ -44,6 +44,7 @@ CREATE TEMP TRIGGER count_deleted AFTER DELETE ON jobs BEGIN
     WHERE backend = old.backend AND status = old.status;
 END;
 """
+_ROW_OVERHEAD = 1024  # More than the other columns of a job take.
 _WITH_OWNERS = "jobs LEFT JOIN job_owners USING (number)"
 _TOTALS = """
 SELECT *, (
@@ -137,6 +138,7 @@ class JobStore(Sqlite):
             if earlier and earlier[0] != (backend, sha256):
                 raise JobConflict(f'the job "{id}" exists with another request; give a new id, or delete it')
             if not earlier:
+                self._check_row_size(len(request))
                 self._check_capacity(backend, backends, len(request), is_new=True)
                 row = (key, backend, now, now + self._lifetime, sha256, len(request), request)
                 with self._writing() as database:
@@ -167,6 +169,7 @@ class JobStore(Sqlite):
     def finish(self, job: StoredJob, status: str, result: bytes, backends: int) -> None:
         with self._lock:
             if status == "done":  # An error is small, and must always fit.
+                self._check_row_size(len(result))
                 self._check_capacity(job.backend, backends, len(result) - job.size, is_new=False)
             self._finish(status, result, "number = ?", job.number)
 
@@ -221,6 +224,12 @@ class JobStore(Sqlite):
             id, _, namespace = key.partition("/")
             jobs.append(StoredJob(number, id, namespace, *rest))
         return jobs
+
+    def _check_row_size(self, size: int) -> None:
+        """SQLite takes no row above a billion bytes, which is less than the default `max_jobs_size`."""
+        limit = self._connection.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) - _ROW_OVERHEAD
+        if size > limit:
+            raise TooLarge(f"one job can hold at most {limit:,} bytes; give each job fewer inputs")
 
     def _check_capacity(self, backend: str, backends: int, size: int, *, is_new: bool) -> None:
         if size > self._max_bytes:

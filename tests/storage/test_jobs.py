@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from storage.errors import StoreFull
+from storage.errors import StoreFull, TooLarge
 from storage.jobs import JobFilter, JobStore
 
 IDS = (f"job{number}" for number in itertools.count())
@@ -46,6 +46,17 @@ def test_a_result_may_use_the_reserve_too(store):
     store.finish(modest, "done", b"x" * 300, 2)
     with pytest.raises(StoreFull, match='"greedy" has 1 jobs of 1,199 bytes'):
         store.finish(greedy, "done", b"x" * 1200, 2)
+
+
+def test_a_request_or_a_result_that_no_row_of_sqlite_could_hold_is_too_large(tmp_path):
+    with closing(JobStore(tmp_path / "jobs.db", 12, 1 << 20, 60)) as store:
+        store._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 10_000)
+        longest = "x" * 128
+        job = store.add(longest, longest, bytes(8976), owner=longest, namespace=longest)
+        with pytest.raises(TooLarge, match="at most 8,976 bytes"):
+            add(store, "b", size=10_000)
+        with pytest.raises(TooLarge, match="at most 8,976 bytes"):
+            store.finish(job, "done", bytes(10_000), backends=1)
 
 
 def test_backends_that_come_and_go_cannot_grow_the_store_without_end(store):
