@@ -140,6 +140,7 @@ class Safeguards:
         if self._saving:
             await self._saving
         if forget:
+            self.sample.trim(0)  # A backend from before the server's `gc.freeze` is never collected.
             async with self._write_lock:
                 await run_blocking(self._delete_all)
 

@@ -188,6 +188,13 @@ def test_one_backends_load_does_not_stall_another(server, puppet, tmp_path):
     assert server.client.backend("slow")["state"] == "Loading"
 
 
+def test_a_stopped_backend_lets_go_of_its_recent_requests(server, puppet):
+    server.client.start("b", server.add(puppet()))
+    server.output("b", "private")
+    assert server.client.backend("b")["sample"] == 1
+    assert server.client.stop("b")["sample"] == 0
+
+
 def test_stop_lets_running_requests_finish(server, puppet, tmp_path):
     server.client.start("b", server.add(puppet()))
     with ThreadPoolExecutor() as pool:
