@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import typer
 
 from serving.cli.main import build
 from settings.backend import BackendSettings
@@ -49,6 +50,25 @@ def test_every_setting_and_command_is_in_its_table():
     }.items():
         listed = "".join(re.findall(r"(?m)^\| (`.*?) \|", prose(ROOT / "docs" / page)))
         assert [name for name in names if not re.search(rf"`{name}\b", listed)] == []
+
+
+def test_every_command_line_names_a_real_command_and_its_flags():
+    flags = {
+        name: {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+        for name, command in typer.main.get_command(build()).commands.items()
+    }
+    lines = []
+    for page in PAGES:
+        scripts = [script for kind, script in BLOCK.findall(page.read_text()) if kind in ("sh", "console")]
+        for text in [*scripts, *re.findall(r"`([^`]+)`", prose(page))]:
+            lines += re.findall(r"(?m)^(?:[$ ]*|.*=\S+ )modelbay ([a-z]+)([^#|\n]*)", text)
+    assert lines
+    unknown = [
+        name + arguments
+        for name, arguments in lines
+        if name not in flags or not flags[name].issuperset(re.findall(r" (--?[a-z][\w-]*)", arguments))
+    ]
+    assert unknown == []
 
 
 def shell(script, **variables):
