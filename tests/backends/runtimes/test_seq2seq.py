@@ -152,7 +152,8 @@ def test_a_multilingual_model_needs_its_target_language(load, tmp_path):
     assert len(set(expected)) == 3
     runner = model.pipeline.runner
     backend = SimpleNamespace(task=runner.task, facts=runner.facts, inputs=[], outputs=[])
-    [made_up] = examples_of(None, SimpleNamespace(declared=SimpleNamespace(examples=[])), backend).examples
+    manifest = SimpleNamespace(declared=SimpleNamespace(examples=[]), files=[])
+    [made_up] = examples_of(None, manifest, backend).examples
     assert model(made_up.input, **made_up.parameters) == model(made_up.input, tgt_lang="eng_Latn")
     assert "name one in tgt_lang" in model.refusal("a")
     assert 'did you mean "fra_Latn"' in model.refusal("a", tgt_lang="fra_latn")
