@@ -1,19 +1,15 @@
 """Requests from the console, and how their answers are drawn."""
 
 import json
-import subprocess
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.fakes import ticker
-from tests.servers import Server, environment, program
+from tests.console.try_tab import ECHO, MARKUP, PHONE, answer_of, by_curl, download, send, visit_logs
 
 pytestmark = pytest.mark.slow
 
-MARKUP = "<img src=x onerror=alert(1)>'\"</pre><b>$(id)&amp;"
-ECHO = "class Model:\n    def predict(self, items, contexts):\n        print(*items)\n        return items"
 DETECTOR = """
     class Model:
         def predict(self, items, contexts):
@@ -23,34 +19,18 @@ DETECTOR = """
 """
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    running = Server(
-        tmp_path_factory.mktemp("server"), PYTHONPATH=ticker.install(tmp_path_factory.mktemp("p"))
-    )
-    yield running
-    running.kill()
+@pytest.fixture
+def add(server, folder, name):
+    return lambda files, **metadata: server.add(folder({"model.yaml": json.dumps(metadata), **files}), name)
 
 
 @pytest.fixture
-def trying(server, visit, folder, name):
+def trying(server, visit, add):
     def start(files, lazy=False, **metadata):
-        server.client.start(
-            "b", server.add(folder({"model.yaml": json.dumps(metadata), **files}), name), lazy=lazy
-        )
+        server.client.start("b", add(files, **metadata), lazy=lazy)
         return visit(server.url, "backends/b/try")
 
     return start
-
-
-def send(page):
-    page.get_by_role("button", name="Send", exact=True).click()
-
-
-def by_curl(page, folder):
-    program("curl")
-    line = page.get_by_label("Command").inner_text()
-    return subprocess.check_output(line, shell=True, cwd=folder, env=environment(no_proxy="*"), text=True)
 
 
 def test_json_starts_from_the_example_and_each_shape_of_answer_is_drawn(trying, tmp_path):
@@ -92,7 +72,7 @@ def test_entities_are_marked_in_the_text_also_by_a_backend_that_has_to_wake(tryi
     page.get_by_label("Text to send").fill("😀 Ada wrote")
     send(page)
     expect(page.locator("mark")).to_have_text("AdaPER")
-    for _ in range(2):  # It has learnt the task by then.
+    for _ in range(2):  # A new status leaves the form as it is.
         page.wait_for_event("response", lambda reply: reply.url.endswith("/backends/b"))
     expect(page.get_by_label("Text to send")).to_have_value("😀 Ada wrote")
 
@@ -111,76 +91,6 @@ def test_boxes_lie_on_the_upright_picture(trying, tmp_path):
     expected = {"x": picture["x"] + width / 2, "y": picture["y"], "width": width / 2, "height": height / 4}
     assert box == pytest.approx(expected, abs=6)  # With its outline.
     assert json.loads(by_curl(page, tmp_path))["output"][0]["box"]["xmax"] == 800
-
-
-def test_a_chat_streams_remembers_and_stops(trying, server, tmp_path):
-    page = trying(ticker.bundle("<b>é"))
-    turns = page.get_by_role("log").locator("p")
-    page.get_by_label("Message").fill(str(gate := tmp_path / "gate"))
-    page.keyboard.press("Enter")
-    expect(turns).to_have_text([str(gate), "<b>é"])
-    gate.touch()
-    expect(turns.last).to_have_text("<b>é<b>é")
-    expect(page.locator("form[aria-busy]")).to_have_count(0)
-    page.get_by_label("Message").fill(str(gate))
-    assert by_curl(page, tmp_path).endswith("data: [DONE]\n\n")
-
-    page.get_by_label("Message").fill(str(later := tmp_path / "later"))
-    with page.expect_request("**/chat/completions") as sent:
-        send(page)
-    assert [each["content"] for each in sent.value.post_data_json["messages"]] == [
-        str(gate),
-        "<b>é<b>é",
-        str(later),
-    ]
-    expect(turns).to_have_count(4)
-    expect(turns.last).to_have_text("<b>é")
-    page.get_by_role("button", name="Stop writing").click()
-    expect(page.locator("form[aria-busy]")).to_have_count(0)
-    later.touch()
-    page.get_by_label("Message").fill("bad")
-    send(page)
-    expect(page.get_by_role("alert")).to_contain_text("a bad prompt")
-    expect(page.get_by_label("Message")).to_have_value("bad")
-    expect(turns.last).to_have_text("<b>é")
-
-
-def test_a_chat_takes_a_picture_a_schema_and_tools(server, visit, tmp_path):
-    from tests.backends.image_text_models import image_text, picture
-    from tests.backends.language.schemas import record, tool
-
-    image_text(tmp_path / "m", "llava")
-    picture(1).save(tmp_path / "a.png")
-    server.client.start("b", server.add(tmp_path / "m"))
-    page = visit(server.url, "backends/b/try", viewport={"width": 360, "height": 700})
-    log = page.get_by_role("log")
-    page.get_by_text("Schema, tools and more").click()
-    page.get_by_label("Tools, as JSON").fill("{}")
-    page.get_by_label("Message").fill("Look.")
-    send(page)
-    expect(page.get_by_role("alert")).to_contain_text("must be a JSON list")
-
-    page.get_by_label("Tools, as JSON").fill(json.dumps([tool("show", record(text={"const": MARKUP}))]))
-    page.get_by_label("It must call a tool").check()
-    page.get_by_label("Other settings").fill('{"parallel_tool_calls": false}')
-    page.get_by_label("Pictures").set_input_files(tmp_path / "a.png")
-    expect(page.get_by_label("Command")).to_contain_text("data:image/png")
-    send(page)
-    call = f"show({json.dumps({'text': MARKUP})})"
-    expect(log.locator("p.mono")).to_have_text(call)
-    assert log.get_by_alt_text("a.png").bounding_box()["width"] == 40
-
-    page.get_by_label(f"Result of {call}").fill("Shown.")
-    page.get_by_label("Tools, as JSON").fill("")
-    page.get_by_label("JSON schema").fill(json.dumps(record(done={"const": True})))
-    with page.expect_request("**/chat/completions") as sent:
-        send(page)
-    expect(log).to_contain_text('{"done": true}')
-    asked, called, result = sent.value.post_data_json["messages"]
-    assert [part["type"] for part in asked["content"]] == ["image_url", "text"]
-    assert result == {"role": "tool", "tool_call_id": called["tool_calls"][0]["id"], "content": "Shown."}
-    expect(page.get_by_label("Result of")).to_have_count(0)
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 def test_an_embedder_of_several_kinds_takes_them_together(trying, tmp_path):
@@ -205,3 +115,153 @@ def test_an_embedder_of_several_kinds_takes_them_together(trying, tmp_path):
     expect(page.locator("[aria-live]")).to_contain_text("YWJj")
     expect(page.get_by_label("Video", exact=True)).to_have_count(0)
     page.unroute_all(behavior="ignoreErrors")
+
+
+def ask(page, value, **more):
+    page.get_by_label("Request").fill(json.dumps({"input": value, **more}))
+    send(page)
+
+
+def test_an_answer_goes_with_a_refusal_and_is_marked_once_its_input_is_edited(trying):
+    page = trying({"handler.py": ECHO})
+    request, answer = page.get_by_label("Request"), answer_of(page)
+    for refused, words in (("{", "not valid JSON"), ('{"inptu": 1}', "did you mean")):
+        ask(page, "first")
+        expect(answer.locator(".said")).to_have_text("first")
+        expect(answer.locator(".warning")).to_have_count(0)
+        request.fill(refused)
+        expect(answer).to_contain_text("This answer is to an earlier input")
+        request.fill('{"input": "first"}')
+        expect(answer.locator(".warning")).to_have_count(0)
+        request.fill(refused)
+        send(page)
+        expect(page.get_by_role("alert")).to_contain_text(words)
+        expect(answer).to_have_text("There is no answer, as the request failed.")
+
+    held = []
+    page.route("**/predict", lambda route: held.append(route))
+    ask(page, "sent")
+    expect(answer).to_have_text("Waiting for the answer…")
+    request.fill('{"input": "typed meanwhile"}')
+    while not held:
+        page.wait_for_event("response")
+    held[0].continue_()
+    expect(answer.locator(".said")).to_have_text("sent")
+    expect(answer).to_contain_text("This answer is to an earlier input")
+
+
+def test_a_switch_marks_the_answer_keeps_what_is_typed_and_brings_the_new_tasks_form(
+    trying, server, add, name
+):
+    page = trying({"handler.py": ECHO}, task="summarization")
+    text, answer = page.get_by_label("Text to send"), answer_of(page)
+    text.fill("mine")
+    send(page)
+    expect(answer).to_contain_text(f"{name}:1")
+    text.focus()
+    old = text.element_handle()
+    server.client.switch("b", add({"handler.py": ECHO + " "}, task="summarization"))
+    expect(answer).to_contain_text(f"This answer is from {name}:1, and the backend now serves {name}:2.")
+    old.wait_for_element_state("hidden")
+    expect(text).to_have_value("mine")
+    expect(text).to_be_focused()
+    send(page)
+    expect(answer.locator("small")).to_contain_text(f"{name}:2")
+    expect(answer.locator(".warning")).to_have_count(0)
+
+    server.client.switch("b", add({"handler.py": ECHO}, task="question-answering"), force=True)
+    expect(page.get_by_text("Its task has changed from summarization to question-answering")).to_be_visible()
+    expect(page.get_by_label("Context")).to_be_visible()
+    expect(answer).to_have_text("It appears here.")
+
+
+def test_what_is_typed_or_chosen_outlasts_the_logs_and_text_a_reload(trying, tmp_path):
+    (file := tmp_path / "a.txt").write_text("abc")
+    page = trying({"handler.py": ECHO}, examples=[{"input": "example"}])
+    page.get_by_label("File", exact=True).check()
+    page.get_by_label("File to send").set_input_files(file)
+    visit_logs(page)
+    expect(page.get_by_text("a.txt, 3 B")).to_be_visible()
+    page.get_by_label("Text", exact=True).check()
+    page.get_by_label("Text to send").fill("mine")
+    page.get_by_label("Other parameters").fill('{"a": 1}')
+    send(page)
+    expect(answer_of(page).locator(".said")).to_have_text("mine")
+    visit_logs(page)
+    expect(answer_of(page).locator(".said")).to_have_text("mine")
+    page.reload()
+    expect(page.get_by_label("Text to send")).to_have_value("mine")
+    expect(page.get_by_label("Other parameters")).to_have_value('{"a": 1}')
+    page.get_by_role("button", name="Reset").click()
+    expect(page.get_by_label("Text to send")).to_have_value("example")
+
+
+def test_a_long_answer_says_how_much_is_left_and_offers_it(trying, tmp_path):
+    page = trying({"handler.py": ECHO})
+    answer = answer_of(page)
+
+    def show_rest(said, offered):
+        expect(answer).to_contain_text(f"{said} are shown.")
+        answer.get_by_role("button", name=f"Show the other {offered}", exact=True).click()
+        expect(answer).not_to_contain_text("are shown")
+
+    page.get_by_label("Request").fill(json.dumps({"inputs": [f"text {n}" for n in range(60)]}))
+    send(page)
+    show_rest("50 of 60 answers", "10")
+    expect(answer.locator(".said")).to_have_text([f"text {n}" for n in range(60)])
+    ask(page, [{"label": f"l{n}", "score": 0.5} for n in range(70)])
+    show_rest("50 of 70 scores", "20")
+    expect(answer.get_by_role("listitem")).to_have_count(70)
+    ask(page, [1] * 5000)
+    show_rest("4,096 of 5,000 numbers", "904")
+    assert sum(path.get_attribute("d").count("M") for path in answer.locator("path").all()) == 5000
+    value = {"long": "word " * 21_000, "last": True}
+    ask(page, value)
+    show_rest("100,000 of 105,032 characters", "5,032")
+    assert json.loads(answer.get_by_role("group", name="JSON").inner_text()) == value
+    answer.get_by_text("As JSON").click()
+    assert json.loads(download(page, "Download", tmp_path).read_text())["output"] == value
+
+
+def test_the_curl_line_runs_for_a_long_request_and_for_a_bundles_file(trying, tmp_path):
+    page = trying({"handler.py": ECHO, "a.bin": b"\0\1\2"}, examples=[{"file": "a.bin"}])
+    download(page, "Download that file", tmp_path)
+    assert json.loads(by_curl(page, tmp_path))["output"] == {"b64": "AAEC"}
+    page.get_by_label("Text", exact=True).check()
+    names = set()
+    for text in (f"{MARKUP}\né " * 200, "other " * 900):
+        page.get_by_label("Text to send").fill(text)
+        names.add(download(page, "Download that file", tmp_path).name)
+        assert json.loads(by_curl(page, tmp_path))["output"] == text
+    assert len(names) == 2  # Or the browser would rename the second, and curl send the first.
+
+
+def test_a_handler_gets_no_hint_and_a_made_up_request_says_that_it_is_one(trying):
+    page = trying({"handler.py": ECHO}, task="text-classification")
+    expect(page.get_by_text("this form is a guess")).to_be_visible()
+    assert "top_k" not in page.locator(".trying").inner_html()
+    expect(page.get_by_label("Most results")).to_have_count(0)
+
+
+def test_speech_is_drawn_with_its_language_and_times_that_play(trying, tmp_path):
+    from tests.backends.sounds import sweep, written
+
+    segments = [{"start": 0, "end": 1.5, "text": " One."}, {"start": 1.5, "end": 61.26, "text": MARKUP}]
+    heard = {"text": " One. Two.", "language": "en", "duration": 61.26, "segments": segments}
+    handler = f"class Model:\n    def predict(self, items, contexts): return [{heard!r}]"
+    page = trying({"handler.py": handler}, task="automatic-speech-recognition")
+    page.set_viewport_size(PHONE)
+    send(page)
+    expect(page.get_by_role("alert")).to_have_text("Choose a sound or a video first.")
+    (file := tmp_path / "a.wav").write_bytes(written(sweep(3, 8000), 8000))
+    page.get_by_label("File to send").set_input_files(file)
+    send(page)
+    answer = answer_of(page)
+    expect(answer.locator(".said")).to_have_text("One. Two.")
+    expect(answer.locator("dd")).to_have_text(["en", "1:01.3"])
+    expect(answer.get_by_role("listitem")).to_have_text(
+        ["0:00.0\N{EN DASH}0:01.5 One.", f"0:01.5\N{EN DASH}1:01.3{MARKUP}"]
+    )
+    answer.get_by_role("button", name="1:01.3").click()
+    assert answer.locator("audio").evaluate("audio => audio.currentTime") >= 1.5
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]

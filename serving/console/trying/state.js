@@ -1,0 +1,49 @@
+// All that the tab remembers of a backend: what was typed, its chat, and its last answers.
+
+import { base } from "../common/api.js";
+
+const states = new Map();
+
+/** It lasts as long as the page. All but its files and answers also lasts through a reload. */
+export function stateOf(id) {
+  if (!states.has(id)) states.set(id, new State(`modelbay try ${id} at ${base}`));
+  return states.get(id);
+}
+
+class State {
+  #key;
+  #saved;
+  /** The last answer of each form, by the form's values. */
+  answers = new WeakMap();
+  /** False while the browser's storage refuses it. */
+  isSaved = true;
+
+  constructor(key) {
+    this.#key = key;
+    this.#saved = JSON.parse(sessionStorage.getItem(key)) ?? { task: null, tasks: [] };
+  }
+
+  /** Turn to what was typed for this task. Gives the task from before, if that was another. */
+  turnTo(task) {
+    const before = this.#saved.task;
+    this.#saved.task = task;
+    if (!this.typed) this.#saved.tasks.push({ task, chosen: null, forms: {} });
+    return before === task ? null : before;
+  }
+
+  /** `{chosen, forms}` for the present task: the name of the form in use, and each form's values. */
+  get typed() {
+    return this.#saved.tasks.find(({ task }) => task === this.#saved.task);
+  }
+
+  save() {
+    const text = JSON.stringify(this.#saved, (_, value) => (value instanceof File ? undefined : value));
+    try {
+      sessionStorage.setItem(this.#key, text);
+      this.isSaved = true;
+    } catch {
+      sessionStorage.removeItem(this.#key); // Or a reload would show an older chat as if it were whole.
+      this.isSaved = false;
+    }
+  }
+}
