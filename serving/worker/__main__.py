@@ -115,6 +115,8 @@ def _load(channel: Channel, assignment: Assignment, scratch: Path) -> Pipeline |
 
 
 def _report_failure(channel: Channel, error: BaseException, mismatch: str | None = None) -> None:
+    if isinstance(error, EOFError) and channel.has_message(timeout=0):
+        return  # The server sends nothing during a load, so it has hung up: the load was called off.
     if not isinstance(error, BundleError):
         traceback.print_exception(error)
     reason = explain(error)
