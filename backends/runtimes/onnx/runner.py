@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -149,5 +150,6 @@ def _to_value(array: NDArray[Any], spec: TensorSpec) -> Any:
 def _from_value(value: Any) -> Any:
     if value.element_type() != _BFLOAT16:
         return value.numpy()
-    bits = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint16)
+    size = 2 * math.prod(value.shape())  # Older releases have no `tensor_size_in_bytes`.
+    bits = np.frombuffer(ctypes.string_at(value.data_ptr(), size), np.uint16)
     return from_bfloat16(bits).reshape(value.shape())

@@ -43,6 +43,11 @@ def test_values_are_cast(onnx, kind, sent, expected):
     assert repr(onnx(*identity(kind))({"x": [sent]})) == repr({"y": [expected]})
 
 
+def test_bfloat16_is_read_from_a_release_that_cannot_tell_a_tensors_size(onnx, monkeypatch):
+    monkeypatch.delattr(onnxruntime.OrtValue, "tensor_size_in_bytes", raising=False)
+    assert onnx(*identity("BFLOAT16"))({"x": [[0.5, 3], [-1, 8]]}) == {"y": [[0.5, 3], [-1, 8]]}
+
+
 @pytest.mark.parametrize(
     ("kind", "sent", "cause"),
     [
