@@ -8,6 +8,7 @@ rest are then filled in.
 
 import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,8 @@ from backends.errors import BundleError
 
 _PLACEHOLDER = "modelbay placeholder"
 _OF_PLACEHOLDERS = (" - ", "Uninstalled ", "Using ")
+_ERROR_START = re.compile(r"error: | *\N{MULTIPLICATION SIGN} ")  # Older releases draw a tree of causes.
+_TREE_LINES = " \n│├╰─▶"
 _MAX_ERROR_LENGTH = 1500
 # Seed packages would collide with placeholders, and symbolic links would not outlast the cache.
 _IGNORED_VARIABLES = ("PYTHONPATH", "UV_VENV_SEED", "UV_LINK_MODE")
@@ -121,7 +124,7 @@ def _run_uv(arguments: Sequence[str | Path], folder: Path, cache: Path) -> None:
     from uv import find_uv_bin
 
     inherited = {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
-    variables = {"UV_CACHE_DIR": str(cache), **inherited, "UV_PYTHON_DOWNLOADS": "never"}
+    variables = {"UV_CACHE_DIR": str(cache), **inherited, "UV_PYTHON_DOWNLOADS": "never", "UV_NO_WRAP": "1"}
     error: list[str] = []
     with subprocess.Popen(
         [find_uv_bin(), "--color", "never", "--no-progress", *arguments],
@@ -135,8 +138,10 @@ def _run_uv(arguments: Sequence[str | Path], folder: Path, cache: Path) -> None:
         for line in uv.stdout or ():
             if not line.startswith(_OF_PLACEHOLDERS):
                 print(line, end="")
-            if error or line.startswith("error: "):
-                error.append(line.removeprefix("error: ").strip())
+            if start := _ERROR_START.match(line):
+                error.append(line[start.end() :].strip())
+            elif error:
+                error.append(line.strip(_TREE_LINES))
     if uv.returncode:
         cause = " ".join(error)[:_MAX_ERROR_LENGTH] or f"uv exited with status {uv.returncode}"
         raise BundleError(f"its environment could not be built: {cause} (the backend's log has uv's output)")
