@@ -87,7 +87,7 @@ def refusing_bad_input() -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        if error.get_http_status_code() != 400 and "Failed to enforce schema" not in error.message:
+        if error.get_http_status_code() != 400:
             raise
         # A schema error quotes all the data before it gives the cause.
         raise InputError(error.message.rpartition(". Error: ")[2][:_MAX_MESSAGE]) from error

@@ -11,6 +11,7 @@ from backends.errors import BundleError
 from backends.plugins.context import Context
 from backends.plugins.runner import Runner
 from backends.runtimes.mlflow import signatures
+from backends.runtimes.mlflow.raw_models import raw_model
 from backends.runtimes.mlflow.runner import PyfuncRunner
 from backends.runtimes.tabular import formats, pickles
 from backends.runtimes.tabular.loading import table_model
@@ -56,7 +57,7 @@ def _table_runner(model: Any, flavour: dict[str, Any], context: Context, notes: 
         return None
     if inputs and inputs.is_tensor_spec() and [len(spec.shape) > 2 for spec in inputs.inputs] != [False]:
         return None
-    raw = model.get_raw_model()
+    raw = raw_model(model)
     try:
         table = table_model(raw, context)
     except BundleError:

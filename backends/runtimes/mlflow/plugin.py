@@ -40,8 +40,8 @@ class Mlflow(Runtime):
         return ("torch",) if uses_torch else ()
 
     def requirements(self, bundle: Bundle) -> Sequence[str]:
-        """The folder's own requirements.txt names the model's libraries."""
-        return ["mlflow-skinny", "pandas", "scipy"]
+        """The folder's own requirements.txt names the model's libraries, and often an older MLflow."""
+        return ["mlflow-skinny>=2.9", "pandas", "scipy"]
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.mlflow.loading import load

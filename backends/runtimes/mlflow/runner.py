@@ -13,6 +13,7 @@ from backends.errors import BundleError, InputError
 from backends.plugins.context import Context
 from backends.plugins.runner import Runner
 from backends.runtimes.mlflow import bodies, signatures
+from backends.runtimes.mlflow.raw_models import raw_model
 from backends.tables import arrays, invocations
 from backends.tables.csv_bodies import read_csv, schema_of_csv
 from backends.tables.faults import VALUE_ERRORS
@@ -142,7 +143,7 @@ def _has_float32_weights(model: Any) -> bool:
     """Without a signature, MLflow would give a PyTorch module JSON's numbers as float64, which it refuses."""
     if "pytorch" not in model.metadata.flavors:
         return False
-    return any(str(weight.dtype) == "torch.float32" for weight in model.get_raw_model().parameters())
+    return any(str(weight.dtype) == "torch.float32" for weight in raw_model(model).parameters())
 
 
 def _has_rows(output: Any) -> bool:
@@ -170,5 +171,5 @@ def _as_mlflow_writes(output: Any) -> Any:
     from mlflow.pyfunc import scoring_server
 
     text = io.StringIO()
-    scoring_server.unwrapped_predictions_to_json(output, text)
-    return json.loads(text.getvalue())
+    scoring_server.predictions_to_json(output, text)
+    return json.loads(text.getvalue())["predictions"]

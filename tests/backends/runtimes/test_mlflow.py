@@ -118,6 +118,20 @@ def test_the_signature_names_the_columns_of_a_model_that_has_none(load, save):
     assert_invocations_match(load(path), path, bodies)
 
 
+def test_a_model_is_served_by_the_older_mlflow_that_its_requirements_pin(load, save, monkeypatch):
+    from mlflow.pyfunc import PyFuncModel, scoring_server
+    from sklearn.linear_model import Ridge
+
+    frame, target = numbers()
+    model = Ridge().fit(frame, target)
+    table_model = save("sklearn", model, signature=signature_of(frame))
+    own_code = save("pyfunc", python_model=lambda model_input: [len(model_input)])
+    monkeypatch.delattr(PyFuncModel, "get_raw_model", raising=False)  # MLflow 2.9 has neither.
+    monkeypatch.delattr(scoring_server, "unwrapped_predictions_to_json", raising=False)
+    assert load(table_model)(records(frame)) == pytest.approx(model.predict(frame))
+    assert load(own_code)(records(frame[:3])) == [3]
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 def test_plain_boosters_answer_invocations_with_probabilities_as_under_mlflow(load, save, classes):
     import lightgbm
