@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from serving.callers import TOKEN_PREFIX, Caller
-from serving.errors import ModelbayError
+from serving.errors import DENIAL_CODES, ModelbayError
 from serving.rate_limit import RateLimit
 from serving.schemas import Report, now
 from storage.audit import AuditEntry, AuditFilter, AuditStore
@@ -124,6 +124,6 @@ def _without_secrets(entry: AuditEntry) -> AuditEntry:
 
 
 def outcome_of(error: ModelbayError) -> str:
-    if error.code in ("unauthorized", "forbidden", "rate_limited"):
+    if error.code in DENIAL_CODES:
         return "denied"
     return "failed" if error.code == "load_failed" or (error.status or 500) >= 500 else "refused"

@@ -33,6 +33,8 @@ STATUSES = {
     "deadline_exceeded": 504,
     "disk_full": 507,
 }
+DENIAL_CODES = ("unauthorized", "forbidden", "rate_limited")
+"""Those that a token's check gives."""
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 

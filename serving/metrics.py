@@ -37,7 +37,6 @@ _USUAL_CODES = (
 )
 _TOKEN_KINDS = {"prompt": "input_tokens", "completion": "output_tokens", "cached": "cached_tokens"}
 """Each label's key in an outcome's `usage`."""
-DENIAL_CODES = ("unauthorized", "forbidden", "rate_limited")
 _DENIALS_WITHOUT_A_KEY = (("anonymous", "unauthorized"), ("anonymous", "forbidden"), ("predict", "forbidden"))
 _MAX_PENDING = 256
 _BYTES_PER_SAMPLE = 100

@@ -1,8 +1,8 @@
 """Count the requests that were turned away before a backend's queue could count them."""
 
 from serving.api.request import HttpRequest
-from serving.errors import ModelbayError
-from serving.metrics import DENIAL_CODES, Metrics
+from serving.errors import DENIAL_CODES, ModelbayError
+from serving.metrics import Metrics
 from serving.pool.request import Overloaded
 
 
