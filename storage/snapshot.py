@@ -1,6 +1,5 @@
 """Copy a storage folder while its server runs."""
 
-import errno
 import sqlite3
 from collections.abc import Mapping
 from contextlib import closing
@@ -11,6 +10,7 @@ import msgspec
 from storage.disk import OWNER_ONLY, link_or_copy
 from storage.folder import StorageFolder
 from storage.records import Manifest
+from storage.sqlite import as_os_error
 from storage.version_store import MANIFEST
 
 
@@ -21,8 +21,7 @@ def copy_database(file: Path, folder: Path) -> None:
         with closing(sqlite3.connect(file)) as source, closing(sqlite3.connect(folder / file.name)) as copy:
             source.backup(copy)
     except sqlite3.Error as error:
-        code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
-        raise OSError(code, f"{file.name}: {error}") from error
+        raise as_os_error(error, file.name) from error
 
 
 def copy_versions(folder: StorageFolder, versions: Mapping[Path, Manifest], copy: Path) -> None:

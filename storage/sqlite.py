@@ -12,6 +12,9 @@ from typing import Any
 from storage.disk import OWNER_ONLY
 from storage.errors import StorageError
 
+_BUSY_SECONDS = 120
+"""How long a write waits for another connection's. state.db has two, and a disk may stall for long."""
+
 log = logging.getLogger("modelbay")
 
 
@@ -23,7 +26,7 @@ class Sqlite:
         self._name = file.name
         try:
             _make_private(file.resolve())
-            self._connection = sqlite3.connect(file, check_same_thread=False)
+            self._connection = sqlite3.connect(file, timeout=_BUSY_SECONDS, check_same_thread=False)
             self._connection.executescript(
                 f"PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; BEGIN; {schema} COMMIT;"
             )
@@ -44,8 +47,13 @@ class Sqlite:
             with self._lock, self._connection:
                 yield self._connection
         except sqlite3.OperationalError as error:
-            code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
-            raise OSError(code, f"{self._name}: {error}") from error
+            raise as_os_error(error, self._name) from error
+
+
+def as_os_error(error: sqlite3.Error, file_name: str) -> OSError:
+    """So that callers meet a full or a failing disk in one form."""
+    code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
+    return OSError(code, f"{file_name}: {error}")
 
 
 def _make_private(database: Path) -> None:
