@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 import platformdirs
-from pydantic import ByteSize, Field, JsonValue, field_validator, model_validator
+from pydantic import ByteSize, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from settings.backend import BackendId, BackendSettings
 from settings.checking import Record, in_words
@@ -33,6 +33,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _is_number(annotation: Any) -> bool:
+    return annotation in (int, int | None, float, ByteSize, Size | None)
 
 
 class Declaration(BackendSettings):
@@ -114,20 +118,11 @@ class ServerSettings(Record):
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().absolute()
 
-    @field_validator(
-        "max_image_pixels",
-        "max_audio_seconds",
-        "max_video_seconds",
-        "max_video_frames",
-        "client_timeout",
-        "grpc_port",
-        "memory_budget",
-        mode="before",
-    )
+    @field_validator("*", mode="before")
     @classmethod
-    def _refuse_boolean(cls, given: Any) -> Any:
-        """Refuse true and false: `max_image_pixels: yes` would otherwise be a limit of one pixel."""
-        if isinstance(given, bool):
+    def _refuse_booleans(cls, given: Any, info: ValidationInfo) -> Any:
+        """Refuse true and false for a number: `max_requests: yes` would otherwise be a limit of one."""
+        if isinstance(given, bool) and _is_number(cls.model_fields[str(info.field_name)].annotation):
             raise ValueError(f"give a number, not {str(given).lower()}")
         return given
 

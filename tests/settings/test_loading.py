@@ -8,6 +8,9 @@ from serving.api.manage import console
 from settings.backend import BackendSettings
 from settings.checking import SettingsError
 from settings.loading import load_settings
+from settings.server import ServerSettings
+
+FLAGS = ("public_metrics", "build_environments")
 
 
 @pytest.fixture
@@ -45,6 +48,12 @@ def test_a_file_is_read_as_its_writer_meant(load, encoding):
     settings = load(text.encode(encoding))
     assert (settings.token, settings.max_body_size) == ("0123", 2 << 20)
     assert (settings.backends[0].id, settings.backends[0].given()) == ("no", {"timeout": 1000})
+
+
+@pytest.mark.parametrize("key", [key for key in ServerSettings.model_fields if key not in FLAGS])
+def test_only_a_flag_takes_true(load, key):
+    with pytest.raises(SettingsError, match=key):
+        load(**{key: True})
 
 
 def test_numbers_may_be_quoted(load):
