@@ -44,7 +44,7 @@ class Connection:
         if not (token.isascii() and token.isprintable()):  # httpx would quote it in its error.
             message = "the token has a line break or another character that no token has; copy it again"
             raise ModelbayError("connection_failed", message)
-        with self._translating_errors():
+        with _explaining_proxy_errors(), self._translating_errors():
             address = httpx.URL(self.url)
             self.withholds_token = bool(token and address.userinfo)
             """Whether the URL's user and password take the one Authorization header, as for a proxy."""
@@ -107,6 +107,19 @@ class Connection:
 
     def _no_answer(self, cause: str, hint: str = "") -> ModelbayError:
         return ModelbayError("connection_failed", f"no answer from {self.shown_url} ({cause}){hint}")
+
+
+@contextmanager
+def _explaining_proxy_errors() -> Iterator[None]:
+    """httpx refuses a proxy that it cannot use as soon as a client is made, whatever the address."""
+    try:
+        yield
+    except (ImportError, ValueError):
+        message = (
+            "a proxy in ALL_PROXY, HTTP_PROXY or HTTPS_PROXY cannot be used; give an http:// one, or unset "
+            "it. For socks5://, run `pip install 'httpx[socks]'`"
+        )
+        raise ModelbayError("connection_failed", message) from None
 
 
 def ssl_context(ca_file: str | os.PathLike[str] | None, prefix: str = "MODELBAY") -> ssl.SSLContext | None:

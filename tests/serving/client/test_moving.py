@@ -326,6 +326,14 @@ def test_no_traceback_quotes_a_malformed_password_or_token(staging, user, token)
     assert "s3cr3t" not in "".join(traceback.format_exception(raised.value))
 
 
+def test_a_proxy_that_cannot_be_used_is_explained(monkeypatch, web_server):
+    monkeypatch.setenv("all_proxy", web_server.replace("http://", "socks4://"))
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with refused("connection_failed", "ALL_PROXY"):
+        Client("http://models.invalid")  # Making it opens no connection.
+
+
 def test_a_copy_tells_true_from_one(staging, production, puppet, name):
     staging.client.import_model(source := puppet(), metadata={"passed": True})
     production.client.import_model(source, metadata={"passed": 1})
