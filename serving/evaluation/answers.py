@@ -109,8 +109,8 @@ class EvaluationRun:
         if pool.serving and pool.description and pool.description.streams:
             return _FIRST_CHUNK_ROWS  # They stay in the batch beside the clients' for many steps.
         size = sum(result.size for result in results if isinstance(result, Answer))
-        room = min(2.0, _CHUNK_BYTES / max(size, 1), _CHUNK_SECONDS / (time.monotonic() - began))
-        return max(_FIRST_CHUNK_ROWS, min(_MAX_CHUNK_ROWS, int(len(chunk) * room)))
+        growth = min(2.0, _CHUNK_BYTES / max(size, 1), _CHUNK_SECONDS / (time.monotonic() - began))
+        return max(_FIRST_CHUNK_ROWS, min(_MAX_CHUNK_ROWS, int(len(chunk) * growth)))
 
     async def _ask(self, rows: list[Row]) -> list[Result]:
         pool = self._pool

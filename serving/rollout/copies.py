@@ -96,9 +96,8 @@ class Copies:
     async def _send_waiting(self) -> None:
         copies, self._waiting = self._waiting, []
         answers = (answer for _, answer in copies)
-        requests = [
-            replace(request, arrived=time.monotonic()) for request, _ in copies
-        ]  # Timeouts start now.
+        # Timeouts start now.
+        requests = [replace(request, arrived=time.monotonic()) for request, _ in copies]
         task = self._old.description.task if self._old.description else None
         async for result in submit_copies(self.target, requests):
             answer = next(answers)

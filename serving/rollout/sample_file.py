@@ -25,9 +25,11 @@ def encode(requests: Sequence[Request]) -> bytes:
     stored = []
     for request in requests:
         items = [replace(item, content=bytes(item.content)) for item in request.items]
-        each = list(map(bytes, request.item_parameters))
+        item_parameters = list(map(bytes, request.item_parameters))
         stored.append(
-            _Stored(request.id, items, bytes(request.parameters), each, request.outputs, request.listed)
+            _Stored(
+                request.id, items, bytes(request.parameters), item_parameters, request.outputs, request.listed
+            )
         )
     return msgspec.msgpack.encode(stored)
 

@@ -49,7 +49,7 @@ class Sender:
         requests: deque[_Request] = deque()
         count = 1
         while True:
-            while len(requests) < _OPEN_REQUESTS and sum(each.size for each in requests) < _OPEN_BYTES:
+            while len(requests) < _OPEN_REQUESTS and sum(sent.size for sent in requests) < _OPEN_BYTES:
                 taken, size = _take(rows, count)
                 if not taken:
                     break

@@ -124,7 +124,9 @@ def choose_victims(shortfall: int, allocations: Sequence[Allocation], *, may_pre
     The least recently used go first, and busy ones only with `may_preempt`. Any with a long request go last.
     """
     sources = [allocation for allocation in allocations if allocation.state in _EVICTION_ORDER]
-    sources.sort(key=lambda each: (each.has_long_request, _EVICTION_ORDER.index(each.state), each.last_used))
+    sources.sort(
+        key=lambda source: (source.has_long_request, _EVICTION_ORDER.index(source.state), source.last_used)
+    )
     victims = []
     for allocation in sources:
         if shortfall <= 0:

@@ -345,4 +345,5 @@ def _state_of(usage: _BackendUsage) -> AllocationState:
 
 
 def _has_long_request(usage: _BackendUsage) -> bool:
-    return any(each.pool.queue.oldest_age() >= _LONG_REQUEST_SECONDS for each in usage.reservations)
+    ages = (reservation.pool.queue.oldest_age() for reservation in usage.reservations)
+    return any(age >= _LONG_REQUEST_SECONDS for age in ages)
