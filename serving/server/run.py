@@ -117,6 +117,7 @@ async def _run(
     await listening
     if grpc:
         await grpc.stop()
+    await service.audit.flush()  # An entry's outcome is stored after its request is answered.
     if tracer:
         await tracer.close()
     logs.flush()

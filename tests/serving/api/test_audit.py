@@ -1,7 +1,10 @@
 """The audit trail: what gets an entry, what the entry says, and what it survives."""
 
 import errno
+import sqlite3
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import pytest
 import tritonclient.grpc as triton
@@ -10,7 +13,8 @@ from modelbay import Client
 from serving.api.app import ROUTES
 from serving.audit import AuditTrail
 from storage import audit
-from tests.servers import Server, refused, run
+from tests.raw_http import Clients, head, read_response
+from tests.servers import Server, refused, run, wait_until
 
 ADMIN = {"authorization": "Bearer admin"}
 
@@ -286,3 +290,20 @@ def test_the_trail_survives_a_kill_and_is_in_backups_with_the_keys(launch, puppe
         ("admin", "switch", "interrupted"),
     ]
     assert entries[0]["action"] == "backup"
+
+
+@pytest.mark.slow
+def test_a_shutdown_waits_for_a_slow_disk_to_take_the_last_outcome(launch):
+    server = launch()
+    with Clients(server) as clients, closing(sqlite3.connect(server.storage / "state.db")) as other:
+        upload = clients.send(head("/api/v1/models?name=m", 8) + b"not ")
+        wait_until(server.client.audit)
+        other.execute("BEGIN IMMEDIATE")  # The server's next write waits for this.
+        upload.sendall(b"this")
+        assert read_response(upload)[0] == 422
+        server.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            server.process.wait(1)
+        other.rollback()
+        assert server.process.wait(60) == 0
+        assert other.execute("SELECT outcome FROM audit").fetchall() == [("refused",)]
