@@ -77,7 +77,7 @@ class OutputFile:
             ("parameters", f"other parameters, {msgspec.json.encode(saved.run.parameters).decode()}"),
             ("columns", "another choice of columns"),
         ):
-            if getattr(saved.run, field) != getattr(self.written.run, field):
+            if _as_json(getattr(saved.run, field)) != _as_json(getattr(self.written.run, field)):
                 raise _refusal(f"{self._path} is from a run with {what}")
         if not self._holds(saved):
             raise _refusal(f"{self._path} has been changed since the batch wrote it")
@@ -141,6 +141,11 @@ def open_output(path: Path, format: Format, run: Run, *, overwrite: bool) -> Ite
             yield output
         finally:
             output.save()
+
+
+def _as_json(value: Any) -> bytes:
+    """For comparing, as Python takes true, 1 and 1.0 for the same."""
+    return msgspec.json.encode(value, order="sorted")
 
 
 def _close(file: BinaryIO) -> None:

@@ -261,6 +261,7 @@ def test_a_run_that_was_cut_off_at_any_byte_resumes(tmp_path, name, saved_rows):
         (Run("c", "digest", {"k": 1}, []), bytes, 'another backend, "b"'),
         (Run("b", "other", {"k": 1}, []), bytes, "another input"),
         (Run("b", "digest", {}, []), bytes, 'other parameters, {"k":1}'),
+        (Run("b", "digest", {"k": True}, []), bytes, "other parameters"),
         (Run("b", "digest", {"k": 1}, ["id"]), bytes, "another choice of columns"),
         (RUN, lambda content: content.replace(b"a", b"x"), "has been changed"),
         (RUN, lambda content: content[:-1], "has been changed"),
