@@ -14,10 +14,11 @@ FROM python:3.11-slim
 ARG EXTRAS
 # tini collects the processes that a killed worker leaves. On a GPU, torch runs some operations, such as bmm,
 # with Triton, which compiles C when it is first used.
+# LightGBM's wheel needs the system's libgomp, be it from the tabular extra or from a bundle's requirements.
 # The kernel hides the variables of a program that its user cannot read, so workers find no token in tini's.
 RUN case "$EXTRAS" in *cuda*) compiler="gcc libc6-dev" ;; *) compiler="" ;; esac \
     && apt-get update \
-    && apt-get install --yes --no-install-recommends tini $compiler \
+    && apt-get install --yes --no-install-recommends tini libgomp1 $compiler \
     && chmod 711 /usr/bin/tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --home-dir /data --create-home modelbay

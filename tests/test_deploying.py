@@ -183,10 +183,10 @@ def test_the_manifests_probes_answer_with_the_images_settings(launch):
 @pytest.mark.parametrize(
     ("extras", "packages"),
     [
-        (None, {"tini"}),
-        ("onnx", {"tini"}),
-        ("cuda", {"tini", "gcc", "libc6-dev"}),
-        ("ray,cuda,tensorflow", {"tini", "gcc", "libc6-dev"}),
+        (None, {"tini", "libgomp1"}),
+        ("onnx", {"tini", "libgomp1"}),
+        ("cuda", {"tini", "libgomp1", "gcc", "libc6-dev"}),
+        ("ray,cuda,tensorflow", {"tini", "libgomp1", "gcc", "libc6-dev"}),
     ],
 )
 def test_only_the_cuda_image_has_a_c_compiler(tmp_path, extras, packages):
