@@ -1,8 +1,10 @@
 """Install into clean environments outside the checkout, as users do."""
 
 import configparser
+import importlib.metadata
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import pytest
 import soundfile
 import zstandard
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests import bundles
 from tests.scraping import scraped
@@ -24,6 +27,8 @@ from tests.servers import refused
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
+SETUP = configparser.ConfigParser()
+SETUP.read(ROOT / "setup.cfg")
 MEASURES_MEDIA = """
     import numpy as np
     from backends.media.decoding import decode_audio
@@ -71,12 +76,26 @@ def wheel(repository, tmp_path_factory):
     return found
 
 
+@pytest.fixture(scope="module")
+def base(repository, tmp_path_factory):
+    """An environment without extras, installed from a git URL."""
+    environment = tmp_path_factory.mktemp("base") / "environment"
+    install(environment, f"git+{repository.as_uri()}")
+    return environment
+
+
 def declared(extra=None):
     """The requirements in setup.cfg: the package's own, or an extra's."""
-    setup = configparser.ConfigParser()
-    setup.read(ROOT / "setup.cfg")
-    lines = setup["options.extras_require"][extra] if extra else setup["options"]["install_requires"]
+    lines = SETUP["options.extras_require"][extra] if extra else SETUP["options"]["install_requires"]
     return [Requirement(line) for line in lines.splitlines() if line]
+
+
+def packages_of_extras():
+    """Those that only an extra names, and the large ones that come with them."""
+    extras = SETUP["options.extras_require"].keys() - {"dev"}
+    named = {canonicalize_name(each.name) for extra in extras for each in declared(extra)}
+    brought = {"boto3", "botocore", "opentelemetry-api", "opentelemetry-proto", "pyarrow"}
+    return (named | brought) - {canonicalize_name(each.name) for each in declared()}
 
 
 def lowest(requirement):
@@ -111,9 +130,33 @@ def test_a_wheel_serves_a_model_without_torch(wheel, launch, folder, tmp_path):
         server.client.start("b", server.add(folder({"model.pt2": b"0"})))
 
 
-def test_a_git_url_serves_a_model_and_takes_a_plugin(repository, launch, folder, tmp_path):
-    command = install(tmp_path / "environment", f"git+{repository.as_uri()}")
-    install(tmp_path / "environment", repository / "examples/modelbay-lookup")
+def test_a_base_install_brings_no_package_of_an_extra(base):
+    found = importlib.metadata.distributions(path=[*map(str, base.glob("lib/*/site-packages"))])
+    installed = {canonicalize_name(package.name) for package in found}
+    assert {"modelbay", "uvicorn"} <= installed
+    assert {"torch", "grpcio", "protobuf", "pandas", "ray"} <= packages_of_extras()
+    assert installed & packages_of_extras() == set()
+
+
+def test_a_server_imports_no_package_of_an_extra_although_they_are_installed(launch):
+    server = launch(ROOT / "examples/word-count", PYTHONPROFILEIMPORTTIME="1")
+
+    def imported():
+        return set(re.findall(r"(?m)^import time:.*\| +([\w.]+)$", server.log))
+
+    assert server.output("word-count", "one two") == {"words": 2}
+    assert {"numpy", "av", "PIL", "huggingface_hub", "serving.api.openapi"} & imported() == set()
+    for path in ("/", "/health", "/metrics", "/api/v1/plugins", "/v1/models", "/openapi.json"):
+        assert server.http.get(path).is_success
+
+    owners = importlib.metadata.packages_distributions()
+    packages = {canonicalize_name(name) for module in imported() for name in owners.get(module, ())}
+    assert {"uvicorn", "flask"} <= packages
+    assert packages & packages_of_extras() == set()
+
+
+def test_a_git_url_serves_a_model_and_takes_a_plugin(base, repository, launch, folder):
+    command = install(base, repository / "examples/modelbay-lookup")
     server = launch(repository / "examples/word-count", command=command)
     assert server.output("word-count", "one two") == {"words": 2}
     assert {"name": "lookup", "available": True, "reason": None} in server.client.plugins()["runtimes"]
