@@ -50,7 +50,8 @@ export function patch(parent, ...children) {
 function update(old, node) {
   if (old instanceof Text) return old.data === node.data || (old.data = node.data);
   for (const name of old.getAttributeNames()) {
-    if (!["open", "tabindex"].includes(name) && !node.hasAttribute(name)) old.removeAttribute(name);
+    if (!["open", "tabindex", "aria-busy"].includes(name) && !node.hasAttribute(name))
+      old.removeAttribute(name);
   }
   for (const { name, value } of node.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);

@@ -1,30 +1,67 @@
 // The parts that several views are made of.
 
+import { reworded } from "./advice.js";
 import { h, replace } from "./dom.js";
 
 const TONES = {
-  good: ["Running", "succeeded", "passed"],
-  bad: ["Error", "failed", "refused"],
-  busy: ["Loading", "Loaded", "Preheating", "Cleaning", "Exiting", "in_progress", "rolled_back"],
+  good: ["Running", "succeeded", "passed", "done"],
+  bad: ["Error", "failed", "refused", "denied"],
+  busy: [
+    "Loading",
+    "Loaded",
+    "Preheating",
+    "Cleaning",
+    "Exiting",
+    "in_progress",
+    "rolled_back",
+    "running",
+    "interrupted",
+  ],
   trial: ["canary", "shadow", "probation"],
 };
 
-export function badge(word) {
-  const tone = Object.keys(TONES).find((key) => TONES[key].includes(word)) ?? "plain";
-  return h(`span.badge.${tone}`, word.replaceAll("_", " "));
+// The errors whose cause a worker has written to its log.
+const LOGGED = ["model_error", "worker_crashed", "load_failed"];
+
+export function badge(word, tone = Object.keys(TONES).find((key) => TONES[key].includes(word))) {
+  return h(`span.badge.${tone ?? "plain"}`, word.replaceAll("_", " "));
+}
+
+/** An error, or its text, with the way out in the page's own terms. */
+export function problem(error, ...more) {
+  const link = LOGGED.includes(error.code) && tracebackLink();
+  return h("p.problem", { role: "alert" }, reworded(error.message ?? error), link, more);
+}
+
+/** To the first traceback since a time, or else the last, in the log of the backend that is shown. */
+export function tracebackLink(since = "last") {
+  const [backend] = location.hash.match(/^#\/backends\/[^/?]+/) ?? [];
+  return (
+    backend &&
+    h(
+      "a.traceback",
+      { href: `${backend}/logs?traceback=${encodeURIComponent(since)}` },
+      "Show it in the logs",
+    )
+  );
 }
 
 export const card = (title, ...content) =>
   h("section.card", { "data-key": [title].flat()[0] }, title && h("h2", title), content);
-export const problem = (message) => h("p.problem", { role: "alert" }, message);
 export const warning = (...message) => h("p.warning", message);
 export const field = (label, input, hint) =>
   h("label.field", h("span", label), input, hint && h("small", hint));
 export const choice = (label, attributes) => h("label.choice", h("input", attributes), label);
+/** A description from the API's schema, which has code in backticks. */
+export const prose = (text = "") =>
+  text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
 export const code = (text, label) => h("pre", { tabindex: 0, role: "group", "aria-label": label }, text);
 
-/** On a narrow screen, each row becomes a block whose cells repeat their column's name. */
-export function table(columns, rows) {
+/**
+ * On a narrow screen, each row becomes a block whose cells repeat their column's name. `keys` tell the rows
+ * apart, where their first cells do not.
+ */
+export function table(columns, rows, keys = rows.map(([first]) => first.textContent ?? first)) {
   const cells = (row) => row.map((cell, index) => h("td", { "data-column": columns[index] }, cell));
   const heads = columns.map((name) => (name ? h("th", { scope: "col" }, name) : h("td")));
   return h(
@@ -32,7 +69,7 @@ export function table(columns, rows) {
     h("thead", h("tr", heads)),
     h(
       "tbody",
-      rows.map((row) => h("tr", { "data-key": row[0].textContent ?? row[0] }, cells(row))),
+      rows.map((row, index) => h("tr", { "data-key": keys[index] }, cells(row))),
     ),
   );
 }
@@ -61,8 +98,8 @@ export function facts(entries) {
   );
 }
 
-export function command(text) {
-  const block = code(text, "Command");
+export function command(text, label = "Command") {
+  const block = code(text, label);
   async function copy() {
     getSelection().selectAllChildren(block); // Plain HTTP has no clipboard, but Ctrl-C then works.
     await navigator.clipboard?.writeText(text);
@@ -150,7 +187,7 @@ async function once(control, action, report) {
   try {
     await action();
   } catch (error) {
-    if (error.name !== "AbortError") report(error.message);
+    if (error.name !== "AbortError") report(error);
   } finally {
     running.delete(control);
     control.ariaBusy = null;
@@ -158,7 +195,8 @@ async function once(control, action, report) {
 }
 
 export function button(label, action, { kind = "plain", ...attributes } = {}) {
-  const onclick = (event) => once(event.currentTarget, action, (message) => notify(message, true));
+  const onclick = (event) =>
+    once(event.currentTarget, action, (error) => notify(reworded(error.message), true));
   return h(`button.${kind}`, { type: "button", "data-key": kind, onclick, ...attributes }, label);
 }
 
@@ -171,29 +209,19 @@ export function form(submit, ...content) {
     once(
       node,
       () => submit(node.elements, event.submitter),
-      (message) => replace(failure, problem(message)),
+      (error) => replace(failure, problem(labelled(error, node))),
     );
   }
   const node = h("form", { onsubmit, autocomplete: "off" }, content, failure);
   return node;
 }
 
-/** A form in a dialog, which closes once `submit` has worked. */
-export function ask({ title, verb, isDangerous, submit }, ...content) {
-  const actions = h(
-    "div.actions",
-    button("Cancel", () => dialog.close()),
-    h(isDangerous ? "button.danger" : "button.primary", verb),
-  );
-  async function send(elements) {
-    await submit(elements);
-    dialog.close();
-  }
-  const dialog = h(
-    "dialog",
-    { "aria-label": title, onclose: () => dialog.remove() },
-    form(send, h("h2", title), content, actions),
-  );
-  document.body.append(dialog);
-  dialog.showModal();
+/** An error about one of a form's fields begins with the field's label, and not with the API's key. */
+function labelled(error, { elements }) {
+  const label = elements.namedItem(error.param?.split(".")[0])?.labels?.[0]?.querySelector("span");
+  const start = `${error.param}: `;
+  if (label && error.message.startsWith(start))
+    error.message = `${label.textContent}: ${error.message.slice(start.length)}`;
+  return error;
 }
+export { ask } from "./dialogs.js";
