@@ -6,6 +6,8 @@ export const LONGEST_INLINE = 4000;
 export const base = new URL("../..", import.meta.url).href;
 export const path = (...parts) => `api/v1/${parts.map(encodeURIComponent).join("/")}`;
 
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 // Several servers may share one host, under different prefixes.
 const KEY = `modelbay token for ${base}`;
 export const token = {
@@ -25,7 +27,7 @@ function failure(status, text) {
   }
   if (error?.code === "unauthorized") dispatchEvent(new CustomEvent("token-refused"));
   const message = error?.message ?? `The answer was ${status}, from something in front of the server.`;
-  return Object.assign(new Error(message), { code: error?.code });
+  return Object.assign(new Error(message), { code: error?.code, param: error?.param });
 }
 
 /** `body` is JSON as text, or a form. */
@@ -46,6 +48,13 @@ export async function send(method, url, body, signal) {
 export const call = async (method, url, body) =>
   (await send(method, url, body && JSON.stringify(body))).json();
 export const get = (url) => call("GET", url);
+export const getVerbatim = async (url) => parseVerbatim(await (await send("GET", url)).text());
+
+/** Arguments that are null or empty are left out. */
+export function withQuery(url, query) {
+  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  return given.length ? `${url}?${new URLSearchParams(given)}` : url;
+}
 
 /** As JSON.parse, but every number will be written back as it came: to Python, 1.0 is not 1. */
 export function parseVerbatim(text) {
@@ -77,11 +86,15 @@ export async function* events(reply) {
 }
 
 /** Not fetch, which does not report an upload's progress. */
-export function upload(url, blob, onprogress, signal) {
+export function upload(url, blob, { requestId, onprogress, signal }) {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
     request.open("POST", base + url);
-    const headers = { ...authorization(), "Content-Type": "application/octet-stream" };
+    const headers = {
+      ...authorization(),
+      "Content-Type": "application/octet-stream",
+      "X-Request-Id": requestId,
+    };
     for (const header of Object.entries(headers)) request.setRequestHeader(...header);
     request.upload.onprogress = onprogress;
     request.onabort = () => reject(signal.reason);

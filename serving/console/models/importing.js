@@ -1,17 +1,20 @@
 // Import what is dropped or chosen: an archive or a model file as it is, and anything else as one bundle.
 
-import { path, upload } from "../common/api.js";
+import { get, path, pause, upload, withQuery } from "../common/api.js";
+import { reasonField } from "../common/dialogs.js";
 import { h, replace } from "../common/dom.js";
 import { ref, size } from "../common/format.js";
 import { tar } from "./tar.js";
-import { button, dropZone, field, notify, problem } from "../common/widgets.js";
+import { button, dropZone, field, notify, problem, warning } from "../common/widgets.js";
 
 // The server leaves litter out too. Skipping the large kinds here saves sending them.
 const SKIPPED = /(^|\/)(\.git|\.venv|__pycache__|\.(mypy|pytest|ruff)_cache)(\/|$)/;
+const SETTLING_TIME = 300;
 
 export function importer(onImported) {
   const name = h("input", { placeholder: "The bundle's own" });
   const version = h("input", { placeholder: "Its own, or the next number" });
+  const reason = reasonField();
   const status = h("div");
   let isBusy = false;
 
@@ -19,40 +22,42 @@ export function importer(onImported) {
   async function take(found) {
     if (isBusy) return notify("One import at a time: wait for this one, or cancel it.");
     isBusy = true;
-    const [stop, bar, words] = [
-      new AbortController(),
-      h("progress", { "aria-label": "Upload" }),
-      h("span", "Reading…"),
-    ];
-    replace(
-      status,
-      h(
-        "div.upload",
-        words,
-        bar,
-        button("Cancel", () => stop.abort()),
-      ),
-    );
+    const stop = new AbortController();
+    const [bar, words] = [h("progress", { "aria-label": "Upload" }), h("span", "Reading…")];
+    const cancel = button("Cancel", () => stop.abort());
+    const requestId = `console-${crypto.getRandomValues(new Uint32Array(3)).join("-")}`;
+    const fields = [name, version, reason.control];
+    replace(status, h("div.upload", words, bar, cancel));
     try {
       const { blob, filename } = packed((await found).filter(([place]) => !SKIPPED.test(place)));
       function onprogress({ loaded, total }) {
         bar.value = loaded / (total || 1);
+        cancel.hidden = loaded >= total; // The server finishes an import that it has the whole of.
         replace(
           words,
           loaded < total ? `${filename}: ${size(loaded)} of ${size(total)}` : `Checking ${filename}…`,
         );
       }
-      const query = new URLSearchParams({ filename, name: name.value.trim(), version: version.value.trim() });
+      const query = {
+        filename,
+        name: name.value.trim(),
+        version: version.value.trim(),
+        reason: reason.control.value,
+      };
       stop.signal.throwIfAborted();
-      const result = await upload(`${path("models")}?${query}`, blob, onprogress, stop.signal);
+      const result = await upload(withQuery(path("models"), query), blob, {
+        requestId,
+        onprogress,
+        signal: stop.signal,
+      });
       notify(result.isNew ? `Imported ${ref(result.version)}.` : `${ref(result.version)} is already there.`);
-      name.value = version.value = "";
+      for (const each of fields) each.value = "";
       replace(status);
       await onImported(result.version);
     } catch (error) {
-      replace(status, error.name !== "AbortError" && problem(error.message));
-      if (name.value || version.value) naming.open = true; // They would name the next import unseen.
-      if (!status.isConnected) notify(`The import failed: ${error.message}`, true);
+      replace(status, stop.signal.aborted ? await afterCancelling(requestId) : problem(error));
+      if (fields.some(({ value }) => value)) naming.open = true; // They would go to the next import unseen.
+      if (!status.isConnected) notify(`The import failed: ${status.textContent}`, true);
     } finally {
       isBusy = false;
     }
@@ -81,8 +86,25 @@ export function importer(onImported) {
     "details",
     h("summary", "Name the next import"),
     h("div.pair", field("Name", name), field("Version", version)),
+    reason,
   );
   return [zone, status, naming];
+}
+
+/** The last byte may have left before the page knew it. The audit trail has what became of the request. */
+async function afterCancelling(requestId) {
+  try {
+    for (;;) {
+      await pause(SETTLING_TIME);
+      const { entries } = await get(path("audit"));
+      const entry = entries.find(({ request_id }) => request_id === requestId);
+      if (entry?.outcome === "succeeded")
+        return warning(`It was too late to cancel: the server had all of it, and has it as ${entry.model}.`);
+      if (entry?.outcome !== "in_progress") return h("p", "Cancelled. Nothing was stored.");
+    }
+  } catch (error) {
+    return problem(`Whether it was cancelled in time is not known. ${error.message}`);
+  }
 }
 
 function packed(files) {
