@@ -1,7 +1,7 @@
 // What a backend will judge its next switch by: its policy, its labelled set and its recent requests.
 
 import { h } from "../common/dom.js";
-import { number, percent, quoted, score } from "../common/format.js";
+import { count, number, percent, quoted, score } from "../common/format.js";
 import { card, facts, warning } from "../common/widgets.js";
 
 const setCommand = (id) => h("code", `modelbay evaluation ${quoted(id)} FILE`);
@@ -21,8 +21,8 @@ export function safeguardsCard({ id, policy, evaluation, sample }) {
     ),
     h(
       "small",
-      "Change the policy with ",
-      h("code", `modelbay policy ${quoted(id)} KEY=VALUE`),
+      "Change the policy under ",
+      h("a", { href: `#/backends/${id}/settings` }, "Settings"),
       ", and the set with ",
       setCommand(id),
       ".",
@@ -45,7 +45,6 @@ export function evidenceWarning({ id, policy, evaluation, sample }) {
 }
 
 function describeSet({ rows, labels, metric }) {
-  const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
   return `${count(rows, "row")}${labels ? ` with ${count(labels, "label")}` : ""}, scored by ${metric}`;
 }
 

@@ -1,0 +1,63 @@
+// The last change that was asked of a backend: how it went, and how to decide or undo it.
+
+import { reworded } from "../common/advice.js";
+import { h } from "../common/dom.js";
+import { time } from "../common/format.js";
+import { badge, button, card, problem, tracebackLink } from "../common/widgets.js";
+import { confirmPromotion, confirmRollback, describeRollback } from "./deciding.js";
+
+const MOST_STEPS = 8;
+// The kinds of event that are no step of a change.
+const UNRELATED = ["compare", "sleep", "wake", "retry", "resume", "restore", "stop"];
+const FORCING = { promote: "force it, under Promote", change: "change it again, and skip the checks" };
+
+/** Its last rollout, or its last restart if that came later. */
+export function latestChange({ rollout, last_restart }) {
+  return last_restart && last_restart.started >= (rollout.started ?? "") ? last_restart : rollout;
+}
+
+/** A link to the traceback, unless the version was refused only for its score. */
+export function causeLink({ started, evaluation, replay }) {
+  const isScore = evaluation?.status === "refused" && evaluation.candidate != null && !evaluation.failed;
+  return (!isScore || replay?.status === "refused") && tracebackLink(started ?? undefined);
+}
+
+export function changeOutcome(change) {
+  const { status, kind, reason } = change;
+  if (status === "failed") return problem(reworded(reason, FORCING[kind]), causeLink(change));
+  return h("p", { role: "status" }, badge(status), " ", reason);
+}
+
+/** During a dry run it has no buttons, as Roll back would be taken for the way to cancel that. */
+export function lastChangeCard(backend, events, isDryRun) {
+  const change = latestChange(backend);
+  const { trial } = backend.rollout;
+  const steps = stepsOf(change, events);
+  const step = ({ state, time: at, reason }) =>
+    h("li", { title: reason }, badge(state), h("small", time(at)));
+  const outcome =
+    change.status === "failed"
+      ? changeOutcome(change)
+      : h("p", reworded(change.reason ?? steps.at(-1)?.reason ?? "", FORCING[change.kind]));
+  const promotion = trial?.mode === "probation" ? "Keep it now" : "Promote";
+  return card(
+    ["Last change ", change.status !== "none" && badge(change.status)],
+    h("ol.steps", { "aria-label": "States" }, steps.slice(-MOST_STEPS).map(step)),
+    h("div", { "aria-live": "polite" }, outcome),
+    !isDryRun &&
+      h(
+        "div.actions",
+        { "data-key": "actions" },
+        describeRollback(backend) && button("Roll back", () => confirmRollback(backend)),
+        trial && button(promotion, () => confirmPromotion(backend), { kind: "primary" }),
+      ),
+  );
+}
+
+/** Before any change, they are those of the start. A later crash is no step of a change that has worked. */
+function stepsOf({ status, started }, events) {
+  if (status === "none")
+    return events.filter(({ kind, state }) => kind === "start" && state !== "Initialized");
+  const isOwn = ({ kind }) => !UNRELATED.includes(kind) && (kind !== "failed" || status === "failed");
+  return events.filter((event) => started && event.time >= started && isOwn(event));
+}
