@@ -6,6 +6,8 @@ import { time } from "../common/format.js";
 import { card } from "../common/widgets.js";
 
 const MOST_LINES = 2000;
+const TRACEBACK = /Traceback \(most recent call last\)|Fatal Python error/;
+const INDENTED = /^(\[\S+\] )? /; // After the request's id, if any.
 
 export function logsTab(id) {
   const lines = h("pre.log", { tabindex: 0, role: "log", "aria-label": "Workers' output" });
@@ -14,7 +16,10 @@ export function logsTab(id) {
     { hidden: true },
     "The workers have written nothing. What a handler prints appears here.",
   );
+  const noTraceback = h("p.muted", { hidden: true }, "The log has no traceback for that error.");
   let last = null;
+  // From the link of an error: the time since which to look for its traceback, or "last".
+  let sought = new URLSearchParams(location.hash.split("?")[1]).get("traceback");
   async function update() {
     // Asking for the last line again shows whether the server has since begun to count afresh.
     let found = (await get(`${path("backends", id, "logs")}?after=${last ? last.seq - 1 : 0}`)).lines;
@@ -32,6 +37,22 @@ export function logsTab(id) {
     last = found.at(-1) ?? last;
     [lines.hidden, none.hidden] = [!last, Boolean(last)];
     if (isAtEnd) lines.scrollTop = lines.scrollHeight;
+    if (sought) showTraceback(found);
   }
-  return { node: card(null, none, lines), update };
+  function showTraceback(found) {
+    const isStart = (line) => TRACEBACK.test(line.text);
+    const index =
+      sought === "last"
+        ? found.findLastIndex(isStart)
+        : found.findIndex((line) => line.time >= sought && isStart(line));
+    sought = null;
+    noTraceback.hidden = index >= 0;
+    if (index < 0) return;
+    // It ends with the exception, which is the first line that is not indented.
+    const isEnd = ({ pid, text }, at) => at > index && pid === found[index].pid && !INDENTED.test(text);
+    const marked = [...lines.children].slice(index, Math.max(index, found.findIndex(isEnd)) + 1);
+    for (const line of marked) line.classList.add("sought");
+    marked.at(-1).scrollIntoView({ block: "end" });
+  }
+  return { node: card(null, none, noTraceback, lines), update };
 }
