@@ -1,33 +1,104 @@
 // Edit a version's threshold and mapping.
 
 import { call, get, path } from "../common/api.js";
+import { ask } from "../common/dialogs.js";
 import { h } from "../common/dom.js";
 import { ref } from "../common/format.js";
-import { ask, field, notify } from "../common/widgets.js";
+import { choice, field, notify, warning } from "../common/widgets.js";
+import { editsSince, subjectOf, versionPath } from "./version.js";
 
 export async function editDistro(listed, refresh) {
-  const url = path("models", listed.name, listed.version);
-  const version = await get(url);
-  const editor = version.labels.length ? byLabel(version) : withoutLabels(version);
-  const before = editor.read();
-  async function submit() {
-    // Only what was edited, so that someone else's change to the other stays.
-    const edited = ([key, value]) => JSON.stringify(value) !== JSON.stringify(before[key]);
-    await call("PATCH", url, Object.fromEntries(Object.entries(editor.read()).filter(edited)));
-    notify(`Saved. Backends that run ${ref(version)} follow at once.`);
+  const [version, { backends }] = await Promise.all([get(versionPath(listed)), get(path("backends"))]);
+  const { labels } = version;
+  const editor = labels.length ? byLabel(version) : withoutLabels(version);
+  const seen = cellsOf(version);
+  const nameOf = (key) => {
+    const [kind, index] = key.split(" ");
+    return labels.length ? `the ${kind} of ${labels[index]}` : "the threshold";
+  };
+  async function submit({ reason }, current) {
+    const theirs = cellsOf(current);
+    const edits = editsSince(seen, editor.read(), theirs, nameOf);
+    if (!Object.keys(edits).length) return notify("Nothing was changed.");
+    const body = { ...distroOf({ ...theirs, ...edits }, labels), if_disthash: current.disthash };
+    await call("PATCH", versionPath(version), { ...body, reason: reason.value });
+    notify(`Saved. ${effectOn(version, (await get(path("backends"))).backends).text}`);
     await refresh();
   }
-  ask({ title: `Tune ${ref(version)}`, verb: "Save", submit }, editor.node);
+  const { text, isSure } = effectOn(version, backends);
+  ask(
+    { title: `Tune ${ref(version)}`, verb: "Save", isEditor: true, subject: subjectOf(version), submit },
+    editor.node,
+    rawScoresChoice(editor.thresholds),
+    isSure ? h("p", text) : warning(text),
+  );
+}
+
+/** Only a loaded backend knows whether its runtime applies a distro. */
+function effectOn(version, backends) {
+  const running = backends.filter(({ model }) => ref(model) === ref(version));
+  const ids = (applies) =>
+    running
+      .filter((each) => each.applies_distro === applies)
+      .map(({ id }) => id)
+      .join(", ");
+  const ownCode = "unless the bundle's own code reads context.threshold or context.mapping";
+  const sentences = [
+    ids(true) && `On ${ids(true)}, this holds from the next request on.`,
+    ids(false) && `On ${ids(false)}, this changes no answer, ${ownCode}.`,
+  ].filter(Boolean);
+  const unknown = `No backend has loaded this version. Built-in classifiers and detectors apply this; other models ignore it, ${ownCode}.`;
+  return { text: sentences.join(" ") || unknown, isSure: Boolean(ids(true)) && !ids(false) };
+}
+
+// The distro as cells that are edited one by one: "threshold 0", "name 0" and so on. They go by a label's
+// position, as two labels may be alike.
+
+function cellsOf({ labels, threshold, mapping }) {
+  if (!labels.length) return { "threshold 0": threshold ?? 0 };
+  return Object.fromEntries(
+    labels.flatMap((label, index) => [
+      [`threshold ${index}`, threshold?.[index] ?? 0],
+      [`name ${index}`, mapping?.[index] ?? label],
+    ]),
+  );
+}
+
+function distroOf(cells, labels) {
+  if (!labels.length) return { threshold: cells["threshold 0"] || null };
+  const [thresholds, names] = ["threshold", "name"].map((kind) =>
+    labels.map((_, index) => cells[`${kind} ${index}`]),
+  );
+  return {
+    threshold: thresholds.some(Boolean) ? thresholds : null,
+    mapping: names.some((name, index) => name !== labels[index]) ? names : null,
+  };
 }
 
 const amount = (value, more) => h("input", { type: "number", step: "any", value, placeholder: "0", ...more });
 
+/** Thresholds lie between 0 and 1, unless this is chosen. */
+function rawScoresChoice(thresholds) {
+  const isRaw = thresholds.some(({ value }) => value < 0 || value > 1);
+  function bound() {
+    const [min, max] = node.control.checked ? ["", ""] : [0, 1];
+    for (const input of thresholds) Object.assign(input, { min, max });
+  }
+  const node = choice("Its scores are not between 0 and 1", {
+    type: "checkbox",
+    checked: isRaw,
+    onchange: bound,
+  });
+  bound();
+  return node;
+}
+
 function withoutLabels({ threshold }) {
   const input = amount(threshold);
-  const hint = "It has no labels, so there is no mapping. Its handler reads this as context.threshold.";
   return {
-    node: field("Threshold", input, hint),
-    read: () => ({ threshold: input.value ? +input.value : null }),
+    node: field("Threshold", input, "It has no labels, so there are no names to change."),
+    thresholds: [input],
+    read: () => ({ "threshold 0": +input.value }),
   };
 }
 
@@ -50,11 +121,14 @@ function byLabel({ labels, threshold, mapping }) {
   function setAll({ target }) {
     for (const { least, node } of rows) if (!node.hidden) least.value = target.value;
   }
-  // Lists, not tables by label: two labels may be alike.
-  const read = () => ({
-    threshold: rows.some(({ least }) => least.value) ? rows.map(({ least }) => +least.value) : null,
-    mapping: rows.some(({ name }) => name.value) ? rows.map(({ name, label }) => name.value || label) : null,
-  });
+  const read = () =>
+    cellsOf({
+      labels,
+      threshold: rows.map(({ least }) => +least.value),
+      mapping: rows.map(({ name, label }) => name.value || label),
+    });
+  // The browser cannot point at a wrong threshold in a row that is filtered out.
+  for (const { least, node } of rows) least.oninvalid = () => void (node.hidden = false);
   const heads = ["Label", "Threshold", "Shown as"].map((name) => h("th", { scope: "col" }, name));
   const node = [
     h("p.muted", "Scores below a label's threshold are left out of answers. The rest are renamed."),
@@ -66,7 +140,7 @@ function byLabel({ labels, threshold, mapping }) {
     h(
       "div.scroll",
       h(
-        "table",
+        "table.labels-table",
         h("thead", h("tr", heads)),
         h(
           "tbody",
@@ -75,5 +149,5 @@ function byLabel({ labels, threshold, mapping }) {
       ),
     ),
   ];
-  return { node, read };
+  return { node, thresholds: rows.map(({ least }) => least), read };
 }
