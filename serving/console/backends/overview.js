@@ -2,9 +2,12 @@
 
 import { charts } from "./charts.js";
 import { h, patch } from "../common/dom.js";
-import { json, ref, shortDigest, time } from "../common/format.js";
+import { memory, ref, shortDigest, time } from "../common/format.js";
 import { history } from "./metrics.js";
-import { badge, button, card, code, facts, problem, table } from "../common/widgets.js";
+import { badge, button, card, facts, problem, table, tracebackLink, warning } from "../common/widgets.js";
+import { metadataFacts } from "../models/metadata.js";
+import { causeLink, latestChange } from "../switching/last_change.js";
+import { reworded } from "../common/advice.js";
 
 const FEW = 12;
 // The kinds of event that change which version answers.
@@ -40,12 +43,13 @@ export function overviewTab(id) {
   return { node, update, showsEvents: true };
 }
 
-function lastError({ state, last_error, model }) {
-  if (state === "Error") return problem(last_error);
-  return h(
-    "p.warning",
-    `${last_error.replace(/ To switch anyway.*$/, "")}\nThe backend stays on ${ref(model)}.`,
-  );
+function lastError(backend) {
+  const { state, last_error, model } = backend;
+  const change = latestChange(backend);
+  const link = change.reason === last_error ? causeLink(change) : tracebackLink();
+  if (state === "Error") return problem(last_error, link);
+  const cause = reworded(last_error.replace(/ To switch anyway.*$/, ""));
+  return warning(`${cause}\nThe backend stays on ${ref(model)}.`, link);
 }
 
 /** Those of the version, and those of its load. A plugin's facts may hold anything under that name. */
@@ -70,7 +74,12 @@ function about({ model, candidate, previous, ...backend }) {
       Candidate: ref(candidate),
       "Rolls back to": ref(previous),
     }),
-    h("details", h("summary", "Settings"), code(json(backend.settings), "Settings")),
+    model && metadataFacts(model),
+    h(
+      "div.links",
+      h("a", { href: `#/audit?target=${backend.id}` }, "Who changed it"),
+      h("a", { href: `#/jobs?backend=${backend.id}` }, "Its jobs"),
+    ),
   );
 }
 
@@ -80,10 +89,11 @@ function workers({ workers }) {
     badge(each.state),
     each.model,
     each.device ?? "–",
+    each.memory == null ? "–" : memory(each.memory),
   ]);
   return card(
     "Workers",
-    rows.length ? table(["Process", "State", "Version", "Device"], rows) : h("p.muted", "None."),
+    rows.length ? table(["Process", "State", "Version", "Device", "Memory"], rows) : h("p.muted", "None."),
   );
 }
 
@@ -95,6 +105,6 @@ function entry({ time: at, state, reason, kind }) {
   return h(
     isChange ? "li.change" : isRefusal || state === "Error" ? "li.fault" : "li",
     h("div", h("strong", state), mark && h("span.mark", mark), h("time", { datetime: at }, time(at))),
-    h("p", reason),
+    h("p", reworded(reason, "skip the checks")),
   );
 }

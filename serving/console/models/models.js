@@ -1,15 +1,19 @@
 // The registry: versions by name, and what can be done with each.
 
-import { base, call, get, path, send, token } from "../common/api.js";
+import { call, get, path, send } from "../common/api.js";
+import { ask } from "../common/dialogs.js";
 import { editDistro } from "./distro.js";
 import { h, patch } from "../common/dom.js";
 import { ref, shortDigest, size, time } from "../common/format.js";
 import { importer } from "./importing.js";
-import { ask, button, card, field, notify, table } from "../common/widgets.js";
+import { button, card, notify, table } from "../common/widgets.js";
+import { editMetadata, metadataLines } from "./metadata.js";
+import { serve } from "./serving.js";
+import { subjectOf, versionPath } from "./version.js";
 
 const FEW = 5;
 const MOST_NAMES = 100;
-const COLUMNS = ["Version", "Runtime", "Size", "Digest", "Added", "Served by", ""];
+const COLUMNS = ["Version", "Runtime", "Size", "Added", "Served by", "Metadata", ""];
 
 export function modelsView() {
   const list = h("div.stack.versions");
@@ -57,10 +61,13 @@ export function modelsView() {
     const action = (label, run) =>
       button(label, () => run(version, refresh), { "aria-label": `${label} ${ref(version)}` });
     return [
-      h("strong", version.version),
+      h(
+        "div.lines",
+        h("strong", version.version),
+        h("small.mono", { title: version.digest }, shortDigest(version.digest)),
+      ),
       version.impl + (version.sealed ? ", sealed" : ""),
       size(version.size),
-      h("code", { title: version.digest }, shortDigest(version.digest)),
       time(version.created),
       users.length
         ? h(
@@ -68,10 +75,12 @@ export function modelsView() {
             users.map(({ id }) => h("a", { href: `#/backends/${id}` }, id)),
           )
         : "–",
+      metadataLines(version),
       h(
         "div.actions",
         action("Serve", serve),
         action("Tune", editDistro),
+        action("Annotate", editMetadata),
         action("Export", download),
         action("Delete", remove),
       ),
@@ -87,40 +96,38 @@ export function modelsView() {
   return { title: "Models", node, refresh, every: 4000 };
 }
 
-export function serve(version) {
-  async function submit({ backend, workers, device }) {
-    const body = { id: backend.value.trim(), model: ref(version), workers: workers.valueAsNumber };
-    const more = { digest: version.digest, device: device.value.trim() };
-    await call("POST", `${path("backends")}?wait=false`, { ...body, ...more });
-    location.hash = `#/backends/${body.id}`;
+/** Not a link, which could neither carry the token nor tell of a failure. */
+async function download(version) {
+  notify(`Exporting ${ref(version)}…`);
+  let file;
+  try {
+    file = await (await send("GET", `${versionPath(version)}/export`)).blob();
+  } catch (error) {
+    const brokeOff = "It broke off, or is too large for the browser. `modelbay export` streams it.";
+    throw new Error(
+      `${ref(version)} was not exported. ${error instanceof TypeError ? brokeOff : error.message}`,
+    );
   }
-  const hint = "Clients address it by this. To change what an existing one runs, use its Switch tab.";
-  ask(
-    { title: `Serve ${ref(version)}`, verb: "Start", submit },
-    field("Backend id", h("input", { name: "backend", value: version.name, required: true }), hint),
-    h(
-      "div.pair",
-      field("Workers", h("input", { name: "workers", type: "number", min: 1, value: 1, required: true })),
-      field("Device", h("input", { name: "device", value: "auto", required: true })),
-    ),
-  );
-}
-
-/** A link cannot carry the token, so with one, the browser holds the whole file before it saves it. */
-async function download({ name, version, sealed }) {
-  const url = path("models", name, version, "export");
-  notify(`Exporting ${name}:${version}…`);
-  const href = token.get() ? URL.createObjectURL(await (await send("GET", url)).blob()) : base + url;
-  h("a", { href, download: `${name}-${version}.${sealed ? "age" : "tar"}` }).click();
+  const href = URL.createObjectURL(file);
+  h("a", { href, download: `${version.name}-${version.version}.${version.sealed ? "age" : "tar"}` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  notify(`Exported ${ref(version)}, ${size(file.size)}.`);
 }
 
 function remove(version, refresh) {
-  async function submit() {
-    await call("DELETE", path("models", version.name, version.version));
+  async function submit({ reason }) {
+    await call("DELETE", versionPath(version), { reason: reason.value });
     notify(`Deleted ${ref(version)}.`);
     await refresh();
   }
-  const warning = h("p", "Its files are removed from the server. This cannot be undone.");
-  ask({ title: `Delete ${ref(version)}?`, verb: "Delete", isDangerous: true, submit }, warning);
+  ask(
+    {
+      title: `Delete ${ref(version)}?`,
+      verb: "Delete",
+      isDangerous: true,
+      subject: subjectOf(version),
+      submit,
+    },
+    h("p", "Its files are removed from the server. This cannot be undone."),
+  );
 }
