@@ -3,19 +3,27 @@
 import { base, get, path, token } from "../common/api.js";
 import { sparkline } from "./charts.js";
 import { h, patch } from "../common/dom.js";
-import { duration, number, quoted, ref } from "../common/format.js";
+import { duration, memory, number, quoted, ref } from "../common/format.js";
 import { importer } from "../models/importing.js";
 import { history } from "./metrics.js";
-import { serve } from "../models/models.js";
-import { badge, card, command, table } from "../common/widgets.js";
+import { serve } from "../models/serving.js";
+import { states } from "./states.js";
+import { card, command, table } from "../common/widgets.js";
+
+const COLUMNS = ["Backend", "State", "Version", "Device", "Workers", "Memory", "Requests", "Latency"];
 
 export function backendsView() {
-  const [list, stored] = [h("div"), h("p")];
+  const [list, stored] = [h("div.stack"), h("p")];
   const empty = h("div.stack", { hidden: true }, firstSteps(stored));
   async function refresh() {
-    const { backends } = await get(path("backends"));
-    const columns = ["Backend", "State", "Version", "Device", "Workers", "Requests", "Latency"];
-    patch(list, backends.length > 0 && card(null, table(columns, backends.map(row))));
+    const [{ backends }, health] = await Promise.all([get(path("backends")), get("health")]);
+    const problems = new Map(health.backends.map(({ id, problem }) => [id, problem]));
+    const rows = backends.map((backend) => row(backend, problems.get(backend.id)));
+    patch(
+      list,
+      rows.length > 0 && card(null, table(COLUMNS, rows)),
+      health.memory && budgetCard(health.memory),
+    );
     if (!backends.length && empty.hidden) {
       const { models } = await get(path("models"));
       const link = h("a", { href: "#/models" }, `one of the ${models.length} stored version(s)`);
@@ -26,27 +34,27 @@ export function backendsView() {
   return { title: "Backends", node: [h("h1", "Backends"), list, empty], refresh };
 }
 
-function row(backend) {
+function row(backend, problem) {
+  const held = backend.workers.reduce((sum, worker) => sum + worker.memory, 0);
   const points = history(backend.id);
   const { requests, mean } = points.at(-1) ?? {};
   return [
     h("a.name", { href: `#/backends/${backend.id}` }, backend.id),
-    states(backend),
+    states(backend, problem),
     ref(backend.model) ?? "–",
     backend.device ?? "–",
     backend.workers.length,
+    held ? memory(held) : "–",
     h("span.rate", sparkline(points), requests == null ? "–" : `${number(requests)}/s`),
     mean == null ? "–" : duration(mean),
   ];
 }
 
-export function states({ state, ready, rollout }) {
-  const isAsleep = state === "Cleaned" && ready && rollout.status !== "in_progress";
-  return h(
-    "span.badges",
-    badge(state),
-    isAsleep && badge("asleep"),
-    rollout.trial && badge(rollout.trial.mode),
+function budgetCard({ budget, used }) {
+  const label = `${memory(used)} of ${memory(budget)}`;
+  return card(
+    "Memory budget",
+    h("div.upload", h("span", label), h("meter", { value: used, max: budget, "aria-label": label })),
   );
 }
 
