@@ -2,31 +2,44 @@
 //
 // A view is a function that gives `{title, node, refresh, every}`. `refresh` is called every `every` ms.
 
-import { get, path, token } from "./common/api.js";
+import { auditView } from "./audit/audit.js";
+import { reworded } from "./common/advice.js";
+import { get, path, pause, token } from "./common/api.js";
 import { backendView } from "./backends/backend.js";
 import { backendsView } from "./backends/backends.js";
 import { h, replace } from "./common/dom.js";
 import { sample } from "./backends/metrics.js";
+import { jobsView } from "./jobs/jobs.js";
+import { keysView } from "./keys/keys.js";
 import { modelsView } from "./models/models.js";
 import { referenceView } from "./reference/reference.js";
 import { card, field, form } from "./common/widgets.js";
+
+const VIEWS = {
+  backends: backendsView,
+  models: modelsView,
+  jobs: jobsView,
+  audit: auditView,
+  keys: keysView,
+  api: referenceView,
+};
 
 const main = document.querySelector("main");
 const trouble = document.getElementById("trouble");
 const forget = document.getElementById("forget");
 let shown = new AbortController();
 let isLocked = false;
+let firstClicked = null;
 
 function route() {
-  const [, section = "", id, tab] = location.hash.split("/");
-  const name = ["models", "api"].includes(section) ? section : "backends";
+  const [, section = "", id, tab] = location.hash.split("?")[0].split("/");
+  const name = Object.hasOwn(VIEWS, section) ? section : "backends";
   for (const link of document.querySelectorAll("header nav a")) {
     link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
   }
-  if (name === "api") show(referenceView);
-  else if (isLocked) show(tokenView);
-  else if (name === "models") show(modelsView);
-  else show(id ? (signal) => backendView(id, tab, signal) : backendsView);
+  if (isLocked && name !== "api") show(tokenView);
+  else if (name === "backends" && id) show((signal) => backendView(id, tab, signal));
+  else show(VIEWS[name]);
 }
 
 async function show(build) {
@@ -35,7 +48,7 @@ async function show(build) {
   const { title, node, refresh, every = 1000 } = build(signal);
   const cameByLink = main.contains(document.activeElement);
   document.title = `${title} · modelbay`;
-  document.querySelector("dialog")?.close();
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   forget.hidden = !token.get();
   trouble.hidden = true;
   replace(main, node);
@@ -46,7 +59,7 @@ async function show(build) {
       if (!signal.aborted) trouble.hidden = true;
     } catch (error) {
       if (signal.aborted) return;
-      replace(trouble, `${error.message} What is shown may be out of date.`);
+      replace(trouble, `${reworded(error.message)} What is shown may be out of date.`);
       trouble.hidden = false;
     }
     do await pause(every);
@@ -82,8 +95,17 @@ function lock() {
   route();
 }
 
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+/** The first click may have changed the page, so that the second would press what nobody has aimed at. */
+function ignoreStrayDoubleClick(event) {
+  const control = event.target.closest("button, a");
+  if (event.detail <= 1) firstClicked = control;
+  else if (control && control !== firstClicked) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}
 
+addEventListener("click", ignoreStrayDoubleClick, { capture: true });
 addEventListener("hashchange", route);
 addEventListener("token-refused", lock);
 forget.onclick = () => {

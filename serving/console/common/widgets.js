@@ -224,4 +224,3 @@ function labelled(error, { elements }) {
     error.message = `${label.textContent}: ${error.message.slice(start.length)}`;
   return error;
 }
-export { ask } from "./dialogs.js";
