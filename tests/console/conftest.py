@@ -41,3 +41,10 @@ def visit(browser):
     for context in contexts:
         context.close()
     assert faults == []
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A version with this gate loads only while the file exists, as it does at first."""
+    (tmp_path / "gate").touch()
+    return tmp_path / "gate"

@@ -4,29 +4,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import bundles
-from tests.console.test_managing import press
+from tests.console.pages import confirm, press, settled, steps
 from tests.servers import wait_until
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def gate(tmp_path):
-    """A version with this gate loads only while the file exists, as it does at first."""
-    (tmp_path / "gate").touch()
-    return tmp_path / "gate"
-
-
-def settled(server):
-    def at_rest():
-        status = server.client.backend("b")
-        return status["state"] == "Running" and status["rollout"]["status"] != "in_progress" and status
-
-    return wait_until(at_rest)
-
-
-def steps(page):
-    return page.get_by_role("list", name="States").locator(".badge")
 
 
 @pytest.mark.parametrize(("tab", "sign_of_a_trial"), [("switch", "Promote"), ("overview", "Candidate")])
@@ -183,3 +164,54 @@ def test_warnings_of_a_version_and_of_its_load_are_shown_as_text(server, visit, 
     page.get_by_role("link", name="b", exact=True).click()
     expect(page.locator(".warning")).to_have_text([warning, "<b>num_beams</b> is ignored"])
     page.unroute_all(behavior="ignoreErrors")
+
+
+@pytest.mark.parametrize("verb", ["Stop", "Restart"])
+def test_stop_and_restart_do_not_reach_another_version_than_they_named(server, visit, puppet, name, verb):
+    server.client.start("b", server.add(puppet()))
+    page = visit(server.url, "backends/b")
+    press(page, verb)
+    expect(page.get_by_role("dialog")).to_contain_text(f"{name}:1")
+    server.client.switch("b", server.add(puppet(mark=2)))
+    pids = server.pids("b")
+    expect(confirm(page, verb).get_by_role("alert")).to_contain_text("b has changed")
+    assert server.pids("b") == pids
+
+
+@pytest.mark.parametrize(("action", "verb"), [("Delete", "Delete"), ("Tune", "Save"), ("Annotate", "Save")])
+def test_other_content_under_a_versions_name_is_left_alone(server, visit, puppet, name, action, verb):
+    server.add(puppet())
+    page = visit(server.url, "models")
+    press(page, f"{action} {name}:1")
+    expect(page.get_by_role("dialog")).to_be_visible()
+    server.client.delete_model(f"{name}:1")
+    other = server.client.import_model(puppet(mark=2), version="1")
+    expect(confirm(page, verb).get_by_role("alert")).to_contain_text(f"{name}:1 has changed")
+    assert server.client.model(name) == other
+
+
+def test_a_second_enter_stops_nothing(server, visit, puppet):
+    server.client.start("b", server.add(puppet()))
+    page = visit(server.url, "backends/b")
+    page.get_by_role("button", name="Stop").press("Enter")
+    expect(page.get_by_role("dialog")).to_be_visible()
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    assert server.client.backend("b")["state"] == "Running"
+
+
+def test_a_dialog_cannot_be_cancelled_once_its_request_is_on_the_way(server, visit, puppet, name):
+    server.add(puppet())
+    page, held = visit(server.url, "models"), []
+    page.route(
+        f"**/{name}/1",
+        lambda route: held.append(route) if route.request.method == "DELETE" else route.continue_(),
+    )
+    press(page, f"Delete {name}:1")
+    dialog = confirm(page, "Delete")
+    wait_until(lambda: page.title() and held)  # Routes are handled only during a call to the page.
+    press(dialog, "Cancel")
+    page.keyboard.press("Escape")
+    assert dialog.is_visible()
+    held[0].continue_()
+    expect(page.get_by_role("status")).to_have_text(f"Deleted {name}:1.")

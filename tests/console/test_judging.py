@@ -6,8 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.test_dialogs import settled, steps
-from tests.console.test_managing import press
+from tests.console.pages import begin, card, fact, press, settled, steps
 
 pytestmark = pytest.mark.slow
 
@@ -59,21 +58,8 @@ def give_set(server, tmp_path):
     return give
 
 
-def card(page, title):
-    return page.locator("section").filter(has=page.get_by_role("heading", name=title, exact=True))
-
-
-def fact(within, name):
-    return within.locator(f'dt:text-is("{name}") + dd')
-
-
 def cells(within, title):
     return within.get_by_role("group", name=title).locator("tbody tr").first.locator("th, td")
-
-
-def begin(page, action, version):
-    page.get_by_role("combobox").select_option(version)
-    press(page, action)
 
 
 def test_it_warns_while_there_is_nothing_to_judge_by(server, visit, parity):
@@ -97,7 +83,7 @@ def test_only_the_limits_in_force_are_listed(server, visit, parity, give_set):
     rules = page.get_by_role("list", name="Policy").get_by_role("listitem")
     expect(rules).to_contain_text(["fails 5 of its last 100"])
     expect(rules).to_have_count(1)
-    expect(page.get_by_text("modelbay policy b KEY=VALUE")).to_be_visible()
+    expect(page.get_by_text("Change the policy under Settings")).to_be_visible()
 
     give_set(20)
     server.client.set_policy(

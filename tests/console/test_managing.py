@@ -7,25 +7,11 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import bundles
+from tests.console.pages import drop, press
 from tests.proxies import nginx
 from tests.servers import failures, traffic, wait_until
 
 pytestmark = pytest.mark.slow
-
-
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
-
-
-def drop(page, *paths):
-    """As from a file manager."""
-    page.locator(".drop").scroll_into_view_if_needed()
-    box, session = page.locator(".drop").bounding_box(), page.context.new_cdp_session(page)
-    data = {"items": [], "files": [*map(str, paths)], "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        session.send(
-            "Input.dispatchDragEvent", {"type": kind, "x": box["x"] + 9, "y": box["y"] + 9, "data": data}
-        )
 
 
 def tab_to(page, name):
@@ -195,6 +181,7 @@ def test_it_works_by_keyboard_with_a_token_behind_a_proxy(launch, visit, puppet,
             assert archive.getnames() == ["model.yaml", "handler.py"]
         tab_to(page, f"Serve {name}:1")
         page.keyboard.press("Enter")
+        expect(page.get_by_label("Backend id")).to_be_focused()
         page.keyboard.press("Enter")
         expect(page.locator(".summary")).to_contain_text("Running")
         tab_to(page, "Try it")
