@@ -7,6 +7,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.console.try_tab import ECHO, MARKUP, PHONE, answer_of, by_curl, download, send, visit_logs
+from tests.servers import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -143,8 +144,7 @@ def test_an_answer_goes_with_a_refusal_and_is_marked_once_its_input_is_edited(tr
     ask(page, "sent")
     expect(answer).to_have_text("Waiting for the answer…")
     request.fill('{"input": "typed meanwhile"}')
-    while not held:
-        page.wait_for_event("response")
+    wait_until(lambda: page.title() and held)  # Playwright hands over the route only during a call.
     held[0].continue_()
     expect(answer.locator(".said")).to_have_text("sent")
     expect(answer).to_contain_text("This answer is to an earlier input")
@@ -193,6 +193,10 @@ def test_what_is_typed_or_chosen_outlasts_the_logs_and_text_a_reload(trying, tmp
     expect(page.get_by_label("Text to send")).to_have_value("mine")
     expect(page.get_by_label("Other parameters")).to_have_value('{"a": 1}')
     page.get_by_role("button", name="Reset").click()
+    expect(page.get_by_label("Text to send")).to_have_value("example")
+    page.get_by_label("Text to send").fill("secret")
+    page.evaluate("async () => (await import('./console/trying/state.js')).forgetTyped()")
+    page.reload()
     expect(page.get_by_label("Text to send")).to_have_value("example")
 
 

@@ -12,7 +12,7 @@ const OWN_RUNTIMES = [
 ];
 const CUTS_UNASKED = ["embedding", "rerank"];
 
-// A kind of field gives `{control, initial, read}`. `read` gives undefined to leave the parameter out.
+// A kind of field gives `{label, control, initial, read}`. `read` gives undefined to leave the parameter out.
 
 function numberField(label, attributes = { min: 1 }) {
   const control = h("input", { type: "number", ...attributes });
@@ -79,27 +79,31 @@ const FIELDS = new Map(
 /** Whether the model takes just the parameters that its task's table lists. A handler takes any. */
 export const isStandard = ({ impl, hasHandler }) => OWN_RUNTIMES.includes(impl) && !hasHandler;
 
+/** Which of a task's parameters this model is known to take. */
+function taken(names, model) {
+  if (!isStandard(model)) return names.filter((name) => name === "candidate_labels");
+  // An MLflow model takes those of its signature, unless it is served as a table's classifier.
+  return model.impl === "mlflow" && !model.facts.labels ? (model.facts.parameters ?? []) : names;
+}
+
+/** An example's value as its field shows it, or undefined if the field cannot. */
+function shownIn({ show }, value) {
+  if (value == null) return undefined;
+  if (show) return show(value);
+  if (Array.isArray(value)) return undefined;
+  return typeof value === "boolean" ? value : asText(value);
+}
+
 /** `given` holds the example's parameters. `labels` has each field's label, by the parameter's name. */
 export function parameterFields(names, given, values, model) {
-  const offered = isStandard(model) ? names : names.filter((name) => name === "candidate_labels");
-  const isSignature = Array.isArray(model.facts.parameters); // Its names may mean anything.
-  const fields = new Map();
+  const offered = taken(names, model);
+  const withFields = offered.filter((name) => names.includes(name) && FIELDS.has(name));
+  const fields = new Map(withFields.map((name) => [name, FIELDS.get(name)(model)]));
   const rest = { ...given };
-  for (const name of offered.filter((name) => FIELDS.has(name) && !isSignature)) {
-    const own = FIELDS.get(name)(model);
-    fields.set(name, own);
-    const example = given[name] ?? null;
-    if (example === null || (Array.isArray(example) && !own.show)) {
-      bound(own.control, values, name, own.initial);
-    } else {
-      bound(
-        own.control,
-        values,
-        name,
-        typeof example === "boolean" ? example : (own.show ?? asText)(example),
-      );
-      delete rest[name];
-    }
+  for (const [name, own] of fields) {
+    const shown = shownIn(own, given[name]);
+    bound(own.control, values, name, shown ?? own.initial);
+    if (shown !== undefined) delete rest[name];
   }
   const start = Object.keys(rest).length ? JSON.stringify(rest) : "";
   const others = bound(h("input.mono", { spellcheck: "false" }), values, "others", start);

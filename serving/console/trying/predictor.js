@@ -18,6 +18,7 @@ export function predictor(inputForm, values, { model, state, leaving }) {
   const curl = curlCard(url);
   let editor, parameters;
   let served = [];
+  let present = null; // The request that the fields make now, if they make one.
 
   function buildFields() {
     const { example } = model;
@@ -33,10 +34,10 @@ export function predictor(inputForm, values, { model, state, leaving }) {
   function request() {
     const { file, json, ...sent } = editor.read();
     if (json) return { json, sent: JSON.parse(json) };
-    const given = JSON.stringify(parameters?.read() ?? {});
-    const rest = given === "{}" ? {} : { parameters: parameters.read() };
-    if (file) return { file, json: rest.parameters ? given : "", sent: { input: file, ...rest } };
-    return { json: JSON.stringify({ ...sent, ...rest }), sent: { ...sent, ...rest } };
+    const given = Object.entries(parameters?.read() ?? {}).filter(([, value]) => value !== undefined);
+    if (given.length) sent.parameters = Object.fromEntries(given);
+    if (file) return { file, json: JSON.stringify(sent.parameters), sent: { ...sent, input: file } };
+    return { json: JSON.stringify(sent), sent };
   }
 
   function validRequest() {
@@ -74,7 +75,6 @@ export function predictor(inputForm, values, { model, state, leaving }) {
     showOutdated();
   }
 
-  let present = null;
   function onEdit() {
     present = validRequest();
     curl.show(present);
@@ -84,7 +84,7 @@ export function predictor(inputForm, values, { model, state, leaving }) {
   function showOutdated() {
     const answer = state.answers.get(values);
     const reason = answer && whyOutdated(answer, present, served);
-    patch(outdated, reason && warning(reason, " Send it again for a new one."));
+    patch(outdated, reason && warning(reason, " Press Send for a new one."));
     drawing.classList.toggle("outdated", Boolean(reason));
   }
 

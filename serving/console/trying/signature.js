@@ -8,7 +8,11 @@ export const shapeText = (shape) => (shape ? `[${shape.join(", ")}]` : "not stat
 export function signature({ inputs, outputs, facts, hasHandler }) {
   if (facts.columns || !(inputs.length || outputs.length)) return null; // A table's form lists its columns.
   const note = hasHandler && h("small", "These are the model's own. Its handler may take and give others.");
-  return h("div.columns", specs("The model's inputs", inputs, note), specs("The model's outputs", outputs));
+  return h(
+    "div.columns.signature",
+    specs("The model's inputs", inputs, note),
+    specs("The model's outputs", outputs),
+  );
 }
 
 function specs(title, list, note) {

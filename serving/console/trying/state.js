@@ -2,14 +2,25 @@
 
 import { base } from "../common/api.js";
 
+const KEY = `modelbay try it at ${base} `;
 const states = new Map();
+let isForgotten = false;
 
 /** It lasts as long as the page. All but its files and answers also lasts through a reload. */
 export function stateOf(id) {
-  if (!states.has(id)) states.set(id, new State(`modelbay try ${id} at ${base}`));
+  if (!states.has(id)) states.set(id, new State(KEY + id));
   return states.get(id);
 }
 
+/** Erase what is stored for this server, and store no more until the page is reloaded. */
+export function forgetTyped() {
+  isForgotten = true;
+  for (const key of Object.keys(sessionStorage)) {
+    if (key.startsWith(KEY)) sessionStorage.removeItem(key);
+  }
+}
+
+/** One backend's. The tab's fields write to its values, and the tab saves it after each edit. */
 class State {
   #key;
   #saved;
@@ -37,6 +48,7 @@ class State {
   }
 
   save() {
+    if (isForgotten) return;
     const text = JSON.stringify(this.#saved, (_, value) => (value instanceof File ? undefined : value));
     try {
       sessionStorage.setItem(this.#key, text);

@@ -51,7 +51,7 @@ const TASKS = new Map([
 
 /** The forms for this model. JSON comes last, and takes any request. */
 export function formsOf(model) {
-  const own = TASKS.get(model.task)?.(model) ?? taking(ownParameters(model), ...byInputs(model));
+  const own = TASKS.get(model.task)?.(model) ?? taking([], ...byInputs(model));
   return [...own, jsonForm()];
 }
 
@@ -61,9 +61,6 @@ export function firstForm(forms, model) {
   const isUnknown = !TASKS.has(model.task) && !model.inputs.length;
   return isUnknown ? forms.at(-1) : forms[0];
 }
-
-/** Those that an MLflow model's signature names. */
-const ownParameters = ({ facts }) => (Array.isArray(facts.parameters) ? facts.parameters : []);
 
 /** For a task whose name does not say what goes in: a table's, a tensor model's or a handler's own. */
 function byInputs({ task, inputs, facts, hasHandler }) {

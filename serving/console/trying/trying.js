@@ -1,6 +1,6 @@
 // The Try it tab: the forms that fit what a backend serves, built anew when that changes.
 
-import { get, parseVerbatim, path, send } from "../common/api.js";
+import { get, getVerbatim, path, send } from "../common/api.js";
 import { h, patch, replace } from "../common/dom.js";
 import { choice, problem, warning } from "../common/widgets.js";
 import { keepingFocus } from "./controls.js";
@@ -12,7 +12,8 @@ import { firstForm, formsOf } from "./tasks.js";
 const UNSAVED =
   "The browser has no room to store this. It stays while you use the console, but a reload will lose it.";
 
-const kind = ({ task, model }) => `${task} ${model?.digest}`;
+/** All that the forms depend on. */
+const kind = ({ task, model, inputs, facts }) => JSON.stringify([task, model?.digest, inputs, facts]);
 
 export function tryTab(id, leaving) {
   const state = stateOf(id);
@@ -34,7 +35,7 @@ export function tryTab(id, leaving) {
     if (!backend.ready || builtFor === kind(backend) || isBusy()) return;
     // A lazy backend that has never loaded does not know its task. This route loads it.
     if (!backend.task) await send("GET", `v2/models/${encodeURIComponent(id)}`);
-    const found = parseVerbatim(await (await send("GET", path("backends", id, "examples"))).text());
+    const found = await getVerbatim(path("backends", id, "examples"));
     const awake = await get(path("backends", id));
     if (isBusy() || leaving.aborted || awake.model?.digest !== backend.model?.digest) return;
     builtFor = kind(awake);

@@ -56,7 +56,7 @@ function question(row) {
   const name = bound(h("input"), row, "name");
   const type = bound(select(TYPES), row, "type");
   const instructions = bound(h("input"), row, "instructions");
-  const options = bound(h("textarea", { rows: 2 }), row, "options");
+  const options = bound(h("textarea", { rows: 3 }), row, "options");
   const hint = new Text(HINTS[type.value] ?? "");
   type.oninput = () => void (hint.data = HINTS[type.value]);
 

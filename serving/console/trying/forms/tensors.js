@@ -50,16 +50,16 @@ function tensor({ name, dtype, shape, required }, given, values, hasHandler) {
   const example = given === NOT_MADE_UP ? undefined : given;
   const written = JSON.stringify(example) ?? "";
   const isLong = written.length > LONGEST_EDITED;
-  const needs = shape ? `Values of shape ${shapeText(shape)}, as JSON lists` : "Its value, as JSON";
+  const needs = shape ? `values of shape ${shapeText(shape)}, as JSON lists` : "its value, as JSON";
   const placeholder = isLong
-    ? `Left empty, it is the example's values, of shape ${shapeText(shapeOf(example))}.`
-    : `${needs}${required ? "" : ". It may be left empty."}`;
+    ? `Left empty, it has the example's values, of shape ${shapeText(shapeOf(example))}.`
+    : `${required ? "It needs" : "Optional:"} ${needs}.`;
   const text = bound(codeArea(3, placeholder), values, `tensor ${name}`, isLong ? "" : written);
 
   function read() {
     if (!text.value.trim()) {
       if (isLong) return example;
-      if (required && !hasHandler) throw new Error(`“${name}” is empty. ${needs}, must go there.`);
+      if (required && !hasHandler) throw new Error(`“${name}” is empty. It needs ${needs}.`);
       return undefined;
     }
     try {
