@@ -1,6 +1,7 @@
 """Read the multipart forms of OpenAI's audio routes."""
 
 import io
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
@@ -43,9 +44,9 @@ class AudioForm(Compatible):
         return {name: value for name, value in given.items() if value}
 
     @classmethod
-    def described(cls) -> dict[str, Any]:
+    def described(cls, schema_of: Callable[[type[Self]], dict[str, Any]]) -> dict[str, Any]:
         """The form's schema, for the OpenAPI description."""
-        properties = {"file": FILE, **cls.model_json_schema()["properties"]}
+        properties = {"file": FILE, **schema_of(cls)["properties"]}
         return {"type": "object", "properties": properties, "required": ["file"]}
 
 

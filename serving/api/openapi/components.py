@@ -10,6 +10,7 @@ import typing
 from typing import Any
 
 import msgspec
+import pydantic
 
 from serving.api.openapi.shapes import FIELDS, READ_BY_THE_MODEL
 from settings.checking import Record
@@ -27,9 +28,12 @@ class Components:
         self.schemas: dict[str, Schema] = {}
 
     def of(self, kind: Any) -> Schema:
-        """`kind` is a type, a tuple of types to choose from, a schema, or a function that makes one."""
-        if inspect.isroutine(kind):  # Its schema would slow the server's start.
-            kind = kind()
+        """`kind` is a type, a tuple of types to choose from, a schema, or a function that makes one.
+
+        The function, which is for a schema that would slow the server's start, is given `of_record`.
+        """
+        if inspect.isroutine(kind):
+            kind = kind(self.of_record)
         if isinstance(kind, dict):
             return kind
         if isinstance(kind, tuple):
@@ -40,10 +44,7 @@ class Components:
 
         (schema,), named = msgspec.json.schema_components([kind], ref_template=_PLACE + "{name}")
         for cls in _classes_in(kind):
-            own = named[cls.__name__]
-            for name, text in _field_docstrings(cls).items():
-                own["properties"][name].setdefault("description", text)
-            self._refine(own, cls)
+            self._refine(named[cls.__name__], cls)
         for name, own in named.items():
             self._add(name, own)
         return _with_public_names(schema)
@@ -51,13 +52,18 @@ class Components:
     def of_record(self, record: type[Record]) -> Schema:
         """Its own schema, not a reference."""
         schema = record.model_json_schema(ref_template=_PLACE + "{model}")
-        for name, own in schema.pop("$defs", {}).items():
+        named = schema.pop("$defs", {})
+        for cls in _classes_in(record):
+            self._refine(schema if cls is record else named[cls.__name__], cls)
+        for name, own in named.items():
             self._add(name, own)
-        self._refine(schema, record)
         return schema
 
     def _refine(self, schema: Schema, cls: type) -> None:
-        """Put in the shapes that the class's own annotations leave open."""
+        """Put in the fields' docstrings, and the shapes that their annotations leave open."""
+        for name, text in _field_docstrings(cls).items():
+            if name in schema["properties"]:
+                schema["properties"][name].setdefault("description", text)
         for base in reversed(cls.__mro__):
             for name, kind in FIELDS.get(base, {}).items():
                 loose = schema["properties"][name]
@@ -80,17 +86,19 @@ def _with_public_names(schema: Schema) -> Schema:
 
 
 def _classes_in(kind: Any) -> set[type]:
-    """The structs and dataclasses that a type is made of."""
+    """The records, structs and dataclasses that a type is made of."""
+    if isinstance(kind, type) and issubclass(kind, Record):
+        return {kind}.union(*(_classes_in(field.annotation) for field in kind.model_fields.values()))
     if isinstance(kind, type) and (issubclass(kind, msgspec.Struct) or dataclasses.is_dataclass(kind)):
         return {kind}.union(*map(_classes_in, typing.get_type_hints(kind).values()))
     return set[type]().union(*map(_classes_in, typing.get_args(kind)))
 
 
 def _field_docstrings(cls: type) -> dict[str, str]:
-    """The strings that follow its fields in the source. pydantic reads those, but msgspec does not."""
+    """The strings that follow its fields in the source. msgspec does not read those, nor need pydantic."""
     found = {}
     for base in reversed(cls.__mro__):
-        if not inspect.get_annotations(base):
+        if base is pydantic.BaseModel or not inspect.get_annotations(base):
             continue
         body = _class_bodies(base.__module__).get(base.__name__, [])  # An upgrade may have replaced the file.
         for statements in itertools.pairwise(body):

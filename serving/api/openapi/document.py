@@ -63,7 +63,7 @@ def _operation(route: Route, components: Components) -> dict[str, Any]:
         "tags": [_group(route.path)],
         "summary": inspect.getdoc(route.view),
         **_access(route.access),
-        "parameters": _path_parameters(route, examples) + _query_parameters(route, examples),
+        "parameters": _path_parameters(route, examples) + _query_parameters(route, examples, components),
         "responses": _responses(route, examples, components),
     }
     if body := _request_body(route, components):
@@ -100,13 +100,13 @@ def _path_parameters(route: Route, examples: list[Example]) -> list[dict[str, An
     return parameters
 
 
-def _query_parameters(route: Route, examples: list[Example]) -> list[dict[str, Any]]:
+def _query_parameters(route: Route, examples: list[Example], components: Components) -> list[dict[str, Any]]:
     queries = [route.query_type] if route.query_type else []
     if route.action:
         queries.append(Reason)
     parameters = {}
     for query in queries:
-        whole = query.model_json_schema()
+        whole = components.of_record(query)
         for name, schema in whole["properties"].items():
             required = name in whole.get("required", ())
             parameters[name] = {"name": name, "in": "query", "required": required, "schema": schema}
@@ -120,7 +120,7 @@ def _request_body(route: Route, components: Components) -> dict[str, Any] | None
     if route.body_type:
         schema = components.of_record(route.body_type)
         if route.action:
-            schema["properties"] |= Reason.model_json_schema()["properties"]
+            schema["properties"] |= components.of_record(Reason)["properties"]
         is_required = "required" in schema or route.method == "PUT"
         return {"required": is_required, "content": {JSON: {"schema": schema}}}
     if takes := route.described.get("takes"):

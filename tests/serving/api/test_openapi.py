@@ -102,6 +102,10 @@ def test_a_fields_docstring_describes_it(document):
     schemas = document["components"]["schemas"]
     assert schemas["JobPage"]["properties"]["next"]["description"].startswith("Give it as `before`")
     assert schemas["ChatCompletion"]["properties"]["created"]["description"] == "Seconds since 1970."
+    found = operations(document)
+    for name in ("create_chat_completion", "create_transcription"):
+        [request] = requests_of(found[name]).values()
+        assert request["schema"]["properties"]["model"]["description"].startswith("A backend's id")
 
 
 def test_every_operation_has_its_group_and_its_role(document):
