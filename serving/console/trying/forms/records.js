@@ -24,9 +24,10 @@ export function recordsForm(inputs, facts) {
   const categories = new Map(Object.entries(facts.categories ?? {}));
   const columns = specs.map((spec) => ({ ...spec, categories: categories.get(spec.name) }));
 
-  const isCell = (value) => !Array.isArray(value) && !isObject(value);
+  const names = new Set(columns.map(({ name }) => name));
+  const isCell = ([name, value]) => names.has(name) && !Array.isArray(value) && !isObject(value);
   const isRecord = (value) =>
-    (hasNames ? isObject(value) : Array.isArray(value)) && Object.values(value).every(isCell);
+    (hasNames ? isObject(value) : Array.isArray(value)) && Object.entries(value).every(isCell);
   const recordsIn = (input) => (isRecord(input) ? [input] : input);
   const fits = ({ input }) =>
     Array.isArray(recordsIn(input)) && recordsIn(input).length > 0 && recordsIn(input).every(isRecord);
@@ -75,5 +76,6 @@ function cell({ name, dtype, categories }, row) {
     // The server reads other text as it reads a CSV cell, and says what is wrong with it.
     return /^(true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?)$/.test(text) ? parseVerbatim(text) : text;
   }
-  return { node: field([name, !isListed && kind && h("small", ` ${kind}`)], control), read };
+  const label = /^\d+$/.test(name) ? `Column ${name}` : name;
+  return { node: field([label, !isListed && kind && h("small", ` ${kind}`)], control), read };
 }
