@@ -82,26 +82,19 @@ def decode_image(item: Any, max_pixels: int = _DEFAULTS.max_image_pixels) -> Ima
     return pictures.decode(file_content(item, "a picture"), max_pixels)
 
 
-def decode_audio(item: Any, rate: int, max_seconds: float = _DEFAULTS.max_audio_seconds) -> NDArray[Any]:
-    """Decode a sound into mono float32 samples at `rate`. An array is returned unchanged."""
+def decode_audio(
+    item: Any, rate: int, max_seconds: float = _DEFAULTS.max_audio_seconds, max_samples: int | None = None
+) -> NDArray[Any]:
+    """Decode a sound, or its first `max_samples`, into mono float32 at `rate`. An array is only cut."""
     import numpy as np
 
     if isinstance(item, np.ndarray):
-        return item
-    return sound.decode(file_content(item, "a sound"), rate, max_seconds)
-
-
-def decode_audio_start(item: Any, rate: int, count: int, max_seconds: float) -> NDArray[Any]:
-    """Like `decode_audio`, but stop after `count` samples."""
-    import numpy as np
-
-    if isinstance(item, np.ndarray):
-        return item[:count]
+        return item[:max_samples]
     blocks = []
     decoded = 0
     for block in sound.decode_blocks(file_content(item, "a sound"), rate, max_seconds):
         blocks.append(block)
         decoded += len(block)
-        if decoded >= count:
+        if max_samples is not None and decoded >= max_samples:
             break
-    return np.concatenate(blocks)[:count]
+    return np.concatenate(blocks)[:max_samples]

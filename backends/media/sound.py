@@ -34,7 +34,6 @@ _SUPPORTED_FORMATS_HINT = (
     "send WAV, FLAC, MP3, AAC, M4A, Ogg, Opus, WebM, AIFF, CAF or AMR, or a video with sound"
 )
 _DAMAGED_MESSAGE = "the sound is damaged, and a part of it cannot be read; encode it again"
-_EMPTY_MESSAGE = "the sound has no samples"
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _MAX_HEADER_SIZE = 1024
 _MAX_FRAME_SAMPLES = 1 << 24
@@ -46,32 +45,8 @@ _BLOCK_SAMPLES = 1 << 16
 _PACKETS_A_TURN = 30_000
 
 
-def decode(content: bytes, rate: int, max_seconds: float) -> Samples:
-    """Decode a whole file into samples at `rate`, as the mean of its channels.
-
-    It is read three times, so that a sound past the limit is refused before any memory is spent on it, and
-    any other needs only its own array: the packets' durations refuse most at once, a first decoding finds
-    the true length, and a second one fills the array.
-    """
-    import numpy as np
-
-    files = _files(content)
-    with _damage_refused():
-        for _ in _check_packets(files, max_seconds):
-            pass
-        seconds, rate_changes = _measure(files, max_seconds)
-        samples = np.empty(round(seconds * rate) + rate_changes + 1, np.float32)  # Each stretch is rounded.
-        filled = 0
-        for block in _resampled(_frames(files, check_gaps=False), rate):  # `_measure` has checked.
-            samples[filled : filled + len(block)] = block
-            filled += len(block)
-    if not filled:
-        raise InputError(_EMPTY_MESSAGE)
-    return samples[:filled]
-
-
 def decode_blocks(content: bytes, rate: int, max_seconds: float) -> Iterator[Samples]:
-    """Yield the samples of `decode` in small blocks, decoding only as far as they are read.
+    """Yield a file's samples at `rate` in small blocks, decoding only as far as they are read.
 
     The packets are checked first. That takes seconds for a long file, so an empty block is yielded now and
     then, for the caller to do other work. Damage or a length that they do not show raises when it is reached.
@@ -89,7 +64,7 @@ def decode_blocks(content: bytes, rate: int, max_seconds: float) -> Iterator[Sam
                 is_empty = False
                 yield block
     if is_empty:
-        raise InputError(_EMPTY_MESSAGE)
+        raise InputError("the sound has no samples")
 
 
 def _files(content: bytes) -> list[bytes]:
@@ -207,17 +182,6 @@ def _check_packets(files: Sequence[bytes], max_seconds: float) -> Iterator[None]
                 raise InputError(_DAMAGED_MESSAGE)
 
 
-def _measure(files: Sequence[bytes], max_seconds: float) -> tuple[float, int]:
-    """The true length in seconds, and how often the sample rate changes."""
-    seconds = 0.0
-    rate_changes = 0
-    frames = _within_limits(_frames(files), max_seconds)
-    for rate, stretch in itertools.groupby(frames, lambda frame: frame.sample_rate):
-        seconds += sum(frame.samples for frame in stretch) / rate
-        rate_changes += 1
-    return seconds, rate_changes
-
-
 def _within_limits(frames: Iterable[AudioFrame], max_seconds: float) -> Iterator[AudioFrame]:
     """Pass the frames on, and raise at the first that makes the sound too long or too large."""
     max_samples = max(max_seconds, MediaLimits().max_audio_seconds) * _MAX_SAMPLES_A_SECOND
@@ -241,7 +205,7 @@ def _within_limits(frames: Iterable[AudioFrame], max_seconds: float) -> Iterator
         seconds += length / rate
 
 
-def _frames(files: Sequence[bytes], *, check_gaps: bool = True) -> Iterator[AudioFrame]:
+def _frames(files: Sequence[bytes]) -> Iterator[AudioFrame]:
     """Every frame that can be decoded.
 
     A few bad packets are skipped, as players do: a stream that was cut starts or ends with one.
@@ -252,7 +216,8 @@ def _frames(files: Sequence[bytes], *, check_gaps: bool = True) -> Iterator[Audi
         with _opened(file) as (container, stream):
             decoder = _decoder(file, stream)
             gaps = sound_damage.GapDetector(file, container, stream)
-            packets, lost = 0, 0
+            packets = 0
+            lost = 0
             for packet in container.demux(stream):
                 packets += 1
                 try:
@@ -260,9 +225,9 @@ def _frames(files: Sequence[bytes], *, check_gaps: bool = True) -> Iterator[Audi
                 except av.error.FFmpegError:
                     lost += 1
                     continue
-                if check_gaps and gaps.has_gap_before(packet):
+                if gaps.has_gap_before(packet):
                     raise InputError(_DAMAGED_MESSAGE)
-            if check_gaps and lost and gaps.is_truncated():
+            if lost and gaps.is_truncated():
                 raise InputError("the sound is cut off before the length that it states; send all of it")
             if lost > min(_MAX_LOST_PACKETS + packets // 100, packets // 2):
                 raise InputError(
@@ -281,9 +246,8 @@ def _resampled(frames: Iterable[AudioFrame], rate: int) -> Iterator[Samples]:
             yield from blocks
             continue
         resampler = soxr.ResampleStream(source_rate, rate, 1, dtype="float32")
-        step = max(
-            1, _BLOCK_SAMPLES * source_rate // rate
-        )  # From a low rate, one frame can become gigabytes.
+        # From a low rate, one frame can become gigabytes.
+        step = max(1, _BLOCK_SAMPLES * source_rate // rate)
         for block in blocks:
             for start in range(0, len(block), step):
                 yield resampler.resample_chunk(block[start : start + step])

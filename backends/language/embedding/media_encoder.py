@@ -144,7 +144,7 @@ class MediaEncoder:
         """The samples that the model hears, and whether there were more."""
         rate = self._extractor.sampling_rate
         limit = sound_window.max_samples(self._extractor, self._processing("audio"))
-        samples = decoding.decode_audio_start(value, rate, limit + 1, context.max_audio_seconds)
+        samples = decoding.decode_audio(value, rate, context.max_audio_seconds, max_samples=limit + 1)
         if len(samples) < rate * _MIN_SOUND_SECONDS:
             raise InputError(f"the sound is shorter than {_MIN_SOUND_SECONDS} s, too short to embed")
         is_too_long = len(samples) > limit

@@ -5,15 +5,16 @@ import pytest
 
 from backends.errors import InputError
 from backends.media import sound
+from backends.media.decoding import decode_audio
 from backends.runtimes.transformers.recording import Recording
 from tests.backends.sounds import encoded, sweep, written
 
 
-def test_the_blocks_are_the_samples_of_the_whole():
+def test_the_start_of_a_sound_is_the_start_of_the_whole():
     tone = sweep(1, 44100)
     for content in (encoded(tone, 44100, "ipod", "aac"), written(tone, 44100) + written(tone, 8000)):
-        blocks = list(sound.decode_blocks(content, 16000, 60))
-        np.testing.assert_array_equal(np.concatenate(blocks), sound.decode(content, 16000, 60))
+        start = decode_audio(content, 16000, max_samples=5000)
+        np.testing.assert_array_equal(start, decode_audio(content, 16000)[:5000])
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,7 @@ def test_the_blocks_are_the_samples_of_the_whole():
     ],
     ids=["text", "empty", "long"],
 )
-def test_blocks_are_refused_as_the_whole_is(content, words):
+def test_a_bad_sound_is_refused_as_its_blocks_are_read(content, words):
     with pytest.raises(InputError, match=words):
         list(sound.decode_blocks(content, 16000, 2))
 
@@ -37,7 +38,7 @@ def test_a_recording_holds_little_more_than_the_window_that_is_read():
         assert recording.nbytes < 2 * 4 * 40_000
         passed.append(window[:33_000])
         recording.advance(len(passed[-1]))
-    np.testing.assert_array_equal(np.concatenate(passed), sound.decode(content, 8000, 60))
+    np.testing.assert_array_equal(np.concatenate(passed), decode_audio(content, 8000))
     assert recording.seconds == 60
 
 
@@ -48,7 +49,7 @@ def test_a_file_of_many_packets_is_checked_in_parts_before_it_is_read(monkeypatc
     checks = [recording.check() for _ in range(20)]
     assert checks == sorted(checks)
     assert 5 < checks.count(False) < 20
-    np.testing.assert_array_equal(recording.peek(10**6), sound.decode(content, 16000, 60))
+    np.testing.assert_array_equal(recording.peek(10**6), decode_audio(content, 16000))
 
 
 def test_a_handlers_array_is_mixed_to_mono_or_refused():
