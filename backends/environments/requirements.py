@@ -1,6 +1,5 @@
 """Read a bundle's requirements.txt, and the files that it includes."""
 
-import json
 import posixpath
 import re
 from collections.abc import Iterable
@@ -9,7 +8,9 @@ from dataclasses import dataclass, field
 from packaging.requirements import InvalidRequirement, Requirement
 
 from backends.environments.needs import applies, is_modelbay
+from backends.errors import BundleError
 from backends.plugins.base import Bundle, Runtime
+from backends.plugins.bundle_text import read_text
 
 FILE = "requirements.txt"
 
@@ -17,7 +18,6 @@ _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
 _REMOTE = re.compile(r"(?!file:)[a-z][\w+.-]*://|\$\{")
-_MAX_BYTES = 4 << 20
 
 
 @dataclass
@@ -64,13 +64,12 @@ class _Reader:
         if (file, is_constraints) in self._seen:
             return
         self._seen.add((file, is_constraints))
-        content = self._bundle.head(file, _MAX_BYTES + 1)
-        if len(content) > _MAX_BYTES:
-            self.found.problems.append(f"{file} is larger than {_MAX_BYTES >> 20} MiB")
+        try:  # A byte of another encoding does no harm in a comment.
+            text = read_text(self._bundle, file, errors="replace")
+        except BundleError as error:
+            self.found.problems.append(str(error))
             return
-        # PowerShell writes UTF-16. A byte of another encoding does no harm in a comment.
-        text = content.decode(json.detect_encoding(content), errors="replace")
-        lines = "\n".join(text.splitlines()).replace("\\\n", " ").split("\n")
+        lines = text.replace("\\\n", " ").splitlines()
         self.read_lines(lines, file, is_constraints=is_constraints)
 
     def read_lines(self, lines: Iterable[str], file: str, *, is_constraints: bool) -> None:

@@ -7,15 +7,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from backends.csv_files.errors import UnreadableFile
-from backends.csv_files.text import decoded
 from backends.errors import BundleError
 from backends.plugins.base import Bundle
+from backends.plugins.bundle_text import read_text
 from backends.triton_folders import layout
 
 Config = dict[str, Any]
 
-_MAX_CHARACTERS = 1 << 20
 _PLATFORMS = {"onnxruntime": "onnxruntime_onnx", "pytorch": "pytorch_libtorch", "tensorrt": "tensorrt_plan"}
 _BACKENDS = {platform: backend for backend, platform in _PLATFORMS.items()}
 
@@ -24,23 +22,16 @@ def read(bundle: Bundle) -> Config | None:
     """The bundle's config with its defaults, or None without config.pbtxt."""
     if layout.CONFIG not in bundle.files:
         return None
-    return parse(read_text(bundle.path / layout.CONFIG, _MAX_CHARACTERS))
-
-
-def read_text(path: Path, max_characters: int) -> str:
-    """Read a config or a label file, in UTF-8 or UTF-16. Bytes that are neither become U+FFFD."""
-    try:
-        with path.open("rb") as file, decoded(file) as stream:
-            text = stream.read(max_characters + 1)
-    except UnreadableFile as error:
-        raise BundleError(f"{path.name}: {error}") from None
-    if len(text) > max_characters:
-        raise BundleError(f"{path.name} has more than {max_characters:,} characters; is it the right file?")
-    return text.encode(errors="surrogateescape").decode(errors="replace")
+    return parse(read_text(bundle, layout.CONFIG, max_mib=2, errors="replace"))
 
 
 def parse(text: str) -> Config:
     """Parse a config's text. `parse("")` is the config of a folder that has none."""
+    return copy.deepcopy(_parse_once(text))
+
+
+@functools.lru_cache(maxsize=4)  # At an import, each runtime that may serve the folder reads its config.
+def _parse_once(text: str) -> Config:
     message = _message_class()()
     from google.protobuf import text_format
 

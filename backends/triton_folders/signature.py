@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 from backends.errors import BundleError, InputError
 from backends.messages import Item, ProtocolHints
 from backends.plugins.base import Bundle
+from backends.plugins.bundle_text import read_text
 from backends.plugins.options import unknown
 from backends.plugins.runner import TensorSpec
 from backends.tensors.conversion import Tensors, shaped, to_feed
 from backends.tensors.datatypes import DATATYPE_OF, DATATYPES, INPUT
 from backends.triton_folders import layout
-from backends.triton_folders.config import Config, is_decoupled, read_text
-
-_MAX_LABEL_CHARACTERS = 16 << 20
+from backends.triton_folders.config import Config, is_decoupled
 
 
 @dataclass(frozen=True)
@@ -164,7 +163,7 @@ def protocol_hints(config: Config, bundle: Bundle) -> ProtocolHints:
                 f'{layout.CONFIG} takes the labels of "{output["name"]}" from "{name}", which is missing; '
                 "add the file, or remove label_filename"
             )
-        lines = read_text(bundle.path / file, _MAX_LABEL_CHARACTERS).split("\n")
+        lines = read_text(bundle, file, max_mib=32, errors="replace").split("\n")
         labels[output["name"]] = lines if lines[-1] else lines[:-1]
     return ProtocolHints(
         config=msgspec.json.encode(config),

@@ -7,11 +7,11 @@ from typing import Any
 
 from backends.errors import BundleError
 from backends.plugins.base import Bundle
+from backends.plugins.bundle_text import read_text
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 WORKFLOW_MANIFEST = "WAR-INF/MANIFEST.json"
 
-_MAX_BYTES = 4 << 20
 _REBUILD = "make the archive again with torch-model-archiver"
 
 
@@ -46,17 +46,6 @@ def read(bundle: Bundle) -> Archive:
         config_file=config_file,
         config=_read_config(bundle, config_file) if config_file else {},
     )
-
-
-def read_text(bundle: Bundle, file: str) -> str:
-    """A small file's text, from UTF-8 or UTF-16, with or without a byte order mark."""
-    content = bundle.head(file, _MAX_BYTES + 1)
-    if len(content) > _MAX_BYTES:
-        raise BundleError(f'"{file}" is larger than {_MAX_BYTES >> 20} MiB; put data in a file of its own')
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeError:
-        raise BundleError(f'"{file}" is not UTF-8 text; save it as UTF-8') from None
 
 
 def _read_manifest(bundle: Bundle) -> dict[str, Any]:

@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 from backends.plugins.base import Bundle
-from backends.runtimes.torchserve.archive import MANIFEST, Archive, read_text
+from backends.plugins.bundle_text import read_text
+from backends.runtimes.torchserve.archive import MANIFEST, Archive
 
 _MIN_LINKED_BYTES = 16 << 20
 

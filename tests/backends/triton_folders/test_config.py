@@ -103,6 +103,11 @@ def test_a_syntax_error_is_located(text, cause):
         config.parse(text)
 
 
+def test_a_change_to_a_config_does_not_reach_its_next_reader():
+    config.parse(DOUBLE)["input"][0]["dims"].append(7)
+    assert config.parse(DOUBLE)["input"][0]["dims"] == [2]
+
+
 def test_the_config_is_read_without_grpc_and_beside_it():
     script = (
         "import sys; from backends.triton_folders import config; config.parse('');"
