@@ -131,8 +131,6 @@ class Catalog:
                 f"the files suit {' and '.join(matches)}; choose one with `impl:` in model.yaml"
             )
         if not matches:
-            if bundle.having("config.pbtxt", "mar-inf/manifest.json"):
-                notes.append(" (docs/porting.md says how a model for Triton or TorchServe is ported.)")
             listed = ", ".join(bundle.files[:8])
             if len(bundle.files) > 8:
                 listed += ", ..."

@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -55,21 +55,6 @@ def with_input_options(inputs: Sequence[TensorSpec], given: dict[str, Any]) -> l
             specs[name], dtype=wanted["dtype"] or specs[name].dtype, shape=shape
         )
     return list(specs.values())
-
-
-def chosen_signature(wanted: str | None, offered: Collection[str]) -> str:
-    """The signature to serve: `options.signature`, else the only one, else `serving_default`."""
-    if wanted:
-        if wanted not in offered:
-            raise BundleError(unknown("options.signature", wanted, offered))
-        return wanted
-    if len(offered) == 1:
-        return next(iter(offered))
-    if "serving_default" not in offered:
-        raise BundleError(
-            f"the model has several signatures; set options.signature to one of: {', '.join(offered)}"
-        )
-    return "serving_default"
 
 
 def _checked(schema: type[Any] | None, given: dict[str, Any], kind: str, place: str) -> dict[str, Any]:

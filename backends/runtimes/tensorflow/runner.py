@@ -11,9 +11,10 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from backends.errors import BundleError
 from backends.plugins.context import Context
-from backends.plugins.options import chosen_signature, unknown
+from backends.plugins.options import unknown
 from backends.plugins.runner import TensorSpec
 from backends.runtimes.tensorflow import graphs
+from backends.runtimes.tensorflow.signatures import chosen_signature
 from backends.tensors.conversion import Tensors, as_text
 from backends.tensors.runner import KEEPS_STATE, TensorRunner
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from backends.errors import BundleError, InputError
 from backends.plugins.context import Context
-from backends.plugins.options import chosen_signature
 from backends.plugins.runner import TensorSpec
+from backends.runtimes.tensorflow.signatures import chosen_signature
 from backends.runtimes.tensorflow_lite.graphs import probability_outputs
 from backends.tensors.conversion import Tensors, as_text, to_numpy
 from backends.tensors.runner import KEEPS_STATE, TensorRunner

@@ -11,8 +11,8 @@ import numpy as np
 from backends.errors import BundleError
 from backends.media import decoding
 from backends.plugins.context import Context
-from backends.plugins.options import chosen_signature
 from backends.plugins.runner import TensorSpec
+from backends.runtimes.tensorflow.signatures import chosen_signature
 from backends.tensors.conversion import Tensors, to_numpy
 from backends.tensors.runner import TensorRunner
 
