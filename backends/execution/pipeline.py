@@ -23,9 +23,8 @@ from backends.plugins.context import Context
 from backends.plugins.encoded import Encoded
 from backends.plugins.options import unknown
 from backends.plugins.runner import Runner
-from backends.tables.runner import TableRunner
 from backends.tensors import binary
-from backends.tensors.runner import TensorRunner
+from backends.tensors.grouping import halves
 
 HOOKS = ("preprocess", "postprocess")
 BATCH_BUDGET = 256 << 20
@@ -56,9 +55,7 @@ class Pipeline:
         self.context = context
         self.memory = memory
         self.hooks = tuple(name for name in HOOKS if hasattr(handler, name))
-        self._gives_tensors = (
-            isinstance(runner, TensorRunner | TableRunner) and "postprocess" not in self.hooks
-        )
+        self._gives_tensors = runner._predicts_tensors and "postprocess" not in self.hooks
         self.may_stream = "postprocess" not in self.hooks  # Streamed pieces would bypass the hook.
         self._preprocess: Callable[..., Any] | None = getattr(handler, "preprocess", None)
         self._postprocess: Callable[..., Any] = getattr(handler, "postprocess", runner.finish)
@@ -92,11 +89,8 @@ class Pipeline:
             self.memory.release()
         if len(answered) == len(calls):
             return
-        retries = [call for call in calls if call.id not in answered]
-        middle = len(retries) // 2
-        for half in (retries[:middle], retries[middle:]):
-            if half:
-                yield from self.run(half, last_try=len(half) == 1)
+        for half in halves([call for call in calls if call.id not in answered]):
+            yield from self.run(half, last_try=len(half) == 1)
 
     def _attempt(self, calls: Sequence[Call]) -> Iterator[tuple[list[Outcome], bool]]:
         """Run each call once, in batches within `BATCH_BUDGET`. Yields pairs as `_run_batch` returns them."""

@@ -79,6 +79,8 @@ class Runner(ABC):
     _is_foreign: bool = False
     """True if it runs another server's model. A handler.py is then that model's own, and has no hooks. And
     `prepare` gets the undecoded `Item`, with its call in `context._call`."""
+    _predicts_tensors: bool = False
+    """True if `predict` gives arrays by name. A caller who asks for tensors gets those, without `finish`."""
     _protocol_hints: ProtocolHints = ProtocolHints()
     _wrapped: "Runner | None" = None
     """The model's own runner, if this one only adds a config's names and shapes to it."""

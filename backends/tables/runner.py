@@ -27,6 +27,8 @@ class _RecordOutputs(dict[str, Any]):
 class TableRunner(Runner):
     """Serves a `TableModel`. One worker owns it."""
 
+    _predicts_tensors = True
+
     def __init__(
         self,
         model: TableModel,

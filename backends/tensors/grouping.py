@@ -30,3 +30,9 @@ def ungroup(groups: Iterable[list[int]], results: Iterable[Sequence[R]], count: 
     for positions, group_results in zip(groups, results, strict=True):
         by_position.update(zip(positions, group_results, strict=True))
     return [by_position[position] for position in range(count)]
+
+
+def halves(items: Sequence[T]) -> list[Sequence[T]]:
+    """Split a batch that has failed, to retry each part. A lone item is its own only part."""
+    middle = len(items) // 2
+    return [half for half in (items[:middle], items[middle:]) if half]

@@ -53,6 +53,7 @@ class TensorRunner(Runner):
     """True where the graph cannot be seen. Scores that add up to 1 then get no second softmax."""
     ordered: bool = True
     """False where the order of the outputs is not the author's, so that the first is nothing special."""
+    _predicts_tensors = True
     _accepted_inputs: Sequence[TensorSpec] | None = None
     """What requests are checked against, where that is more lenient than `inputs`."""
     _input_readers: Mapping[str, containers.Reader] = {}

@@ -22,6 +22,7 @@ from backends.plugins.encoded import Encoded
 from backends.plugins.runner import Runner
 from backends.tensors import binary
 from backends.tensors.conversion import Outputs, Tensors
+from backends.tensors.grouping import halves
 from backends.tensors.runner import TensorRunner
 from backends.triton_folders import layout
 from backends.triton_folders.config import Config, completed
@@ -222,10 +223,10 @@ def _run(runner: TensorRunner, feeds: Mapping[int, Tensors], contexts: Sequence[
             raise
         if len(positions) == 1:
             return {positions[0]: error}
-    middle = len(positions) // 2
-    first = {position: feeds[position] for position in positions[:middle]}
-    second = {position: feeds[position] for position in positions[middle:]}
-    return _run(runner, first, contexts) | _run(runner, second, contexts)
+    retried: dict[int, Any] = {}
+    for half in halves(positions):
+        retried |= _run(runner, {position: feeds[position] for position in half}, contexts)
+    return retried
 
 
 def _tensors(outputs: dict[str, Any]) -> dict[str, Any]:

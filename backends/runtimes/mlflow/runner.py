@@ -2,9 +2,9 @@
 
 import io
 import json
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ from backends.tables.faults import VALUE_ERRORS
 from backends.tables.protocol import CSV_TYPE, INVOCATION
 from backends.tables.schema import Row, Schema, Table
 from backends.tensors.datatypes import INPUT, OUTPUT
+from backends.tensors.grouping import positions_by, run_grouped
 
 _Form = Literal["record", "whole", "predictions", "tensors"]
 """How to answer: with the one row's result, with all of it, as /invocations does, or as /v2 does."""
@@ -85,22 +86,15 @@ class PyfuncRunner(Runner):
         return _Call(data, params, "predictions" if is_wrapped else "whole")
 
     def predict(self, items: list[_Call], contexts: list[Context]) -> list[Any]:
+        groups = positions_by(starmap(self._batch_key, enumerate(items)))
+        outputs = run_grouped(items, groups, self._run_together)
+        return [_shaped(output, call.form) for output, call in zip(outputs, items, strict=True)]
+
+    def _batch_key(self, position: int, call: _Call) -> Hashable:
         """Rows run together if their calls have the same params and the same optional columns."""
-        groups: dict[Any, list[int]] = defaultdict(list)
-        for index, call in enumerate(items):
-            joins = self.batchable and isinstance(call.data, Table)
-            key = (
-                (json.dumps(call.params or {}, sort_keys=True), self._absent(call.data.rows))
-                if joins
-                else index
-            )
-            groups[key].append(index)
-        results: list[Any] = [None] * len(items)
-        for indices in groups.values():
-            calls = [items[index] for index in indices]
-            for index, call, output in zip(indices, calls, self._run_together(calls), strict=True):
-                results[index] = _shaped(output, call.form)
-        return results
+        if not (self.batchable and isinstance(call.data, Table)):
+            return position
+        return json.dumps(call.params or {}, sort_keys=True), self._absent(call.data.rows)
 
     def _run_together(self, calls: list[_Call]) -> list[Any]:
         first = calls[0]

@@ -1,6 +1,7 @@
 """Run a model that gives one response to each request."""
 
 import time
+from collections.abc import Sequence
 from types import CoroutineType
 from typing import Any
 
@@ -14,6 +15,7 @@ from backends.runtimes.triton.api.inference import InferenceRequest, InferenceRe
 from backends.runtimes.triton.codec import Codec, raised
 from backends.runtimes.triton.model import Model
 from backends.runtimes.triton.senders import SingleSender
+from backends.tensors.grouping import halves
 
 Result = Encoded | BaseException | SingleSender
 """A sender stands for a response that the model has yet to send."""
@@ -54,7 +56,7 @@ class TritonRunner(Runner):
     def on_worker_exit(self) -> None:
         self._model.finalize()
 
-    def _run(self, requests: list[InferenceRequest], contexts: list[Context]) -> list[Result]:
+    def _run(self, requests: list[InferenceRequest], contexts: Sequence[Context]) -> list[Result]:
         """Call `execute`. If it raises for several requests, run them again in halves.
 
         The pipeline would do that too, but for all of the worker's batch, of which the rest has had its turn.
@@ -69,7 +71,7 @@ class TritonRunner(Runner):
             if len(senders) == 1 or is_out_of_memory(error) or any(sender.has_sent for sender in senders):
                 return [sender if sender.has_sent else raised(error, sender.call) for sender in senders]
         results = []
-        for half in (contexts[: len(contexts) // 2], contexts[len(contexts) // 2 :]):
+        for half in halves(contexts):
             results += self._run([self.prepare(None, context) for context in half], half)
         return results
 
