@@ -13,6 +13,7 @@ import { jobsView } from "./jobs/jobs.js";
 import { keysView } from "./keys/keys.js";
 import { modelsView } from "./models/models.js";
 import { referenceView } from "./reference/reference.js";
+import { forgetTyped } from "./trying/state.js";
 import { card, field, form } from "./common/widgets.js";
 
 const VIEWS = {
@@ -110,6 +111,7 @@ addEventListener("hashchange", route);
 addEventListener("token-refused", lock);
 forget.onclick = () => {
   token.set(null);
+  forgetTyped();
   location.reload();
 };
 // A file that misses the drop zone must not replace the page.
