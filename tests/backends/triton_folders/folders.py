@@ -5,11 +5,12 @@ import numpy as np
 from backends.execution import factory
 from backends.messages import Call, Item
 from backends.tensors import binary
+from tests import triton_models
 from tests.bundles import onnx_model
 
 
 def tensor(kind, name, data_type="FP32", dims=(2,), more=""):
-    return f'{kind} {{ name: "{name}" data_type: TYPE_{data_type} dims: {list(dims)} {more} }}\n'
+    return triton_models.tensor(kind, name, data_type, ", ".join(map(str, dims)), more)
 
 
 def graph(*parts):
