@@ -71,16 +71,16 @@ def _equal_passes(longest_first: list[int], lengths: Sequence[int], count: int) 
     """Divide positions into passes of about equal tokens. Like lengths stay together, for less padding."""
     passes: list[list[int]] = []
     waiting = longest_first
-    max_room = _MAX_IMBALANCE * sum(lengths[position] for position in waiting) / max(count, 1)
+    max_tokens = _MAX_IMBALANCE * sum(lengths[position] for position in waiting) / max(count, 1)
     while waiting:
         share = sum(lengths[position] for position in waiting) / max(count - len(passes), 1)
-        room = min(share, max_room) - lengths[waiting[0]]
+        free_tokens = min(share, max_tokens) - lengths[waiting[0]]
         taken = waiting[:1]
         left = []
         for position in waiting[1:]:
-            if lengths[position] <= room:
+            if lengths[position] <= free_tokens:
                 taken.append(position)
-                room -= lengths[position]
+                free_tokens -= lengths[position]
             else:
                 left.append(position)
         passes.append(taken)

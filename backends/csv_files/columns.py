@@ -51,7 +51,7 @@ _PATTERNS = {
 }
 _ASCII_NUMERALS = str.maketrans(
     {"\N{MINUS SIGN}": "-"}
-    | {chr(ord(each) + 0xFEE0): each for each in "0123456789+-.,"}  # Full-width forms.
+    | {chr(ord(character) + 0xFEE0): character for character in "0123456789+-.,"}  # Full-width forms.
 )
 _KINDS = re.compile("|".join(f"(?P<{kind.name}>{form})" for kind, form in _PATTERNS.items()), re.IGNORECASE)
 

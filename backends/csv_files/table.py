@@ -116,7 +116,8 @@ def _records(
             yield content.decode()
 
     # The csv module has one limit for the whole process, 128 KiB by default, so it is only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), min(max_row_bytes, _MAX_C_LONG)))
+    # It refuses a subclass of int, such as a setting's ByteSize.
+    csv.field_size_limit(max(csv.field_size_limit(), min(int(max_row_bytes), _MAX_C_LONG)))
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for record in reader:

@@ -108,7 +108,7 @@ def _build(store: Store, bundle: Bundle, recipe: _Recipe, pinned: Sequence[str],
 def _version_conflict_hint(needed: Sequence[str], cause: str) -> str:
     """Name modelbay's own requirements in uv's error, which reports them as if they were the bundle's."""
     words = re.findall(r"[\w-]+", cause)
-    bounded = [each for each in map(Requirement, needed) if each.specifier and each.name in words]
+    bounded = [need for need in map(Requirement, needed) if need.specifier and need.name in words]
     if not bounded:
         return ""
     return f"; modelbay itself needs {' and '.join(map(str, bounded))}, so the bundle must allow that"

@@ -83,6 +83,8 @@ class _Torch(_Adapter):
 
 
 class _TensorFlow(_Adapter):
+    """Feeds the inputs in the order that modelext names them. It is the only adapter that batches."""
+
     def __init__(self, runner: Any, context: Context) -> None:
         super().__init__(runner, context)
         self.batchable = runner.batchable

@@ -103,9 +103,8 @@ class Stepper:
             self._pipeline.memory.device.synchronize()
         except BaseException as error:
             _record_step(batch, started)
-            return [record_failure(prepared.outcome, prepared.call, error) for prepared in batch], len(
-                batch
-            ) > 1
+            failures = [record_failure(prepared.outcome, prepared.call, error) for prepared in batch]
+            return failures, len(batch) > 1
         _record_step(batch, started)
         outcomes = []
         for prepared, step in zip(batch, steps, strict=True):

@@ -52,7 +52,8 @@ def skips_sound(file: bytes, container: InputContainer, track: AudioStream) -> G
                 and unread_bytes > _MAX_HEADER_BYTES
             ):
                 return True
-            previous_end_time, unread_bytes = (packet.pts + (packet.duration or 0)) * time_base, 0
+            previous_end_time = (packet.pts + (packet.duration or 0)) * time_base
+            unread_bytes = 0
     if len(file) - end <= 2 * largest_packet + _MAX_HEADER_BYTES:  # At most a packet that was cut off.
         return False
     if is_matroska:

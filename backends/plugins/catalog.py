@@ -115,7 +115,8 @@ class Catalog:
 
     def _recognise(self, bundle: Bundle) -> str:
         """Name the runtime for a bundle without `impl`. Raises if none fits, or if several tie."""
-        priorities, notes = {}, []
+        priorities = {}
+        notes = []
         for name, runtime in self._runtimes.items():
             try:
                 if runtime.recognise(bundle):

@@ -50,21 +50,21 @@ class Column:
     @functools.cached_property
     def _by_trimmed_name(self) -> dict[str, str]:
         """CSV cells lose their outer spaces, which the categories keep if the training file had ", "."""
-        return {each.strip(): each for each in self.categories if isinstance(each, str)}
+        return {name.strip(): name for name in self.categories if isinstance(name, str)}
 
     @functools.cached_property
     def _by_unpadded_name(self) -> dict[str, str]:
         """A spreadsheet saves "007" as 7."""
-        return {each.lstrip("0") or "0": each for each in self._by_trimmed_name if each.isdecimal()}
+        return {name.lstrip("0") or "0": name for name in self._by_trimmed_name if name.isdecimal()}
 
     @functools.cached_property
     def holds_text(self) -> bool:
-        return self.kind in ("text", "datetime") or any(isinstance(each, str) for each in self.categories)
+        return self.kind in ("text", "datetime") or any(isinstance(name, str) for name in self.categories)
 
     @functools.cached_property
     def holds_large_integers(self) -> bool:
         """Whether floats would round its categories, as they do hashed ids."""
-        return any(isinstance(each, int) and abs(each) > _MAX_EXACT_FLOAT for each in self.categories)
+        return any(isinstance(value, int) and abs(value) > _MAX_EXACT_FLOAT for value in self.categories)
 
     @property
     def dtype(self) -> str:
@@ -174,7 +174,7 @@ class Column:
         if padded := self._by_unpadded_name.get(text):
             raise self._refusal(value, f'but takes text such as "{padded}"; keep its leading zeros')
         if isinstance(value, bool):
-            return next((each for each in (text.lower(), text.upper()) if each in self.codes), text)
+            return next((word for word in (text.lower(), text.upper()) if word in self.codes), text)
         if isinstance(value, float):
             raise self._refusal(value, f"but takes text, such as {listed(self.categories)}; put it in quotes")
         return text or None

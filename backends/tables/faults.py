@@ -25,7 +25,8 @@ def refusal(
         return None
 
     index = _first(len(table.rows), lambda start, end: error_on(table.rows[start:end]))
-    row, sample = table.rows[index], [column.sample for column in schema.columns]
+    row = table.rows[index]
+    sample = [column.sample for column in schema.columns]
 
     def error_with(start: int, end: int) -> Exception | None:
         return error_on([[*sample[:start], *row[start:end], *sample[end:]]])

@@ -18,13 +18,13 @@ def order_of(declared: Sequence[str], classes: Sequence[Any]) -> list[int]:
 
     Labels that are the classes' own names match by name. Other names stand for numbered classes in order.
     """
-    own = [label_of(each).lower() if isinstance(each, bool) else label_of(each) for each in classes]
+    own = [label_of(value).lower() if isinstance(value, bool) else label_of(value) for value in classes]
     given = [label.lower() if label.lower() in own and label not in own else label for label in declared]
     if sorted(given) == sorted(own):
         return [own.index(label) for label in given]
     if len(given) != len(own):
         fault = f"there are {len(given)} labels, but the model has {len(own)} classes"
-    elif any(isinstance(each, str) for each in classes) or set(given) & set(own):
+    elif any(isinstance(value, str) for value in classes) or set(given) & set(own):
         fault = f"the labels are {listed(declared)}, which are not the model's own classes"
     else:
         return list(range(len(own)))

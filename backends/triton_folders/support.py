@@ -5,7 +5,7 @@ from typing import Any
 
 from backends.errors import BundleError
 from backends.triton_folders import layout
-from backends.triton_folders.config import Config, allowed_versions
+from backends.triton_folders.config import Config, allowed_versions, served_version
 
 NO_TENSORRT = "TensorRT engines are not served; export the model to ONNX, and import that"
 _IGNORED_SECTIONS = (
@@ -13,17 +13,18 @@ _IGNORED_SECTIONS = (
     "runtime",
 )
 _OPTIMIZATION_DEFAULTS = ("PRIORITY_DEFAULT", {"enable": True})
-_MAX_WORKERS, _MAX_BATCH_SIZE, _MAX_QUEUE = 256, 65_536, 1_000_000
+_MAX_WORKERS = 256
+_MAX_BATCH_SIZE = 65_536
+_MAX_QUEUE = 1_000_000
 
 
 def refuse_unsupported(config: Config | None, files: Collection[str]) -> None:
     """Raise a `BundleError` that names what cannot be served, if the folder needs any such thing."""
     if config is None:
-        served = allowed_versions(None, files)
-        if served and [file for file in files if file.startswith(f"{served[0]}/model.")] == [
-            f"{served[0]}/model.plan"
-        ]:
-            raise BundleError(f'"{served[0]}/model.plan": {NO_TENSORRT}')
+        version = served_version(None, files)
+        models = [file for file in files if file.startswith(f"{version}/model.")]
+        if version is not None and models == [f"{version}/model.plan"]:
+            raise BundleError(f'"{models[0]}": {NO_TENSORRT}')
         return
     if reason := _unsupported_kind(config, files) or unsupported_feature(config) or _mistake(config):
         raise BundleError(f"{layout.CONFIG}: {reason}")

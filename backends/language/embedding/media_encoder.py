@@ -183,11 +183,11 @@ class MediaEncoder:
         text = decoded.get("text", "")
         frames = len(decoded["video"].indices) if "video" in decoded else 0
         ids = self._model.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []
-        room = len(ids) - (tokens - limit)
+        text_tokens = len(ids) - (tokens - limit)
         if frames > 1:
-            room = max(room, limit // 2)
-        if 0 < room < len(ids):
-            length = min(len(self._model.tokenizer.decode(ids[:room])), len(text) - 1)
+            text_tokens = max(text_tokens, limit // 2)
+        if 0 < text_tokens < len(ids):
+            length = min(len(self._model.tokenizer.decode(ids[:text_tokens])), len(text) - 1)
             return {**decoded, "text": text[:length]}
         if frames > 1:
             count = frames * (limit - len(ids)) // max(tokens - len(ids), 1)

@@ -47,7 +47,8 @@ class Engine:
 
 def load_folder(context: Context, *, with_pictures: bool = False) -> Engine:
     """Load a Hugging Face folder: a causal model, or an image-and-text model `with_pictures`."""
-    engine, int8 = context.options["engine"], context.options["precision"] == "int8"
+    engine = context.options["engine"]
+    int8 = context.options["precision"] == "int8"
     if engine == "onnx":
         raise BundleError("`engine: onnx` is for text encoders; text is generated on torch or openvino")
     if context.options["precision"] == "bfloat16":

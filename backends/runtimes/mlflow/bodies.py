@@ -1,6 +1,6 @@
 """Have MLflow itself parse the input of a model that takes tensors, nested values or anything at all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -41,31 +41,37 @@ def parsed_by_mlflow(model: Any, body: dict[str, Any]) -> tuple[Any, dict[str, A
             reply = scoring_server.invocations(body, JSON_TYPE, recorder, model.metadata.get_input_schema())
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise InputError(f"the input does not fit the model's signature: {error}") from error
-    return given[0], given[1], reply.response != "null"
+    data, params = given
+    return data, params, reply.response != "null"
 
 
 def from_item(model: Any, item: Any) -> tuple[Any, bool]:
     """The model's input for one of predict's items, and whether that is one record rather than a batch."""
     if has_arrays(item) or hasattr(item, "columns"):
         return _with_text(item, model), False
-    signature = model.metadata.get_input_schema()
-    takes_tensors = bool(signature) and signature.is_tensor_spec()
-    is_nested = isinstance(item, list) and any(isinstance(each, list | dict) for each in item)
+    form, is_record = _form_of(item, model)
+    data, _, _ = parsed_by_mlflow(model, {form: [item] if is_record else item})
+    return data, is_record
+
+
+def _form_of(item: Any, model: Any) -> tuple[str, bool]:
+    """The key under which /invocations would take a JSON item, and whether the item is one record."""
     if has_type_hints(model):
-        form, is_record = "inputs", True
-    elif takes_tensors:
-        form, is_record = (
-            "inputs",
-            not isinstance(item, dict) and _rank(item) < len(signature.inputs[0].shape),
-        )
-    elif isinstance(item, dict):
-        is_record = bool(signature) or not any(isinstance(each, list | dict) for each in item.values())
-        form = "dataframe_records" if is_record else "inputs"
-    elif is_nested and isinstance(item[0], dict):
-        form, is_record = "dataframe_records", False
-    else:
-        form, is_record = "inputs", bool(signature) and not is_nested and not _is_column(item, signature)
-    return parsed_by_mlflow(model, {form: [item] if is_record else item})[0], is_record
+        return "inputs", True
+    signature = model.metadata.get_input_schema()
+    if signature and signature.is_tensor_spec():
+        return "inputs", not isinstance(item, dict) and _rank(item) < len(signature.inputs[0].shape)
+    if isinstance(item, dict):
+        if signature or not _has_containers(item.values()):
+            return "dataframe_records", True
+        return "inputs", False
+    if isinstance(item, list) and _has_containers(item):
+        return ("dataframe_records" if isinstance(item[0], dict) else "inputs"), False
+    return "inputs", bool(signature) and not _is_column(item, signature)
+
+
+def _has_containers(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, list | dict) for value in values)
 
 
 def from_frame(model: Any, frame: Any) -> Any:
@@ -109,10 +115,12 @@ def _with_text(item: Any, model: Any) -> Any:
         is_bare = len(arrays) == 1 and signature and not signature.has_input_names()
         return next(iter(arrays.values())) if is_bare else arrays
     if isinstance(item, np.ndarray) and item.dtype == object:
-        try:
-            item = np.vectorize(lambda each: each.decode() if isinstance(each, bytes) else each, [object])(
-                item
-            )
-        except UnicodeError:
-            raise InputError("a BYTES tensor is not UTF-8 text") from None
+        item = np.vectorize(_decoded, [object])(item)
     return item.tolist() if isinstance(item, np.ndarray) and has_type_hints(model) else item
+
+
+def _decoded(element: Any) -> Any:
+    try:
+        return element.decode() if isinstance(element, bytes) else element
+    except UnicodeError:
+        raise InputError("a BYTES tensor is not UTF-8 text") from None

@@ -50,13 +50,16 @@ def _python_warnings(flavour: dict[str, Any]) -> list[str]:
 
 def _table_runner(model: Any, flavour: dict[str, Any], context: Context, notes: list[str]) -> Runner | None:
     """None if the model does more than call its library on one table."""
-    inputs, method = model.metadata.get_input_schema(), flavour.get("predict_fn", PREDICT)
+    inputs = model.metadata.get_input_schema()
+    method = flavour.get("predict_fn", PREDICT)
     if flavour["loader_module"] not in _TABLE_LOADERS or method not in (PREDICT, PROBABILITIES):
         return None
     if model.metadata.get_params_schema():
         return None
-    if inputs and inputs.is_tensor_spec() and [len(spec.shape) > 2 for spec in inputs.inputs] != [False]:
-        return None
+    if inputs and inputs.is_tensor_spec():
+        is_one_matrix = len(inputs.inputs) == 1 and len(inputs.inputs[0].shape) <= 2
+        if not is_one_matrix:
+            return None
     raw = raw_model(model)
     try:
         table = table_model(raw, context)
@@ -79,7 +82,8 @@ def _table_runner(model: Any, flavour: dict[str, Any], context: Context, notes: 
 
 def _add_signature(table: TableModel, inputs: Any) -> None:
     """Take from the signature what the model itself does not know: names, and the types of some columns."""
-    declared, schema = signatures.columns_of(inputs), table.schema
+    declared = signatures.columns_of(inputs)
+    schema = table.schema
     if not declared:
         return
     columns = list(schema.columns)

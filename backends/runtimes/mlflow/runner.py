@@ -149,7 +149,7 @@ def _shaped(output: Any, form: _Form) -> Any:
         if hasattr(output, "columns"):
             return {name: column.to_numpy() for name, column in output.items()}
         is_flat_list = isinstance(output, list) and all(
-            isinstance(each, int | float | str) for each in output
+            isinstance(value, int | float | str) for value in output
         )
         if is_flat_list or hasattr(output, "ndim"):
             return np.asarray(output)

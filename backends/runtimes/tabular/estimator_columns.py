@@ -34,8 +34,10 @@ def columns_of(steps: Sequence[Any], count: int) -> list[Column]:
         return [DOCUMENT] * count
     if hasattr(step, "categories_"):
         return [
-            _categorical(each, step.handle_unknown != "error" if hasattr(step, "handle_unknown") else True)
-            for each in step.categories_
+            _categorical(
+                categories, step.handle_unknown != "error" if hasattr(step, "handle_unknown") else True
+            )
+            for categories in step.categories_
         ]
     if hasattr(step, "statistics_"):
         return _of_imputer(step, rest, count)
@@ -101,7 +103,7 @@ def _of_column_transformer(step: Any, rest: Sequence[Any], count: int) -> list[C
         found = columns_of([inner], len(positions))
         output = step.output_indices_[name]
         if _keeps_values(inner) and output.stop - output.start == len(positions):
-            width = max(each.stop for each in step.output_indices_.values())
+            width = max(span.stop for span in step.output_indices_.values())
             found = columns_of(rest, width)[output]
         for position, column in zip(positions, found, strict=True):
             columns[position] = _more_telling(columns[position], column)
@@ -128,8 +130,10 @@ def _of_imputer(step: Any, rest: Sequence[Any], count: int) -> list[Column]:
 
 
 def _categorical(categories: Any, takes_others: bool) -> Column:
-    known = [each for each in categories.tolist() if not (isinstance(each, float) and math.isnan(each))]
-    if categories.dtype.kind == "M" or not all(isinstance(each, str | int | float | None) for each in known):
+    known = [value for value in categories.tolist() if not (isinstance(value, float) and math.isnan(value))]
+    if categories.dtype.kind == "M" or not all(
+        isinstance(value, str | int | float | None) for value in known
+    ):
         return _UNKNOWN
     return Column("", "category", tuple(known), takes_others) if known else _NUMBER
 

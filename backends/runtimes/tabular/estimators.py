@@ -80,7 +80,7 @@ class EstimatorModel(TableModel):
 
     def _as_dicts(self, rows: Sequence[Row]) -> Any:
         names = self.schema.names
-        return [{key: each for key, each in zip(names, row, strict=True) if each is not None} for row in rows]
+        return [{key: cell for key, cell in zip(names, row, strict=True) if cell is not None} for row in rows]
 
     def _find_outputs(self) -> None:
         from sklearn.base import is_outlier_detector
@@ -94,7 +94,7 @@ class EstimatorModel(TableModel):
         if not estimator_columns.is_own_code(last) and is_outlier_detector(last):
             classes = np.array([-1, 1])
         if isinstance(classes, list) and np.ndim(classes[0]):  # The classes of each target.
-            is_multi_label = all(list(each) == [0, 1] for each in classes)
+            is_multi_label = all(list(target) == [0, 1] for target in classes)
             classes = np.arange(len(classes)) if is_multi_label else None
             self.task = "custom"
         elif classes is not None and targets > 1:  # Multi-label. XGBoost gives its classes as 0 and 1.
@@ -135,7 +135,7 @@ class EstimatorModel(TableModel):
             return {PREDICT: _plain(self._call(PREDICT, given))}
         scores = self._call(self.scores, given)
         if isinstance(scores, list):  # For each label, the probabilities of 0 and of 1.
-            scores = np.column_stack([each[:, 1] for each in scores])
+            scores = np.column_stack([pair[:, 1] for pair in scores])
         scores = np.asarray(scores)
         if scores.ndim == 1:  # A margin in favour of the second class.
             scores = np.column_stack([-scores, scores])
@@ -216,8 +216,8 @@ def _dict_columns(vectorizer: Any) -> dict[str, Column]:
 def _parts_of(value: Any, seen: set[int]) -> Iterator[Any]:
     """Every estimator that is inside one, and that one itself."""
     if isinstance(value, list | tuple):
-        for each in value:
-            yield from _parts_of(each, seen)
+        for member in value:
+            yield from _parts_of(member, seen)
     elif hasattr(value, "__dict__") and not isinstance(value, type) and id(value) not in seen:
         seen.add(id(value))
         if hasattr(value, "predict") or hasattr(value, "transform") or hasattr(value, "predict_proba"):

@@ -25,7 +25,8 @@ class XgboostModel(TableModel):
         """`wrapper` is the kind of scikit-learn estimator that it was fitted as, if it was."""
         booster.set_param({"nthread": context.threads, "device": "cpu"})
         learner = json.loads(booster.save_config())["learner"]
-        sizes, objective = learner["learner_model_param"], learner["objective"]["name"]
+        sizes = learner["learner_model_param"]
+        objective = learner["objective"]["name"]
         self._booster = booster
         self._missing = missing
         self._is_linear = learner["gradient_booster"]["name"] == "gblinear"

@@ -22,7 +22,9 @@ from backends.triton_folders.runner import Binding
 from backends.triton_folders.signature import ConfigTensor, Signature
 
 _INDEXED = re.compile(r"(?:(?!__).)*__([0-9]{1,9})")
-_TENSORS, _TEXTS, _DICT = ("Tensor", "Optional[Tensor]"), "List[str]", "Dict[str, Tensor]"
+_TENSORS = ("Tensor", "Optional[Tensor]")
+_TEXTS = "List[str]"
+_DICT = "Dict[str, Tensor]"
 
 
 def bind(runner: TensorRunner, config: Config, context: Context) -> Binding:

@@ -17,6 +17,8 @@ _MIN_SECONDS = 0.05  # Convolutions and spectrograms fail on less.
 
 
 class AudioClassifier(Classifier):
+    """Labels a sound, up to the length that the model hears. One worker owns it."""
+
     task = "audio-classification"
     architectures: ClassVar = dict.fromkeys(
         ("ForAudioClassification", *modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES.values()),

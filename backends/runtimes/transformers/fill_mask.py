@@ -29,6 +29,8 @@ class _Group(NamedTuple):
 
 
 class MaskFiller(TextRunner):
+    """Ranks the tokens that may stand for a text's mask. One worker owns it."""
+
     task = "fill-mask"
     architectures: ClassVar = {"ForMaskedLM": "AutoModelForMaskedLM"}
     has_labels = False

@@ -16,6 +16,8 @@ _PIXELS_PER_TOKEN = 16 * 16  # The usual patch.
 
 
 class ImageToText(Seq2SeqRunner):
+    """Writes a text for each picture, such as a caption. One worker owns it."""
+
     task = "image-to-text"
     parameters = GenerationParameters.__struct_fields__
 

@@ -149,25 +149,25 @@ def _start_and_end_logits(output: Any) -> torch.Tensor:
 
 def _parts(length: int, window: int, around: int, overlap: int | None, max_windows: int) -> list[range]:
     """Cut a context's tokens into parts that fit a window, beside the `around` other tokens of a row."""
-    room = window - around
-    if room < 1:
+    capacity = window - around
+    if capacity < 1:
         raise InputError(
             f"the question takes {around} tokens, which leaves the context none of a window's {window}; "
             "shorten it, or raise parameters.max_seq_len"
         )
-    if length <= room:
+    if length <= capacity:
         return [range(length)]
     if overlap is None:
-        overlap = min(_USUAL_OVERLAP, room // 2)
-    if overlap >= room:
+        overlap = min(_USUAL_OVERLAP, capacity // 2)
+    if overlap >= capacity:
         raise InputError(
-            f"doc_stride must be below the {room} tokens that a window has left beside this question",
+            f"doc_stride must be below the {capacity} tokens that a window has left beside this question",
             param="doc_stride",
         )
-    starts = range(0, length - overlap, room - overlap)
+    starts = range(0, length - overlap, capacity - overlap)
     if len(starts) > max_windows:
         raise _too_many_windows(max_windows)
-    return [range(start, min(start + room, length)) for start in starts]
+    return [range(start, min(start + capacity, length)) for start in starts]
 
 
 def _too_many_windows(limit: int) -> InputError:

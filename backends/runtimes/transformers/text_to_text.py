@@ -29,6 +29,8 @@ class _Parameters(GenerationParameters):
 
 
 class TextToText(Seq2SeqRunner):
+    """Writes a text for each text, such as a summary or a translation. One worker owns it."""
+
     task = "text2text-generation"
     parameters = _Parameters.__struct_fields__
 

@@ -41,6 +41,8 @@ class _Traced:
 
 
 class _Logits(torch.nn.Module):
+    """Wraps a classifier while it is traced, so that its output is a plain tensor."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model

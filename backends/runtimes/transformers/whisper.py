@@ -79,12 +79,12 @@ class WhisperTranscription(Transcription):
             arguments["language"] = token
         if parameters.task and not _is_english_only(config) and hasattr(config, "task_to_id"):
             arguments["task"] = parameters.task
-        room = self._model.config.max_target_positions - _MAX_START_TOKENS
+        free_tokens = self._model.config.max_target_positions - _MAX_START_TOKENS
         if parameters.prompt.strip():
             arguments["prompt_ids"] = self._prompt_ids(parameters.prompt)
-            room -= len(arguments["prompt_ids"])
+            free_tokens -= len(arguments["prompt_ids"])
         if "max_new_tokens" in configured or "max_length" not in configured:
-            arguments["max_new_tokens"] = min(configured.get("max_new_tokens", _MAX_NEW_TOKENS), room)
+            arguments["max_new_tokens"] = min(configured.get("max_new_tokens", _MAX_NEW_TOKENS), free_tokens)
         return arguments
 
     def _language_token(self, language: str) -> str | None:

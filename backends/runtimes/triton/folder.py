@@ -73,7 +73,8 @@ class PythonModelFolder:
             raise BundleError(f'there is no "{self.model_file}"; a Python model has its {CLASS_NAME} there')
         if self.bundle.head(self.model_file, 2) in (b"\xff\xfe", b"\xfe\xff"):
             raise BundleError(f'"{self.model_file}" is in UTF-16, which Python cannot run; save it as UTF-8')
-        for call, name in bls.certain_calls(self._parsed(self.model_file)).items():
+        if calls := bls.certain_calls(self._parsed(self.model_file)):
+            call, name = next(iter(calls.items()))
             raise BundleError(f'"{self.model_file}", line {call.lineno}: {bls.refusal(name)}')
 
     def warnings(self, config: Config) -> list[str]:
