@@ -121,6 +121,7 @@ def test_a_bad_upload_leaves_the_set_as_it_was(parity, tmp_path):
     assert parity.client.evaluation("b") == before
     assert parity.client.set_evaluation("b", metric="f1") == before | {"metric": "f1"}
 
+    assert parity.put("input,expected\n1,odd\n2,even\n3,odd\n").json()["rows"] == 3
     (tmp_path / "set.csv").write_text("Input;Expected\r\n1;odd\r\n;\r\n2;even\r\n", encoding="utf-8-sig")
     done = parity.server.cli("evaluation", "b", tmp_path / "set.csv")
     assert done.stdout == "b is evaluated on 2 rows with 2 labels, scored by f1\n"
