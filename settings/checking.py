@@ -52,7 +52,6 @@ class Record(BaseModel):
         frozen=True,
         defer_build=True,  # The server is ready sooner.
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         protected_namespaces=(),
     )
 

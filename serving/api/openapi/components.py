@@ -95,7 +95,7 @@ def _classes_in(kind: Any) -> set[type]:
 
 
 def _field_docstrings(cls: type) -> dict[str, str]:
-    """The strings that follow its fields in the source. msgspec does not read those, nor need pydantic."""
+    """The strings that follow its fields in the source. pydantic would read them while the server starts."""
     found = {}
     for base in reversed(cls.__mro__):
         if base is pydantic.BaseModel or not inspect.get_annotations(base):
