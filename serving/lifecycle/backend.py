@@ -284,7 +284,8 @@ class Backend:
         """
         changed = replace(self.revision, settings=self._changed_settings(changes))
         history, plan = self._controller.history, self._controller.plan
-        has_new_options = changed.settings.get("options", {}) != self.revision.settings.get("options", {})
+        options = [revision.settings.get("options", {}) for revision in (changed, self.revision)]
+        has_new_options = not revisions.same_setting("options", *options)
         if has_new_options and self.safeguards.are_set and self.revision.ran and not force:
             self._refuse_if_busy()
             if plan:

@@ -71,6 +71,13 @@ def test_a_policy_binds_every_way_in(parity, name):
 
 
 @slow
+def test_an_option_that_changes_only_its_type_is_judged_too(parity):
+    parity.start(policy={"min_agreement": 0.9}, settings={"options": {"always": 1}})
+    parity.ask(range(10))
+    assert parity.client.set("b", options={"always": 1.0})["rollout"]["replay"]["requests"] == 10
+
+
+@slow
 def test_a_declaration_is_judged_by_the_kept_sample(launch, folder, name, tmp_path):
     parity = Parity(launch(), folder, name)
     parity.start(policy={"min_agreement": 0.9, "keep_sample": True})
