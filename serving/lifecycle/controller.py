@@ -25,7 +25,7 @@ from serving.rollout.trial import Trial
 from serving.schemas import Report, Rollout, State, now
 from serving.translation import translate
 
-_TRIES_TO_GO_BACK = 2  # An outage hangs on the old version loading again.
+_TRIES_TO_LOAD_ACTIVE = 2  # An outage hangs on the active version loading, after a failed change or a sleep.
 _FIRST_RETRY_DELAY = 10.0
 _MAX_RETRY_DELAY = 300.0
 _STORE_RETRY_DELAY = 5.0
@@ -91,7 +91,7 @@ class Controller:
         self._changed = asyncio.Event()
         self._settled = asyncio.Event()
         # See `Situation`.
-        self._tries_left = _TRIES_TO_GO_BACK if self.history[-1].ran else 0
+        self._tries_left = _TRIES_TO_LOAD_ACTIVE if self.history[-1].ran else 0
         self._on_demand = False
         self._demanded = False
         self._retry_delay = _FIRST_RETRY_DELAY
@@ -144,7 +144,7 @@ class Controller:
             self._loading.cancel_load(reason)
 
         if (operation.begins_trial or operation.kind == "compare") and self.history[-1].ran:
-            self._tries_left = _TRIES_TO_GO_BACK  # A trial needs the active revision, even from Error.
+            self._tries_left = _TRIES_TO_LOAD_ACTIVE  # A trial needs the active revision, even from Error.
         self.stopping = is_stop
         self.is_evicted = False
         if self._draining_fully:
@@ -312,7 +312,7 @@ class Controller:
             return
         operation.applied = True
         self._on_demand = True
-        self._tries_left = 1
+        self._tries_left = _TRIES_TO_LOAD_ACTIVE
         why = "it is lazy" if self.active.settings.lazy else "the server has a memory_budget"
         self._enter(State.CLEANED, f"{operation.summary}; {why}; the next request loads it", "sleep")
 
@@ -508,7 +508,7 @@ class Controller:
             cause = verdict.reason if verdict else str(self.last_error)
             # If the old version has no workers, requests wait for it, and do not go to the new one.
             operation = Operation("rollback", history, None, "replace", cause=cause, committed=True)
-            self._tries_left = _TRIES_TO_GO_BACK
+            self._tries_left = _TRIES_TO_LOAD_ACTIVE
         operation.earlier = self.trial_report()
         operation.report_to(self._journal.automatic_change(operation.kind, operation.cause))
         self.history = operation.history
@@ -567,7 +567,7 @@ class Controller:
         old, self.active = self.active, self._new_pool(self.history[-1])
         self._on_demand = True
         self._demanded = False
-        self._tries_left = 1
+        self._tries_left = _TRIES_TO_LOAD_ACTIVE
         return old
 
     async def _load(self, pool: Pool, workers_before: int, *, overcommit: bool = False) -> None:
@@ -721,7 +721,7 @@ class Controller:
         active.serve()
         self.active = active
         self.description = active.description
-        self._tries_left = _TRIES_TO_GO_BACK
+        self._tries_left = _TRIES_TO_LOAD_ACTIVE
         self._retry_delay = _FIRST_RETRY_DELAY
 
     async def _clean(self, pools: list[Pool], kind: str) -> None:

@@ -1,6 +1,8 @@
 """Lazy backends, and those that free their workers when idle."""
 
+import os
 import random
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,6 +37,17 @@ def test_a_lazy_backend_loads_once_for_its_first_requests(server, puppet, tmp_pa
     assert all(each["timing"]["load_ms"] > 0 for each in answers)
     assert "load_ms" not in server.client.predict("b", 1)["timing"]
     assert server.states("b") == ["Initialized", "Cleaned", "Loading", "Loaded", "Running"]
+
+
+def test_a_worker_that_is_killed_while_it_wakes_costs_no_request(server, puppet, tmp_path):
+    server.client.start("b", server.add(puppet(gate=str(tmp_path / "gate"))), lazy=True)
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(server.output, "b", 1)
+        [killed] = wait_until(lambda: server.pids("b"))
+        os.kill(killed, signal.SIGKILL)
+        (tmp_path / "gate").touch()
+        assert pending.result()["echo"] == 1
+    assert "Error" not in server.states("b")
 
 
 def test_idle_workers_end_and_come_back(server, puppet):
