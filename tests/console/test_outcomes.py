@@ -75,6 +75,8 @@ def test_a_backend_whose_requests_fail_is_not_green(server, visit, puppet):
     expect(page.locator(".summary")).to_contain_text("100% failing")
     send("fine", 60)
     expect(mark).to_have_count(0)
+    send("refuse", 60)
+    expect(page.locator(".summary .badge.busy")).to_contain_text("% invalid")
 
 
 def test_an_import_that_is_cancelled_while_it_is_sent_is_not_stored(server, visit, tmp_path, name):

@@ -31,6 +31,8 @@ export function states(backend, problem) {
 function failing({ all, errors, commonestError }) {
   if (!errors || errors < SOME * all) return null;
   const title = `${number(errors)} of the last ${count(all, "request")} failed, most often with ${commonestError}`;
-  const tone = errors < MOST * all ? "busy" : "bad";
-  return h(`span.badge.${tone}`, { title }, `${Math.round((100 * errors) / all)}% failing`);
+  const isCallersFault = commonestError === "invalid_input";
+  const tone = isCallersFault || errors < MOST * all ? "busy" : "bad";
+  const word = isCallersFault ? "invalid" : "failing";
+  return h(`span.badge.${tone}`, { title }, `${Math.round((100 * errors) / all)}% ${word}`);
 }
