@@ -109,10 +109,9 @@ export function upload(url, blob, { requestId, onprogress, signal }) {
   });
 }
 
-/** curl's words for a JSON body. */
-export const dataWords = (body) => ["-d", body.length > LONGEST_INLINE ? "@request.json" : body];
-
 export function curl(url, ...words) {
   const header = token.get() ? [`-H "Authorization: Bearer $MODELBAY_TOKEN"`] : [];
-  return [`curl ${quoted(base + url)}`, ...header, words.map(quoted).join(" ")].join(" \\\n  ");
+  return [`curl ${quoted(base + url)}`, ...header, words.map(quoted).join(" ")]
+    .filter(Boolean)
+    .join(" \\\n  ");
 }

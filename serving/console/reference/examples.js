@@ -18,7 +18,7 @@ export function examplesOf(operation, answers) {
     const words = [...bodyWords(operation.method, exampleIn(requests, name))];
     if (isFile) words.push("--remote-name", "--remote-header-name");
     if (answer?.mediaType === "text/event-stream") words.unshift("--no-buffer");
-    const line = curl(urlOf(operation, name), ...words).replace(/ \\\n *$/, "");
+    const line = curl(urlOf(operation, name), ...words);
     const text = answer && (typeof answer.value === "string" ? answer.value.trimEnd() : json(answer.value));
     replace(
       shown,
