@@ -107,7 +107,7 @@ class OnnxRuntime(Library):
     def __init__(self, candidates: Sequence[OnnxProvider], advice: str) -> None:
         import onnxruntime
 
-        from backends.onnx_sessions import open_session
+        from backends.engines.onnx_sessions import open_session
 
         available = onnxruntime.get_available_providers()
         self.providers = [(name, options) for name, options in candidates if name in available][:1]

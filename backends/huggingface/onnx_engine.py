@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from backends.engines.lanes import Lanes
 from backends.errors import BundleError
-from backends.lanes import Lanes
 from backends.plugins.context import Context
 
 _LIBRARIES = {"onnx": "ONNX Runtime", "openvino": "OpenVINO"}

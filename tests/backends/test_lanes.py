@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backends.lanes import Lanes
+from backends.engines.lanes import Lanes
 
 
 @given(st.lists(st.integers(1, 600), max_size=40), st.integers(2, 16))

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from backends.lanes import Lanes
-from backends.language.embedding.fused_graph import Layer
-from backends.openvino_graphs import (
+from backends.engines.lanes import Lanes
+from backends.engines.openvino_graphs import (
     Node,
     compile_for_cpu,
     floats,
@@ -19,6 +18,7 @@ from backends.openvino_graphs import (
     reshaped,
     swap_heads_and_tokens,
 )
+from backends.language.embedding.fused_graph import Layer
 
 _TILE_ROWS = 16  # AMX multiplies so many rows at a time anyway.
 

@@ -12,9 +12,9 @@ import transformers
 from sentence_transformers.base import modality as guessing
 from sentence_transformers.sentence_transformer.modules import Transformer
 
+from backends.engines.lanes import Lanes
 from backends.errors import BundleError, InputError
 from backends.huggingface import checkpoints, models
-from backends.lanes import Lanes
 from backends.language import padding
 from backends.language.embedding import modality_trials
 from backends.language.embedding.inputs import MODALITIES, Parts

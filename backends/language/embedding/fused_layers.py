@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import transformers
 
+from backends.engines.lanes import Lanes
 from backends.huggingface import models, onnx_engine
 from backends.huggingface.onnx_engine import Unsupported
-from backends.lanes import Lanes
 from backends.language.trial_texts import TEXTS
 from backends.plugins.context import Context
 
@@ -46,8 +46,8 @@ class _FusedLayers(torch.nn.Module):
     def __init__(
         self, modules: Any, parts: str, heads: int, threads: int, lanes: Lanes | None, precision: str
     ) -> None:
+        from backends.engines.onnx_sessions import LaneSession
         from backends.language.embedding.fused_graph import FusedGraph, Layer
-        from backends.onnx_sessions import LaneSession
 
         super().__init__()
         layers = [Layer(*map(module.get_submodule, parts.split())) for module in modules]

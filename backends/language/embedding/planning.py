@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from backends.lanes import Lanes
+from backends.engines.lanes import Lanes
 from backends.tensors.grouping import positions_by, ungroup
 
 T = TypeVar("T")

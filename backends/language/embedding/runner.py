@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from backends.engines.lanes import Lanes
 from backends.errors import InputError
-from backends.lanes import Lanes
 from backends.language import padding
 from backends.language.embedding import inputs
 from backends.language.embedding.planning import Costs, Planned, run_planned

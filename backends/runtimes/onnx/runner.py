@@ -10,8 +10,8 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from backends.engines.onnx_sessions import open_session
 from backends.errors import BundleError, is_out_of_memory
-from backends.onnx_sessions import open_session
 from backends.plugins.context import Context
 from backends.plugins.runner import TensorSpec
 from backends.runtimes.onnx import graph as onnx_graph

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 import PIL.Image
 
+from backends.engines.lanes import Lanes
 from backends.errors import InputError
 from backends.huggingface import models
-from backends.lanes import Lanes
 from backends.language.parameters import as_text
 from backends.media import pictures
 from backends.plugins.context import Context

@@ -9,9 +9,9 @@ import PIL.Image
 import torch
 from transformers.modeling_outputs import ImageClassifierOutput
 
+from backends.engines.lanes import Lanes
 from backends.huggingface import onnx_engine
 from backends.huggingface.onnx_engine import Unsupported
-from backends.lanes import Lanes
 from backends.plugins.context import Context
 from backends.runtimes.transformers.tasks import ImageClassifier
 
@@ -23,7 +23,7 @@ class _Traced:
     """Takes the place of the model's `forward`, for pictures of the size that it was traced with."""
 
     def __init__(self, model: Any, pixels: torch.Tensor, threads: int, lanes: Lanes | None) -> None:
-        from backends.onnx_sessions import LaneSession
+        from backends.engines.onnx_sessions import LaneSession
 
         self._shape = pixels.shape[1:]
         self._torch_forward = model.forward

@@ -12,9 +12,9 @@ import torch
 import transformers
 from PIL import Image
 
+from backends.engines.lanes import Lanes
 from backends.errors import BundleError
 from backends.execution.comparing import difference
-from backends.lanes import Lanes
 from backends.language.embedding import bfloat16_session, fused_layers
 from backends.runtimes.transformers import traced_classifier
 from tests.backends.language_models import SIZES, byte_tokenizer, causal

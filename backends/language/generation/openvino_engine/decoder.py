@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from backends.engines.openvino_graphs import compile_for_cpu, openvino
 from backends.language.generation.decoder import Chunk, PackedRow, PagedDecoder, PrefixCacheLimit
-from backends.openvino_graphs import compile_for_cpu, openvino
 
 _CACHE_INPUTS = ("key_cache.", "value_cache.")
 _INT8_GROUP_SIZE = 32

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from backends.language.generation.openvino_engine.weights import Matrix, Quantised, stacked
-from backends.openvino_graphs import (
+from backends.engines.openvino_graphs import (
     Node,
     floats,
     integers,
@@ -22,6 +21,7 @@ from backends.openvino_graphs import (
     reshaped,
     swap_heads_and_tokens,
 )
+from backends.language.generation.openvino_engine.weights import Matrix, Quantised, stacked
 
 _TO_THE_END = 2**63 - 1
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import onnxruntime
 
+from backends.engines.lanes import Lanes
 from backends.errors import BundleError
-from backends.lanes import Lanes
 from backends.plugins.context import OnnxProvider
 
 _CPU = "CPUExecutionProvider"

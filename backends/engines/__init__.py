@@ -1,0 +1,1 @@
+"""What several runtimes and tasks share of ONNX Runtime and OpenVINO."""
