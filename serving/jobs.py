@@ -16,7 +16,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from backends.messages import Item
-from serving.callers import ANONYMOUS, Caller
+from serving.access.callers import ANONYMOUS, Caller
 from serving.concurrency import compute, spawn, wait_for_event
 from serving.errors import ModelbayError
 from serving.lifecycle.backend import Backend

@@ -11,8 +11,8 @@ import uvloop
 from msgspec.structs import replace
 
 from serving import schemas
-from serving.audit import Change
-from serving.callers import SERVER, Caller
+from serving.access.audit import Change
+from serving.access.callers import SERVER, Caller
 from serving.evaluation.sets import LabelledSet
 from serving.lifecycle.backend import Backend
 from serving.lifecycle.operations import Operation

@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from serving import schemas
-from serving.callers import Caller
+from serving.access.callers import Caller
 from serving.concurrency import compute
 from serving.schemas import State
 

@@ -10,14 +10,14 @@ import msgspec
 from backends.messages import MediaLimits
 from backends.plugins.catalog import Catalog
 from serving import importer, schemas
-from serving.audit import AuditTrail, Change
-from serving.callers import SERVER, Caller
+from serving.access.audit import AuditTrail, Change
+from serving.access.callers import SERVER, Caller
+from serving.access.keys import Keys
 from serving.client.sources import open_source
 from serving.concurrency import run_blocking
 from serving.environments import Environments
 from serving.errors import ModelbayError
 from serving.jobs import Jobs
-from serving.keys import Keys
 from serving.launchers.base import Launcher
 from serving.launchers.local import LocalLauncher
 from serving.lifecycle.backend import Backend

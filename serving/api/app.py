@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
+from serving.access.keys import RateLimited
 from serving.api import (
     auditing,
     auth,
@@ -31,7 +32,6 @@ from serving.api.torchserve import predictions, replies
 from serving.api.v2 import inference, repository
 from serving.concurrency import compute
 from serving.errors import ModelbayError
-from serving.keys import RateLimited
 from serving.management import Management
 from serving.pool.request import Run
 from serving.service import Service

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import Field
 
+from serving.access.audit import AuditTrail, outcome_of
+from serving.access.callers import OutOfScope
 from serving.api import bodies
 from serving.api.request import HttpRequest
 from serving.api.routing import Route
-from serving.audit import AuditTrail, outcome_of
-from serving.callers import OutOfScope
 from serving.errors import ModelbayError
 from settings.checking import Record
 

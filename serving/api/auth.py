@@ -3,11 +3,11 @@
 import functools
 from urllib.parse import urlsplit
 
+from serving.access.callers import ANONYMOUS
+from serving.access.keys import Keys
 from serving.api.request import HttpRequest
 from serving.api.routing import Access
-from serving.callers import ANONYMOUS
 from serving.errors import ModelbayError
-from serving.keys import Keys
 from settings.server import is_loopback
 
 

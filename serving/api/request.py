@@ -10,10 +10,10 @@ from urllib.parse import parse_qsl
 
 from msgspec import Struct, field
 
+from serving.access.audit import Change
+from serving.access.callers import UNKNOWN, Caller
 from serving.api.admission import Limiter, Permit
 from serving.api.response import Headers, Response
-from serving.audit import Change
-from serving.callers import UNKNOWN, Caller
 from serving.errors import ModelbayError
 from serving.pool.request import Run
 from serving.worker.chunks import Buffer

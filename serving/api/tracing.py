@@ -15,12 +15,12 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from serving.access.rate_limit import RateLimit
 from serving.api.request import HttpRequest
 from serving.api.routing import Route
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.pool.request import Run
-from serving.rate_limit import RateLimit
 
 _Attributes = dict[str, str | int | float]
 

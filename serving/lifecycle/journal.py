@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from serving.audit import AuditTrail, Change
-from serving.callers import SERVER
+from serving.access.audit import AuditTrail, Change
+from serving.access.callers import SERVER
 from serving.revisions import History, Plan
 from serving.schemas import Report, Rollout, State, now
 from storage.database import Database, Event

@@ -5,7 +5,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from serving.audit import Change, outcome_of
+from serving.access.audit import Change, outcome_of
 from serving.errors import ModelbayError
 from serving.metrics import RolloutOutcome
 from serving.revisions import History, Plan, Revision, Strategy

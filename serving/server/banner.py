@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 
 from serving import logs, schemas
-from serving.callers import SERVER
+from serving.access.callers import SERVER
 from serving.examples import file_for, input_for
 from serving.load_warnings import load_warnings
 from serving.service import Service

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
-from serving.audit import Change
+from serving.access.audit import Change
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
 from serving.lifecycle.journal import Stored

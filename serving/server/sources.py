@@ -9,7 +9,7 @@ from typing import Any
 
 from backends.triton_folders import layout
 from backends.triton_folders.refusals import refuse_unsupported_features
-from serving.callers import SERVER
+from serving.access.callers import SERVER
 from serving.client import urls
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 
 from backends.messages import Assignment, Description, Item, Outcome
 from serving import importer
-from serving.callers import SERVER
+from serving.access.callers import SERVER
 from serving.launchers.memory import MemoryUse
 from serving.management import embedded
 from serving.pool.request import Answer, Request

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from serving.callers import Caller
+from serving.access.callers import Caller
 from serving.cli.apply.targets import Source, Target, Unresolved, find_target
 from serving.cli.output import ref
 from serving.revisions import Strategy, same_setting

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from serving.callers import Caller
+from serving.access.callers import Caller
 from serving.cli import output, reports
 from serving.cli.apply.plan import Plan, ServerState, Step, given_settings, obstacle, plan_server
 from serving.cli.apply.targets import Source, Target

@@ -10,8 +10,8 @@ import pytest
 import tritonclient.grpc as triton
 
 from modelbay import Client
+from serving.access.audit import AuditTrail
 from serving.api.app import ROUTES
-from serving.audit import AuditTrail
 from storage import audit
 from tests.raw_http import Clients, head, read_response
 from tests.servers import Server, refused, run, wait_until

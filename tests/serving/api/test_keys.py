@@ -13,9 +13,9 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from modelbay import Client
-from serving import rate_limit
+from serving.access import rate_limit
+from serving.access.keys import Keys
 from serving.errors import ModelbayError
-from serving.keys import Keys
 from settings.checking import SettingsError
 from settings.keys import KeySettings
 from settings.server import ServerSettings

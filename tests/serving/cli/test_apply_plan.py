@@ -2,7 +2,7 @@
 
 import pytest
 
-from serving.callers import Caller
+from serving.access.callers import Caller
 from serving.cli.apply.plan import ServerState, disagreements, plan_server
 from serving.cli.apply.targets import Source, Target
 from settings.apply_file import WantedBackend, read_apply_file

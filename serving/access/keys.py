@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import msgspec
 
 from serving import schemas
-from serving.callers import TOKEN_PREFIX, Caller
+from serving.access.callers import TOKEN_PREFIX, Caller
+from serving.access.rate_limit import RateLimit
 from serving.concurrency import run_blocking
 from serving.errors import ModelbayError
-from serving.rate_limit import RateLimit
 from settings.keys import KeySettings
 from settings.server import ServerSettings
 from storage.database import Database

@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from serving.callers import TOKEN_PREFIX, Caller
+from serving.access.callers import TOKEN_PREFIX, Caller
+from serving.access.rate_limit import RateLimit
 from serving.errors import DENIAL_CODES, ModelbayError
-from serving.rate_limit import RateLimit
 from serving.schemas import Report, now
 from storage.audit import AuditEntry, AuditFilter, AuditStore
 
