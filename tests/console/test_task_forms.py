@@ -80,7 +80,7 @@ def test_an_nli_model_takes_labels_or_a_pair(serving, tmp_path):
     page.get_by_label("Most results").fill("2")
     answered(page)
     expect(bar_labels(page)).to_have_count(2)
-    expect(answer_of(page).locator(".warning")).to_contain_text("been cut")
+    expect(answer_of(page).locator(".warning")).to_contain_text("was cut")
 
 
 def test_a_decision_takes_several_questions(serving, tmp_path):

@@ -41,7 +41,10 @@ class AudioClassifier(Classifier):
     def prepare(self, item: Any, context: Context) -> Any:
         truncate = parameter(context, "truncate", bool, "true or false")
         recording = Recording(item, self._rate, context.max_audio_seconds)
-        if recording.has_more_than(self._max_samples) and not truncate:
+        is_too_long = recording.has_more_than(self._max_samples)
+        if truncate:
+            context.usage["truncated_inputs"] = int(is_too_long)
+        elif is_too_long:
             raise InputError(
                 f"the sound is longer than the {self._max_samples / self._rate:g} seconds that this model "
                 "takes; shorten it, or set parameters.truncate to true"

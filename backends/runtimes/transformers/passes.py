@@ -31,11 +31,16 @@ def bucket_size(model: Any, tokenizer: Any) -> int:
     return _PADDING_STEP if is_safe else 1
 
 
-def too_long(length: int, limit: int) -> InputError:
-    return InputError(
-        f"the text has {length} tokens and this model takes {limit}; shorten it, or set "
-        "parameters.truncate to true"
-    )
+def needs_cutting(length: int, limit: int, may_cut: bool, context: Context) -> bool:
+    """Refuse a text that is too long, unless it may be cut. Then the usage says whether it is."""
+    if may_cut:
+        context.usage["truncated_inputs"] = int(length > limit)
+    elif length > limit:
+        raise InputError(
+            f"the text has {length} tokens and this model takes {limit}; shorten it, or set "
+            "parameters.truncate to true"
+        )
+    return length > limit
 
 
 def as_batch(rows: Sequence[Row], tokenizer: Any) -> dict[str, torch.Tensor]:

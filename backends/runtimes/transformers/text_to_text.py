@@ -64,9 +64,7 @@ class TextToText(Seq2SeqRunner):
         prefix, defaults = self._task_settings(given.task or self._default_task)
         settings = self._settings(given, defaults | self._choose_languages(given))
         row = self.tokenizer(prefix + text, verbose=False)
-        if (length := len(row["input_ids"])) > self._limit:
-            if not given.truncate:
-                raise passes.too_long(length, self._limit)
+        if passes.needs_cutting(len(row["input_ids"]), self._limit, given.truncate, context):
             row = self.tokenizer(prefix + text, truncation=True, max_length=self._limit)
         ids = row["input_ids"]
         context.usage["input_tokens"] = len(ids)

@@ -73,9 +73,8 @@ class _Scorer:
                 f"model's {self._limit}; shorten them",
                 param="candidate_labels",
             )
-        if (length := self._count(text) + beside_text) > self._limit:
-            if not given.truncate:
-                raise passes.too_long(length, self._limit)
+        length = self._count(text) + beside_text
+        if passes.needs_cutting(length, self._limit, given.truncate, context):
             # It is tokenized again for each label.
             text = text[: self._limit * passes.MAX_CHARACTERS_PER_TOKEN]
         cut = {"truncation": "only_first", "max_length": self._limit} if length > self._limit else {}

@@ -24,5 +24,6 @@ def test_a_sound_that_the_model_would_not_hear_whole_is_cut_only_on_request(load
     file, samples = noise(3)
     assert "longer than the 1.015 seconds" in model.refusal(file)
     assert model(file, truncate=True) == close(transformers.pipeline("audio-classification", path)(samples))
+    assert model.outcomes([file], truncate=True)[0].usage["truncated_inputs"] == 1
     assert "too short" in model.refusal(noise(0.01)[0])
     assert "never opens" in model.refusal(str(path / "config.json"))

@@ -163,6 +163,7 @@ def test_what_is_past_a_limit_is_refused(load, tmp_path):
     model = load(path := text_to_text(tmp_path / "bart"))
     assert "72 tokens and this model takes 64" in model.refusal(letters(70))
     assert [model(letters(70), truncate=True)["text"]] == by_generate(path, [letters(70)], max_length=64)
+    assert model.outcomes([letters(70)], truncate=True)[0].usage["truncated_inputs"] == 1
     assert "max_tokens may be up to 63" in model.refusal("a", max_tokens=64)
     assert model("a", min_tokens=63)["finish_reason"] == "length"
     assert "num_beams may be up to 8" in model.refusal("a", num_beams=9)

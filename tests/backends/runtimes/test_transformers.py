@@ -50,6 +50,8 @@ def test_a_long_text_is_cut_only_on_request(load, bert):
     model = load(bert("BertForSequenceClassification"))
     assert "42 tokens and this model takes 32" in model.refusal("a " * 40)
     assert model("a " * 40, truncate=True) == model("a " * 30)
+    outcomes = model.outcomes(["a " * 40, "a " * 30], truncate=True)
+    assert [outcome.usage for outcome in outcomes] == [{"truncated_inputs": 1}, {"truncated_inputs": 0}]
 
 
 @pytest.mark.parametrize("strategy", ["none", "simple"])

@@ -82,6 +82,7 @@ def test_a_handler_keeps_its_own_use_of_candidate_labels(load, tmp_path):
 def test_a_long_text_is_cut_only_on_request(load, tmp_path):
     model, text = load(path := nli(tmp_path / "nli")), letters(5000)
     assert "this model takes 64" in model.refusal(text, candidate_labels=LABELS)
+    assert model.outcomes([text], candidate_labels=LABELS, truncate=True)[0].usage["truncated_inputs"] == 1
     assert model.batch([text], candidate_labels=LABELS, truncate=True) == by_pipeline(
         path, [text], candidate_labels=LABELS
     )
