@@ -1,4 +1,7 @@
-"""What the command prints. Results go to standard output; progress and errors go to standard error."""
+"""What the command prints. Results go to standard output; progress and errors go to standard error.
+
+rich is imported where it is used, so that `serve` and the commands that draw nothing start sooner.
+"""
 
 import json
 import re
@@ -6,19 +9,6 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
-
-from rich import filesize
-from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-    TransferSpeedColumn,
-)
-from rich.table import Table
-from rich.text import Text
 
 from serving.logs import printable
 
@@ -53,10 +43,16 @@ def ref(version: dict[str, Any] | None) -> str:
 
 
 def size(count: int) -> str:
+    from rich import filesize
+
     return filesize.decimal(count)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     grid = Table(box=None, pad_edge=False, show_header=any(columns))
     for column in columns:
         grid.add_column(column, overflow="fold")
@@ -73,6 +69,16 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO
 @contextmanager
 def bar(label: str, *, in_bytes: bool) -> Iterator[Any]:
     """Show a progress bar, on a terminal only. Yield a function `update(done, total, text=label)`."""
+    from rich.console import Console
+    from rich.progress import (
+        BarColumn,
+        DownloadColumn,
+        Progress,
+        TextColumn,
+        TimeElapsedColumn,
+        TransferSpeedColumn,
+    )
+
     console = Console(stderr=True)
     measures = (DownloadColumn(), TransferSpeedColumn()) if in_bytes else ()
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), *measures, TimeElapsedColumn())
