@@ -10,6 +10,7 @@ import yaml
 from backends.errors import BundleError
 from backends.huggingface import adapters, folder
 from backends.plugins.base import Bundle
+from backends.runtimes.torchserve.archive import MANIFEST
 from serving import packing
 from serving.client import hub
 from serving.errors import ModelbayError
@@ -44,7 +45,7 @@ def with_base(files: Mapping[str, Path], *, is_local: bool) -> packing.Entries:
 
 
 def _declares_other_runtime(files: Mapping[str, Path]) -> bool:
-    if "MAR-INF/MANIFEST.json" in files:  # A TorchServe handler loads the base itself.
+    if MANIFEST in files:  # A TorchServe handler loads the base itself.
         return True
     path = files.get("model.yaml") or files.get("model.yml")
     try:
