@@ -101,7 +101,7 @@ class Service:
     def _open_memory_budget(self) -> MemoryBudget | None:
         if not self.settings.memory_budget:
             return None
-        footprints = Footprints(self.database, self._journal_writer, self.registry)
+        footprints = Footprints(self.database, self._journal_writer, self.registry, self.catalog)
         return MemoryBudget(int(self.settings.memory_budget), footprints)
 
     def _open_stores(self, ids: Collection[str]) -> Stores:

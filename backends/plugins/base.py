@@ -120,6 +120,8 @@ class Runtime(_Provider, ABC):
     """If several runtimes recognise a bundle, the one with the highest priority is chosen."""
     devices: Sequence[str] = ()
     """The only devices that it can use, if it cannot use all."""
+    _base_memory: int = 160 << 20
+    """The bytes that a worker holds without its model, for a memory budget's first guess."""
 
     def recognise(self, bundle: Bundle) -> bool:
         """Whether these files are this runtime's, for a bundle without `impl`."""

@@ -29,6 +29,7 @@ class PythonRunner(Runner):
 
 class Python(Runtime):
     name = "python"
+    _base_memory = 64 << 20
 
     def recognise(self, bundle: Bundle) -> bool:
         return defines_model(bundle.path, bundle.files)

@@ -32,6 +32,7 @@ class GgufOptions:
 
 class Gguf(Runtime):
     name = "gguf"
+    _base_memory = 600 << 20
     modules = ("gguf", "openvino", "transformers", "torch")
     install = "modelbay[openvino]"
     options = GgufOptions

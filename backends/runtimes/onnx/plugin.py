@@ -41,6 +41,7 @@ def _find_model(bundle: Bundle) -> model_folder.ModelFolder:
 
 class Onnx(Runtime):
     name = "onnx"
+    _base_memory = 100 << 20
     modules = ("onnxruntime",)
     install = "modelbay[onnx]"
     options = OnnxOptions

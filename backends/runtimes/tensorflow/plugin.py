@@ -47,6 +47,7 @@ def _model_file(bundle: Bundle) -> tuple[str, bool]:
 
 class TensorFlow(Runtime):
     name = "tensorflow"
+    _base_memory = 500 << 20
     variants = ("frozen", "unfrozen")
     modules = ("tensorflow",)
     install = "modelbay[tensorflow]"

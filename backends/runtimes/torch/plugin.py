@@ -43,6 +43,7 @@ def _find_model(bundle: Bundle) -> model_folder.ModelFolder:
 
 class Torch(Runtime):
     name = "torch"
+    _base_memory = 400 << 20
     aliases = ("pytorch",)
     variants = ("structureSplit", "structureEmbed")
     modules = ("torch",)

@@ -45,6 +45,7 @@ class TransformersOptions:
 
 class Transformers(Runtime):
     name = "transformers"
+    _base_memory = 600 << 20
     modules = ("transformers", "torch")
     install = "modelbay[cpu]"
     options = TransformersOptions

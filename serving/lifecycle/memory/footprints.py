@@ -5,23 +5,15 @@ from concurrent.futures import Executor
 
 import msgspec
 
+from backends.errors import BundleError
+from backends.plugins.base import Runtime
+from backends.plugins.catalog import Catalog
 from serving.pool.pool import settings_of
 from serving.revisions import Revision
 from storage.database import Database
 from storage.records import Manifest, canonical_hash
 from storage.registry import Registry
 
-_MIB = 1 << 20
-_BASE_OF_IMPL = {
-    "python": 64 * _MIB,
-    "onnx": 100 * _MIB,
-    "torch": 400 * _MIB,
-    "transformers": 600 * _MIB,
-    "gguf": 600 * _MIB,
-    "tensorflow": 500 * _MIB,
-}
-"""What a worker has without its model: Python, and the runtime's libraries."""
-_OTHER_BASE = 160 * _MIB
 _CHANGE_WORTH_STORING = 0.05
 
 log = logging.getLogger("modelbay")
@@ -42,9 +34,10 @@ class Footprints:
     Backends that run the same files in the same way share one. Writes go to `writer`'s thread.
     """
 
-    def __init__(self, database: Database, writer: Executor, registry: Registry) -> None:
+    def __init__(self, database: Database, writer: Executor, registry: Registry, catalog: Catalog) -> None:
         """Forgets the versions that have been deleted."""
         self._registry = registry
+        self._catalog = catalog
         self._database = database
         self._writer = writer
         self._measured: dict[str, Footprint] = {}
@@ -69,15 +62,27 @@ class Footprints:
     def _guess_from(self, active: Revision, revision: Revision) -> Footprint:
         """What the active revision has measured, if it has, corrected for the difference in size."""
         manifest = self._registry.resolve(revision.model).manifest
-        footprint = _guess(revision, manifest)
+        footprint = self._guess(revision, manifest)
         old, old_version = self.measured(active), self._registry.get(active.model)
         if old and old_version and old_version.manifest.declared.impl == manifest.declared.impl:
-            old_guess = _guess(active, old_version.manifest)
+            old_guess = self._guess(active, old_version.manifest)
             footprint = Footprint(
-                max(old.loaded + footprint.loaded - old_guess.loaded, _base(manifest) // 2),
-                max(old.peak + footprint.peak - old_guess.peak, _base(manifest) // 2),
+                max(old.loaded + footprint.loaded - old_guess.loaded, self._base(manifest) // 2),
+                max(old.peak + footprint.peak - old_guess.peak, self._base(manifest) // 2),
             )
         return footprint
+
+    def _guess(self, revision: Revision, manifest: Manifest) -> Footprint:
+        base, size = self._base(manifest), sum(file.size for file in manifest.files)
+        if settings_of(revision).device not in ("auto", "cpu"):  # The weights only pass through.
+            return Footprint(base, base + size)
+        return Footprint(base + size, base + size + size // 2)
+
+    def _base(self, manifest: Manifest) -> int:
+        try:
+            return self._catalog.runtime(manifest.declared.impl)._base_memory
+        except BundleError:  # Its plugin is not installed here. The load will say so.
+            return Runtime._base_memory
 
     def record(self, revision: Revision, footprint: Footprint) -> None:
         key = _key(revision)
@@ -101,17 +106,6 @@ def _key(revision: Revision) -> str:
     settings = settings_of(revision)
     way = canonical_hash([settings.options, settings.device, settings.environment])
     return f"{revision.digest} {way[:16]}"
-
-
-def _guess(revision: Revision, manifest: Manifest) -> Footprint:
-    base, size = _base(manifest), sum(file.size for file in manifest.files)
-    if settings_of(revision).device not in ("auto", "cpu"):  # The weights only pass through.
-        return Footprint(base, base + size)
-    return Footprint(base + size, base + size + size // 2)
-
-
-def _base(manifest: Manifest) -> int:
-    return _BASE_OF_IMPL.get(manifest.declared.impl.partition(".")[0], _OTHER_BASE)
 
 
 def _differ(old: int, new: int) -> bool:
