@@ -296,7 +296,7 @@ def distro(
     ] = None,
     reason: Reason = None,
 ) -> None:
-    """Show or set a version's score threshold and label mapping. Running backends apply them at once."""
+    """Show or set a version's score threshold and label mapping. Built-in classifiers apply them at once."""
     changes = {
         key: _parse_per_label(texts)
         for key, texts in (("threshold", threshold), ("mapping", mapping))
@@ -305,6 +305,8 @@ def distro(
     found = (
         remote.client.set_distro(model, reason=reason, **changes) if changes else remote.client.model(model)
     )
+    if changes:
+        output.warn(_ignored_by(remote.client.backends(), found))
     labels = found["labels"]
     content = {key: found[key] for key in ("name", "version", "disthash", "labels", "threshold", "mapping")}
     if labels:
@@ -314,6 +316,15 @@ def distro(
         shown = "not set" if found["threshold"] is None else found["threshold"]
         text = f"{output.ref(found)} has no labels; its threshold is {shown}"
         remote.show(content, text)
+
+
+def _ignored_by(backends: list[dict[str, Any]], version: dict[str, Any]) -> list[str]:
+    return [
+        f'this changes no answer of "{backend["id"]}", unless the bundle\'s own code reads context.threshold '
+        "or context.mapping"
+        for backend in backends
+        if output.ref(backend["model"]) == output.ref(version) and backend.get("applies_distro") is False
+    ]
 
 
 def _parse_per_label(texts: list[str]) -> Any:

@@ -65,6 +65,8 @@ def _print_details(backend: dict[str, Any], events: list[dict[str, Any]]) -> Non
     facts["pictures"] = _describe_pictures(backend["facts"].get("image"))
     if "columns" in backend["facts"]:
         facts["columns"] = _describe_columns(backend["inputs"])
+    else:
+        facts |= {key: _first_of([*map(_describe_tensor, backend[key])]) for key in ("inputs", "outputs")}
     facts["labels"] = _first_of(backend["facts"].get("labels"))
     rollout = backend["rollout"]
     facts["rollout"] = rollout["reason"] and f"{rollout['status']}: {rollout['reason']}"
@@ -105,6 +107,12 @@ def _describe_columns(inputs: list[dict[str, Any]]) -> str | None:
     if len(inputs) == 1 and len(shape := inputs[0]["shape"] or []) == 2:
         return f"{shape[1]}, without names"
     return _first_of([f"{spec['name']} ({spec['dtype']})" for spec in inputs])
+
+
+def _describe_tensor(spec: dict[str, Any]) -> str:
+    shape = None if spec["shape"] is None else f"[{', '.join(map(str, spec['shape']))}]"
+    details = " ".join(filter(None, (spec["dtype"], shape)))
+    return f"{spec['name']} ({details})" if details else str(spec["name"])
 
 
 def _first_of(values: Any) -> str | None:

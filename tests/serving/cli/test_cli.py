@@ -73,6 +73,17 @@ def test_distro(server, folder, name, flags, threshold, mapping):
 
 
 @pytest.mark.slow
+def test_a_tensor_model_shows_its_signature_and_that_it_ignores_a_distro(server, folder, name):
+    server.client.start("b", server.add(folder({"model.onnx": MODEL}), name))
+    rows = [line.split(maxsplit=1) for line in server.cli("status", "b").stdout.splitlines()]
+    assert ["inputs", "x (float32 [batch, 2])"] in rows
+    assert ["outputs", "y (float32 [batch, 2])"] in rows
+    assert 'changes no answer of "b"' in server.cli("distro", name, "--threshold", "0.5").stderr
+    server.client.switch("b", server.add(folder({"model.onnx": MODEL, "model.yaml": "labels: [a, b]"}), name))
+    assert server.cli("distro", name, "--threshold", "0.5").stderr == ""
+
+
+@pytest.mark.slow
 def test_errors_are_one_line_with_a_failing_status(server, folder, tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
