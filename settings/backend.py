@@ -113,7 +113,7 @@ class BackendSettings(Record):
     sample_size: int = Field(default=32, ge=0, le=1024)
     """Number of recent requests kept to replay on a new version. Use 0 for private data or side effects."""
     aliases: list[_Name] = Field(default_factory=list, max_length=100)
-    """Other names that select this backend as `model` on the /v1 routes."""
+    """Other names that select this backend as the model on /v1, /v2, /predictions and gRPC."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """Runtime options. They override those in the bundle."""
 

@@ -16,7 +16,7 @@ def audit(
     target: Annotated[
         str | None,
         typer.Argument(
-            metavar="[ID]",
+            metavar="ID",
             help="A backend's id, even a stopped one's; or a model's name, a name:version or a key's name.",
             autocompletion=completing.backends,
         ),

@@ -17,7 +17,7 @@ def jobs(
     remote: Remote,
     backend: Annotated[
         str | None,
-        typer.Argument(metavar="[ID]", help="Only this backend's jobs.", autocompletion=completing.backends),
+        typer.Argument(metavar="ID", help="Only this backend's jobs.", autocompletion=completing.backends),
     ] = None,
     status: Annotated[
         Literal["queued", "running", "done", "failed"] | None,

@@ -152,7 +152,9 @@ def _settings(
     ] = None,
     aliases: Annotated[
         list[str] | None,
-        _setting("Another model name for the backend on the /v1 routes; repeatable.", "NAME", "--alias"),
+        _setting(
+            "Another model name for the backend, for other servers' clients; repeatable.", "NAME", "--alias"
+        ),
     ] = None,
     options: Annotated[
         list[str] | None,
