@@ -1,4 +1,4 @@
-// How two versions scored on a backend's labelled set.
+// How two versions scored on a backend's evaluation set.
 
 import { h } from "../common/dom.js";
 import { number, percent, score, signed } from "../common/format.js";

@@ -1,4 +1,4 @@
-// What a backend will judge its next switch by: its policy, its labelled set and its recent requests.
+// What a backend will judge its next switch by: its policy, its evaluation set and its recent requests.
 
 import { h } from "../common/dom.js";
 import { count, number, percent, quoted, score } from "../common/format.js";
@@ -38,7 +38,7 @@ export function evidenceWarning({ id, policy, evaluation, sample }) {
     : "A version that gives wrong answers would pass.";
   return warning(
     h("strong", "There is nothing to judge a new version by:"),
-    ` no evaluation set, and no recent requests to replay. ${outcome} Add a labelled set with `,
+    ` no evaluation set, and no recent requests to replay. ${outcome} Add a set with `,
     setCommand(id),
     ".",
   );
