@@ -8,6 +8,7 @@ import { latestOutcomes } from "./metrics.js";
 
 // The shares of failed requests from which it is marked, and marked red.
 const [SOME, MOST] = [0.05, 0.5];
+const FEW_MISTAKES = 5; // Someone who tries a model out makes some.
 
 /** Running is green only while nothing is known against it. `problem` is the one that /health gives. */
 export function states(backend, problem) {
@@ -29,9 +30,9 @@ export function states(backend, problem) {
 }
 
 function failing({ all, errors, commonestError }) {
-  if (!errors || errors < SOME * all) return null;
-  const title = `${number(errors)} of the last ${count(all, "request")} failed, most often with ${commonestError}`;
   const isCallersFault = commonestError === "invalid_input";
+  if (errors < Math.max(SOME * all, isCallersFault ? FEW_MISTAKES : 1)) return null;
+  const title = `${number(errors)} of the last ${count(all, "request")} failed, most often with ${commonestError}`;
   const tone = isCallersFault || errors < MOST * all ? "busy" : "bad";
   const word = isCallersFault ? "invalid" : "failing";
   return h(`span.badge.${tone}`, { title }, `${Math.round((100 * errors) / all)}% ${word}`);
