@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from backends.errors import InputError
+from backends.language.invalid_values import fault_of
 
 T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
@@ -30,11 +31,9 @@ def checked_parameters(given: Mapping[str, Any], kind: type[S]) -> S:
         return checked(given, kind)
     except InputError:
         for field in msgspec.structs.fields(kind):
-            try:
-                if given.get(field.name) is not None:
-                    msgspec.convert(given[field.name], field.type)
-            except msgspec.ValidationError as error:
-                raise InputError(f'"{field.name}" is not valid: {error}', param=field.name) from None
+            value = given.get(field.name)
+            if value is not None and (fault := fault_of(value, field.type, field.name)):
+                raise InputError(f'"{field.name}" is not valid: {fault}', param=field.name) from None
         raise
 
 
