@@ -61,9 +61,11 @@ def _first_records(text: TextIO, delimiter: str, max_row_bytes: int) -> Iterator
         yield from itertools.islice(_records(text, delimiter, max_row_bytes), _HEADER_SEARCH_ROWS)
 
 
-def body_rows(text: TextIO, header: Header, max_row_bytes: int) -> Iterator[tuple[int, list[str]]]:
+def body_rows(
+    text: TextIO, header: Header, max_row_bytes: int, *, pads_short_rows: bool = True
+) -> Iterator[tuple[int, list[str]]]:
     """Yield the line number and the cells, one for each column, of every row under the header."""
-    for line, cells in checked_rows(text, header, max_row_bytes, pads_short_rows=True):
+    for line, cells in checked_rows(text, header, max_row_bytes, pads_short_rows=pads_short_rows):
         if isinstance(cells, UnreadableFile):
             raise cells
         yield line, cells

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, TextIO
@@ -9,13 +10,22 @@ from typing import BinaryIO, TextIO
 from backends.csv_files.errors import RowTooLarge, UnreadableFile
 
 _SAVE_AS_UTF8 = 'save the file as UTF-8 (in Excel, "CSV UTF-8")'
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_CONTROL_BYTE = re.compile(rb"[\x01-\x08\x0e-\x1a]")
+_SNIFFED_BYTES = 8192
+
+
+def is_binary(content: bytes) -> bool:
+    """Whether it is no text at all. NUL bytes alone may be UTF-16 without a byte order mark."""
+    head = content[:_SNIFFED_BYTES]
+    return b"\0" in head and bool(_CONTROL_BYTE.search(head)) and not head.startswith(_UTF16_MARKS)
 
 
 @contextmanager
 def decoded(file: BinaryIO) -> Iterator[TextIO]:
     """The file as text from its start, with every kind of line break as a newline. It stays open."""
     file.seek(0)
-    is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    is_utf16 = file.read(2) in _UTF16_MARKS
     file.seek(0)
     # Bad bytes are escaped, not raised, so that `utf8_of` can say which line has them.
     text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape")

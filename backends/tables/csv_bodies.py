@@ -2,15 +2,15 @@
 
 import io
 import itertools
+import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TextIO
 
 from backends.csv_files import columns as cell_types
-from backends.csv_files.errors import UnreadableFile
-from backends.csv_files.table import Header, checked_rows, find_header, guess_header
-from backends.csv_files.text import decoded
+from backends.csv_files.table import Header, body_rows, find_header, guess_header
+from backends.csv_files.text import decoded, is_binary
 from backends.errors import InputError
 from backends.tables.columns import Column, listed
 from backends.tables.schema import MAX_ROWS, Schema, Table, too_many_rows
@@ -21,10 +21,12 @@ _DECIMAL = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})?[.,][0-9]+")
 
 
 def read_csv(content: bytes, schema: Schema) -> Table:
-    with decoded(io.BytesIO(content)) as text:
+    with _as_text(content) as text:
         header = _header(text, schema)
         positions = _positions(header, schema)
-        numbered = list(itertools.islice(_rows(text, header), MAX_ROWS + 1))
+        # A short row is refused, since its cells may have moved to other columns.
+        rows = body_rows(text, header, _MAX_ROW_BYTES, pads_short_rows=False)
+        numbered = list(itertools.islice(rows, MAX_ROWS + 1))
     if len(numbered) > MAX_ROWS:
         raise too_many_rows()
     if not numbered:
@@ -47,17 +49,18 @@ def read_csv(content: bytes, schema: Schema) -> Table:
 
 def schema_of_csv(content: bytes) -> Schema:
     """The body's own columns, for a model that names none."""
-    with decoded(io.BytesIO(content)) as text:
+    with _as_text(content) as text:
         header = _header(text, None)
     return Schema([Column(name, "unknown") for name in header.names if name])
 
 
-def _rows(text: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """A short row is refused and not padded, since its cells may have moved to other columns."""
-    for line, cells in checked_rows(text, header, _MAX_ROW_BYTES):
-        if isinstance(cells, UnreadableFile):
-            raise cells
-        yield line, cells
+def _as_text(content: bytes) -> AbstractContextManager[TextIO]:
+    if is_binary(content):
+        raise InputError(
+            "this is not a CSV file, but binary data such as a picture or an Excel workbook; this model "
+            "takes a table, as CSV or as JSON records"
+        )
+    return decoded(io.BytesIO(content))
 
 
 def _header(text: TextIO, schema: Schema | None) -> Header:
@@ -104,10 +107,9 @@ def _typed(
     typed: list[list[Any]] = list(cells)
     observed: dict[int, cell_types.Column] = {}
     for index, column in may_hold_numbers.items():
-        if has_points and column.kind == "number" and _PLAIN_NUMBERS.fullmatch("".join(cells[index])):
-            with suppress(ValueError):  # The usual case, which is several times as quick.
-                typed[index] = [float(cell) if cell else None for cell in cells[index]]
-                continue
+        if has_points and column.kind == "number" and (numbers := _plain_numbers(cells[index])):
+            typed[index] = numbers
+            continue
         observed[index] = cell_types.Column(column.name)
         for cell, line in zip(cells[index], lines, strict=True):
             if _is_read_by_file(column, cell):
@@ -117,6 +119,17 @@ def _typed(
         convert, column = seen.converter(mark), columns[index]
         typed[index] = [convert(cell) if _is_read_by_file(column, cell) else cell for cell in cells[index]]
     return typed
+
+
+def _plain_numbers(cells: list[str]) -> list[float | None] | None:
+    """Read the usual column, which is several times as quick. None if any cell needs a closer look."""
+    if not _PLAIN_NUMBERS.fullmatch("".join(cells)):
+        return None
+    try:
+        numbers = [float(cell) if cell else None for cell in cells]
+    except ValueError:
+        return None
+    return None if math.inf in numbers or -math.inf in numbers else numbers
 
 
 def _is_read_by_file(column: Column, cell: str) -> bool:
