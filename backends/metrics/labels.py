@@ -43,14 +43,14 @@ class _RightOrWrong(Metric):
         return as_label(value)
 
     def read_answer(self, output: Any, expected: Any, labels: Sequence[str]) -> str:
-        if isinstance(expected, list) and all(isinstance(label, str) for label in expected):
+        if isinstance(expected, list) and not any(isinstance(label, list | dict) for label in expected):
             return as_label(_all_labels(best_text(output), expected))
         if isinstance(expected, list | dict):
             return as_label(output)
         return as_label(_top_label(best_text(output), labels))
 
 
-def _all_labels(output: Any, expected: list[str]) -> Any:
+def _all_labels(output: Any, expected: list[Any]) -> Any:
     """The labels that a classifier found. Their order means nothing, so it is made the expected one."""
     if not is_scored_labels(output):
         return output
