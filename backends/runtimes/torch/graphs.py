@@ -32,17 +32,25 @@ def refuse_training_mode(calls: Iterable[_Call]) -> None:
     Exporting and tracing freeze the mode, so `eval()` can no longer change it.
     """
     for operator, arguments in calls:
-        training = arguments.get("train") is True or arguments.get("training") is True
-        matters = arguments.get("p") or arguments.get("dropout") or arguments.get("running_mean") is not None
-        if training and matters:
+        if _is_in_training_mode(arguments):
             raise BundleError(
                 f"the model was saved in training mode ({operator}), so its answers would vary; call "
                 "model.eval() before exporting or tracing, or set `options.allow_training_mode: true`"
             )
 
 
+def _is_in_training_mode(arguments: Mapping[str, Any]) -> bool:
+    if isinstance(rate := arguments.get("dropout_p"), float):  # Attention has no mode, only this rate.
+        return rate > 0
+    training = arguments.get("train") is True or arguments.get("training") is True
+    matters = arguments.get("p") or arguments.get("dropout") or arguments.get("running_mean") is not None
+    return training and bool(matters)
+
+
 def exported_calls(program: Any) -> Iterator[_Call]:
-    for node in program.graph.nodes:
+    """Yield every call, with those in the subgraphs that `no_grad`, `autocast` and `cond` make."""
+    modules = (part for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule))
+    for node in (node for module in modules for node in module.graph.nodes):
         if schema := getattr(node.target, "_schema", None):
             names = (argument.name for argument in schema.arguments)
             yield schema.name, dict(zip(names, node.args, strict=False)) | node.kwargs
@@ -51,7 +59,7 @@ def exported_calls(program: Any) -> Iterator[_Call]:
 def script_calls(model: Any) -> Iterator[_Call]:
     graph = model.inlined_graph
     for node in graph.nodes():
-        if "bool train" in node.schema():
+        if "bool train" in node.schema() or "float dropout_p" in node.schema():
             names = (argument.name for argument in torch._C.parse_schema(node.schema()).arguments)
             values = (
                 value.toIValue() if value.node().kind() == "prim::Constant" else value
