@@ -150,13 +150,20 @@ class TokenClassifier(TextRunner):
         kept = []
         for entity in output:
             key = "entity" if "entity" in entity else "entity_group"
-            # A group such as PER follows the distro of the label that begins it, B-PER.
-            names = (entity[key], f"B-{entity[key]}", f"I-{entity[key]}")
-            index = next(context.labels.index(name) for name in names if name in context.labels)
+            index = _label_index(entity[key], context.labels)
             if not entity["score"] < scores.threshold_of(index, context):  # NaN stays, to be noticed.
                 renamed = context.mapping[index] != context.labels[index]
                 kept.append(entity | {key: context.mapping[index]} if renamed else entity)
         return kept
+
+
+def _label_index(entity: str, labels: list[str]) -> int:
+    """The label whose distro an entity follows. For a group such as PER, the one that begins it, B-PER."""
+    for name in (entity, f"B-{entity}", f"I-{entity}"):
+        if name in labels:
+            return labels.index(name)
+    # The pipeline names a group by what follows its label's first hyphen, whatever stands before that.
+    return [label.partition("-")[2] for label in labels].index(entity)
 
 
 class _PictureRunner(PipelineRunner):

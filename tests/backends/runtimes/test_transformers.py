@@ -17,9 +17,9 @@ TEXTS = ["a", "b c d a b c", "", "d " * 20]
 
 @pytest.fixture
 def bert(tmp_path):
-    def save(kind, tokenizer=True):
+    def save(kind, tokenizer=True, names=("O", "B-PER", "I-PER")):
         torch.manual_seed(0)
-        labels = {0: "O", 1: "B-PER", 2: "I-PER"}
+        labels = dict(enumerate(names))
         config = transformers.BertConfig(
             vocab_size=len(WORDS), max_position_embeddings=32, initializer_range=1.0, id2label=labels, **TINY
         )
@@ -61,6 +61,16 @@ def test_token_classification(load, bert, strategy):
     model = load(path, aggregation_strategy=strategy)
     assert model.batch(TEXTS) == [close(own(text)) for text in TEXTS]
     assert model(TEXTS[1]) != []
+    model.tune([0, 1.1, 1.1])
+    assert model(TEXTS[1]) == []
+
+
+@pytest.mark.parametrize("names", [("O", "S-PER", "U-LOC"), ("O", "date-of-birth", "-LRB-")])
+def test_a_group_follows_its_label_under_any_tagging_scheme(load, bert, names):
+    path = bert("BertForTokenClassification", names=names)
+    own = transformers.pipeline("token-classification", path, aggregation_strategy="simple")
+    model = load(path, aggregation_strategy="simple")
+    assert model(TEXTS[1]) == close(own(TEXTS[1])) != []
     model.tune([0, 1.1, 1.1])
     assert model(TEXTS[1]) == []
 
