@@ -10,7 +10,7 @@ from backends.huggingface import models
 from backends.language.parameters import checked_parameters
 from backends.media import pictures
 from backends.plugins.context import Context
-from backends.runtimes.transformers.seq2seq import GenerationParameters, Job, Seq2SeqRunner
+from backends.runtimes.transformers.seq2seq import GenerationParameters, Seq2SeqItem, Seq2SeqRunner
 
 _PIXELS_PER_TOKEN = 16 * 16  # The usual patch.
 
@@ -36,13 +36,15 @@ class ImageToText(Seq2SeqRunner):
     def sample(self) -> PIL.Image.Image:
         return PIL.Image.new("RGB", (64, 64))
 
-    def prepare(self, item: Any, context: Context) -> Job:
+    def prepare(self, item: Any, context: Context) -> Seq2SeqItem:
         given = checked_parameters(context.parameters, GenerationParameters)
         settings = self._settings(given, {})
         picture = pictures.reduced(context.image(item))
         pixels = self._processor(picture, return_tensors="pt")["pixel_values"]
         tokens = max(1, pixels.shape[-2:].numel() // _PIXELS_PER_TOKEN)
-        return Job(inputs=pixels, tokens=tokens, bucket=pixels.shape, settings=settings, seed=given.seed)
+        return Seq2SeqItem(
+            inputs=pixels, tokens=tokens, bucket=pixels.shape, settings=settings, seed=given.seed
+        )
 
     def _batch(self, inputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         return {"pixel_values": torch.cat(inputs).to(self.model.dtype)}

@@ -77,15 +77,15 @@ class QuestionAnswerer(StreamingRunner):
     def prepare(self, item: Any, context: Context) -> _Windows:
         if not isinstance(item, dict):
             raise InputError('this model takes {"question": ..., "context": ...}')
-        asked = checked(item, _Input)
+        pair = checked(item, _Input)
         given = checked_parameters(context.parameters, _Parameters)
         window = given.max_seq_len or min(self._limit, _USUAL_WINDOW)
         if window > self._limit:
             raise InputError(f"max_seq_len may be up to {self._limit} for this model", param="max_seq_len")
         max_windows = context.options["max_windows"]
-        if len(asked.question) + len(asked.context) > max_windows * window * passes.MAX_CHARACTERS_PER_TOKEN:
+        if len(pair.question) + len(pair.context) > max_windows * window * passes.MAX_CHARACTERS_PER_TOKEN:
             raise _too_many_windows(max_windows)  # Without the time to tokenize it.
-        encoded, in_text = self._encode(asked)
+        encoded, in_text = self._encode(pair)
         around = len(encoded["input_ids"]) - len(in_text)
         parts = _parts(len(in_text), window, around, given.doc_stride, max_windows)
         spans = [tuple(span) for span in encoded.pop("offset_mapping")[in_text.start : in_text.stop]]
@@ -98,15 +98,15 @@ class QuestionAnswerer(StreamingRunner):
 
         rows = [{name: with_part(values, part) for name, values in encoded.items()} for part in parts]
         return _Windows(
-            rows=rows, text=asked.context, parameters=given, spans=spans, parts=parts, position=in_text.start
+            rows=rows, text=pair.context, parameters=given, spans=spans, parts=parts, position=in_text.start
         )
 
-    def _encode(self, asked: _Input) -> tuple[Any, range]:
+    def _encode(self, pair: _Input) -> tuple[Any, range]:
         """Tokenize the whole pair. Also return the positions of the context's tokens."""
         names = ["question", "context"]
         if self.tokenizer.padding_side == "left":  # XLNet reads the context first.
             names.reverse()
-        texts = [getattr(asked, name) for name in names]
+        texts = [getattr(pair, name) for name in names]
         encoded = self.tokenizer(*texts, return_offsets_mapping=True, verbose=False)
         owners = encoded.sequence_ids()
         for index, name in enumerate(names):
@@ -138,7 +138,7 @@ class QuestionAnswerer(StreamingRunner):
         context.usage["input_tokens"] = item.tokens
         answers = [
             {"answer": item.text[start:end], "score": score, "start": start, "end": end}
-            for (start, end), score in sorted(best.items(), key=lambda pair: -pair[1])
+            for (start, end), score in sorted(best.items(), key=lambda scored: -scored[1])
         ]
         return answers[0] if item.parameters.top_k is None else answers[: item.parameters.top_k]
 

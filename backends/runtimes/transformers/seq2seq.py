@@ -34,7 +34,7 @@ class GenerationParameters(Struct):
 
 
 @dataclass(kw_only=True, eq=False)
-class Job:
+class Seq2SeqItem:
     """One item, ready for `generate`."""
 
     inputs: Any
@@ -45,7 +45,7 @@ class Job:
     settings: dict[str, Any]
     seed: int | None
 
-    def can_join(self, other: "Job") -> bool:
+    def can_join(self, other: "Seq2SeqItem") -> bool:
         is_seeded = self.seed is not None or other.seed is not None  # Batch mates would use up its numbers.
         return not is_seeded and (self.bucket, self.settings) == (other.bucket, other.settings)
 
@@ -73,7 +73,7 @@ class Seq2SeqRunner(StreamingRunner):
 
     @abstractmethod
     def _batch(self, inputs: list[Any]) -> Mapping[str, torch.Tensor]:
-        """Join some jobs' inputs, as arguments for `generate`."""
+        """Join some items' inputs, as arguments for `generate`."""
 
     def _settings(self, given: GenerationParameters, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments for `generate`: the request's, else `defaults`, else the generation config's."""
@@ -104,37 +104,39 @@ class Seq2SeqRunner(StreamingRunner):
                 settings["temperature"] = given.temperature
         return settings
 
-    def step(self, items: list[Job], contexts: list[Context]) -> list[Step]:
-        chosen = self._next_jobs(items)
+    def step(self, items: list[Seq2SeqItem], contexts: list[Context]) -> list[Step]:
+        chosen = self._next_items(items)
         # The others are sure to get their turn, so the wait is not held against them.
         with models.reporting_progress(self.model, contexts):
             sequences = dict(zip(chosen, self._generate(chosen), strict=True))
         return [
-            Step(done=True, output=self._answer(job, sequences[job], context)) if job in sequences else Step()
-            for job, context in zip(items, contexts, strict=True)
+            Step(done=True, output=self._answer(item, sequences[item], context))
+            if item in sequences
+            else Step()
+            for item, context in zip(items, contexts, strict=True)
         ]
 
-    def _next_jobs(self, jobs: list[Job]) -> list[Job]:
-        oldest, *others = jobs
+    def _next_items(self, items: list[Seq2SeqItem]) -> list[Seq2SeqItem]:
+        oldest, *others = items
         alike = [oldest, *filter(oldest.can_join, others)]
-        cost = max(job.tokens for job in alike) * oldest.settings["num_beams"]
+        cost = max(item.tokens for item in alike) * oldest.settings["num_beams"]
         return alike[: max(1, _TOKENS_PER_CALL // cost) if self.batchable else 1]
 
-    def _generate(self, jobs: list[Job]) -> list[list[int]]:
-        """Return each job's tokens, after the one that the decoder starts with."""
-        batch = self._batch([job.inputs for job in jobs])
+    def _generate(self, items: list[Seq2SeqItem]) -> list[list[int]]:
+        """Return each item's tokens, after the one that the decoder starts with."""
+        batch = self._batch([item.inputs for item in items])
         on_device = {name: values.to(self.model.device) for name, values in batch.items()}
-        if jobs[0].seed is None:
+        if items[0].seed is None:
             torch.seed()  # Or what is sampled would follow from the last request's seed.
         else:
-            torch.manual_seed(jobs[0].seed)
+            torch.manual_seed(items[0].seed)
         with torch.inference_mode():
-            return list(self.model.generate(**on_device, **jobs[0].settings)[:, 1:].tolist())
+            return list(self.model.generate(**on_device, **items[0].settings)[:, 1:].tolist())
 
-    def _answer(self, job: Job, tokens: list[int], context: Context) -> dict[str, Any]:
+    def _answer(self, item: Seq2SeqItem, tokens: list[int], context: Context) -> dict[str, Any]:
         ends = self._end_tokens if isinstance(self._end_tokens, list) else [self._end_tokens]
         count = next((place for place, token in enumerate(tokens, 1) if token in ends), len(tokens))
-        is_at_limit = count == job.settings["max_new_tokens"]
+        is_at_limit = count == item.settings["max_new_tokens"]
         ended_itself = tokens[count - 1] in ends and self._config.forced_eos_token_id is None
         context.usage["output_tokens"] = count
         return {

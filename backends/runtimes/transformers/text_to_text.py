@@ -12,7 +12,7 @@ from backends.language.parameters import as_text, checked_parameters
 from backends.plugins.context import Context
 from backends.plugins.options import unknown
 from backends.runtimes.transformers import passes
-from backends.runtimes.transformers.seq2seq import GenerationParameters, Job, Seq2SeqRunner
+from backends.runtimes.transformers.seq2seq import GenerationParameters, Seq2SeqItem, Seq2SeqRunner
 
 _MAX_LENGTH = 4096  # For a model that states no limit.
 # Padding is known not to change these models' answers. Others share a call only at equal lengths.
@@ -56,7 +56,7 @@ class TextToText(Seq2SeqRunner):
     def sample(self) -> str:
         return "Hello."
 
-    def prepare(self, item: Any, context: Context) -> Job:
+    def prepare(self, item: Any, context: Context) -> Seq2SeqItem:
         text = as_text(item)
         given = checked_parameters(context.parameters, _Parameters)
         if not text.strip():
@@ -70,7 +70,7 @@ class TextToText(Seq2SeqRunner):
         context.usage["input_tokens"] = len(ids)
         inputs = {"input_ids": ids, "attention_mask": [1] * len(ids)}
         bucket = math.ceil(len(ids) / self._bucket_size)
-        return Job(inputs=inputs, tokens=len(ids), bucket=bucket, settings=settings, seed=given.seed)
+        return Seq2SeqItem(inputs=inputs, tokens=len(ids), bucket=bucket, settings=settings, seed=given.seed)
 
     def _task_settings(self, task: str | None) -> tuple[str, dict[str, Any]]:
         """The prefix and the generation settings that config.json has for a task."""
