@@ -300,7 +300,7 @@ class Backend(Struct):
     """Whether its runtime applies the threshold and the mapping. If not, only the bundle's own code can.
     Null until it has loaded."""
     last_restart: Rollout | None = None
-    """How the last restart of its workers went, if there was one since the server started."""
+    """How the last restart of its workers went, if there was one."""
 
 
 class Key(Struct):

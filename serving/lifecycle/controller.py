@@ -57,7 +57,7 @@ class Controller:
         self.history = stored.history
         self.plan = stored.plan
         self.rollout = stored.rollout
-        self.last_restart: Rollout | None = None
+        self.last_restart = stored.last_restart
         self.trial: Trial | None = None
         """The plan's pools. Without them, the plan waits for its other version to be loaded."""
         self.description: Description | None = None
@@ -180,7 +180,7 @@ class Controller:
         """Write the history and the plan as they are, unless the backend is stopping."""
         async with self.commit_lock:
             if not self.stopping:
-                await self._journal.commit(Stored(self.history, self.plan, self.rollout))
+                await self._journal.commit(Stored(self.history, self.plan, self.rollout, self.last_restart))
 
     def give_up(self, reason: str) -> None:
         """Put a backend that has nothing to load into Error."""
@@ -636,7 +636,8 @@ class Controller:
             operation.raise_if_cancelled()
             if not operation.committed:
                 rollout = operation.rollout() if operation.kind in ROLLOUT_KINDS else self.rollout
-                await self._journal.commit(Stored(operation.history, operation.plan, rollout))
+                restart = operation.rollout() if operation.kind == "restart" else self.last_restart
+                await self._journal.commit(Stored(operation.history, operation.plan, rollout, restart))
             self.history, self.plan = operation.history, operation.plan
             operation.committed = True
         if operation.plan and (report := operation.report()).replay:

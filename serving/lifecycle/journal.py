@@ -26,6 +26,7 @@ class Stored(msgspec.Struct, omit_defaults=True):
     history: History
     plan: Plan | None = None
     rollout: Rollout = Rollout()
+    last_restart: Rollout | None = None
 
 
 class Journal:

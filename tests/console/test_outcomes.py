@@ -172,3 +172,22 @@ def test_a_refusal_links_to_its_traceback(server, visit, puppet, name, tmp_path,
     expect(marked.first).to_contain_text("Traceback")
     expect(marked.last).to_contain_text("RuntimeError: poisoned")
     expect(marked.last).to_be_in_viewport()
+
+
+def test_a_good_restart_is_still_the_last_change_once_the_server_has_started_again(launch, visit, puppet):
+    server = launch()
+    server.client.start("b", server.add(puppet()))
+    with refused("load_failed"):
+        server.client.switch("b", server.add(puppet(fail="broken")))
+    server.client.restart("b")
+    server.stop()
+    page = visit(launch().url, "backends/b/switch")
+    expect(heading(page, "succeeded")).to_be_visible()
+    expect(steps(page)).to_have_text(["Loading", "Loaded", "Cleaning", "Cleaned", "Running"])
+
+
+def test_a_first_start_that_fails_says_so(server, visit, puppet):
+    server.client.start("b", server.add(puppet(fail="broken")), wait=False)
+    page = visit(server.url, "backends/b/switch")
+    expect(steps(page)).to_have_text(["Loading", "Error"])
+    expect(page.get_by_role("alert")).to_contain_text("broken")

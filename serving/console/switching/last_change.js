@@ -7,8 +7,6 @@ import { badge, button, card, problem, tracebackLink } from "../common/widgets.j
 import { confirmPromotion, confirmRollback, describeRollback } from "./deciding.js";
 
 const MOST_STEPS = 8;
-// The kinds of event that are no step of a change.
-const UNRELATED = ["compare", "sleep", "wake", "retry", "resume", "restore", "stop"];
 const FORCING = { promote: "force it, under Promote", change: "change it again, and skip the checks" };
 
 /** Its last rollout, or its last restart if that came later. */
@@ -39,11 +37,17 @@ export function lastChangeCard(backend, events, isDryRun) {
     change.status === "failed"
       ? changeOutcome(change)
       : h("p", reworded(change.reason ?? steps.at(-1)?.reason ?? "", FORCING[change.kind]));
+  const isDown = backend.state === "Error" && change.status !== "failed";
   const promotion = trial?.mode === "probation" ? "Keep it now" : "Promote";
   return card(
     ["Last change ", change.status !== "none" && badge(change.status)],
     h("ol.steps", { "aria-label": "States" }, steps.slice(-MOST_STEPS).map(step)),
-    h("div", { "aria-live": "polite" }, outcome),
+    h(
+      "div.stack",
+      { "aria-live": "polite" },
+      isDown && change.status === "none" ? null : outcome,
+      isDown && problem(backend.last_error, tracebackLink()),
+    ),
     !isDryRun &&
       h(
         "div.actions",
@@ -54,10 +58,17 @@ export function lastChangeCard(backend, events, isDryRun) {
   );
 }
 
-/** Before any change, they are those of the start. A later crash is no step of a change that has worked. */
-function stepsOf({ status, started }, events) {
-  if (status === "none")
-    return events.filter(({ kind, state }) => kind === "start" && state !== "Initialized");
-  const isOwn = ({ kind }) => !UNRELATED.includes(kind) && (kind !== "failed" || status === "failed");
-  return events.filter((event) => started && event.time >= started && isOwn(event));
+/** The events from the change's beginning to its end. Before any change, they are those of the start. */
+function stepsOf({ status, kind, started }, events) {
+  const isStart = status === "none";
+  const kinds = isStart ? ["start"] : [kind, ...(kind === "switch" ? ["canary", "shadow"] : [])];
+  if (status !== "succeeded" && (kind !== "rollback" || status === "failed")) kinds.push("refused", "failed");
+  const steps = [];
+  for (const event of events.filter(({ time }) => isStart || (started && time >= started))) {
+    if (event.state === "Initialized" && !isStart) break; // The server has started again.
+    if (event.state === "Initialized" || !kinds.includes(event.kind)) continue;
+    steps.push(event);
+    if (["Running", "Error"].includes(event.state)) break;
+  }
+  return steps;
 }
