@@ -191,3 +191,14 @@ def test_a_first_start_that_fails_says_so(server, visit, puppet):
     page = visit(server.url, "backends/b/switch")
     expect(steps(page)).to_have_text(["Loading", "Error"])
     expect(page.get_by_role("alert")).to_contain_text("broken")
+
+
+def test_a_canarys_errors_are_not_held_against_the_active_version(server, visit, puppet, tmp_path):
+    server.client.start("trial", server.add(puppet()))
+    server.client.switch("trial", server.add(puppet(turns=str(tmp_path))), canary=100)
+    page = visit(server.url)
+    expect(page.locator(".rate")).to_have_text("0/s")  # It has taken two samples.
+    for _ in range(5):
+        server.output("trial", "fine")
+    server.http.post("/api/v1/backends/trial/predict", json={"input": "poison"})
+    expect(page.get_by_text("% failing")).to_have_attribute("title", re.compile("^1 of the last 6 requests"))

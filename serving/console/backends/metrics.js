@@ -69,14 +69,18 @@ export async function sample() {
   last = now;
 }
 
-/** The first sample has all requests since the server started. Of those, only the active version's count. */
+/**
+ * The first sample has all requests since the server started. Of those, only the active version's count.
+ * A canary's errors never do, as the active version answers those requests again.
+ */
 function addOutcomes(backend, { model, series }, time) {
   const isBeforeOpening = !last;
   const earlier = outcomes.get(backend) ?? [];
   const isSameVersion = earlier.at(-1)?.model === model;
   const counts = {};
   for (const each of series) {
-    if (isSameVersion || each.model === model) counts[each.code] = (counts[each.code] ?? 0) + each.added;
+    if (each.model === model || (isSameVersion && !isError(each.code)))
+      counts[each.code] = (counts[each.code] ?? 0) + each.added;
   }
   const kept = isSameVersion ? earlier.filter((each) => each.time > time - LONGEST) : [];
   outcomes.set(backend, [...kept, { time, model, counts, isBeforeOpening }]);
