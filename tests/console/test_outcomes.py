@@ -202,3 +202,36 @@ def test_a_canarys_errors_are_not_held_against_the_active_version(server, visit,
         server.output("trial", "fine")
     server.http.post("/api/v1/backends/trial/predict", json={"input": "poison"})
     expect(page.get_by_text("% failing")).to_have_attribute("title", re.compile("^1 of the last 6 requests"))
+
+
+def test_a_failed_request_links_to_its_own_traceback_or_to_none(server, visit, folder, name):
+    handler = """
+        import ctypes, os, signal
+
+        class Model:
+            def predict(self, items, contexts):
+                if items == ["kill"]:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                if items == ["crash"]:
+                    ctypes.string_at(0)
+                raise ValueError(*items)
+    """
+    server.client.start("b", server.add(folder({"handler.py": handler}), name))
+    page = visit(server.url, "backends/b/try")
+
+    def follow(text):
+        page.get_by_role("link", name="Try it").click()
+        page.get_by_label("Request").fill(f'{{"input": "{text}"}}')
+        press(page, "Send")
+        link = page.get_by_role("link", name="Show it in the logs")
+        expect(link).to_be_visible()
+        with refused("model_error"):
+            server.output("b", "another caller's")
+        link.click()
+
+    follow("mine")
+    expect(page.locator(".sought").last).to_contain_text("ValueError: mine")
+    follow("kill")
+    expect(page.get_by_text("The log has no traceback for that error.")).to_be_visible()
+    follow("crash")
+    expect(page.locator(".sought").first).to_contain_text("Fatal Python error")

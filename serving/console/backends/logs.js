@@ -6,7 +6,8 @@ import { time } from "../common/format.js";
 import { card } from "../common/widgets.js";
 
 const MOST_LINES = 2000;
-const TRACEBACK = /Traceback \(most recent call last\)|Fatal Python error/;
+const EXCEPTION = /Traceback \(most recent call last\)/;
+const CRASH = /Fatal Python error/;
 const INDENTED = /^(\[\S+\] )? /; // After the request's id, if any.
 
 export function logsTab(id) {
@@ -18,8 +19,9 @@ export function logsTab(id) {
   );
   const noTraceback = h("p.muted", { hidden: true }, "The log has no traceback for that error.");
   let last = null;
-  // From the link of an error: the time since which to look for its traceback, or "last".
-  let sought = new URLSearchParams(location.hash.split("?")[1]).get("traceback");
+  // The link of an error says which traceback to show.
+  const query = new URLSearchParams(location.hash.split("?")[1]);
+  let sought = query.get("find") === "traceback" ? query : null;
   async function update() {
     // Asking for the last line again shows whether the server has since begun to count afresh.
     let found = (await get(`${path("backends", id, "logs")}?after=${last ? last.seq - 1 : 0}`)).lines;
@@ -40,11 +42,7 @@ export function logsTab(id) {
     if (sought) showTraceback(found);
   }
   function showTraceback(found) {
-    const isStart = (line) => TRACEBACK.test(line.text);
-    const index =
-      sought === "last"
-        ? found.findLastIndex(isStart)
-        : found.findIndex((line) => line.time >= sought && isStart(line));
+    const index = startOfTraceback(found, Object.fromEntries(sought));
     sought = null;
     noTraceback.hidden = index >= 0;
     if (index < 0) return;
@@ -55,4 +53,13 @@ export function logsTab(id) {
     marked.at(-1).scrollIntoView({ block: "end" });
   }
   return { node: card(null, none, noTraceback, lines), update };
+}
+
+/** An exception's traceback has its request's id. That of a crash has only its time. */
+function startOfTraceback(lines, { request, since }) {
+  const isStart = ({ text }) => EXCEPTION.test(text) || CRASH.test(text);
+  if (!request && !since) return lines.findLastIndex(isStart);
+  if (!request) return lines.findIndex((line) => line.time >= since && isStart(line));
+  const isOwn = (line) => isStart(line) && line.text.startsWith(`[${request}]`);
+  return lines.findIndex((line) => isOwn(line) || (line.time >= since && CRASH.test(line.text)));
 }

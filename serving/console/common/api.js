@@ -36,13 +36,17 @@ export async function send(method, url, body, signal) {
     ...authorization(),
     ...(typeof body === "string" && { "Content-Type": "application/json" }),
   };
+  const sent = Date.now();
   const reply = await fetch(base + url, { method, headers, body, signal, cache: "no-store" }).catch(
     (error) => {
       throw error.name === "AbortError" ? error : unreachable();
     },
   );
-  if (!reply.ok) throw failure(reply.status, await reply.text());
-  return reply;
+  if (reply.ok) return reply;
+  // When it was sent, by the server's clock, of which the header has only whole seconds.
+  const since = new Date(Date.parse(reply.headers.get("Date")) - (Date.now() - sent)).toJSON();
+  const logged = { request: reply.headers.get("X-Request-Id"), since };
+  throw Object.assign(failure(reply.status, await reply.text()), { logged });
 }
 
 export const call = async (method, url, body) =>

@@ -1,6 +1,7 @@
 // The parts that several views are made of.
 
 import { reworded } from "./advice.js";
+import { withQuery } from "./api.js";
 import { h, replace } from "./dom.js";
 
 const TONES = {
@@ -21,7 +22,7 @@ const TONES = {
 };
 
 // The errors whose cause a worker has written to its log.
-const LOGGED = ["model_error", "worker_crashed", "load_failed"];
+const LOGGED = ["model_error", "worker_crashed"];
 
 export function badge(word, tone = Object.keys(TONES).find((key) => TONES[key].includes(word))) {
   return h(`span.badge.${tone ?? "plain"}`, word.replaceAll("_", " "));
@@ -29,21 +30,18 @@ export function badge(word, tone = Object.keys(TONES).find((key) => TONES[key].i
 
 /** An error, or its text, with the way out in the page's own terms. */
 export function problem(error, ...more) {
-  const link = LOGGED.includes(error.code) && tracebackLink();
+  const link = LOGGED.includes(error.code) && error.logged && tracebackLink(error.logged);
   return h("p.problem", { role: "alert" }, reworded(error.message ?? error), link, more);
 }
 
-/** To the first traceback since a time, or else the last, in the log of the backend that is shown. */
-export function tracebackLink(since = "last") {
+/**
+ * To a traceback in the log of the backend that is shown: that of a `request`, the first `since` a time, or
+ * else the last.
+ */
+export function tracebackLink({ request, since } = {}) {
   const [backend] = location.hash.match(/^#\/backends\/[^/?]+/) ?? [];
-  return (
-    backend &&
-    h(
-      "a.traceback",
-      { href: `${backend}/logs?traceback=${encodeURIComponent(since)}` },
-      "Show it in the logs",
-    )
-  );
+  const href = withQuery(`${backend}/logs`, { find: "traceback", request, since });
+  return backend && h("a.traceback", { href }, "Show it in the logs");
 }
 
 export const card = (title, ...content) =>

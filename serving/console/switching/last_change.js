@@ -17,7 +17,7 @@ export function latestChange({ rollout, last_restart }) {
 /** A link to the traceback, unless the version was refused only for its score. */
 export function causeLink({ started, evaluation, replay }) {
   const isScore = evaluation?.status === "refused" && evaluation.candidate != null && !evaluation.failed;
-  return (!isScore || replay?.status === "refused") && tracebackLink(started ?? undefined);
+  return (!isScore || replay?.status === "refused") && tracebackLink({ since: started });
 }
 
 export function changeOutcome(change) {
