@@ -215,3 +215,28 @@ def test_a_dialog_cannot_be_cancelled_once_its_request_is_on_the_way(server, vis
     assert dialog.is_visible()
     held[0].continue_()
     expect(page.get_by_role("status")).to_have_text(f"Deleted {name}:1.")
+
+
+def test_a_refusal_is_shown_even_if_the_browser_has_closed_its_dialog(server, visit, puppet, name):
+    server.client.start("b", server.add(puppet()))
+    page, held = visit(server.url, "models"), []
+    press(page, f"Delete {name}:1")
+    page.route(
+        f"**/{name}/1",
+        lambda route: held.append(route) if route.request.method == "DELETE" else route.continue_(),
+    )
+    dialog = confirm(page, "Delete")
+    wait_until(lambda: page.title() and held)
+    dialog.evaluate("dialog => dialog.close()")  # As a second Escape does, which a page cannot prevent.
+    expect(page.locator("dialog")).to_have_count(0)
+    held[0].continue_()
+    expect(page.get_by_role("status")).to_contain_text('active on the backend "b"')
+
+
+def test_an_action_that_has_worked_is_not_failed_by_the_refresh_after_it(server, visit, puppet, name):
+    server.add(puppet())
+    page = visit(server.url, "models")
+    press(page, f"Delete {name}:1")
+    page.route("**/api/v1/backends", lambda route: route.abort())
+    expect(confirm(page, "Delete")).to_have_count(0)
+    expect(page.get_by_role("status")).to_have_text(f"Deleted {name}:1.")

@@ -235,3 +235,16 @@ def test_a_failed_request_links_to_its_own_traceback_or_to_none(server, visit, f
     expect(page.get_by_text("The log has no traceback for that error.")).to_be_visible()
     follow("crash")
     expect(page.locator(".sought").first).to_contain_text("Fatal Python error")
+
+
+def test_a_failed_import_is_reported_though_its_card_has_gone(server, visit, puppet, tmp_path):
+    (tmp_path / "notes.txt").write_text("no model")
+    page, held = visit(server.url), []
+    expect(page.locator(".drop")).to_be_visible()
+    page.route("**/models?*", lambda route: held.append(route))
+    page.get_by_label("Choose files").set_input_files(tmp_path / "notes.txt")
+    server.client.start("b", server.add(puppet()))
+    expect(page.locator(".drop")).to_be_hidden()
+    wait_until(lambda: page.title() and held)  # Routes are handled only during a call to the page.
+    held[0].continue_()
+    expect(page.get_by_role("status")).to_contain_text("The import failed")

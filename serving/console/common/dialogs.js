@@ -8,15 +8,20 @@ export const reasonField = () =>
 
 /**
  * A form in a dialog, which closes once `submit` has worked. `submit` gets the form's elements.
+ * `onDone` then refreshes the view.
  *
  * `subject` is what it acts on: `{name, shown, read, describe}`. When the form is sent, `read` gets that anew.
  * Unless `describe` then makes the same of it as of `shown`, nothing is done. Else `submit` gets it too.
  * In an editor, which has many fields, only the button sends the form.
  */
-export function ask({ title, verb, isDangerous, isEditor, isAudited = true, subject, submit }, ...content) {
+export function ask(
+  { title, verb, isDangerous, isEditor, isAudited = true, subject, submit, onDone },
+  ...content
+) {
   async function send(elements) {
     await submit(elements, subject && (await unchanged(subject)));
     dialog.close();
+    onDone?.().catch(() => {}); // It has worked, whatever comes of this. The view reports its own trouble.
   }
   // What has been sent cannot be called back, so the dialog stays for the answer.
   const isSending = () => node.ariaBusy === "true";

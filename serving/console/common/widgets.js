@@ -201,14 +201,14 @@ export function button(label, action, { kind = "plain", ...attributes } = {}) {
 /** `submit` gets the form's elements, and the button pressed. What it throws is shown at the form's end. */
 export function form(submit, ...content) {
   const failure = h("div.failure");
+  function report(error) {
+    if (node.isConnected) replace(failure, problem(labelled(error, node)));
+    else notify(reworded(error.message), true); // Its dialog or its view was left meanwhile.
+  }
   function onsubmit(event) {
     event.preventDefault();
     replace(failure);
-    once(
-      node,
-      () => submit(node.elements, event.submitter),
-      (error) => replace(failure, problem(labelled(error, node))),
-    );
+    once(node, () => submit(node.elements, event.submitter), report);
   }
   const node = h("form", { onsubmit, autocomplete: "off" }, content, failure);
   return node;

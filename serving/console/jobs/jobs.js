@@ -83,12 +83,19 @@ function remove(job, refresh) {
   async function submit() {
     await send("DELETE", jobPath(job));
     notify(`${done} the job ${job.id}.`);
-    await refresh();
   }
   const describe = (each) => [each.created, isOpen(each)];
   const subject = { name: `The job ${job.id}`, shown: job, read: () => get(jobPath(job)), describe };
   ask(
-    { title: `${verb} ${job.id}?`, verb, isDangerous: true, isAudited: false, subject, submit },
+    {
+      title: `${verb} ${job.id}?`,
+      verb,
+      isDangerous: true,
+      isAudited: false,
+      subject,
+      submit,
+      onDone: refresh,
+    },
     h("p", effect),
   );
 }
@@ -99,7 +106,6 @@ async function clear(filters, caller, refresh) {
   async function submit({ reason }) {
     const { deleted } = await call("DELETE", withQuery(path("jobs"), { ...filters, reason: reason.value }));
     notify(`Cleared ${count(deleted, "job")}.`);
-    await refresh();
   }
   const describe = ({ jobs }) => jobs.map((job) => [job.owner, job.id, job.created, isOpen(job)]);
   const open = shown.jobs.filter(isOpen).length;
@@ -110,6 +116,7 @@ async function clear(filters, caller, refresh) {
       isDangerous: true,
       subject: { name: "The list of jobs", shown, read, describe },
       submit,
+      onDone: refresh,
     },
     h(
       "p",

@@ -75,12 +75,11 @@ function add(refresh) {
       warning("Copy it now. The server keeps only a hash, so it cannot be shown again."),
       command(key.token, "Token"),
     );
-    await refresh();
   }
   const role = ([value, allowed]) =>
     choice(`${value}: ${allowed}`, { type: "radio", name: "role", value, checked: value === "predict" });
   ask(
-    { title: "Add a key", verb: "Add", isEditor: true, submit },
+    { title: "Add a key", verb: "Add", isEditor: true, submit, onDone: refresh },
     field("Name", h("input", { name: "name", required: true }), "The audit trail shows it as the actor."),
     h("fieldset", h("legend", "Role"), Object.entries(ROLES).map(role)),
     h(
@@ -98,12 +97,11 @@ function revoke(key, caller, refresh) {
   async function submit({ reason }) {
     await call("DELETE", path("keys", key.name), { reason: reason.value });
     notify(`Revoked ${key.name}.`);
-    await refresh();
   }
   const read = async () => (await get(path("keys"))).keys.find(({ name }) => name === key.name);
   const subject = { name: `The key ${key.name}`, shown: key, read, describe: (each) => each };
   ask(
-    { title: `Revoke ${key.name}?`, verb: "Revoke", isDangerous: true, subject, submit },
+    { title: `Revoke ${key.name}?`, verb: "Revoke", isDangerous: true, subject, submit, onDone: refresh },
     h("p", "Its next request is refused. This cannot be undone."),
     key.name === caller.name && warning("This page is using that key."),
   );

@@ -22,12 +22,18 @@ export async function editDistro(listed, refresh) {
     if (!Object.keys(edits).length) return notify("Nothing was changed.");
     const body = { ...distroOf({ ...theirs, ...edits }, labels), if_disthash: current.disthash };
     await call("PATCH", versionPath(version), { ...body, reason: reason.value });
-    notify(`Saved. ${effectOn(version, (await get(path("backends"))).backends).text}`);
-    await refresh();
+    notify(`Saved. ${text}`);
   }
   const { text, isSure } = effectOn(version, backends);
   ask(
-    { title: `Tune ${ref(version)}`, verb: "Save", isEditor: true, subject: subjectOf(version), submit },
+    {
+      title: `Tune ${ref(version)}`,
+      verb: "Save",
+      isEditor: true,
+      subject: subjectOf(version),
+      submit,
+      onDone: refresh,
+    },
     editor.node,
     rawScoresChoice(editor.thresholds),
     isSure ? h("p", text) : warning(text),

@@ -53,11 +53,11 @@ export function importer(onImported) {
       notify(result.isNew ? `Imported ${ref(result.version)}.` : `${ref(result.version)} is already there.`);
       for (const each of fields) each.value = "";
       replace(status);
-      await onImported(result.version);
+      onImported(result.version).catch(() => {}); // It is imported, whatever comes of this.
     } catch (error) {
       replace(status, stop.signal.aborted ? await afterCancelling(requestId) : problem(error));
       if (fields.some(({ value }) => value)) naming.open = true; // They would go to the next import unseen.
-      if (!status.isConnected) notify(`The import failed: ${status.textContent}`, true);
+      if (!status.checkVisibility()) notify(`The import failed: ${status.textContent}`, true);
     } finally {
       isBusy = false;
     }

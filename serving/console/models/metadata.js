@@ -35,7 +35,6 @@ export async function editMetadata(listed, refresh) {
     if (!Object.keys(metadata).length) return notify("Nothing was changed.");
     await call("PATCH", versionPath(version), { metadata, reason: reason.value });
     notify(`Saved the metadata of ${ref(version)}.`);
-    await refresh();
   }
   ask(
     {
@@ -44,6 +43,7 @@ export async function editMetadata(listed, refresh) {
       isEditor: true,
       subject: subjectOf(version, getVerbatim),
       submit,
+      onDone: refresh,
     },
     field(
       "Metadata, as JSON",

@@ -118,7 +118,6 @@ function remove(version, refresh) {
   async function submit({ reason }) {
     await call("DELETE", versionPath(version), { reason: reason.value });
     notify(`Deleted ${ref(version)}.`);
-    await refresh();
   }
   ask(
     {
@@ -127,6 +126,7 @@ function remove(version, refresh) {
       isDangerous: true,
       subject: subjectOf(version),
       submit,
+      onDone: refresh,
     },
     h("p", "Its files are removed from the server. This cannot be undone."),
   );
