@@ -262,3 +262,19 @@ def test_a_trial_shows_deaths_overload_timing_and_warnings(server, visit, parity
     expect(fact(trial, "Median of 8 timed")).to_have_text("4 ms old, 10 ms new")
     expect(trial.locator(".warning")).to_have_text([LABEL])
     page.unroute_all(behavior="ignoreErrors")
+
+
+@pytest.mark.parametrize("change", ["policy", "settings", "set"])
+def test_a_comparison_goes_with_what_it_was_judged_by(server, visit, parity, give_set, change):
+    server.client.start("b", parity())
+    version = parity(wrong=[0, 5])
+    page = visit(server.url, "backends/b/switch")
+    begin(page, "Compare", version)
+    expect(page.get_by_text("would pass")).to_be_visible()
+    if change == "policy":
+        server.client.set_policy("b", min_agreement=0.9)
+    elif change == "settings":
+        server.client.set("b", options={"offset": 1})
+    else:
+        give_set(10)
+    expect(page.get_by_text("would pass")).to_have_count(0)

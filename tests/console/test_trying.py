@@ -269,3 +269,11 @@ def test_speech_is_drawn_with_its_language_and_times_that_play(trying, tmp_path)
     answer.get_by_role("button", name="1:01.3").click()
     assert answer.locator("audio").evaluate("audio => audio.currentTime") >= 1.5
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+
+
+def test_new_options_mark_the_answer(trying, server):
+    page = trying({"handler.py": ECHO}, task="summarization")
+    send(page)
+    expect(answer_of(page).locator(".said")).to_be_visible()
+    server.client.set("b", options={"style": "short"})
+    expect(answer_of(page)).to_contain_text("options have changed since this answer")

@@ -53,7 +53,11 @@ function effectOn(version, backends) {
     ids(true) && `On ${ids(true)}, this holds from the next request on.`,
     ids(false) && `On ${ids(false)}, this changes no answer, ${ownCode}.`,
   ].filter(Boolean);
-  const unknown = `No backend has loaded this version. Built-in classifiers and detectors apply this; other models ignore it, ${ownCode}.`;
+  const isTried = backends.some(({ candidate }) => ref(candidate) === ref(version));
+  const state = isTried
+    ? "This version is a candidate, and active nowhere"
+    : "No backend has loaded this version";
+  const unknown = `${state}. Built-in classifiers and detectors apply this; other models ignore it, ${ownCode}.`;
   return { text: sentences.join(" ") || unknown, isSure: Boolean(ids(true)) && !ids(false) };
 }
 

@@ -28,9 +28,9 @@ export function switchTab(id) {
   }
 
   async function update(backend, events) {
-    const { rollout, model } = backend;
+    const { rollout } = backend;
     const isChanging = changeInProgress(latestChange(backend));
-    if (isChanging || ref(comparison.answer?.model) !== ref(model)) dismiss();
+    if (isChanging || (comparison.answer && basisOf(comparison.answer) !== basisOf(backend))) dismiss();
     const { answer, isAwaited } = comparison;
     const isDryRun = !isChanging && (isAwaited || isComparing(backend, events));
     patch(safeguards, safeguardsCard(backend));
@@ -53,6 +53,10 @@ export function switchTab(id) {
   );
   return { node, update, showsEvents: true };
 }
+
+/** All that a comparison's verdict rests on, apart from the recent requests. */
+const basisOf = ({ model, settings, policy, evaluation }) =>
+  JSON.stringify([ref(model), model?.disthash, settings, policy, evaluation]);
 
 function comparisonCard({ compared, answer: { model, rollout } }, dismiss) {
   return card(

@@ -18,6 +18,7 @@ export function predictor(inputForm, values, { model, state, leaving }) {
   const curl = curlCard(url);
   let editor, parameters;
   let served = [];
+  let options = null; // The backend's, as JSON.
   let present = null; // The request that the fields make now, if they make one.
 
   function buildFields() {
@@ -52,18 +53,18 @@ export function predictor(inputForm, values, { model, state, leaving }) {
     state.answers.delete(values);
     showAnswer("Waiting for the answer…");
     try {
-      const [asked, servedThen] = [request(), served];
+      const [asked, servedThen, optionsThen] = [request(), served, options];
       const text = await (await send("POST", url, bodyOf(asked), leaving)).text();
-      state.answers.set(values, { asked, servedThen, text, reply: parseExactly(text) });
+      state.answers.set(values, { asked, servedThen, optionsThen, text, reply: parseExactly(text) });
     } catch (error) {
       showAnswer("There is no answer, as the request failed.");
-      throw reworded(error);
+      throw inPageTerms(error);
     }
     showAnswer();
     onEdit(); // It may have been edited meanwhile.
   }
 
-  function reworded(error) {
+  function inPageTerms(error) {
     if (error.code !== "invalid_input" || !parameters) return error;
     const message = inFieldNames(error.message, parameters.labels);
     return Object.assign(error, { message: inputForm.reword?.(message) ?? message });
@@ -83,7 +84,7 @@ export function predictor(inputForm, values, { model, state, leaving }) {
 
   function showOutdated() {
     const answer = state.answers.get(values);
-    const reason = answer && whyOutdated(answer, present, served);
+    const reason = answer && whyOutdated(answer, present, served, options);
     patch(outdated, reason && warning(reason, " Press Send for a new one."));
     drawing.classList.toggle("outdated", Boolean(reason));
   }
@@ -94,7 +95,8 @@ export function predictor(inputForm, values, { model, state, leaving }) {
     announce(fields);
   }
 
-  function update({ model: active, candidate }) {
+  function update({ model: active, candidate, settings }) {
+    options = JSON.stringify(settings.options);
     served = [active, candidate].filter(Boolean);
     showOutdated();
   }
@@ -134,9 +136,10 @@ function bodyOf({ file, json }) {
 const identity = (version) => `${ref(version)} ${version.digest} ${version.disthash}`;
 
 /** `served` holds the active version and any candidate, as last seen. An answer may be newer than that. */
-function whyOutdated({ asked, reply, servedThen }, present, served) {
+function whyOutdated({ asked, reply, servedThen, optionsThen }, present, served, options) {
   if (asked.json !== present?.json || asked.file !== present.file)
     return "This answer is to an earlier input.";
+  if (options && options !== optionsThen) return "The backend's options have changed since this answer.";
   const [now, then] = [served.map(identity), servedThen.map(identity)];
   if (!now.length || now.includes(identity(reply.model)) || String(now) === String(then)) return null;
   if (served.map(ref).includes(ref(reply.model))) return `${ref(reply.model)} has changed since this answer.`;

@@ -47,13 +47,14 @@ function chat({ name, isChat }, values, { model, save, leaving }) {
     turns.push(turn);
     const redraw = log.add(turn, true);
     draft.clear();
+    values.cleared = null;
     undo.hidden = true;
     actions.scrollIntoView({ block: "nearest" });
     try {
       await stream(turn.answer, () => redraw(true));
     } catch (error) {
       if (isEmpty(turn.answer)) takeBack(turns);
-      throw reworded(error);
+      throw inPageTerms(error);
     } finally {
       redraw(false);
       draft.awaitResults();
@@ -86,7 +87,7 @@ function chat({ name, isChat }, values, { model, save, leaving }) {
     draft.restore(turn);
   }
 
-  function reworded(error) {
+  function inPageTerms(error) {
     if (error.code !== "invalid_input") return error;
     const wayOut = isChat && values.turns.length ? "lower the limit, or clear the chat" : "$&";
     const message = error.message
@@ -103,16 +104,17 @@ function chat({ name, isChat }, values, { model, save, leaving }) {
     announce(node);
   }
 
-  let cleared = [];
   function clear() {
     if (!values.turns.length) return;
     writing.abort();
-    cleared = values.turns;
+    values.cleared = values.turns;
     undo.hidden = false;
     setTurns([]);
   }
   function bringBack() {
     undo.hidden = true;
+    const { cleared } = values;
+    values.cleared = null;
     setTurns(cleared);
     draft.focus();
   }
@@ -131,7 +133,7 @@ function chat({ name, isChat }, values, { model, save, leaving }) {
     draft.focus();
   }
   const stop = button("Stop writing", stopWriting, { "aria-disabled": "true" });
-  const undo = button("Undo", bringBack, { hidden: true });
+  const undo = button("Undo", bringBack, { hidden: !values.cleared });
   const actions = h("div.actions.sending", h("button.primary", "Send"), stop);
   const heading = h("div.heading", h("h2", name), h("div.actions", undo, button("Clear", clear)));
   const talk = card(null, heading, log.node, form(submit, draft.node, actions));
