@@ -4,7 +4,7 @@ import { call, get, path } from "../common/api.js";
 import { ask } from "../common/dialogs.js";
 import { h, patch, replace } from "../common/dom.js";
 import { ref } from "../common/format.js";
-import { button, choice, problem } from "../common/widgets.js";
+import { button, problem, unloadFirstChoice } from "../common/widgets.js";
 import { switchTab } from "../switching/switching.js";
 import { tryTab } from "../trying/trying.js";
 import { logsTab } from "./logs.js";
@@ -62,21 +62,21 @@ export function backendView(id, wanted, signal) {
 }
 
 /** The versions that a restart or a stop would reach. */
-function subjectOf(shown) {
+function versionsOf(shown) {
   const describe = ({ model, candidate }) => [model, candidate].map((each) => [ref(each), each?.digest]);
   return { name: shown.id, shown, read: () => get(path("backends", shown.id)), describe };
 }
 
 function restart(backend) {
   const { id, model } = backend;
-  function submit({ reason, replace }) {
-    const body = { reason: reason.value, strategy: replace.checked ? "replace" : null };
+  function submit({ reason, unloadsFirst }) {
+    const body = { reason: reason.value, strategy: unloadsFirst.checked ? "replace" : null };
     return call("POST", `${path("backends", id, "restart")}?wait=false`, body);
   }
   ask(
-    { title: `Restart ${id}?`, verb: "Restart", subject: subjectOf(backend), submit },
+    { title: `Restart ${id}?`, verb: "Restart", subject: versionsOf(backend), submit },
     h("p", `The workers of ${ref(model) ?? id} are replaced. No request is lost.`),
-    choice("Unload the old version first, as two do not fit", { type: "checkbox", name: "replace" }),
+    unloadFirstChoice(),
   );
 }
 
@@ -88,7 +88,7 @@ function stop(backend) {
   }
   const versions = [...new Set([model, candidate].filter(Boolean).map(ref))].join(" and ");
   ask(
-    { title: `Stop ${id}?`, verb: "Stop", isDangerous: true, subject: subjectOf(backend), submit },
+    { title: `Stop ${id}?`, verb: "Stop", isDangerous: true, subject: versionsOf(backend), submit },
     h("p", versions && `It runs ${versions}. `, "It finishes its requests, and then answers no more."),
     h(
       "p",

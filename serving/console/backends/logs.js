@@ -5,7 +5,7 @@ import { h, replace } from "../common/dom.js";
 import { time } from "../common/format.js";
 import { card } from "../common/widgets.js";
 
-const MOST_LINES = 2000;
+const MAX_LINES = 2000;
 const EXCEPTION = /Traceback \(most recent call last\)/;
 const CRASH = /Fatal Python error/;
 const INDENTED = /^(\[\S+\] )? /; // After the request's id, if any.
@@ -35,7 +35,7 @@ export function logsTab(id) {
     lines.append(
       ...found.map((line) => h("div", h("span.muted", `${time(line.time)} [${line.pid}] `), line.text)),
     );
-    while (lines.childElementCount > MOST_LINES) lines.firstChild.remove();
+    while (lines.childElementCount > MAX_LINES) lines.firstChild.remove();
     last = found.at(-1) ?? last;
     [lines.hidden, none.hidden] = [!last, Boolean(last)];
     if (isAtEnd) lines.scrollTop = lines.scrollHeight;

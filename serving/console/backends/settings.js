@@ -3,8 +3,18 @@
 import { call, get, getVerbatim, parseVerbatim, path } from "../common/api.js";
 import { ask } from "../common/dialogs.js";
 import { h, patch } from "../common/dom.js";
-import { json } from "../common/format.js";
-import { button, card, choice, field, notify, parsed, prose, table } from "../common/widgets.js";
+import { asText, json } from "../common/format.js";
+import {
+  button,
+  card,
+  choice,
+  field,
+  notify,
+  parsed,
+  prose,
+  table,
+  unloadFirstChoice,
+} from "../common/widgets.js";
 import { changeOutcome, latestChange } from "../switching/last_change.js";
 import { devicePicker } from "./device.js";
 
@@ -56,18 +66,15 @@ function rows(values, schemas, isGiven, change) {
   return table(["Name", "Value", "Meaning", ""], Object.entries(values).map(row));
 }
 
-function shown(value) {
-  if (value === null) return "not set";
-  return typeof value === "string" ? value : JSON.stringify(value);
-}
+const shown = (value) => (value === null ? "not set" : asText(value));
 
 async function changeSetting(id, key, schema) {
   const url = path("backends", id);
   const backend = await getVerbatim(url);
   const [value, given] = [backend.settings[key], backend.given_settings[key] ?? null];
   const editor = key === "device" ? await devicePicker(value) : editorOf(key, schema, given);
-  async function submit({ reason, force, replace }) {
-    const choices = { force: force?.checked, strategy: replace.checked ? "replace" : undefined };
+  async function submit({ reason, force, unloadsFirst }) {
+    const choices = { force: force?.checked, strategy: unloadsFirst.checked ? "replace" : undefined };
     await call("PATCH", `${url}?wait=false`, { [key]: editor.read(), ...choices, reason: reason.value });
     scrollTo(0, 0); // Where its outcome appears.
   }
@@ -77,7 +84,7 @@ async function changeSetting(id, key, schema) {
     { title: `Change ${key} of ${id}`, verb: "Change", subject, submit },
     h("p", prose(schema.description), ` It is ${shown(value)} now.`),
     editor.node,
-    choice("If it needs new workers, unload the old version first", { type: "checkbox", name: "replace" }),
+    unloadFirstChoice(),
     key === "options" &&
       choice("Skip the checks of the policy and the evaluation set", { type: "checkbox", name: "force" }),
   );

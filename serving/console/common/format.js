@@ -7,6 +7,7 @@ export const score = (value) => value.toLocaleString("en", { maximumSignificantD
 export const signed = (value) =>
   value.toLocaleString("en", { maximumSignificantDigits: 3, signDisplay: "exceptZero" });
 export const duration = (ms) => (ms < 1000 ? `${number(ms)} ms` : `${number(ms / 1000)} s`);
+export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 export const shortDigest = (digest) => digest.slice(7, 19);
 
 export function size(bytes) {

@@ -55,16 +55,20 @@ export const prose = (text = "") =>
   text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
 export const code = (text, label) => h("pre", { tabindex: 0, role: "group", "aria-label": label }, text);
 
+export function head(columns) {
+  const cells = columns.map((name) => (name ? h("th", { scope: "col" }, name) : h("td")));
+  return h("thead", h("tr", cells));
+}
+
 /**
  * On a narrow screen, each row becomes a block whose cells repeat their column's name. `keys` tell the rows
  * apart, where their first cells do not.
  */
 export function table(columns, rows, keys = rows.map(([first]) => first.textContent ?? first)) {
   const cells = (row) => row.map((cell, index) => h("td", { "data-column": columns[index] }, cell));
-  const heads = columns.map((name) => (name ? h("th", { scope: "col" }, name) : h("td")));
   return h(
     "table.rows",
-    h("thead", h("tr", heads)),
+    head(columns),
     h(
       "tbody",
       rows.map((row, index) => h("tr", { "data-key": keys[index] }, cells(row))),
@@ -74,14 +78,13 @@ export function table(columns, rows, keys = rows.map(([first]) => first.textCont
 
 /** A small table that keeps its columns on a narrow screen. Each row begins with its name. */
 export function sides(columns, rows) {
-  const heads = columns.map((name) => (name ? h("th", { scope: "col" }, name) : h("td")));
   const row = ([name, ...cells]) =>
     h(
       "tr",
       h("th", { scope: "row" }, name),
       cells.map((cell) => h("td", cell)),
     );
-  return h("table.sides", h("thead", h("tr", heads)), h("tbody", rows.map(row)));
+  return h("table.sides", head(columns), h("tbody", rows.map(row)));
 }
 
 /** A box for what may be long, which the keyboard can scroll too. */
@@ -105,6 +108,17 @@ export function command(text, label = "Command") {
   }
   return h("div.command", block, button("Copy", copy));
 }
+
+/** Have the browser save a blob as a file. */
+export function saveAs(name, blob) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** For a change that takes the strategy `replace`. */
+export const unloadFirstChoice = () =>
+  choice("Unload the old version first, as two do not fit", { type: "checkbox", name: "unloadsFirst" });
 
 export function dropZone(take, ...content) {
   const hover = (isOver) => zone.classList.toggle("over", isOver);

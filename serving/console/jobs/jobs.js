@@ -9,7 +9,7 @@ import { badge, button, code, facts, field, notify, problem, table } from "../co
 
 const COLUMNS = ["Job", "Backend", "Status", "Owner", "Submitted", "Expires", "Size", ""];
 const STATUSES = ["queued", "running", "done", "failed"];
-const MOST_COUNTED = 1000;
+const MAX_COUNTED = 1000;
 const LONGEST_SHOWN = 100_000;
 
 const isOpen = ({ status }) => ["queued", "running"].includes(status);
@@ -101,7 +101,7 @@ function remove(job, refresh) {
 }
 
 async function clear(filters, caller, refresh) {
-  const read = () => get(withQuery(path("jobs"), { ...filters, limit: MOST_COUNTED }));
+  const read = () => get(withQuery(path("jobs"), { ...filters, limit: MAX_COUNTED }));
   const shown = await read();
   async function submit({ reason }) {
     const { deleted } = await call("DELETE", withQuery(path("jobs"), { ...filters, reason: reason.value }));

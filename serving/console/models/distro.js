@@ -4,7 +4,7 @@ import { call, get, path } from "../common/api.js";
 import { ask } from "../common/dialogs.js";
 import { h } from "../common/dom.js";
 import { ref } from "../common/format.js";
-import { choice, field, notify, warning } from "../common/widgets.js";
+import { choice, field, head, notify, warning } from "../common/widgets.js";
 import { editsSince, subjectOf, versionPath } from "./version.js";
 
 export async function editDistro(listed, refresh) {
@@ -139,7 +139,6 @@ function byLabel({ labels, threshold, mapping }) {
     });
   // The browser cannot point at a wrong threshold in a row that is filtered out.
   for (const { least, node } of rows) least.oninvalid = () => void (node.hidden = false);
-  const heads = ["Label", "Threshold", "Shown as"].map((name) => h("th", { scope: "col" }, name));
   const node = [
     h("p.muted", "Scores below a label's threshold are left out of answers. The rest are renamed."),
     h(
@@ -151,7 +150,7 @@ function byLabel({ labels, threshold, mapping }) {
       "div.scroll",
       h(
         "table.labels-table",
-        h("thead", h("tr", heads)),
+        head(["Label", "Threshold", "Shown as"]),
         h(
           "tbody",
           rows.map((row) => row.node),

@@ -3,22 +3,20 @@
 import { call, getVerbatim, parseVerbatim } from "../common/api.js";
 import { ask } from "../common/dialogs.js";
 import { h } from "../common/dom.js";
-import { json, ref } from "../common/format.js";
+import { asText, json, ref } from "../common/format.js";
 import { facts, field, notify, parsed } from "../common/widgets.js";
 import { editsSince, subjectOf, versionPath } from "./version.js";
 
 const FEW = 3;
 
-const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-
 export function metadataFacts({ metadata }) {
-  const entries = Object.entries(metadata).map(([key, value]) => [key, shown(value)]);
+  const entries = Object.entries(metadata).map(([key, value]) => [key, asText(value)]);
   return entries.length > 0 && [h("h3", "Metadata"), facts(Object.fromEntries(entries))];
 }
 
 /** The first few keys, for a table's cell. */
 export function metadataLines({ metadata }) {
-  const lines = Object.entries(metadata).map(([key, value]) => `${key}: ${shown(value)}`);
+  const lines = Object.entries(metadata).map(([key, value]) => `${key}: ${asText(value)}`);
   if (!lines.length) return "–";
   const few = lines.slice(0, FEW).map((line) => h("small", { title: line }, line));
   return h("div.lines", few, lines.length > FEW && h("small", `and ${lines.length - FEW} more`));

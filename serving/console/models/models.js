@@ -6,13 +6,13 @@ import { editDistro } from "./distro.js";
 import { h, patch } from "../common/dom.js";
 import { ref, shortDigest, size, time } from "../common/format.js";
 import { importer } from "./importing.js";
-import { button, card, notify, table } from "../common/widgets.js";
+import { button, card, notify, saveAs, table } from "../common/widgets.js";
 import { editMetadata, metadataLines } from "./metadata.js";
 import { serve } from "./serving.js";
 import { subjectOf, versionPath } from "./version.js";
 
 const FEW = 5;
-const MOST_NAMES = 100;
+const MAX_NAMES = 100;
 const COLUMNS = ["Version", "Runtime", "Size", "Added", "Served by", "Metadata", ""];
 
 export function modelsView() {
@@ -36,10 +36,10 @@ export function modelsView() {
       name.toLowerCase().includes(filter.value.trim().toLowerCase()),
     );
     const groups = [...Map.groupBy(wanted.toReversed(), ({ name }) => name)];
-    const rest = groups.length - MOST_NAMES;
+    const rest = groups.length - MAX_NAMES;
     const note =
       rest > 0 ? `And ${rest} more. Filter to find them.` : !groups.length && "There is no such model.";
-    patch(list, groups.slice(0, MOST_NAMES).map(group), models.length > 0 && note && h("p.muted", note));
+    patch(list, groups.slice(0, MAX_NAMES).map(group), models.length > 0 && note && h("p.muted", note));
   }
 
   function group([name, versions]) {
@@ -108,9 +108,7 @@ async function download(version) {
       `${ref(version)} was not exported. ${error instanceof TypeError ? brokeOff : error.message}`,
     );
   }
-  const href = URL.createObjectURL(file);
-  h("a", { href, download: `${version.name}-${version.version}.${version.sealed ? "age" : "tar"}` }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  saveAs(`${version.name}-${version.version}.${version.sealed ? "age" : "tar"}`, file);
   notify(`Exported ${ref(version)}, ${size(file.size)}.`);
 }
 

@@ -6,7 +6,7 @@ import { time } from "../common/format.js";
 import { badge, button, card, problem, tracebackLink } from "../common/widgets.js";
 import { confirmPromotion, confirmRollback, describeRollback } from "./deciding.js";
 
-const MOST_STEPS = 8;
+const MAX_STEPS = 8;
 const FORCING = { promote: "force it, under Promote", change: "change it again, and skip the checks" };
 
 /** Its last rollout, or its last restart if that came later. */
@@ -41,7 +41,7 @@ export function lastChangeCard(backend, events, isDryRun) {
   const promotion = trial?.mode === "probation" ? "Keep it now" : "Promote";
   return card(
     ["Last change ", change.status !== "none" && badge(change.status)],
-    h("ol.steps", { "aria-label": "States" }, steps.slice(-MOST_STEPS).map(step)),
+    h("ol.steps", { "aria-label": "States" }, steps.slice(-MAX_STEPS).map(step)),
     h(
       "div.stack",
       { "aria-live": "polite" },

@@ -4,7 +4,7 @@ import { call, get, path } from "../common/api.js";
 import { reasonField } from "../common/dialogs.js";
 import { h, patch } from "../common/dom.js";
 import { ref } from "../common/format.js";
-import { choice, field, form } from "../common/widgets.js";
+import { choice, field, form, unloadFirstChoice } from "../common/widgets.js";
 import { evidenceWarning } from "./safeguards.js";
 
 const LIST_EVERY = 5000;
@@ -24,7 +24,16 @@ export function switchForm(id, { compare, onSwitch }) {
 
   // The choices under More may be out of sight, so they must not carry over to the next switch unseen.
   async function submit(elements, pressed) {
-    const { model, mode, canary, probation, min_agreement: agreement, force, replace, reason } = elements;
+    const {
+      model,
+      mode,
+      canary,
+      probation,
+      min_agreement: agreement,
+      force,
+      unloadsFirst,
+      reason,
+    } = elements;
     const body = {
       model: model.value,
       digest: listed.models.find((version) => ref(version) === model.value)?.digest,
@@ -34,9 +43,9 @@ export function switchForm(id, { compare, onSwitch }) {
       probation: probation.value ? probation.valueAsNumber : null,
       min_agreement: agreement.value ? agreement.valueAsNumber / 100 : null,
       force: force.checked,
-      strategy: replace.checked ? "replace" : "overlap",
+      strategy: unloadsFirst.checked ? "replace" : "overlap",
     };
-    const hasChoices = agreement.value || force.checked || replace.checked;
+    const hasChoices = agreement.value || force.checked || unloadsFirst.checked;
     if (pressed === comparing) {
       if (hasChoices) more.open = true; // They still hold for the switch that follows.
       const { digest, min_agreement, strategy } = body;
@@ -50,7 +59,7 @@ export function switchForm(id, { compare, onSwitch }) {
     }
     onSwitch();
     reason.value = agreement.value = "";
-    force.checked = replace.checked = false;
+    force.checked = unloadsFirst.checked = false;
   }
   const comparing = h("button", "Compare");
   const amount = (name, rest) => h("input", { name, type: "number", step: "any", min: 0, ...rest });
@@ -59,7 +68,7 @@ export function switchForm(id, { compare, onSwitch }) {
     h("summary", "More"),
     field("Least agreement on replay, in percent", amount("min_agreement", { max: 100 })),
     choice("Skip the replay, the evaluation and the policy", { type: "checkbox", name: "force" }),
-    choice("Unload the old version first, as two do not fit", { type: "checkbox", name: "replace" }),
+    unloadFirstChoice(),
   );
   const share = field(
     "Canary's share, in percent",

@@ -6,7 +6,6 @@ import { button, field, filesInput } from "../common/widgets.js";
 /** Say that a value has changed, as typing does. */
 export const announce = (node) => node.dispatchEvent(new Event("input", { bubbles: true }));
 
-export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 export const isObject = (value) => value?.constructor === Object;
 
 export function lines(text) {

@@ -1,17 +1,10 @@
 // Files that the page makes for the user to save.
 
-import { h } from "../common/dom.js";
-import { button } from "../common/widgets.js";
-
-const REVOKE_AFTER_MS = 60_000;
+import { button, saveAs } from "../common/widgets.js";
 
 export function downloadButton(label, name, content) {
-  return button(label, () => {
-    // With any other type, the browser may add an ending to the name.
-    const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
-    h("a", { href, download: name }).click();
-    setTimeout(() => URL.revokeObjectURL(href), REVOKE_AFTER_MS);
-  });
+  // With any other type, the browser may add an ending to the name.
+  return button(label, () => saveAs(name, new Blob([content], { type: "application/octet-stream" })));
 }
 
 /** A browser renames a second download of one name, and a command would then read the first. */

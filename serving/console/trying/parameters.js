@@ -1,9 +1,10 @@
 // The fields for a request's parameters. Only those that the model takes are offered.
 
+import { asText } from "../common/format.js";
 import { parseVerbatim } from "../common/api.js";
 import { h } from "../common/dom.js";
 import { field, parsed } from "../common/widgets.js";
-import { asText, bound, lines, numberIn, select } from "./controls.js";
+import { bound, lines, numberIn, select } from "./controls.js";
 
 export const OTHERS = "Other parameters, as JSON";
 const OWN_RUNTIMES = [

@@ -3,7 +3,7 @@
 import { h, replace } from "../../common/dom.js";
 import { button } from "../../common/widgets.js";
 
-const count = (value) => value.toLocaleString("en");
+const grouped = (value) => value.toLocaleString("en");
 
 /** Fills `list` with `draw(part, start)` for parts of `items`: `first` of them, then ten times that a click. */
 export function paged(list, items, noun, draw, first = 50) {
@@ -17,10 +17,10 @@ export function paged(list, items, noun, draw, first = 50) {
     shown += number;
     const left = items.length - shown;
     if (left > 0) {
-      replace(summary, `${count(shown)} of ${count(items.length)} ${noun} are shown.`);
+      replace(summary, `${grouped(shown)} of ${grouped(items.length)} ${noun} are shown.`);
       return replace(
         more,
-        left > 10 * first ? `Show ${count(10 * first)} more` : `Show the other ${count(left)}`,
+        left > 10 * first ? `Show ${grouped(10 * first)} more` : `Show the other ${grouped(left)}`,
       );
     }
     if (document.activeElement === more) {

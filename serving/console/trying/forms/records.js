@@ -1,10 +1,11 @@
 // Forms for a table model: records with a field for each column, or a CSV file.
 
+import { asText } from "../../common/format.js";
 import { parseVerbatim } from "../../common/api.js";
 import { h } from "../../common/dom.js";
 import { field } from "../../common/widgets.js";
 import { answerForEachRow } from "../answers/shapes.js";
-import { asText, bound, isObject, repeated, select } from "../controls.js";
+import { bound, isObject, repeated, select } from "../controls.js";
 import { fileForm } from "./files.js";
 
 const MAX_LISTED_CATEGORIES = 100; // The status lists no more, so there may be others.
