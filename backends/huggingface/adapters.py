@@ -1,5 +1,6 @@
 """Lay a peft adapter and its base model out as one Hugging Face folder. The client does this."""
 
+import importlib.metadata
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -7,12 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from backends.errors import BundleError
 from backends.huggingface import folder, trainer
 from backends.huggingface.shapes import read_shapes
 from backends.plugins.base import Bundle
 
 MERGE_HINT = "merge it into its base with peft's merge_and_unload(), and save that to a new folder"
+_KNOWN_GOOD = {"transformers": "5.25", "peft": "0.22"}
+"""The first releases that gave peft's own answers for every kind of adapter that is served."""
 # transformers leaves DoRA's magnitudes out, and never activates an aLoRA.
 _ONLY_IN_PEFT = ("use_dora", "alora_invocation_tokens")
 # Those known to give peft's own answers when transformers applies them.
@@ -191,6 +196,8 @@ def warnings_about(bundle: Bundle) -> Iterator[str]:
     for file in files:
         if file.removesuffix(folder.ADAPTER_CONFIG) + "config.json" not in bundle.files:
             yield f"the adapter of {file} is not applied; move its files beside the model's config.json"
+    if folder.ADAPTER_CONFIG in files:
+        yield from _old_libraries()
     if folder.ADAPTER_CONFIG in files and BASE_KEY not in folder.read_config(bundle):
         if problem := _changed_base(folder.read_json(bundle, folder.ADAPTER_CONFIG)):
             yield problem
@@ -198,3 +205,12 @@ def warnings_about(bundle: Bundle) -> Iterator[str]:
             "the folder's adapter is applied on top of its weights; if they have it merged in already, set "
             "`options.apply_adapter: false`"
         )
+
+
+def _old_libraries() -> Iterator[str]:
+    for name, first in _KNOWN_GOOD.items():
+        installed = next(iter(importlib.metadata.distributions(name=name)), None)
+        if installed and Version(installed.version) < Version(first):
+            yield (
+                f"with {name} {installed.version}, some adapters give wrong answers; install {first} or later"
+            )

@@ -41,7 +41,7 @@ class Mlflow(Runtime):
 
     def requirements(self, bundle: Bundle) -> Sequence[str]:
         """The folder's own requirements.txt names the model's libraries, and often an older MLflow."""
-        return ["mlflow-skinny>=2.9", "pandas", "scipy"]
+        return ["mlflow-skinny", "pandas", "scipy"]
 
     def load(self, bundle: Bundle, context: Context) -> Runner:
         from backends.runtimes.mlflow.loading import load

@@ -13,6 +13,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from backends.errors import BundleError
+from backends.huggingface.adapters import warnings_about
+from backends.plugins.base import Bundle
 from serving.client.sources import files_in, open_source
 from tests import bundles
 from tests.backends.runtimes.test_question_answering import by_forward
@@ -109,6 +111,18 @@ def test_an_adapter_that_changed_its_base_by_chance_is_served_once_converted(loa
 
     adapted.save_pretrained(path)
     assert any("pissa_niter_1" in warning for warning in load(path).pipeline.runner.facts["warnings"])
+
+
+def test_an_adapter_under_an_old_peft_gets_a_warning(tmp_path, monkeypatch):
+    def about_peft():
+        return [warning for warning in warnings_about(bundle) if "peft 0." in warning]
+
+    files = {"config.json": "{}", "adapter_config.json": "{}"}
+    bundle = Bundle(bundles.write(tmp_path / "bundle", files), [*files], {})
+    assert about_peft() == []
+    old = {"peft-0.19.1.dist-info/METADATA": "Name: peft\nVersion: 0.19.1\n"}
+    monkeypatch.syspath_prepend(bundles.write(tmp_path / "packages", old))
+    assert about_peft() == ["with peft 0.19.1, some adapters give wrong answers; install 0.22 or later"]
 
 
 @pytest.mark.parametrize("tied", [False, True])
