@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from serving.api.tracing import Tracer
     from serving.server.grpc_server import GrpcServer
 
+_AUDIT_FLUSH_TIMEOUT = 10.0
 _BACKLOG = 4096
 _MAX_UNSENT_BYTES = 128 << 10
 
@@ -117,7 +118,10 @@ async def _run(
     await listening
     if grpc:
         await grpc.stop()
-    await service.audit.flush()  # An entry's outcome is stored after its request is answered.
+    try:  # An entry's outcome is stored after its request is answered.
+        await asyncio.wait_for(service.audit.flush(), _AUDIT_FLUSH_TIMEOUT)
+    except TimeoutError:
+        log.warning("the audit trail's last entries were not stored, as state.db is busy")
     if tracer:
         await tracer.close()
     logs.flush()

@@ -307,3 +307,13 @@ def test_a_shutdown_waits_for_a_slow_disk_to_take_the_last_outcome(launch):
         other.rollback()
         assert server.process.wait(60) == 0
         assert other.execute("SELECT outcome FROM audit").fetchall() == [("refused",)]
+
+
+@pytest.mark.slow
+def test_a_shutdown_does_not_wait_for_ever_for_a_locked_database(launch):
+    server = launch(MODELBAY_TOKEN="secret")
+    with closing(sqlite3.connect(server.storage / "state.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert server.http.delete("/api/v1/backends/b").status_code == 401
+        assert server.stop() == 0
+    assert "last entries were not stored" in server.log
