@@ -450,6 +450,8 @@ class Controller:
             if self.operation is not operation:  # It was cancelled for a later one.
                 return
             self._tries_left -= 1
+            if self._on_demand and not operation and not pool.died_loading:
+                self._tries_left = 0  # A wake's requests should hear of an error or a timeout at once.
             self.last_error = f"{model} did not load: {error}"
             if operation and operation.error:
                 self.last_error = f"{reason}; then {model} did not load either: {error}"

@@ -99,6 +99,8 @@ class Pool:
         self.state = PoolState.PENDING
         self.fault = ""
         """Why it could not load, or has crashed."""
+        self.died_loading = False
+        """Whether its load failed because a worker died, and not by an error or a timeout."""
         self.queue = Queue(self._schedule_dispatch, self._stalled_for)
         self.meter = dependencies.metrics.meter(backend_id, revision.model)
         self.deaths = Deaths()
@@ -415,6 +417,7 @@ class Pool:
             return
         if replica.state == "Error":
             if self.size <= self.settings.worker_range.initial:
+                self.died_loading = replica.has_died
                 self._fail_load(replica.fault)
                 return
             # This one was only wanted because the pool before had grown.

@@ -75,6 +75,8 @@ class Replica:
         """How many workers in a row have failed without a request to blame."""
         self.fault = ""
         """Why the last one failed."""
+        self.has_died = False
+        """Whether the last one ended without a word, as when it is killed."""
         self.leaving = False
         self.batcher = Batcher(context.queue, context.settings, context.meter, context.shared_buffer)
         self._context = context
@@ -219,6 +221,7 @@ class Replica:
             log.warning("a worker was lost holding %s", ids, extra={"backend": self._context.backend_id})
         if loaded_at and not process.stranded:
             self._context.deaths.record(fault or f"a worker {exit_cause}", (ticket for ticket, _ in lost))
+        self.has_died = not fault
         if not fault:
             fault = f"a worker {exit_cause}{self._context.worker_log.last_lines(process.pid)}"
         if isinstance(error, _NoHandshake):

@@ -50,6 +50,13 @@ def test_a_worker_that_is_killed_while_it_wakes_costs_no_request(server, puppet,
     assert "Error" not in server.states("b")
 
 
+def test_a_wake_that_raises_is_not_tried_again_at_once(server, puppet):
+    server.client.start("b", server.add(puppet(fail="broken")), lazy=True)
+    with refused("not_ready", "Error state"):
+        server.output("b", 1)
+    assert server.states("b")[:4] == ["Initialized", "Cleaned", "Loading", "Error"]
+
+
 def test_idle_workers_end_and_come_back(server, puppet):
     server.client.start("b", server.add(puppet()))
     [pid] = server.pids("b")
