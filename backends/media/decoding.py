@@ -90,11 +90,9 @@ def decode_audio(
 
     if isinstance(item, np.ndarray):
         return item[:max_samples]
-    blocks = []
-    decoded = 0
+    content = bytearray()  # It grows in place, where joining a list of blocks would hold them twice.
     for block in sound.decode_blocks(file_content(item, "a sound"), rate, max_seconds):
-        blocks.append(block)
-        decoded += len(block)
-        if max_samples is not None and decoded >= max_samples:
+        content += block.tobytes()
+        if max_samples is not None and len(content) >= max_samples * block.itemsize:
             break
-    return np.concatenate(blocks)[:max_samples]
+    return np.frombuffer(content, np.float32)[:max_samples]

@@ -18,7 +18,7 @@ import json, re, sys
 from pathlib import Path
 import av, PIL.Image, soxr
 from backends.media import sound
-from backends.media.decoding import decode_image
+from backends.media.decoding import decode_audio, decode_image
 from backends.errors import InputError
 
 def peak():
@@ -49,6 +49,13 @@ def test_a_picture_takes_its_decoded_size_and_one_result(mode, options):
     decoded = {"RGBA": 4, "1": 1, "I;16": 2}[mode]
     assert error is None
     assert grown < 1.5 * (decoded + 4) * 5000 * 4000
+
+
+@pytest.mark.parametrize("rate", [48_000, 50])
+def test_a_sound_takes_one_array_at_the_models_rate(rate):
+    grown, error = growth(written(np.zeros(900 * rate, np.int16), rate, "FLAC"), "decode_audio", 16_000)
+    assert error is None
+    assert grown < 1.7 * 4 * 900 * 16_000
 
 
 @pytest.mark.parametrize("rate", [48_000, 50])
