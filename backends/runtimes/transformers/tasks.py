@@ -86,9 +86,11 @@ class TextRunner(PipelineRunner):
         """
         length = len(self.tokenizer(**texts, verbose=False)["input_ids"])
         limit = self.tokenizer.model_max_length
-        if length > limit:  # Otherwise its value is of no account, so a wrong one is not refused.
-            parameter(context, "truncate", bool, "true or false")
-        passes.needs_cutting(length, limit, context.parameters.get("truncate") is True, context)
+        if length > limit:
+            may_cut = bool(parameter(context, "truncate", bool, "true or false"))
+        else:  # Its value is of no account, so a wrong one is not refused.
+            may_cut = context.parameters.get("truncate") is True
+        passes.needs_cutting(length, limit, may_cut, context)
         if length == 0:
             raise InputError("the text is empty")
         return math.ceil(min(length, limit) / self._bucket_size)
