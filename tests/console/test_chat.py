@@ -223,9 +223,9 @@ def test_a_chat_that_the_browser_has_no_room_for_says_so_and_stays_in_the_page(c
 
 
 def test_a_cleared_chat_can_be_brought_back_after_a_visit_to_the_logs(chatting, tmp_path):
-    page = chatting("a")
+    page = chatting("é")
     say(page, tmp_path)
-    expect(page.get_by_role("log")).to_contain_text("aa")
+    expect(page.get_by_role("log")).to_contain_text("é")
     wait_for_the_end(page)
     page.get_by_role("button", name="Clear").click()
     visit_logs(page)

@@ -270,11 +270,12 @@ def test_a_comparison_goes_with_what_it_was_judged_by(server, visit, parity, giv
     version = parity(wrong=[0, 5])
     page = visit(server.url, "backends/b/switch")
     begin(page, "Compare", version)
-    expect(page.get_by_text("would pass")).to_be_visible()
+    verdict = page.get_by_text(f"{version} would pass")
+    expect(verdict).to_be_visible()
     if change == "policy":
         server.client.set_policy("b", min_agreement=0.9)
     elif change == "settings":
         server.client.set("b", options={"offset": 1})
     else:
         give_set(10)
-    expect(page.get_by_text("would pass")).to_have_count(0)
+    expect(verdict).to_have_count(0)
