@@ -118,7 +118,7 @@ def test_an_adapter_under_an_old_peft_gets_a_warning(tmp_path, monkeypatch):
         return [warning for warning in warnings_about(bundle) if "peft 0." in warning]
 
     files = {"config.json": "{}", "adapter_config.json": "{}"}
-    bundle = Bundle(bundles.write(tmp_path / "bundle", files), [*files], {})
+    bundle = Bundle(path=bundles.write(tmp_path / "bundle", files), files=sorted(files), options={})
     assert about_peft() == []
     old = {"peft-0.19.1.dist-info/METADATA": "Name: peft\nVersion: 0.19.1\n"}
     monkeypatch.syspath_prepend(bundles.write(tmp_path / "packages", old))
