@@ -2,9 +2,9 @@
 
 import { base, get } from "../common/api.js";
 import { h, replace } from "../common/dom.js";
-import { card } from "../common/widgets.js";
+import { card, prose } from "../common/widgets.js";
 import { examplesOf } from "./examples.js";
-import { lazy, prose, schemaDrawer } from "./schemas.js";
+import { lazy, schemaDrawer } from "./schemas.js";
 
 export function referenceView() {
   const sections = h("div.stack");

@@ -1,6 +1,7 @@
 // JSON Schemas as tables of fields.
 
 import { h } from "../common/dom.js";
+import { prose } from "../common/widgets.js";
 
 /** Its content is made when it is first opened, as schemas can be deep. */
 export function lazy(summary, content) {
@@ -8,9 +9,6 @@ export function lazy(summary, content) {
   node.addEventListener("toggle", () => node.append(h("div.stack", content())), { once: true });
   return node;
 }
-
-export const prose = (text = "") =>
-  text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
 
 const nameOf = ({ $ref }) => $ref.split("/").pop();
 const unique = (items) => [...new Set(items)];
