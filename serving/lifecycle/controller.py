@@ -25,7 +25,7 @@ from serving.rollout.trial import Trial
 from serving.schemas import Report, Rollout, State, now
 from serving.translation import translate
 
-_TRIES_TO_LOAD_ACTIVE = 2  # An outage hangs on the active version loading, after a failed change or a sleep.
+_TRIES_TO_LOAD_ACTIVE = 2  # After a failed change or a sleep, the backend is down until it loads.
 _FIRST_RETRY_DELAY = 10.0
 _MAX_RETRY_DELAY = 300.0
 _STORE_RETRY_DELAY = 5.0

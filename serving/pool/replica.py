@@ -76,7 +76,7 @@ class Replica:
         self.fault = ""
         """Why the last one failed."""
         self.has_died = False
-        """Whether the last one ended without a word, as when it is killed."""
+        """Whether the last one exited without reporting an error, as when it is killed."""
         self.leaving = False
         self.batcher = Batcher(context.queue, context.settings, context.meter, context.shared_buffer)
         self._context = context

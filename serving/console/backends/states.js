@@ -6,9 +6,9 @@ import { badge } from "../common/widgets.js";
 import { latestChange } from "../switching/last_change.js";
 import { latestOutcomes } from "./metrics.js";
 
-// The shares of failed requests from which it is marked, and marked red.
-const [SOME, MOST] = [0.05, 0.5];
-const FEW_MISTAKES = 5; // Someone who tries a model out makes some.
+const WARNING_ERROR_RATE = 0.05;
+const CRITICAL_ERROR_RATE = 0.5;
+const MIN_INVALID_INPUTS = 5; // Someone who tries a model out sends a few.
 
 /** Running is green only while nothing is known against it. `problem` is the one that /health gives. */
 export function states(backend, problem) {
@@ -31,9 +31,9 @@ export function states(backend, problem) {
 
 function failing({ all, errors, commonestError }) {
   const isCallersFault = commonestError === "invalid_input";
-  if (errors < Math.max(SOME * all, isCallersFault ? FEW_MISTAKES : 1)) return null;
+  if (errors < Math.max(WARNING_ERROR_RATE * all, isCallersFault ? MIN_INVALID_INPUTS : 1)) return null;
   const title = `${number(errors)} of the last ${count(all, "request")} failed, most often with ${commonestError}`;
-  const tone = isCallersFault || errors < MOST * all ? "busy" : "bad";
+  const tone = isCallersFault || errors < CRITICAL_ERROR_RATE * all ? "busy" : "bad";
   const word = isCallersFault ? "invalid" : "failing";
   return h(`span.badge.${tone}`, { title }, `${Math.round((100 * errors) / all)}% ${word}`);
 }
