@@ -387,14 +387,19 @@ class Controller:
             self._record_failure(operation, ModelbayError("load_failed", message))
 
     async def _finish(self) -> None:
-        report = self._operations[0].report()
+        operation = self._operations[0]
+        report = operation.report()
         if report.replay:  # Clients' requests are not for storing.
             report = replace(report, replay=replace(report.replay, differences=[]))
         if report != Report():
             self._journal.record_report(report)
-        self._operations[0].end_audit_entry(None if report == Report() else report)
+        operation.end_audit_entry(None if report == Report() else report)
+        if operation.error and operation.kind == "restart":
+            self._journal.record_outcome(last_restart=operation.rollout())
+        elif operation.error and operation.kind in ROLLOUT_KINDS and not self.plan:  # A trial keeps its own.
+            self._journal.record_outcome(rollout=operation.rollout())
         await self._journal.flush()
-        operation = self._operations.popleft()
+        self._operations.popleft()
         if operation.kind in ROLLOUT_KINDS:
             self.rollout = operation.rollout()
         elif operation.kind == "restart":

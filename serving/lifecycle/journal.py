@@ -64,6 +64,15 @@ class Journal:
         """Store it in the background, with the last event."""
         self._writer.submit(self._store_or_log, self._database.add_report, report)
 
+    def record_outcome(self, **outcomes: Rollout) -> None:
+        """Update `rollout` or `last_restart` in the background, as a failed change has no commit."""
+
+        def update(backend_id: str, outcomes: dict[str, Rollout]) -> None:
+            if stored := self._database.get("backends", backend_id):
+                self._database.put("backends", backend_id, stored | outcomes)
+
+        self._writer.submit(self._store_or_log, update, outcomes)
+
     def automatic_change(self, action: str, reason: str) -> Change:
         """The audit trail's entry for a change that nobody asked for."""
         return self._audit.change(SERVER.name, action, backend=self._backend_id, reason=reason)

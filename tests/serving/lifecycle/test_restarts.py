@@ -237,3 +237,26 @@ def test_a_declared_source_mends_its_stored_version(launch, puppet, name):
     server.kill()
     shutil.rmtree(server.storage / "models")
     assert launch(source).client.predict(name, 0)["model"]["version"] == "1"
+
+
+@pytest.mark.slow
+def test_a_change_that_failed_does_not_read_as_succeeded_after_a_restart(launch, puppet, tmp_path):
+    fuse = tmp_path / "fuse"
+    server = launch()
+    server.client.start("b", server.add(puppet(mark=1)))
+    server.client.switch("b", server.add(puppet(mark=2, fuse=str(fuse))))
+    server.client.restart("b")
+    fuse.touch()
+    with refused("load_failed"):
+        server.client.restart("b")
+    with refused("load_failed"):
+        server.client.switch("b", server.add(puppet(fail="broken")))
+    before = server.client.backend("b")
+    server.kill()
+    fuse.unlink()
+
+    server = launch()
+    after = server.client.backend("b")
+    assert (after["rollout"]["status"], after["last_restart"]["status"]) == ("failed", "failed")
+    assert (after["rollout"], after["last_restart"]) == (before["rollout"], before["last_restart"])
+    assert server.output("b", 0)["mark"] == 2
