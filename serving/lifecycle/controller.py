@@ -398,7 +398,8 @@ class Controller:
             self._journal.record_outcome(last_restart=operation.rollout())
         elif operation.error and operation.kind in ROLLOUT_KINDS and not self.plan:  # A trial keeps its own.
             self._journal.record_outcome(rollout=operation.rollout())
-        await self._journal.flush()
+        if not self.stopping:  # Its stopper waits for the journal instead, and a shutdown only briefly.
+            await self._journal.flush()
         self._operations.popleft()
         if operation.kind in ROLLOUT_KINDS:
             self.rollout = operation.rollout()

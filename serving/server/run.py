@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from serving.api.tracing import Tracer
     from serving.server.grpc_server import GrpcServer
 
-_AUDIT_FLUSH_TIMEOUT = 10.0
+_FLUSH_TIMEOUT = 10.0
 _BACKLOG = 4096
 _MAX_UNSENT_BYTES = 128 << 10
 
@@ -118,10 +118,10 @@ async def _run(
     await listening
     if grpc:
         await grpc.stop()
-    try:  # An entry's outcome is stored after its request is answered.
-        await asyncio.wait_for(service.audit.flush(), _AUDIT_FLUSH_TIMEOUT)
+    try:  # Outcomes are stored in the background, by the thread that also stores the backends' events.
+        await asyncio.wait_for(service.audit.flush(), _FLUSH_TIMEOUT)
     except TimeoutError:
-        log.warning("the audit trail's last entries were not stored, as state.db is busy")
+        log.warning("the last events and audit entries were not stored, as state.db is busy")
     if tracer:
         await tracer.close()
     logs.flush()
