@@ -302,11 +302,12 @@ def distro(
         for key, texts in (("threshold", threshold), ("mapping", mapping))
         if texts
     }
-    found = (
-        remote.client.set_distro(model, reason=reason, **changes) if changes else remote.client.model(model)
-    )
     if changes:
-        output.warn(_ignored_by(remote.client.backends(), found))
+        backends = remote.client.backends()  # First, so that nothing fails once the change is saved.
+        found = remote.client.set_distro(model, reason=reason, **changes)
+        output.warn(_ignored_by(backends, found))
+    else:
+        found = remote.client.model(model)
     labels = found["labels"]
     content = {key: found[key] for key in ("name", "version", "disthash", "labels", "threshold", "mapping")}
     if labels:
