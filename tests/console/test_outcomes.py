@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import bundles
-from tests.console.pages import begin, confirm, press, settled, steps
+from tests.console.pages import begin, card, confirm, press, settled, steps
 from tests.servers import refused, wait_until
 
 pytestmark = pytest.mark.slow
@@ -248,3 +248,27 @@ def test_a_failed_import_is_reported_though_its_card_has_gone(server, visit, pup
     wait_until(lambda: page.title() and held)  # Routes are handled only during a call to the page.
     held[0].continue_()
     expect(page.get_by_role("status")).to_contain_text("The import failed")
+
+
+def test_a_failed_start_is_not_shown_once_the_backend_has_come_up(launch, visit, puppet, tmp_path):
+    (fuse := tmp_path / "fuse").touch()
+    server = launch()
+    server.client.start("b", server.add(puppet(fuse=str(fuse))), wait=False)
+    wait_until(lambda: server.client.backend("b")["state"] == "Error")
+    server.stop()
+    fuse.unlink()
+    page = visit(launch().url, "backends/b/switch")
+    expect(steps(page)).to_have_text(["Loading", "Loaded", "Running"])
+    expect(card(page, "Last change")).not_to_contain_text("did not load")
+
+
+def test_a_backend_that_its_own_retry_has_brought_back_shows_that_load(launch, visit, puppet, tmp_path):
+    server = launch()
+    server.client.start("b", server.add(puppet(fuse=str(fuse := tmp_path / "fuse"))))
+    server.stop()
+    fuse.touch()
+    page = visit(launch().url, "backends/b/switch")
+    expect(steps(page)).to_have_text(["Loading", "Error"])
+    fuse.unlink()
+    expect(steps(page)).to_have_text(["Loading", "Loaded", "Running"])
+    expect(card(page, "Last change")).to_contain_text("(retry)")

@@ -7,6 +7,7 @@ import { badge, button, card, problem, tracebackLink } from "../common/widgets.j
 import { confirmPromotion, confirmRollback, describeRollback } from "./deciding.js";
 
 const MAX_STEPS = 8;
+const FAILURES = ["refused", "failed"]; // Kinds of event.
 const FORCING = { promote: "force it, under Promote", change: "change it again, and skip the checks" };
 
 /** Its last rollout, or its last restart if that came later. */
@@ -30,7 +31,7 @@ export function changeOutcome(change) {
 export function lastChangeCard(backend, events, isDryRun) {
   const change = latestChange(backend);
   const { trial } = backend.rollout;
-  const steps = stepsOf(change, events);
+  const steps = change.status === "none" ? stepsOfStart(events) : stepsOf(change, events);
   const step = ({ state, time: at, reason }) =>
     h("li", { title: reason }, badge(state), h("small", time(at)));
   const outcome =
@@ -58,15 +59,31 @@ export function lastChangeCard(backend, events, isDryRun) {
   );
 }
 
-/** The events from the change's beginning to its end. Before any change, they are those of the start. */
+/** The events from the change's beginning to its end. */
 function stepsOf({ status, kind, started }, events) {
-  const isStart = status === "none";
-  const kinds = isStart ? ["start"] : [kind, ...(kind === "switch" ? ["canary", "shadow"] : [])];
-  if (status !== "succeeded" && (kind !== "rollback" || status === "failed")) kinds.push("refused", "failed");
+  const kinds = [kind, ...(kind === "switch" ? ["canary", "shadow"] : [])];
+  const isCleanRollback = kind === "rollback" && status !== "failed";
+  if (status !== "succeeded" && !isCleanRollback) kinds.push(...FAILURES);
+  const later = events.filter(({ time }) => started && time >= started);
+  return stepsUntilSettled(later, kinds);
+}
+
+/** The events of the last attempt to bring the backend up: when it or the server started, or from Error. */
+function stepsOfStart(events) {
+  const before = events.findLastIndex(
+    ({ state }, index) =>
+      state === "Initialized" || (state === "Error" && events[index + 1]?.state === "Loading"),
+  );
+  if (before < 0) return []; // Old events are dropped.
+  const later = events.slice(before + 1);
+  return stepsUntilSettled(later, later[0]?.state === "Loading" ? [later[0].kind, ...FAILURES] : FAILURES);
+}
+
+function stepsUntilSettled(events, kinds) {
   const steps = [];
-  for (const event of events.filter(({ time }) => isStart || (started && time >= started))) {
-    if (event.state === "Initialized" && !isStart) break; // The server has started again.
-    if (event.state === "Initialized" || !kinds.includes(event.kind)) continue;
+  for (const event of events) {
+    if (event.state === "Initialized") break; // The server has started again.
+    if (!kinds.includes(event.kind)) continue;
     steps.push(event);
     if (["Running", "Error"].includes(event.state)) break;
   }
