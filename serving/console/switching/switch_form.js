@@ -34,9 +34,10 @@ export function switchForm(id, { compare, onSwitch }) {
       unloadsFirst,
       reason,
     } = elements;
+    const version = listed.models.find((each) => ref(each) === model.value);
     const body = {
       model: model.value,
-      digest: listed.models.find((version) => ref(version) === model.value)?.digest,
+      digest: version?.digest,
       reason: reason.value,
       canary: mode.value === "canary" ? canary.valueAsNumber : null,
       shadow: mode.value === "shadow",
@@ -49,7 +50,7 @@ export function switchForm(id, { compare, onSwitch }) {
     if (pressed === comparing) {
       if (hasChoices) more.open = true; // They still hold for the switch that follows.
       const { digest, min_agreement, strategy } = body;
-      return compare({ model: body.model, digest, min_agreement, strategy, reason: body.reason });
+      return compare(version, { model: body.model, digest, min_agreement, strategy, reason: body.reason });
     }
     try {
       await call("POST", `${path("backends", id, "switch")}?wait=false`, body);

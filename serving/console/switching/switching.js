@@ -1,9 +1,10 @@
 // Begin a switch, follow it, and decide a trial.
 
-import { call, path } from "../common/api.js";
+import { call, get, path } from "../common/api.js";
 import { h, patch } from "../common/dom.js";
 import { ref } from "../common/format.js";
 import { badge, button, card, problem } from "../common/widgets.js";
+import { versionPath } from "../models/version.js";
 import { checkingCard, isComparing } from "./checking.js";
 import { changeInProgress } from "./deciding.js";
 import { evaluationReport } from "./evaluation.js";
@@ -18,19 +19,26 @@ export function switchTab(id) {
   let comparison = { isAwaited: false, answer: null };
   const dismiss = () => void (comparison.answer = null);
 
-  async function compare(body) {
-    comparison = { isAwaited: true, answer: null, compared: body.model };
+  async function compare(version, body) {
+    comparison = { isAwaited: true, answer: null, compared: version };
     try {
+      comparison.basis = await basisOf(await get(path("backends", id)), version);
       comparison.answer = await call("POST", path("backends", id, "switch"), { ...body, dry_run: true });
     } finally {
       comparison.isAwaited = false;
     }
   }
 
+  async function dismissIfOutdated(backend) {
+    const checked = comparison; // Another may begin meanwhile.
+    if (checked.answer && checked.basis !== (await basisOf(backend, checked.compared))) checked.answer = null;
+  }
+
   async function update(backend, events) {
     const { rollout } = backend;
     const isChanging = changeInProgress(latestChange(backend));
-    if (isChanging || (comparison.answer && basisOf(comparison.answer) !== basisOf(backend))) dismiss();
+    if (isChanging) dismiss();
+    await dismissIfOutdated(backend);
     const { answer, isAwaited } = comparison;
     const isDryRun = !isChanging && (isAwaited || isComparing(backend, events));
     patch(safeguards, safeguardsCard(backend));
@@ -55,14 +63,19 @@ export function switchTab(id) {
 }
 
 /** All that a comparison's verdict rests on, apart from the recent requests. */
-const basisOf = ({ model, settings, policy, evaluation }) =>
-  JSON.stringify([ref(model), model?.disthash, settings, policy, evaluation]);
+async function basisOf({ model, settings, policy, evaluation }, compared) {
+  const stored = await get(versionPath(compared)).catch((error) => {
+    if (error.code !== "model_not_found") throw error;
+  });
+  const versions = [model, stored].map((each) => [ref(each), each?.digest, each?.disthash]);
+  return JSON.stringify([versions, settings, policy, evaluation]);
+}
 
 function comparisonCard({ compared, answer: { model, rollout } }, dismiss) {
   return card(
     ["Comparison ", badge(rollout.status)],
     rollout.status === "passed"
-      ? h("p", { role: "status" }, `${compared} would pass.`)
+      ? h("p", { role: "status" }, `${ref(compared)} would pass.`)
       : problem(rollout.reason, causeLink(rollout)),
     h("p.muted", `Nothing was changed: ${ref(model)} is still active.`),
     button("Dismiss", dismiss),
