@@ -49,6 +49,35 @@ def test_tune_says_whether_the_answers_will_change(tuning, files, is_served, eff
     expect(page.get_by_role("status")).to_contain_text(f"Saved. {effect}")
 
 
+def test_tune_does_not_call_a_canary_active(server, visit, folder, name):
+    server.client.start("b", server.add(folder(MODEL | LABELS), name))
+    server.client.switch("b", canary := server.add(folder(MODEL | LABELS | {"note": "2"}), name), canary=10)
+    page = visit(server.url, "models")
+    press(page, f"Tune {canary}")
+    effect = "This version is a candidate, and active nowhere."
+    expect(page.get_by_role("dialog")).to_contain_text(effect)
+    page.get_by_label("Threshold of cat").fill("0.5")
+    saved(page)
+    expect(page.get_by_role("status")).to_contain_text(f"Saved. {effect}")
+
+
+def test_the_effect_that_is_reported_is_the_one_at_saving(server, tuning, folder, name):
+    page = tuning(is_served=True)
+    page.get_by_label("Threshold of cat").fill("0.5")
+    server.client.switch("b", server.add(folder(MODEL | LABELS | {"note": "2"}), name))
+    saved(page)
+    expect(page.get_by_role("status")).to_contain_text("Saved. No backend has loaded this version.")
+
+
+def test_no_effect_is_reported_if_the_backends_cannot_be_read(server, tuning, name):
+    page = tuning(is_served=True)
+    page.get_by_label("Threshold of cat").fill("0.5")
+    page.route("**/api/v1/backends", lambda route: route.abort())
+    saved(page)
+    expect(page.get_by_role("status")).to_have_text("Saved.")
+    assert server.client.model(name)["threshold"] == [0.5, 0]
+
+
 @pytest.mark.parametrize("threshold", ["50", "-1"])
 def test_a_threshold_beyond_0_to_1_is_taken_only_for_raw_scores(server, tuning, name, threshold):
     page = tuning()

@@ -22,7 +22,7 @@ export async function editDistro(listed, refresh) {
     if (!Object.keys(edits).length) return notify("Nothing was changed.");
     const body = { ...distroOf({ ...theirs, ...edits }, labels), if_disthash: current.disthash };
     await call("PATCH", versionPath(version), { ...body, reason: reason.value });
-    notify(`Saved. ${text}`);
+    notify(await savedNotice(version));
   }
   const { text, isSure } = effectOn(version, backends);
   ask(
@@ -38,6 +38,12 @@ export async function editDistro(listed, refresh) {
     rawScoresChoice(editor.thresholds),
     isSure ? h("p", text) : warning(text),
   );
+}
+
+/** The backends may have changed since the dialog was opened. */
+async function savedNotice(version) {
+  const listing = await get(path("backends")).catch(() => null);
+  return listing ? `Saved. ${effectOn(version, listing.backends).text}` : "Saved.";
 }
 
 /** Only a loaded backend knows whether its runtime applies a distro. */
