@@ -43,6 +43,14 @@ def wait_for_the_end(page):
     expect(page.locator("form[aria-busy]")).to_have_count(0)
 
 
+def fill_the_storage(page):
+    page.evaluate("""() => {
+        for (let size = 1 << 22, key = 0; size > 10; key++) {
+            try { sessionStorage.setItem(key, "x".repeat(size)); } catch { size >>= 1; }
+        }
+    }""")
+
+
 def test_a_chat_streams_remembers_and_stops(chatting, tmp_path):
     page = chatting("<b>é")
     turns = page.get_by_role("log").locator("p")
@@ -206,11 +214,7 @@ def test_a_chat_that_the_browser_has_no_room_for_says_so_and_stays_in_the_page(c
     say(page, tmp_path)
     expect(page.get_by_role("log").locator("p")).to_have_text([str(tmp_path), "ab"])
     wait_for_the_end(page)
-    page.evaluate("""() => {
-        for (let size = 1 << 22, key = 0; size > 10; key++) {
-            try { sessionStorage.setItem(key, "x".repeat(size)); } catch { size >>= 1; }
-        }
-    }""")
+    fill_the_storage(page)
     message.fill("long " * 500)
     expect(warning).to_be_in_viewport()
     visit_logs(page)
@@ -231,3 +235,29 @@ def test_a_cleared_chat_can_be_brought_back_after_a_visit_to_the_logs(chatting, 
     visit_logs(page)
     page.get_by_role("button", name="Undo").click()
     expect(page.get_by_role("log")).to_contain_text(str(tmp_path))
+
+
+def test_clear_erases_the_stored_chat(chatting, tmp_path):
+    page = chatting("a secret")
+    say(page, tmp_path)
+    expect(page.get_by_role("log")).to_contain_text("a secret")
+    wait_for_the_end(page)
+    stored = "JSON.stringify({ ...sessionStorage })"
+    assert "a secret" in page.evaluate(stored)
+    page.get_by_role("button", name="Clear").click()
+    assert "a secret" not in page.evaluate(stored)
+    page.reload()
+    expect(page.get_by_role("button", name="Clear")).to_be_visible()
+    expect(page.get_by_role("button", name="Undo")).to_have_count(0)
+
+
+def test_clear_lifts_the_warning_that_there_is_no_room(chatting, tmp_path):
+    page = chatting("many words " * 150)
+    warning = page.get_by_text("a reload will lose it")
+    page.get_by_label("Message").fill("room " * 100)
+    fill_the_storage(page)
+    say(page, tmp_path)
+    expect(warning).to_be_visible()
+    wait_for_the_end(page)
+    page.get_by_role("button", name="Clear").click()
+    expect(warning).to_have_count(0)

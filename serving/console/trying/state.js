@@ -6,7 +6,7 @@ const KEY = `modelbay try it at ${base} `;
 const states = new Map();
 let isForgotten = false;
 
-/** It lasts as long as the page. All but its files and answers also lasts through a reload. */
+/** It lasts as long as the page. All but its files, answers and cleared chats also lasts through a reload. */
 export function stateOf(id) {
   if (!states.has(id)) states.set(id, new State(KEY + id));
   return states.get(id);
@@ -26,6 +26,8 @@ class State {
   #saved;
   /** The last answer of each form, by the form's values. */
   answers = new WeakMap();
+  /** The turns that Undo would bring back to each chat, by the chat's values. */
+  cleared = new WeakMap();
   /** False while the browser's storage refuses it. */
   isSaved = true;
 

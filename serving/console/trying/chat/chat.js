@@ -18,7 +18,7 @@ export const chatForm = (isChat) => ({
   panel: chat,
 });
 
-function chat({ name, isChat }, values, { model, save, leaving }) {
+function chat({ name, isChat }, values, { model, state, save, leaving }) {
   values.turns ??= [];
   const url = isChat ? "v1/chat/completions" : "v1/completions";
   const log = transcript(isChat);
@@ -47,7 +47,7 @@ function chat({ name, isChat }, values, { model, save, leaving }) {
     turns.push(turn);
     const redraw = log.add(turn, true);
     draft.clear();
-    values.cleared = null;
+    state.cleared.delete(values);
     undo.hidden = true;
     actions.scrollIntoView({ block: "nearest" });
     try {
@@ -107,15 +107,14 @@ function chat({ name, isChat }, values, { model, save, leaving }) {
   function clear() {
     if (!values.turns.length) return;
     writing.abort();
-    values.cleared = values.turns;
+    state.cleared.set(values, values.turns);
     undo.hidden = false;
     setTurns([]);
   }
   function bringBack() {
     undo.hidden = true;
-    const { cleared } = values;
-    values.cleared = null;
-    setTurns(cleared);
+    setTurns(state.cleared.get(values));
+    state.cleared.delete(values);
     draft.focus();
   }
 
@@ -133,7 +132,7 @@ function chat({ name, isChat }, values, { model, save, leaving }) {
     draft.focus();
   }
   const stop = button("Stop writing", stopWriting, { "aria-disabled": "true" });
-  const undo = button("Undo", bringBack, { hidden: !values.cleared });
+  const undo = button("Undo", bringBack, { hidden: !state.cleared.has(values) });
   const actions = h("div.actions.sending", h("button.primary", "Send"), stop);
   const heading = h("div.heading", h("h2", name), h("div.actions", undo, button("Clear", clear)));
   const talk = card(null, heading, log.node, form(submit, draft.node, actions));
