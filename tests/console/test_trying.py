@@ -277,3 +277,17 @@ def test_new_options_mark_the_answer(trying, server):
     expect(answer_of(page).locator(".said")).to_be_visible()
     server.client.set("b", options={"style": "short"})
     expect(answer_of(page)).to_contain_text("options have changed since this answer")
+
+
+def test_options_that_were_set_just_before_a_request_do_not_mark_its_answer(trying, server):
+    page, held, status = trying({"handler.py": ECHO}, task="summarization"), [], "**/api/v1/backends/b"
+    expect(page.get_by_label("Text to send")).to_be_visible()
+    page.route(status, lambda route: held.append(route), times=1)  # The page polls no more until it goes on.
+    wait_until(lambda: page.title() and held)  # Routes are handled only during a call to the page.
+    server.client.set("b", options={"style": "short"})
+    send(page)
+    expect(answer_of(page).locator(".said")).to_be_visible()
+    assert answer_of(page).locator(".warning").count() == 0
+    with page.expect_request(status):  # The next poll, so the page has drawn this one.
+        held[0].continue_()
+    assert answer_of(page).locator(".warning").count() == 0

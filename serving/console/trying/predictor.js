@@ -1,6 +1,6 @@
 // One form's panel: send its request to the predict route, and show the answer for as long as it holds.
 
-import { parseExactly, path, send } from "../common/api.js";
+import { get, parseExactly, path, send } from "../common/api.js";
 import { h, patch, replace } from "../common/dom.js";
 import { ref } from "../common/format.js";
 import { button, card, form, warning } from "../common/widgets.js";
@@ -53,7 +53,10 @@ export function predictor(inputForm, values, { model, state, leaving }) {
     state.answers.delete(values);
     showAnswer("Waiting for the answer…");
     try {
-      const [asked, servedThen, optionsThen] = [request(), served, options];
+      const asked = request();
+      // The last poll may be from before a change. If this fails, the request says why.
+      await get(path("backends", model.id)).then(update, () => {});
+      const [servedThen, optionsThen] = [served, options];
       const text = await (await send("POST", url, bodyOf(asked), leaving)).text();
       state.answers.set(values, { asked, servedThen, optionsThen, text, reply: parseExactly(text) });
     } catch (error) {
