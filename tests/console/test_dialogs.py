@@ -240,3 +240,12 @@ def test_an_action_that_has_worked_is_not_failed_by_the_refresh_after_it(server,
     page.route("**/api/v1/backends", lambda route: route.abort())
     expect(confirm(page, "Delete")).to_have_count(0)
     expect(page.get_by_role("status")).to_have_text(f"Deleted {name}:1.")
+
+
+def test_an_import_says_so_if_the_dialog_to_serve_it_cannot_open(server, visit, puppet, name):
+    page = visit(server.url)
+    page.route("**/api/v1/plugins", lambda route: route.abort())
+    page.get_by_label("Choose a folder").set_input_files(puppet())
+    expect(page.get_by_role("status")).to_contain_text(
+        f"{name}:1 is stored, but the dialog to serve it did not open. The server does not answer."
+    )

@@ -8,7 +8,7 @@ import { importer } from "../models/importing.js";
 import { history } from "./metrics.js";
 import { serve } from "../models/serving.js";
 import { states } from "./states.js";
-import { card, command, table } from "../common/widgets.js";
+import { card, command, notify, table } from "../common/widgets.js";
 
 const COLUMNS = ["Backend", "State", "Version", "Device", "Workers", "Memory", "Requests", "Latency"];
 
@@ -58,10 +58,19 @@ function budgetCard({ budget, used }) {
   );
 }
 
+async function offerToServe(version) {
+  try {
+    await serve(version);
+  } catch (error) {
+    const fault = `${ref(version)} is stored, but the dialog to serve it did not open.`;
+    notify(`${fault} ${error.message} Press Serve under Models to try again.`, true);
+  }
+}
+
 function firstSteps(stored) {
   const url = base === "http://127.0.0.1:8080/" ? "" : ` --url ${quoted(base.slice(0, -1))}`;
   return [
-    card("Serve your first model", stored, importer(serve)),
+    card("Serve your first model", stored, importer(offerToServe)),
     card(
       "Or from a terminal",
       h(

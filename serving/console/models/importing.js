@@ -11,6 +11,7 @@ import { button, dropZone, field, notify, problem, warning } from "../common/wid
 const SKIPPED = /(^|\/)(\.git|\.venv|__pycache__|\.(mypy|pytest|ruff)_cache)(\/|$)/;
 const SETTLING_TIME = 300;
 
+/** `onImported` is given the version, and reports its own trouble: the import has worked. */
 export function importer(onImported) {
   const name = h("input", { placeholder: "The bundle's own" });
   const version = h("input", { placeholder: "Its own, or the next number" });
@@ -53,7 +54,7 @@ export function importer(onImported) {
       notify(result.isNew ? `Imported ${ref(result.version)}.` : `${ref(result.version)} is already there.`);
       for (const each of fields) each.value = "";
       replace(status);
-      onImported(result.version).catch(() => {}); // It is imported, whatever comes of this.
+      onImported(result.version);
     } catch (error) {
       replace(status, stop.signal.aborted ? await afterCancelling(requestId) : problem(error));
       if (fields.some(({ value }) => value)) naming.open = true; // They would go to the next import unseen.

@@ -87,10 +87,11 @@ export function modelsView() {
     ];
   }
 
+  const showImported = () => refresh().catch(() => {}); // The next refresh reports it.
   const node = h(
     "div.stack",
     h("div.heading", h("h1", "Models"), filter),
-    card(null, importer(refresh)),
+    card(null, importer(showImported)),
     list,
   );
   return { title: "Models", node, refresh, every: 4000 };
