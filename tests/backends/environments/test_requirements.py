@@ -138,6 +138,9 @@ def test_onnx_runtime_for_gpus_keeps_the_cuda_libraries_that_this_python_has(tmp
         ("onnx", {}, "onnxruntime==1.17.3"),
         ("onnx", {"tokenizer.json": "{}"}, "tokenizers==0.19.1"),
         ("tensorflow", {}, "tensorflow==2.15.0"),
+        ("mlflow", {}, "mlflow==2.8.1"),
+        ("transformers", {"config.json": "{}"}, "transformers==5.17.0"),
+        ("transformers", {"config.json": "{}"}, "peft==0.19.0"),
     ],
 )
 def test_a_runtime_allows_the_older_library_that_a_model_comes_with(tmp_path, impl, files, old):
