@@ -3,11 +3,10 @@
 import { get, path } from "../common/api.js";
 import { h, replace } from "../common/dom.js";
 import { time } from "../common/format.js";
+import { soughtTraceback, startOfTraceback } from "../common/tracebacks.js";
 import { card } from "../common/widgets.js";
 
 const MAX_LINES = 2000;
-const EXCEPTION = /Traceback \(most recent call last\)/;
-const CRASH = /Fatal Python error/;
 const INDENTED = /^(\[\S+\] )? /; // After the request's id, if any.
 
 export function logsTab(id) {
@@ -19,9 +18,7 @@ export function logsTab(id) {
   );
   const noTraceback = h("p.muted", { hidden: true }, "The log has no traceback for that error.");
   let last = null;
-  // The link of an error says which traceback to show.
-  const query = new URLSearchParams(location.hash.split("?")[1]);
-  let sought = query.get("find") === "traceback" ? query : null;
+  let sought = soughtTraceback();
   async function update() {
     // Asking for the last line again shows whether the server has since begun to count afresh.
     let found = (await get(`${path("backends", id, "logs")}?after=${last ? last.seq - 1 : 0}`)).lines;
@@ -42,7 +39,7 @@ export function logsTab(id) {
     if (sought) showTraceback(found);
   }
   function showTraceback(found) {
-    const index = startOfTraceback(found, Object.fromEntries(sought));
+    const index = startOfTraceback(found, sought);
     sought = null;
     noTraceback.hidden = index >= 0;
     if (index < 0) return;
@@ -53,13 +50,4 @@ export function logsTab(id) {
     marked.at(-1).scrollIntoView({ block: "end" });
   }
   return { node: card(null, none, noTraceback, lines), update };
-}
-
-/** An exception's traceback has its request's id. That of a crash has only its time. */
-function startOfTraceback(lines, { request, since }) {
-  const isStart = ({ text }) => EXCEPTION.test(text) || CRASH.test(text);
-  if (!request && !since) return lines.findLastIndex(isStart);
-  if (!request) return lines.findIndex((line) => line.time >= since && isStart(line));
-  const isOwn = (line) => isStart(line) && line.text.startsWith(`[${request}]`);
-  return lines.findIndex((line) => isOwn(line) || (line.time >= since && CRASH.test(line.text)));
 }

@@ -4,9 +4,9 @@ import { charts } from "./charts.js";
 import { h, patch } from "../common/dom.js";
 import { memory, ref, shortDigest, time } from "../common/format.js";
 import { history } from "./metrics.js";
-import { badge, button, card, facts, problem, table, tracebackLink, warning } from "../common/widgets.js";
+import { badge, button, card, facts, problem, table, warning } from "../common/widgets.js";
 import { metadataFacts } from "../models/metadata.js";
-import { causeLink, latestChange } from "../switching/last_change.js";
+import { causeLink, lastErrorLink, latestChange } from "../switching/last_change.js";
 import { reworded } from "../common/advice.js";
 
 const FEW = 12;
@@ -20,7 +20,7 @@ export function overviewTab(id) {
     const more = () => ((showsAll = !showsAll), update(backend, events));
     patch(
       node,
-      h("div", backend.last_error && lastError(backend)),
+      h("div", backend.last_error && lastError(backend, events)),
       warnings(backend),
       charts(history(id)),
       h(
@@ -43,10 +43,10 @@ export function overviewTab(id) {
   return { node, update, showsEvents: true };
 }
 
-function lastError(backend) {
+function lastError(backend, events) {
   const { state, last_error, model } = backend;
   const change = latestChange(backend);
-  const link = change.reason === last_error ? causeLink(change) : tracebackLink();
+  const link = change.reason === last_error ? causeLink(change, events) : lastErrorLink(backend, events);
   if (state === "Error") return problem(last_error, link);
   const cause = reworded(last_error.replace(/ To switch anyway.*$/, ""));
   return warning(`${cause}\nThe backend stays on ${ref(model)}.`, link);

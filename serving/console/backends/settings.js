@@ -23,14 +23,14 @@ const ROUTE = "/api/v1/backends/{id}";
 export function settingsTab(id) {
   const node = h("div.stack.settings");
   let paths = null;
-  async function update(backend) {
+  async function update(backend, events) {
     paths ??= (await get("openapi.json")).paths;
     const schemas = ({ requestBody }) => requestBody.content["application/json"].schema.properties;
     const change = latestChange(backend);
     const isGiven = (key) => key in backend.given_settings;
     patch(
       node,
-      change.kind === "change" && changeOutcome(change),
+      change.kind === "change" && changeOutcome(change, events),
       card(
         "Settings",
         h("p.muted", "Those in bold were set for this backend. A change loses no request."),
@@ -50,7 +50,7 @@ export function settingsTab(id) {
       ),
     );
   }
-  return { node, update };
+  return { node, update, showsEvents: true };
 }
 
 function rows(values, schemas, isGiven, change) {

@@ -43,9 +43,10 @@ export async function send(method, url, body, signal) {
     },
   );
   if (reply.ok) return reply;
-  // When it was sent, by the server's clock, of which the header has only whole seconds.
-  const since = new Date(Date.parse(reply.headers.get("Date")) - (Date.now() - sent)).toJSON();
-  const logged = { request: reply.headers.get("X-Request-Id"), since };
+  // When it was sent and answered, by the server's clock, of which the header has only whole seconds.
+  const answered = Date.parse(reply.headers.get("Date"));
+  const [since, until] = [answered - (Date.now() - sent), answered].map((ms) => new Date(ms).toJSON());
+  const logged = { request: reply.headers.get("X-Request-Id"), since, until };
   throw Object.assign(failure(reply.status, await reply.text()), { logged });
 }
 

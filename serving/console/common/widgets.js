@@ -1,8 +1,8 @@
 // The parts that several views are made of.
 
 import { reworded } from "./advice.js";
-import { withQuery } from "./api.js";
 import { h, replace } from "./dom.js";
+import { tracebackLink } from "./tracebacks.js";
 
 const TONES = {
   good: ["Running", "succeeded", "passed", "done"],
@@ -21,8 +21,8 @@ const TONES = {
   trial: ["canary", "shadow", "probation"],
 };
 
-// The errors whose cause a worker has written to its log.
-const LOGGED = ["model_error", "worker_crashed"];
+// The errors whose cause a worker has written to its log, and how to find that.
+const LOGGED = { model_error: "request", worker_crashed: "crash" };
 
 export function badge(word, tone = Object.keys(TONES).find((key) => TONES[key].includes(word))) {
   return h(`span.badge.${tone ?? "plain"}`, word.replaceAll("_", " "));
@@ -30,18 +30,8 @@ export function badge(word, tone = Object.keys(TONES).find((key) => TONES[key].i
 
 /** An error, or its text, with the way out in the page's own terms. */
 export function problem(error, ...more) {
-  const link = LOGGED.includes(error.code) && error.logged && tracebackLink(error.logged);
+  const link = error.code in LOGGED && error.logged && tracebackLink(LOGGED[error.code], error.logged);
   return h("p.problem", { role: "alert" }, reworded(error.message ?? error), link, more);
-}
-
-/**
- * To a traceback in the log of the backend that is shown: that of a `request`, the first `since` a time, or
- * else the last.
- */
-export function tracebackLink({ request, since } = {}) {
-  const [backend] = location.hash.match(/^#\/backends\/[^/?]+/) ?? [];
-  const href = withQuery(`${backend}/logs`, { find: "traceback", request, since });
-  return backend && h("a.traceback", { href }, "Show it in the logs");
 }
 
 export const card = (title, ...content) =>

@@ -3,10 +3,12 @@
 import { reworded } from "../common/advice.js";
 import { h } from "../common/dom.js";
 import { time } from "../common/format.js";
-import { badge, button, card, problem, tracebackLink } from "../common/widgets.js";
+import { shifted, tracebackLink } from "../common/tracebacks.js";
+import { badge, button, card, problem } from "../common/widgets.js";
 import { confirmPromotion, confirmRollback, describeRollback } from "./deciding.js";
 
 const MAX_STEPS = 8;
+const DYING_TIME = 5000; // In ms, from the last worker's traceback to the backend's Error.
 const FAILURES = ["refused", "failed"]; // Kinds of event.
 const FORCING = { promote: "force it, under Promote", change: "change it again, and skip the checks" };
 
@@ -16,14 +18,27 @@ export function latestChange({ rollout, last_restart }) {
 }
 
 /** A link to the traceback, unless the version was refused only for its score. */
-export function causeLink({ started, evaluation, replay }) {
+export function causeLink({ started, evaluation, replay }, events) {
   const isScore = evaluation?.status === "refused" && evaluation.candidate != null && !evaluation.failed;
-  return (!isScore || replay?.status === "refused") && tracebackLink({ since: started });
+  if (isScore && replay?.status !== "refused") return null;
+  const isEnd = ({ state, kind }) => FAILURES.includes(kind) || (kind === "compare" && state === "Running");
+  const end = events.find((event) => event.time >= started && isEnd(event));
+  const isRefused = [evaluation, replay].some((check) => check?.status === "refused");
+  return tracebackLink(isRefused ? "check" : "load", { since: started, until: end?.time });
 }
 
-export function changeOutcome(change) {
+/** A link to the traceback of a backend's last error, which a load or the loss of its workers has caused. */
+export function lastErrorLink({ last_error }, events) {
+  const index = events.findLastIndex(({ reason }) => reason === last_error);
+  if (index < 1) return null;
+  const [before, { time: until }] = [events[index - 1], events[index]];
+  const since = before.state === "Loading" ? before.time : shifted(until, -DYING_TIME);
+  return tracebackLink("load", { since, until });
+}
+
+export function changeOutcome(change, events) {
   const { status, kind, reason } = change;
-  if (status === "failed") return problem(reworded(reason, FORCING[kind]), causeLink(change));
+  if (status === "failed") return problem(reworded(reason, FORCING[kind]), causeLink(change, events));
   return h("p", { role: "status" }, badge(status), " ", reason);
 }
 
@@ -36,7 +51,7 @@ export function lastChangeCard(backend, events, isDryRun) {
     h("li", { title: reason }, badge(state), h("small", time(at)));
   const outcome =
     change.status === "failed"
-      ? changeOutcome(change)
+      ? changeOutcome(change, events)
       : h("p", reworded(change.reason ?? steps.at(-1)?.reason ?? "", FORCING[change.kind]));
   const isDown = backend.state === "Error" && change.status !== "failed";
   const promotion = trial?.mode === "probation" ? "Keep it now" : "Promote";
@@ -47,7 +62,7 @@ export function lastChangeCard(backend, events, isDryRun) {
       "div.stack",
       { "aria-live": "polite" },
       isDown && change.status === "none" ? null : outcome,
-      isDown && problem(backend.last_error, tracebackLink()),
+      isDown && problem(backend.last_error, lastErrorLink(backend, events)),
     ),
     !isDryRun &&
       h(

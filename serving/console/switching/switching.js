@@ -45,7 +45,7 @@ export function switchTab(id) {
     patch(
       progress,
       checkingCard(backend, isDryRun),
-      answer && [comparisonCard(comparison, dismiss), checkReports(answer.rollout)],
+      answer && [comparisonCard(comparison, events, dismiss), checkReports(answer.rollout)],
       lastChangeCard(backend, events, isDryRun),
       rollout.trial && trialReport(rollout.trial),
       !answer && (latestChange(backend) === rollout || rollout.trial) && checkReports(rollout),
@@ -71,12 +71,12 @@ async function basisOf({ model, settings, policy, evaluation }, compared) {
   return JSON.stringify([versions, settings, policy, evaluation]);
 }
 
-function comparisonCard({ compared, answer: { model, rollout } }, dismiss) {
+function comparisonCard({ compared, answer: { model, rollout } }, events, dismiss) {
   return card(
     ["Comparison ", badge(rollout.status)],
     rollout.status === "passed"
       ? h("p", { role: "status" }, `${ref(compared)} would pass.`)
-      : problem(rollout.reason, causeLink(rollout)),
+      : problem(rollout.reason, causeLink(rollout, events)),
     h("p.muted", `Nothing was changed: ${ref(model)} is still active.`),
     button("Dismiss", dismiss),
   );
