@@ -64,6 +64,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.codes = Counter(dict.fromkeys(_USUAL_CODES, 0))
+        self.fallbacks: Counter[str] = Counter()
         self.tokens = dict.fromkeys(_TOKEN_KINDS, 0)
         self.restarts = 0
         self.histograms = [_Histogram(bounds) for _, bounds in _HISTOGRAMS.values()]
@@ -94,6 +95,9 @@ class Meter:
 
     def failed(self, code: str) -> None:
         self.codes[code] += 1
+
+    def fell_back(self, code: str) -> None:
+        self.fallbacks[code] += 1
 
     def restarted(self) -> None:
         self.restarts += 1
@@ -234,6 +238,7 @@ def _meter_series(
     """Only a version with workers shows its empty histograms. Those of sleepers would be most of a scrape."""
     loaded = {(backend.id, *worker.model.split(":")) for backend in backends for worker in backend.workers}
     requests = _counter("requests", "Predict requests, by error code or ok.", "code")
+    fallbacks = _counter("fallbacks", "Requests that then went to a trial's old version, by code.", "code")
     restarts = _counter("worker_restarts", "Workers that died or hung, and were replaced.")
     tokens = _counter("tokens", "Tokens of answered requests and jobs, by kind.", "kind")
     families = [
@@ -244,6 +249,8 @@ def _meter_series(
         meter.flush()
         for code, count in meter.codes.items():
             requests.add_metric((*labels, code), count)
+        for code, count in meter.fallbacks.items():
+            fallbacks.add_metric((*labels, code), count)
         restarts.add_metric(labels, meter.restarts)
         for kind, count in meter.tokens.items():
             tokens.add_metric((*labels, kind), count)
@@ -252,7 +259,7 @@ def _meter_series(
                 continue
             buckets = [(floatToGoString(bound), count) for bound, count in histogram.counts.items()]  # type: ignore[no-untyped-call]
             family.add_metric(labels, buckets, histogram.total)
-    return [requests, restarts, tokens, *families]
+    return [requests, fallbacks, restarts, tokens, *families]
 
 
 def _state_series(backends: list[schemas.Backend]) -> list[Metric]:

@@ -142,6 +142,7 @@ async def _review(
     if request.streaming:  # It cannot start again.
         trial.record_new_result(fault_of(result, None) or "it gave NaN or an infinity")
         return pool, result
+    pool.meter.fell_back("ok" if isinstance(result, Answer) else result.code)
     return await _fall_back(controller, trial, request, result)
 
 

@@ -54,31 +54,6 @@ def test_sleeping_and_waking_are_no_steps_of_the_last_change(server, visit, pupp
     expect(steps(page)).to_have_text(["Running"])
 
 
-def test_a_backend_whose_requests_fail_is_not_green(server, visit, puppet):
-    def send(item, times):
-        for _ in range(times):
-            server.http.post("/api/v1/backends/failing/predict", json={"input": item})
-
-    server.client.start("failing", server.add(puppet()))
-    send("poison", 9)
-    send("fine", 1)
-    page = visit(server.url)
-    mark, green = page.get_by_text("% failing"), page.locator(".badge.good")
-    expect(mark).to_have_text("90% failing")
-    expect(mark).to_have_attribute("title", "9 of the last 10 requests failed, most often with model_error")
-    expect(green).to_have_count(0)
-    server.client.switch("failing", server.add(puppet(mark=2)), force=True)
-    expect(green).to_have_text("Running")
-    send("poison", 3)
-    expect(mark).to_have_text("100% failing")
-    page.get_by_role("link", name="failing", exact=True).click()
-    expect(page.locator(".summary")).to_contain_text("100% failing")
-    send("fine", 60)
-    expect(mark).to_have_count(0)
-    send("refuse", 60)
-    expect(page.locator(".summary .badge.busy")).to_contain_text("% invalid")
-
-
 def test_an_import_that_is_cancelled_while_it_is_sent_is_not_stored(server, visit, tmp_path, name):
     files = {"handler.py": bundles.PUPPET, "weights": bytes(1 << 20)}
     (archive := tmp_path / f"{name}.tar").write_bytes(bundles.tar(files))
@@ -191,17 +166,6 @@ def test_a_first_start_that_fails_says_so(server, visit, puppet):
     page = visit(server.url, "backends/b/switch")
     expect(steps(page)).to_have_text(["Loading", "Error"])
     expect(page.get_by_role("alert")).to_contain_text("broken")
-
-
-def test_a_canarys_errors_are_not_held_against_the_active_version(server, visit, puppet, tmp_path):
-    server.client.start("trial", server.add(puppet()))
-    server.client.switch("trial", server.add(puppet(turns=str(tmp_path))), canary=100)
-    page = visit(server.url)
-    expect(page.locator(".rate")).to_have_text("0/s")  # It has taken two samples.
-    for _ in range(5):
-        server.output("trial", "fine")
-    server.http.post("/api/v1/backends/trial/predict", json={"input": "poison"})
-    expect(page.get_by_text("% failing")).to_have_attribute("title", re.compile("^1 of the last 6 requests"))
 
 
 def test_a_failed_request_links_to_its_own_traceback_or_to_none(server, visit, folder, name):

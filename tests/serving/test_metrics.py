@@ -156,6 +156,10 @@ def test_a_trial_is_shown_while_it_lasts_and_each_rollout_counts_once(server, pu
     assert [scraped(server, "trial_requests_total", **side) for side in sides] == [1, 2]
     assert [scraped(server, "trial_errors_total", **side) for side in sides] == [0, 1]
     assert (scraped(server, "trial_failures_total"), rollouts()) == (1, [0, 0, 0, 0])
+    assert [scraped(server, "fallbacks_total", version=each, code="model_error") for each in "12"] == [
+        None,
+        1,
+    ]
 
     server.output("b", "z")
     wait_until(lambda: rollouts() == [0, 0, 0, 1])

@@ -4,7 +4,8 @@ import { send } from "../common/api.js";
 
 export const LONGEST = 10 * 60_000;
 
-const LINE = /^modelbay_(requests_total|request_duration_seconds_\w+|backend_ready)\{(.*)\} (\S+)$/gm;
+const LINE =
+  /^modelbay_(requests_total|fallbacks_total|request_duration_seconds_\w+|backend_ready)\{(.*)\} (\S+)$/gm;
 // The latest requests are at least this many, and at least those of this long.
 const [FEW_REQUESTS, FEW_SECONDS] = [20, 10];
 
@@ -55,7 +56,11 @@ export async function sample() {
     if (name === "requests_total") {
       total.all += added;
       if (isError(labels.code)) total.errors += added;
-      if (added) total.series.push({ model: `${labels.model}:${labels.version}`, code: labels.code, added });
+    }
+    if (labels.code && added) {
+      // The client of a request that fell back got the old version's result, which has its own count.
+      const toClients = name === "fallbacks_total" ? -added : added;
+      total.series.push({ model: `${labels.model}:${labels.version}`, code: labels.code, toClients });
     }
   }
   for (const known of [histories, outcomes]) {
@@ -69,18 +74,14 @@ export async function sample() {
   last = now;
 }
 
-/**
- * The first sample has all requests since the server started. Of those, only the active version's count.
- * A canary's errors never do, as the active version answers those requests again.
- */
+/** The first sample has all requests since the server started. Of those, only the active version's count. */
 function addOutcomes(backend, { model, series }, time) {
   const isBeforeOpening = !last;
   const earlier = outcomes.get(backend) ?? [];
   const isSameVersion = earlier.at(-1)?.model === model;
   const counts = {};
   for (const each of series) {
-    if (each.model === model || (isSameVersion && !isError(each.code)))
-      counts[each.code] = (counts[each.code] ?? 0) + each.added;
+    if (each.model === model || isSameVersion) counts[each.code] = (counts[each.code] ?? 0) + each.toClients;
   }
   const kept = isSameVersion ? earlier.filter((each) => each.time > time - LONGEST) : [];
   outcomes.set(backend, [...kept, { time, model, counts, isBeforeOpening }]);
