@@ -236,3 +236,11 @@ def test_a_backend_that_its_own_retry_has_brought_back_shows_that_load(launch, v
     fuse.unlink()
     expect(steps(page)).to_have_text(["Loading", "Loaded", "Running"])
     expect(card(page, "Last change")).to_contain_text("(retry)")
+
+
+def test_the_page_without_backends_learns_of_an_import(launch, visit, puppet):
+    server = launch()
+    page = visit(server.url)
+    expect(page.get_by_text("No model is here yet.")).to_be_visible()
+    server.add(puppet())
+    expect(page.get_by_role("link", name="one of the 1 stored version(s)")).to_be_visible()

@@ -24,7 +24,7 @@ export function backendsView() {
       rows.length > 0 && card(null, table(COLUMNS, rows)),
       health.memory && budgetCard(health.memory),
     );
-    if (!backends.length && empty.hidden) {
+    if (!backends.length) {
       const { models } = await get(path("models"));
       const link = h("a", { href: "#/models" }, `one of the ${models.length} stored version(s)`);
       patch(stored, models.length ? ["Serve ", link, ", or add another."] : "No model is here yet.");
