@@ -32,6 +32,7 @@ class FusedGraph:
     """Builds the serialised ONNX `model` and its external `weights`, from which a session is opened.
 
     The graph takes `hidden` [tokens, width] and `lengths` [sequences], and returns the new hidden states.
+    With `int8`, a run must be one sequence.
     """
 
     def __init__(self, layers: Sequence[Layer], heads: int, *, int8: bool) -> None:
@@ -84,16 +85,22 @@ class FusedGraph:
         )
 
     def _attend(self, *projections: str) -> str:
-        names = ["query", "key", "value"]
         axis_0 = self._node("Constant", value_ints=[0])
+        rows = [self._node("Unsqueeze", projection, axis_0) for projection in projections]
+        if self._int8:
+            attended = self._node("MultiHeadAttention", *rows, num_heads=self._heads, domain=_MICROSOFT)
+        else:
+            attended = self._attend_by_sequence(rows)
+        return self._node("Squeeze", attended, axis_0)
+
+    def _attend_by_sequence(self, rows: Sequence[str]) -> str:
+        names = ["query", "key", "value"]
         attention = helper.make_node(
             "MultiHeadAttention", names, ["attended"], num_heads=self._heads, domain=_MICROSOFT
         )
         body = helper.make_graph([attention], "attention", [*map(_floats, names)], [_floats("attended")])
-        rows = (self._node("Unsqueeze", projection, axis_0) for projection in projections)
         split = [self._node("SplitToSequence", row, "lengths", axis=1) for row in rows]
-        joined = self._node("ConcatFromSequence", self._node("SequenceMap", *split, body=body), axis=1)
-        return self._node("Squeeze", joined, axis_0)
+        return self._node("ConcatFromSequence", self._node("SequenceMap", *split, body=body), axis=1)
 
 
 def _floats(name: str) -> Any:
