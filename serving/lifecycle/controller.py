@@ -394,10 +394,8 @@ class Controller:
         if report != Report():
             self._journal.record_report(report)
         operation.end_audit_entry(None if report == Report() else report)
-        if operation.error and operation.kind == "restart":
-            self._journal.record_outcome(last_restart=operation.rollout())
-        elif operation.error and operation.kind in ROLLOUT_KINDS and not self.plan:  # A trial keeps its own.
-            self._journal.record_outcome(rollout=operation.rollout())
+        if operation.error:
+            self._store_failure(operation)
         if not self.stopping:  # Its stopper waits for the journal instead, and a shutdown only briefly.
             await self._journal.flush()
         self._operations.popleft()
@@ -651,6 +649,16 @@ class Controller:
         if operation.plan and (report := operation.report()).replay:
             self._plan_report = report
         self.safeguards.sample.trim(settings_of(operation.target).sample_size)
+
+    def _store_failure(self, operation: Operation) -> None:
+        """It may have had no commit. What is stored of a trial, or of its end, matters more and stays."""
+        has_ended_trial = any(
+            later.committed and later.kind in ROLLOUT_KINDS for later in list(self._operations)[1:]
+        )
+        if operation.kind == "restart":
+            self._journal.record_outcome("last_restart", operation.rollout())
+        elif operation.kind in ROLLOUT_KINDS and not (self.plan or has_ended_trial):
+            self._journal.record_outcome("rollout", operation.rollout())
 
     async def _store_with_retries(self) -> None:
         """Store what is already in force. After a disk error, keep trying in the background."""

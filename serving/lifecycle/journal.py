@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -64,14 +64,14 @@ class Journal:
         """Store it in the background, with the last event."""
         self._writer.submit(self._store_or_log, self._database.add_report, report)
 
-    def record_outcome(self, **outcomes: Rollout) -> None:
-        """Update `rollout` or `last_restart` in the background, as a failed change has no commit."""
+    def record_outcome(self, field: Literal["rollout", "last_restart"], outcome: Rollout) -> None:
+        """Update only this field of what is stored, in the background."""
 
-        def update(backend_id: str, outcomes: dict[str, Rollout]) -> None:
+        def update(backend_id: str, value: Rollout) -> None:
             if stored := self._database.get("backends", backend_id):
-                self._database.put("backends", backend_id, stored | outcomes)
+                self._database.put("backends", backend_id, stored | {field: value})
 
-        self._writer.submit(self._store_or_log, update, outcomes)
+        self._writer.submit(self._store_or_log, update, outcome)
 
     def automatic_change(self, action: str, reason: str) -> Change:
         """The audit trail's entry for a change that nobody asked for."""

@@ -296,6 +296,22 @@ def test_probation_guards_while_other_workers_load_and_a_fix_falls_back_on_the_p
     assert server.client.rollback("b")["previous"] is None
 
 
+@pytest.mark.slow
+def test_a_rollback_behind_a_failing_switch_is_what_a_restart_remembers(launch, puppet, turns, tmp_path):
+    gate, fuse = tmp_path / "gate", tmp_path / "fuse"
+    server = launch()
+    begin(server, puppet, turns, probation=600, max_failures=1)
+    server.client.switch("b", server.add(puppet(gate=str(gate), fuse=str(fuse))), wait=False)
+    wait_until(lambda: len(server.pids("b")) == 3)
+    turns.touch()
+    assert [version_for(server), version_for(server)] == ["1", "1"]
+    fuse.touch()
+    gate.touch()
+    before = settled(server, "rolled_back")["rollout"]
+    server.kill()
+    assert rollout(launch()) == before
+
+
 def test_an_output_that_its_route_cannot_use_is_a_failure(server, folder, name):
     def add(output):
         handler = f"class Model:\n    def predict(self, items, contexts): return [{output}] * len(items)"
