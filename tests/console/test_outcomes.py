@@ -234,8 +234,20 @@ def test_a_backend_that_its_own_retry_has_brought_back_shows_that_load(launch, v
     page = visit(launch().url, "backends/b/switch")
     expect(steps(page)).to_have_text(["Loading", "Error"])
     fuse.unlink()
-    expect(steps(page)).to_have_text(["Loading", "Loaded", "Running"])
+    expect(steps(page)).to_have_text(["Loading", "Loaded", "Running"], timeout=90_000)  # Retries back off.
     expect(card(page, "Last change")).to_contain_text("(retry)")
+
+
+def test_an_earlier_failed_switch_does_not_hide_why_the_backend_is_down(launch, visit, puppet, tmp_path):
+    fuse = tmp_path / "fuse"
+    server = launch()
+    server.client.start("b", server.add(puppet(fuse=str(fuse))))
+    with refused("load_failed"):
+        server.client.switch("b", server.add(puppet(fail="broken")))
+    server.stop()
+    fuse.touch()
+    page = visit(launch().url, "backends/b/switch")
+    expect(page.get_by_role("alert")).to_contain_text(["broken", "SIGSEGV"])
 
 
 def test_the_page_without_backends_learns_of_an_import(launch, visit, puppet):

@@ -121,6 +121,23 @@ def test_a_failed_switch_links_to_no_traceback_of_a_request_or_from_later(
     expect(page.get_by_text(NO_TRACEBACK)).to_be_visible()
 
 
+def test_a_refused_switch_links_to_the_new_versions_error_and_not_to_a_clients(
+    server, visit, puppet, faulty, gate
+):
+    server.client.start("b", server.add(puppet()))
+    for _ in range(3):
+        server.output("b", "replayed")
+    gate.unlink()
+    server.client.switch("b", faulty(gate), wait=False)
+    with refused("model_error"):
+        server.output("b", "poison")
+    gate.touch()
+    settled(server)
+    page = visit(server.url, "backends/b/switch")
+    link_of(page).first.click()
+    expect(page.locator(".sought").last).to_contain_text("ValueError: replayed")
+
+
 def test_a_failed_example_links_to_its_traceback(server, visit, faulty):
     server.client.start("b", faulty(examples=[{"input": "an example"}]), wait=False)
     page = visit(server.url, "backends/b")

@@ -46,7 +46,8 @@ export function overviewTab(id) {
 function lastError(backend, events) {
   const { state, last_error, model } = backend;
   const change = latestChange(backend);
-  const link = change.reason === last_error ? causeLink(change, events) : lastErrorLink(backend, events);
+  const link =
+    change.reason === last_error ? causeLink(change, backend, events) : lastErrorLink(backend, events);
   if (state === "Error") return problem(last_error, link);
   const cause = reworded(last_error.replace(/ To switch anyway.*$/, ""));
   return warning(`${cause}\nThe backend stays on ${ref(model)}.`, link);

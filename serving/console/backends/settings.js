@@ -30,7 +30,7 @@ export function settingsTab(id) {
     const isGiven = (key) => key in backend.given_settings;
     patch(
       node,
-      change.kind === "change" && changeOutcome(change, events),
+      change.kind === "change" && changeOutcome(change, backend, events),
       card(
         "Settings",
         h("p.muted", "Those in bold were set for this backend. A change loses no request."),

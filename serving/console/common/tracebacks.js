@@ -15,7 +15,8 @@ const SEARCHES = {
     lines.find(({ text }) => text.startsWith(`[${request}]`) && EXCEPTION.test(text)),
   crash: (lines, query) =>
     SEARCHES.request(lines, query) ?? starts(lines, query).findLast(({ text }) => CRASH.test(text)),
-  check: (lines, query) => starts(lines, query)[0],
+  check: (lines, query) =>
+    starts(lines, query).find(({ pid }) => !query.without?.split(",").includes(`${pid}`)),
   load: (lines, query) => starts(lines, query).findLast(({ text }) => !OF_REQUEST.test(text)),
 };
 
@@ -29,11 +30,12 @@ export const shifted = (time, ms) => new Date(Date.parse(time) + ms).toJSON();
 
 /**
  * To the log of the backend that is shown. `find` names one of the searches. `request` is the id of the one
- * that failed. `since` and `until` are the server's times, between which the fault happened.
+ * that failed. `since` and `until` are the server's times, between which the fault happened. `without` lists the
+ * pids of workers that had no part in it.
  */
-export function tracebackLink(find, { request, since, until }) {
+export function tracebackLink(find, { request, since, until, without }) {
   const [backend] = location.hash.match(/^#\/backends\/[^/?]+/) ?? [];
-  const query = { find, request, since, until: until && shifted(until, LATENESS) };
+  const query = { find, request, since, until: until && shifted(until, LATENESS), without };
   return backend && h("a.traceback", { href: withQuery(`${backend}/logs`, query) }, "Show it in the logs");
 }
 

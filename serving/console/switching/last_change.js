@@ -2,7 +2,7 @@
 
 import { reworded } from "../common/advice.js";
 import { h } from "../common/dom.js";
-import { time } from "../common/format.js";
+import { ref, time } from "../common/format.js";
 import { shifted, tracebackLink } from "../common/tracebacks.js";
 import { badge, button, card, problem } from "../common/widgets.js";
 import { confirmPromotion, confirmRollback, describeRollback } from "./deciding.js";
@@ -18,13 +18,16 @@ export function latestChange({ rollout, last_restart }) {
 }
 
 /** A link to the traceback, unless the version was refused only for its score. */
-export function causeLink({ started, evaluation, replay }, events) {
+export function causeLink({ started, evaluation, replay }, { model, workers }, events) {
   const isScore = evaluation?.status === "refused" && evaluation.candidate != null && !evaluation.failed;
   if (isScore && replay?.status !== "refused") return null;
   const isEnd = ({ state, kind }) => FAILURES.includes(kind) || (kind === "compare" && state === "Running");
   const end = events.find((event) => event.time >= started && isEnd(event));
   const isRefused = [evaluation, replay].some((check) => check?.status === "refused");
-  return tracebackLink(isRefused ? "check" : "load", { since: started, until: end?.time });
+  const span = { since: started, until: end?.time };
+  if (!isRefused) return tracebackLink("load", span);
+  const serving = workers.filter((worker) => worker.model === ref(model)); // They have clients' errors.
+  return tracebackLink("check", { ...span, without: serving.map(({ pid }) => pid).join() });
 }
 
 /** A link to the traceback of a backend's last error, which a load or the loss of its workers has caused. */
@@ -36,9 +39,10 @@ export function lastErrorLink({ last_error }, events) {
   return tracebackLink("load", { since, until });
 }
 
-export function changeOutcome(change, events) {
+export function changeOutcome(change, backend, events) {
   const { status, kind, reason } = change;
-  if (status === "failed") return problem(reworded(reason, FORCING[kind]), causeLink(change, events));
+  if (status === "failed")
+    return problem(reworded(reason, FORCING[kind]), causeLink(change, backend, events));
   return h("p", { role: "status" }, badge(status), " ", reason);
 }
 
@@ -51,9 +55,9 @@ export function lastChangeCard(backend, events, isDryRun) {
     h("li", { title: reason }, badge(state), h("small", time(at)));
   const outcome =
     change.status === "failed"
-      ? changeOutcome(change, events)
+      ? changeOutcome(change, backend, events)
       : h("p", reworded(change.reason ?? steps.at(-1)?.reason ?? "", FORCING[change.kind]));
-  const isDown = backend.state === "Error" && change.status !== "failed";
+  const isDown = backend.state === "Error" && backend.last_error !== change.reason;
   const promotion = trial?.mode === "probation" ? "Keep it now" : "Promote";
   return card(
     ["Last change ", change.status !== "none" && badge(change.status)],

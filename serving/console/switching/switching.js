@@ -71,12 +71,13 @@ async function basisOf({ model, settings, policy, evaluation }, compared) {
   return JSON.stringify([versions, settings, policy, evaluation]);
 }
 
-function comparisonCard({ compared, answer: { model, rollout } }, events, dismiss) {
+function comparisonCard({ compared, answer }, events, dismiss) {
+  const { model, rollout } = answer;
   return card(
     ["Comparison ", badge(rollout.status)],
     rollout.status === "passed"
       ? h("p", { role: "status" }, `${ref(compared)} would pass.`)
-      : problem(rollout.reason, causeLink(rollout, events)),
+      : problem(rollout.reason, causeLink(rollout, answer, events)),
     h("p.muted", `Nothing was changed: ${ref(model)} is still active.`),
     button("Dismiss", dismiss),
   );
