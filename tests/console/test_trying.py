@@ -280,7 +280,9 @@ def test_new_options_mark_the_answer(trying, server):
 
 
 def test_options_that_were_set_just_before_a_request_do_not_mark_its_answer(trying, server):
-    page, held, status = trying({"handler.py": ECHO}, task="summarization"), [], "**/api/v1/backends/b"
+    page = trying({"handler.py": ECHO}, task="summarization")
+    status = "**/api/v1/backends/b"
+    held = []
     expect(page.get_by_label("Text to send")).to_be_visible()
     page.route(status, lambda route: held.append(route), times=1)  # The page polls no more until it goes on.
     wait_until(lambda: page.title() and held)  # Routes are handled only during a call to the page.
