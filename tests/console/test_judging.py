@@ -264,7 +264,7 @@ def test_a_trial_shows_deaths_overload_timing_and_warnings(server, visit, parity
     page.unroute_all(behavior="ignoreErrors")
 
 
-@pytest.mark.parametrize("change", ["policy", "settings", "set"])
+@pytest.mark.parametrize("change", ["policy", "settings", "set", "tuned", "deleted"])
 def test_a_comparison_goes_with_what_it_was_judged_by(server, visit, parity, give_set, change):
     server.client.start("b", parity())
     version = parity(wrong=[0, 5])
@@ -276,22 +276,11 @@ def test_a_comparison_goes_with_what_it_was_judged_by(server, visit, parity, giv
         server.client.set_policy("b", min_agreement=0.9)
     elif change == "settings":
         server.client.set("b", options={"offset": 1})
-    else:
+    elif change == "set":
         give_set(10)
-    expect(verdict).to_have_count(0)
-
-
-@pytest.mark.parametrize("change", ["tuned", "deleted"])
-def test_a_comparison_goes_once_the_compared_version_changes(server, visit, parity, change):
-    server.client.start("b", parity())
-    version = parity(wrong=[0, 5])
-    page = visit(server.url, "backends/b/switch")
-    begin(page, "Compare", version)
-    verdict = page.get_by_text(f"{version} would pass")
-    expect(verdict).to_be_visible()
-    if change == "tuned":
+    elif change == "tuned":
         server.client.set_distro(version, threshold=0.9)
     else:
-        server.http.delete(f"/api/v1/models/{version.replace(':', '/')}").raise_for_status()
+        server.client.delete_model(version)
     expect(verdict).to_have_count(0)
     expect(page.locator("#trouble")).to_be_hidden()

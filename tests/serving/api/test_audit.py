@@ -312,8 +312,7 @@ def test_a_shutdown_waits_for_a_slow_disk_to_take_the_last_outcome(launch):
 @pytest.mark.slow
 def test_a_shutdown_does_not_wait_for_ever_for_a_locked_database(launch, puppet):
     server = launch(MODELBAY_TOKEN="secret")
-    with closing(Client(server.url, "secret")) as admin:
-        admin.start("b", admin.import_model(puppet())["name"])
+    server.client.start("b", server.add(puppet()))
     with closing(sqlite3.connect(server.storage / "state.db")) as other:
         other.execute("BEGIN IMMEDIATE")
         assert server.http.delete("/api/v1/backends/b").status_code == 401
