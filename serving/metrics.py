@@ -238,7 +238,7 @@ def _meter_series(
     """Only a version with workers shows its empty histograms. Those of sleepers would be most of a scrape."""
     loaded = {(backend.id, *worker.model.split(":")) for backend in backends for worker in backend.workers}
     requests = _counter("requests", "Predict requests, by error code or ok.", "code")
-    fallbacks = _counter("fallbacks", "Requests that then went to a trial's old version, by code.", "code")
+    fallbacks = _counter("fallbacks", "Requests retried on a trial's old version, by code.", "code")
     restarts = _counter("worker_restarts", "Workers that died or hung, and were replaced.")
     tokens = _counter("tokens", "Tokens of answered requests and jobs, by kind.", "kind")
     families = [

@@ -396,7 +396,7 @@ class Controller:
         operation.end_audit_entry(None if report == Report() else report)
         if operation.error:
             self._store_failure(operation)
-        if not self.stopping:  # Its stopper waits for the journal instead, and a shutdown only briefly.
+        if not self.stopping:  # The caller of a stop flushes instead, so that a shutdown can time out.
             await self._journal.flush()
         self._operations.popleft()
         if operation.kind in ROLLOUT_KINDS:
@@ -651,7 +651,7 @@ class Controller:
         self.safeguards.sample.trim(settings_of(operation.target).sample_size)
 
     def _store_failure(self, operation: Operation) -> None:
-        """It may have had no commit. What is stored of a trial, or of its end, matters more and stays."""
+        """Store a failed operation's outcome, but never over that of a trial, whether running or ended."""
         has_ended_trial = any(
             later.committed and later.kind in ROLLOUT_KINDS for later in list(self._operations)[1:]
         )

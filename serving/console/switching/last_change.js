@@ -8,8 +8,8 @@ import { badge, button, card, problem } from "../common/widgets.js";
 import { confirmPromotion, confirmRollback, describeRollback } from "./deciding.js";
 
 const MAX_STEPS = 8;
-const DYING_TIME = 5000; // In ms, from the last worker's traceback to the backend's Error.
-const FAILURES = ["refused", "failed"]; // Kinds of event.
+const CRASH_WINDOW = 5000; // In ms, from the last worker's traceback to the backend's Error.
+const FAILURE_KINDS = ["refused", "failed"];
 const FORCING = { promote: "force it, under Promote", change: "change it again, and skip the checks" };
 
 /** Its last rollout, or its last restart if that came later. */
@@ -21,13 +21,14 @@ export function latestChange({ rollout, last_restart }) {
 export function causeLink({ started, evaluation, replay }, { model, workers }, events) {
   const isScore = evaluation?.status === "refused" && evaluation.candidate != null && !evaluation.failed;
   if (isScore && replay?.status !== "refused") return null;
-  const isEnd = ({ state, kind }) => FAILURES.includes(kind) || (kind === "compare" && state === "Running");
+  const isEnd = ({ state, kind }) =>
+    FAILURE_KINDS.includes(kind) || (kind === "compare" && state === "Running");
   const end = events.find((event) => event.time >= started && isEnd(event));
   const isRefused = [evaluation, replay].some((check) => check?.status === "refused");
   const span = { since: started, until: end?.time };
   if (!isRefused) return tracebackLink("load", span);
-  const serving = workers.filter((worker) => worker.model === ref(model)); // They have clients' errors.
-  return tracebackLink("check", { ...span, without: serving.map(({ pid }) => pid).join() });
+  const serving = workers.filter((worker) => worker.model === ref(model)); // Their errors are clients'.
+  return tracebackLink("check", { ...span, ignoredPids: serving.map(({ pid }) => pid).join() });
 }
 
 /** A link to the traceback of a backend's last error, which a load or the loss of its workers has caused. */
@@ -35,7 +36,7 @@ export function lastErrorLink({ last_error }, events) {
   const index = events.findLastIndex(({ reason }) => reason === last_error);
   if (index < 1) return null;
   const [before, { time: until }] = [events[index - 1], events[index]];
-  const since = before.state === "Loading" ? before.time : shifted(until, -DYING_TIME);
+  const since = before.state === "Loading" ? before.time : shifted(until, -CRASH_WINDOW);
   return tracebackLink("load", { since, until });
 }
 
@@ -82,7 +83,7 @@ export function lastChangeCard(backend, events, isDryRun) {
 function stepsOf({ status, kind, started }, events) {
   const kinds = [kind, ...(kind === "switch" ? ["canary", "shadow"] : [])];
   const isCleanRollback = kind === "rollback" && status !== "failed";
-  if (status !== "succeeded" && !isCleanRollback) kinds.push(...FAILURES);
+  if (status !== "succeeded" && !isCleanRollback) kinds.push(...FAILURE_KINDS);
   const later = events.filter(({ time }) => started && time >= started);
   return stepsUntilSettled(later, kinds);
 }
@@ -95,7 +96,10 @@ function stepsOfStart(events) {
   );
   if (before < 0) return []; // Old events are dropped.
   const later = events.slice(before + 1);
-  return stepsUntilSettled(later, later[0]?.state === "Loading" ? [later[0].kind, ...FAILURES] : FAILURES);
+  return stepsUntilSettled(
+    later,
+    later[0]?.state === "Loading" ? [later[0].kind, ...FAILURE_KINDS] : FAILURE_KINDS,
+  );
 }
 
 function stepsUntilSettled(events, kinds) {
